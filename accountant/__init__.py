@@ -1,0 +1,1 @@
+"""Mechanisms, their calibration and the ledger. The only place that draws noise."""

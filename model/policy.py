@@ -1,0 +1,106 @@
+"""What the steward has declared, as `pgveil.policy()` reports it.
+
+The JSON has the same shape and field names as these classes.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+
+class Name(NamedTuple):
+    schema: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """A visible column. A domain appears as its base type."""
+
+    name: str
+    type: Name  # As in pg_type: int4, bpchar, _text.
+    typmod: int = -1
+    labels: tuple[str, ...] | None = None  # An enum's labels, in order.
+    collation: Name | None = None  # None: the database's default, or a type without one.
+    not_null: bool = False  # True only if no stored row can be NULL.
+    comment: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """A foreign key. `referenced` is a unique key of `table`."""
+
+    columns: tuple[str, ...]
+    table: Name
+    referenced: tuple[str, ...]
+    operator_schemas: tuple[str, ...]  # Where each pair's `=` lives.
+    validated: bool  # No row dangles.
+
+
+@dataclass(frozen=True, slots=True)
+class Ownership:
+    """How a table's rows reach their person. It may name hidden columns."""
+
+    population: Name  # The table that was given to `protect`, where the path ends.
+    person: str | None  # Its person column. None: each row is a different person.
+    path: tuple[Link, ...]
+    one_row_each: bool  # Unique keys prove that nobody owns two rows of this table.
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    name: Name
+    columns: tuple[Column, ...]
+    ownership: Ownership | None  # None: public.
+    primary_key: tuple[str, ...] = ()  # These three hold only keys whose columns are all visible.
+    unique_keys: tuple[tuple[str, ...], ...] = ()  # Other than the primary key.
+    foreign_keys: tuple[Link, ...] = ()  # To declared tables.
+    comment: str | None = None
+    problem: str | None = None  # Why it cannot be queried until the steward declares it again.
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    version: str
+    reader: str  # The role that reads the declared tables.
+    min_group_size: int
+    delta: Decimal
+    tables: Mapping[Name, Table]
+    verifiers: Mapping[str, str] = field(repr=False)  # Each analyst's SCRAM verifier.
+
+    @staticmethod
+    def from_json(text: str) -> "Policy":
+        fields = json.loads(text, parse_float=Decimal, object_hook=_freeze_lists)
+        tables = map(_table, fields["tables"])
+        return Policy(**fields | {"tables": {table.name: table for table in tables}})
+
+
+def _freeze_lists(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+
+
+def _table(fields: dict[str, Any]) -> Table:
+    parts = {
+        "name": Name(*fields["name"]),
+        "columns": tuple(map(_column, fields["columns"])),
+        "ownership": fields["ownership"] and _ownership(fields["ownership"]),
+        "unique_keys": tuple(map(tuple, fields["unique_keys"])),
+        "foreign_keys": tuple(map(_link, fields["foreign_keys"])),
+    }
+    return Table(**fields | parts)
+
+
+def _column(fields: dict[str, Any]) -> Column:
+    collation = fields["collation"] and Name(*fields["collation"])
+    return Column(**fields | {"type": Name(*fields["type"]), "collation": collation})
+
+
+def _ownership(fields: dict[str, Any]) -> Ownership:
+    path = tuple(map(_link, fields["path"]))
+    return Ownership(**fields | {"population": Name(*fields["population"]), "path": path})
+
+
+def _link(fields: dict[str, Any]) -> Link:
+    return Link(**fields | {"table": Name(*fields["table"])})

@@ -1,0 +1,1 @@
+"""The wire protocol, sessions, the stage and the source."""
