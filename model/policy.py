@@ -74,7 +74,8 @@ class Policy:
     def from_json(text: str) -> "Policy":
         fields = json.loads(text, parse_float=Decimal, object_hook=_freeze_lists)
         tables = map(_table, fields["tables"])
-        return Policy(**fields | {"tables": {table.name: table for table in tables}})
+        fields.update(tables={table.name: table for table in tables})
+        return Policy(**fields)
 
 
 def _freeze_lists(fields: dict[str, Any]) -> dict[str, Any]:
@@ -82,25 +83,26 @@ def _freeze_lists(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _table(fields: dict[str, Any]) -> Table:
-    parts = {
-        "name": Name(*fields["name"]),
-        "columns": tuple(map(_column, fields["columns"])),
-        "ownership": fields["ownership"] and _ownership(fields["ownership"]),
-        "unique_keys": tuple(map(tuple, fields["unique_keys"])),
-        "foreign_keys": tuple(map(_link, fields["foreign_keys"])),
-    }
-    return Table(**fields | parts)
+    fields.update(
+        name=Name(*fields["name"]),
+        columns=tuple(map(_column, fields["columns"])),
+        ownership=fields["ownership"] and _ownership(fields["ownership"]),
+        unique_keys=tuple(map(tuple, fields["unique_keys"])),
+        foreign_keys=tuple(map(_link, fields["foreign_keys"])),
+    )
+    return Table(**fields)
 
 
 def _column(fields: dict[str, Any]) -> Column:
-    collation = fields["collation"] and Name(*fields["collation"])
-    return Column(**fields | {"type": Name(*fields["type"]), "collation": collation})
+    fields.update(type=Name(*fields["type"]), collation=fields["collation"] and Name(*fields["collation"]))
+    return Column(**fields)
 
 
 def _ownership(fields: dict[str, Any]) -> Ownership:
-    path = tuple(map(_link, fields["path"]))
-    return Ownership(**fields | {"population": Name(*fields["population"]), "path": path})
+    fields.update(population=Name(*fields["population"]), path=tuple(map(_link, fields["path"])))
+    return Ownership(**fields)
 
 
 def _link(fields: dict[str, Any]) -> Link:
-    return Link(**fields | {"table": Name(*fields["table"])})
+    fields.update(table=Name(*fields["table"]))
+    return Link(**fields)
