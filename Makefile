@@ -1,0 +1,51 @@
+# Every target sets up what it needs in .venv. PYTHON chooses the interpreter; ARGS goes to the command.
+PYTHON ?= python3 python3.13 python3.12 python3.11
+BIN := .venv/bin
+LOCK := requirements.lock
+INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check
+
+.PHONY: demo test lint bench lock postgres
+
+# With `exec`, the SIGTERM that make passes on reaches pgveil and not a shell.
+demo: postgres
+	@exec $(BIN)/pgveil demo $(ARGS)
+
+test: .venv/.dev postgres
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	PYTHONPATH=tests/typing $(BIN)/lint-imports
+
+bench: .venv/.dev postgres
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+# Keeps the pins that still fit pyproject.toml; ARGS=--upgrade moves them all.
+lock: | $(BIN)/pip
+	@$(INSTALL) uv
+	$(BIN)/uv pip compile pyproject.toml --quiet --extra dev --universal --python-version 3.11 \
+		--system-certs --no-annotate --custom-compile-command 'make lock' --output-file $(LOCK) $(ARGS)
+
+postgres: .venv/.runtime
+	@$(BIN)/python scripts/install_postgres.py
+
+.venv/.dev: .venv/.runtime
+	@echo "Installing the development tools..."
+	@$(INSTALL) --constraint $(LOCK) --editable '.[dev]'
+	@rm -rf pgveil.egg-info
+	@touch $@
+
+.venv/.runtime: pyproject.toml $(LOCK) | $(BIN)/pip
+	@echo "Installing pgveil into .venv..."
+	@$(INSTALL) --constraint $(LOCK) --editable .
+	@rm -rf pgveil.egg-info
+	@touch $@
+
+# pip comes last into a new environment, so a half-made one is made again.
+$(BIN)/pip:
+	@for python in $(PYTHON); do \
+		$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && exec $$python -m venv .venv; \
+	done; \
+	echo "pgveil needs Python 3.11 or later: install it, or name it with PYTHON=/path/to/python" >&2; exit 1
