@@ -1,0 +1,96 @@
+-- Between (epsilon, delta) and zCDP's rho (Canonne, Kamath and Steinke 2020).
+--
+-- Half of delta pays for the conversion. With L = ln(2 / delta) and the Renyi order 1 + t, every t > 0 gives
+--
+--     epsilon = rho (1 + t) + (L - ln(1 + t)) / t - ln(1 + 1/t)
+--
+-- and the best t has rho t^2 = L - ln(1 + t). Both functions find it by bisection and then use the line above,
+-- so a search that ends early errs on the safe side.
+--
+-- In every file, a name that starts with an underscore is internal.
+
+-- ln(1 + x), accurate for tiny x too.
+CREATE FUNCTION pgveil._log1p(x float8) RETURNS float8 IMMUTABLE LANGUAGE sql
+RETURN 2 * asinh(x / (2 * sqrt(1 + x)));
+
+CREATE FUNCTION pgveil._twelve_digits(x numeric) RETURNS numeric STABLE LANGUAGE sql
+RETURN trim_scale(to_char(x, '9.99999999999EEEE')::numeric);
+
+CREATE FUNCTION pgveil._check_epsilon(epsilon numeric) RETURNS void IMMUTABLE LANGUAGE plpgsql AS $$
+BEGIN
+    -- NaN sorts above every number.
+    IF (epsilon > 0 AND epsilon <= 1e100) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'epsilon must be above 0 and at most 1e100',
+            HINT = 'Budgets between 1 and 10 are usual.';
+    END IF;
+END $$;
+
+CREATE FUNCTION pgveil._check_delta(delta numeric) RETURNS void IMMUTABLE LANGUAGE plpgsql AS $$
+BEGIN
+    IF (delta >= 1e-100 AND delta < 1) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'delta must be at least 1e-100 and below 1',
+            HINT = 'Keep it well under one over the number of people. The default is 1e-6.';
+    END IF;
+END $$;
+
+-- The cost of a statement that is (epsilon, delta)-DP taken alone. Twelve digits, never above the true value.
+CREATE FUNCTION pgveil.rho(epsilon numeric, delta numeric) RETURNS numeric
+IMMUTABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    target float8;
+    l float8;
+    low float8 := 1e-60;
+    high float8 := 1e101;
+    t float8;
+BEGIN
+    PERFORM pgveil._check_epsilon(epsilon), pgveil._check_delta(delta);
+    target := trunc(epsilon, 200);
+    l := ln(2 / delta::float8);
+    FOR step IN 1..36 LOOP
+        t := sqrt(low * high);
+        IF (l - pgveil._log1p(t)) * (1 + 2 * t) / (t * t) - pgveil._log1p(1 / t) > target THEN
+            low := t;
+        ELSE
+            high := t;
+        END IF;
+    END LOOP;
+    -- The last factor outweighs both the float error and the rounding.
+    RETURN pgveil._twelve_digits(
+        ((target - (l - pgveil._log1p(t)) / t + pgveil._log1p(1 / t)) / (1 + t) * (1 - 1e-11))::numeric);
+END $$;
+
+-- The inverse, for display: six digits, rounded up.
+CREATE FUNCTION pgveil.epsilon(rho numeric, delta numeric) RETURNS numeric
+IMMUTABLE STRICT SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    cost float8 := rho;
+    l float8 := ln(2 / delta::float8);
+    low float8;
+    high float8;
+    t float8;
+    epsilon float8;
+    places int;
+BEGIN
+    IF cost = 0 THEN
+        RETURN 0;
+    END IF;
+    -- Both bounds follow from 0 <= ln(1 + t) <= t.
+    high := sqrt(l / cost);
+    low := least(high, l) / 2;
+    WHILE high > low * (1 + 1e-7::float8) LOOP
+        t := sqrt(low * high);
+        IF cost * t * t + pgveil._log1p(t) < l THEN
+            low := t;
+        ELSE
+            high := t;
+        END IF;
+    END LOOP;
+    epsilon := (cost * (1 + t) + (l - pgveil._log1p(t)) / t - pgveil._log1p(1 / t)) * (1 + 1e-13::float8);
+    IF epsilon <= 0 THEN
+        RETURN 0;
+    END IF;
+    places := 5 - floor(log(epsilon));
+    RETURN trim_scale((ceil(epsilon * 10::float8 ^ places) || 'e' || -places)::numeric);
+END $$;

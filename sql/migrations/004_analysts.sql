@@ -1,0 +1,129 @@
+-- The steward's functions for analysts and settings.
+--
+-- They take epsilon as float8, to which integers, numerics and a driver's floats all cast by themselves.
+
+-- Stewards change things one at a time.
+CREATE FUNCTION pgveil._lock_config() RETURNS pgveil._config LANGUAGE sql
+AS 'SELECT * FROM pgveil._config FOR UPDATE';
+
+CREATE FUNCTION pgveil._check_analyst(name text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgveil._lock_config();
+    IF NOT EXISTS (SELECT FROM pgveil._accounts WHERE analyst = name) THEN
+        RAISE undefined_object USING
+            MESSAGE = format('analyst "%s" does not exist', name), HINT = 'pgveil.budgets lists the analysts.';
+    END IF;
+END $$;
+
+CREATE FUNCTION pgveil.set_password(name text, password text) RETURNS void
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgveil._check_analyst(name);
+    UPDATE pgveil._analysts a SET verifier = pgveil._verifier(password) WHERE a.name = set_password.name;
+END $$;
+
+CREATE FUNCTION pgveil.set_budget(name text, epsilon float8) RETURNS void
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgveil._check_analyst(name), pgveil._check_epsilon(epsilon::numeric);
+    UPDATE pgveil._analysts a SET epsilon_limit = epsilon, rho_limit = pgveil.rho(epsilon::numeric, c.delta)
+    FROM pgveil._config c WHERE a.name = set_budget.name;
+END $$;
+
+-- A new schedule starts now, and takes over what the running period has spent. NULL: never renews.
+CREATE FUNCTION pgveil.set_budget(name text, epsilon float8, renews interval) RETURNS void
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+BEGIN
+    -- The parts of an interval have signs of their own.
+    IF renews NOT BETWEEN '1 second' AND '100 years' OR date_trunc('month', renews) < '0'
+        OR extract(day FROM renews) < 0 OR renews < date_trunc('day', renews)
+    THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'renews must be between 1 second and 100 years, with no negative part',
+            HINT = 'For example renews => ''30 days'', or NULL for a budget that never renews.';
+    END IF;
+    PERFORM pgveil.set_budget(name, epsilon);
+    UPDATE pgveil._analysts a
+    SET renews = set_budget.renews, renews_from = statement_timestamp(),
+        renewed_earlier = coalesce(pgveil._renewal(a.renews_from, a.renews, 0), a.renewed_earlier)
+    -- As text, because '1 month' = '30 days'.
+    WHERE a.name = set_budget.name AND a.renews::text IS DISTINCT FROM set_budget.renews::text;
+END $$;
+
+CREATE FUNCTION pgveil.create_analyst(name text, password text, epsilon float8 DEFAULT 4, renews interval DEFAULT NULL)
+RETURNS void SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+BEGIN
+    -- Each analyst becomes a role on the proxy's own PostgreSQL.
+    IF (length(convert_to(name, 'UTF8')) BETWEEN 1 AND 63 AND name !~ '^(pg_|pgveil_|public$|none$)') IS NOT TRUE THEN
+        RAISE invalid_name USING
+            MESSAGE = format('%L cannot be the name of an analyst', name),
+            HINT = 'A name has 1 to 63 bytes, does not start with pg_ or pgveil_, and is not public or none.';
+    END IF;
+    PERFORM pgveil._lock_config();
+    INSERT INTO pgveil._analysts AS a (name, verifier, epsilon_limit, rho_limit)
+    VALUES (create_analyst.name, pgveil._verifier(password), 0, 0)
+    ON CONFLICT ON CONSTRAINT _analysts_pkey DO UPDATE SET verifier = excluded.verifier WHERE a.verifier IS NULL;
+    IF NOT FOUND THEN
+        RAISE duplicate_object USING
+            MESSAGE = format('analyst "%s" already exists', name),
+            HINT = 'Use pgveil.set_password or pgveil.set_budget.';
+    END IF;
+    PERFORM pgveil.set_budget(name, epsilon, renews);
+END $$;
+
+CREATE FUNCTION pgveil.drop_analyst(name text) RETURNS void
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgveil._check_analyst(name);
+    UPDATE pgveil._analysts a SET verifier = NULL WHERE a.name = drop_analyst.name;
+END $$;
+
+CREATE FUNCTION pgveil._set_delta(wanted numeric) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    config pgveil._config := pgveil._lock_config();
+    spent pgveil._total_spend;
+BEGIN
+    PERFORM pgveil._check_delta(wanted);
+    SELECT * INTO spent FROM pgveil._total_spend FOR UPDATE;
+    IF wanted * 0.5 <= spent.delta THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'that delta is too small for what is already spent',
+            HINT = format('Thresholds get half of delta, so it must be above %s.', (2 * spent.delta)::float8);
+    ELSIF wanted < config.delta AND pgveil.rho(config.total_epsilon, wanted) < spent.rho THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'that delta is too small for what is already spent',
+            HINT = format('Raise total_epsilon to %s first.', pgveil.epsilon(spent.rho, wanted));
+    END IF;
+    UPDATE pgveil._config SET delta = wanted;
+    UPDATE pgveil._analysts SET rho_limit = pgveil.rho(epsilon_limit, wanted);
+END $$;
+
+CREATE FUNCTION pgveil.configure(name text, value text) RETURNS void
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    -- Text that is no number fails each setting's own check, as NULL.
+    number numeric := CASE WHEN value ~* '^ *[-+]?([0-9]+[.]?[0-9]*|[.][0-9]+)(e[-+]?[0-9]{1,3})? *$'
+                           THEN trim_scale(value::numeric) END;
+BEGIN
+    CASE name
+    WHEN 'min_group_size' THEN
+        IF (number BETWEEN 1 AND 1e9 AND number = trunc(number)) IS NOT TRUE THEN
+            RAISE invalid_parameter_value USING
+                MESSAGE = 'min_group_size must be a whole number from 1 to 1000000000',
+                HINT = 'It counts people. The default is 5.';
+        END IF;
+        UPDATE pgveil._config SET min_group_size = number;
+    WHEN 'total_epsilon' THEN
+        PERFORM pgveil._check_epsilon(number);
+        UPDATE pgveil._config SET total_epsilon = number;
+    WHEN 'delta' THEN
+        PERFORM pgveil._set_delta(number);
+    ELSE
+        RAISE undefined_object USING
+            MESSAGE = format('there is no setting called %L', name),
+            HINT = 'The settings are min_group_size, total_epsilon and delta.';
+    END CASE;
+END $$;
+
+CREATE FUNCTION pgveil.configure(name text, value float8) RETURNS void LANGUAGE sql
+RETURN pgveil.configure(name, value::numeric::text);

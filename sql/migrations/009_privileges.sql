@@ -1,0 +1,74 @@
+-- Roles and grants. Roles belong to the cluster and are missing from a dump, so every `pgveil init` ends with
+-- `_set_privileges`.
+
+CREATE FUNCTION pgveil._create_role(name text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF to_regrole(name) IS NULL THEN
+        -- NOINHERIT: members read the tables only after SET ROLE to the reader.
+        EXECUTE format('CREATE ROLE %I NOLOGIN NOINHERIT', name);
+    END IF;
+EXCEPTION
+    WHEN duplicate_object OR unique_violation THEN
+        NULL;  -- Another database's init got there first.
+    WHEN insufficient_privilege THEN
+        RAISE insufficient_privilege USING
+            MESSAGE = format('"%s" may not create the role %s', current_user, name),
+            HINT = 'Connect as a database owner that has CREATEROLE.';
+END $$;
+
+CREATE FUNCTION pgveil._set_up_reader() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    reader text := (SELECT reader FROM pgveil._config);
+    member regrole;
+BEGIN
+    PERFORM pgveil._create_role(reader);
+    FOR member IN
+        SELECT unnest('{pgveil_admin, pgveil_proxy}'::regrole[])
+        UNION SELECT datdba FROM pg_database WHERE datname = current_database()
+        UNION SELECT nspowner FROM pg_namespace WHERE nspname = 'pgveil'
+    LOOP
+        -- From version 16 on, a role's creator is a member that may not SET ROLE to it.
+        IF NOT pg_has_role(member, reader, CASE WHEN current_setting('server_version_num')::int < 160000
+                                                THEN 'MEMBER' ELSE 'SET' END) THEN
+            EXECUTE format('GRANT %I TO %s', reader, member);
+        END IF;
+    END LOOP;
+    PERFORM pgveil._forget_dropped_tables();
+    -- A dropped table is dumped as a bare OID, which may be another table's here: hence the name.
+    PERFORM pgveil._grant_reading(relation) FROM pgveil._declarations
+    WHERE relation::text = declared_name AND (pgveil._obstacle(relation)).problem IS NULL;
+END $$;
+
+-- New objects come with grants: EXECUTE for PUBLIC, and whatever ALTER DEFAULT PRIVILEGES says.
+CREATE FUNCTION pgveil._revoke_all() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    grantee text;
+BEGIN
+    FOR grantee IN
+        SELECT 'PUBLIC'
+        UNION
+        SELECT acl.grantee::regrole::text
+        FROM (SELECT nspowner, nspacl FROM pg_namespace WHERE nspname = 'pgveil'
+              UNION ALL SELECT relowner, relacl FROM pg_class WHERE relnamespace = 'pgveil'::regnamespace
+              UNION ALL SELECT proowner, proacl FROM pg_proc WHERE pronamespace = 'pgveil'::regnamespace
+        ) AS object (owner, grants), aclexplode(grants) AS acl
+        WHERE acl.grantee NOT IN (0, owner)
+    LOOP
+        EXECUTE format('REVOKE ALL ON ALL TABLES IN SCHEMA pgveil FROM %1$s CASCADE;'
+                       'REVOKE ALL ON ALL ROUTINES IN SCHEMA pgveil FROM %1$s CASCADE;'
+                       'REVOKE ALL ON SCHEMA pgveil FROM %1$s CASCADE', grantee);
+    END LOOP;
+END $$;
+
+CREATE FUNCTION pgveil._set_privileges() RETURNS void SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgveil._create_role('pgveil_admin'), pgveil._create_role('pgveil_proxy');
+    PERFORM pgveil._set_up_reader(), pgveil._revoke_all();
+
+    GRANT USAGE ON SCHEMA pgveil TO pgveil_admin, pg_database_owner, pgveil_proxy;
+    GRANT SELECT ON pgveil.budgets, pgveil.ledger, pgveil.settings, pgveil.tables TO pgveil_admin, pg_database_owner;
+    -- The views call internal functions as their user. Those that are not SECURITY DEFINER confer nothing.
+    GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgveil TO pgveil_admin, pg_database_owner;
+    GRANT EXECUTE ON FUNCTION pgveil.schema_version, pgveil.policy, pgveil.policy_version, pgveil.rho,
+                              pgveil.epsilon, pgveil.charge, pgveil.balance TO pgveil_proxy;
+END $$;
