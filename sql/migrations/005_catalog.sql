@@ -46,7 +46,8 @@ BEGIN
         WHERE amname = 'btree' AND opcdefault AND opcintype IN (
             SELECT type
             UNION ALL SELECT 'anyenum'::regtype FROM pg_type WHERE oid = type AND typtype = 'e'
-            UNION ALL SELECT casttarget FROM pg_cast WHERE castsource = type AND castmethod = 'b' AND castcontext = 'i'));
+            UNION ALL SELECT casttarget FROM pg_cast
+                      WHERE castsource = type AND castmethod = 'b' AND castcontext = 'i'));
 END $$;
 
 -- Unique over all rows, under each column's own equality.

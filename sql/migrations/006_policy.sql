@@ -21,9 +21,12 @@ CREATE TABLE pgveil._declared_columns (
     PRIMARY KEY (relation, name)
 );
 
--- Private tables, and undeclared ones whose foreign keys lead to them.
+-- Private tables, undeclared ones that a person column refers to, and undeclared ones that lead to either.
 CREATE RECURSIVE VIEW pgveil._personal (relation) AS
 SELECT relation FROM pgveil._declarations WHERE kind <> 'public'
+UNION
+SELECT r.parent FROM pgveil._declarations d JOIN pgveil._references r USING (relation)
+WHERE r.columns = ARRAY[d.person] AND r.parent NOT IN (SELECT relation FROM pgveil._declarations)
 UNION
 SELECT r.relation FROM _personal p JOIN pgveil._references r ON r.parent = p.relation
 WHERE r.relation NOT IN (SELECT relation FROM pgveil._declarations);
@@ -138,7 +141,8 @@ ORDER BY relation::text;
 
 -- A digest of everything that `policy` reads, without the work of interpreting it.
 CREATE FUNCTION pgveil.policy_version() RETURNS text
-STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET jit = off SET plan_cache_mode = force_generic_plan LANGUAGE plpgsql AS $$
 DECLARE
     declared oid[] := ARRAY(SELECT relation FROM pgveil._declarations);
     reader oid := (SELECT to_regrole(reader) FROM pgveil._config);
@@ -163,14 +167,15 @@ BEGIN
             UNION ALL SELECT hash_record_extended(c, 0) FROM columns c
             UNION ALL SELECT hash_record_extended((names.oid, name, nspname), 0)
                       FROM names JOIN pg_namespace n ON n.oid = namespace
-            UNION ALL SELECT hash_record_extended((oid, rolbypassrls), 0) FROM pg_roles WHERE rolname = reader::regrole::name
+            UNION ALL SELECT hash_record_extended((oid, rolbypassrls), 0) FROM pg_roles WHERE oid = reader
             UNION ALL SELECT hash_record_extended((oid, relkind, relrowsecurity, relispartition,
                                                    has_table_privilege(reader, oid, 'SELECT'),
                                                    has_schema_privilege(reader, relnamespace, 'USAGE')), 0)
                       FROM pg_class WHERE oid = ANY (declared)
             -- New partitions, which some tables get daily, change nothing.
             UNION ALL SELECT hash_record_extended((inhrelid, inhparent), 0) FROM pg_inherits
-                      WHERE inhrelid = ANY (declared) OR inhparent = ANY (declared) AND pg_partition_root(inhparent) IS NULL
+                      WHERE inhrelid = ANY (declared)
+                         OR inhparent = ANY (declared) AND pg_partition_root(inhparent) IS NULL
             UNION ALL SELECT hash_record_extended((ftrelid, pg_partition_root(ftrelid)), 0) FROM pg_foreign_table
                       WHERE pg_partition_root(ftrelid) = ANY (declared)
             UNION ALL SELECT hash_record_extended((indexrelid, indisvalid, indisprimary), 0) FROM pg_index

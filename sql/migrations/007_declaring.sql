@@ -142,7 +142,7 @@ BEGIN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = format('%s cannot be public with a visible foreign key to people: %s',
                              target, array_to_string(keys, ', ')),
-            HINT = format('If its rows are about those people, call pgveil.protect on their table again. '
+            HINT = format('If its rows are about those people, call pgveil.protect on the table of people. '
                           'If not, use pgveil.expose(%L, hide => %L).', target, keys);
     END IF;
 END $$;

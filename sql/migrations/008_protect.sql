@@ -92,7 +92,7 @@ BEGIN
             HINT = 'Pick a key that leads out of it, toward the person.';
     END IF;
 
-    SELECT string_agg(relation::text, ', ' ORDER BY relation::text) AS tables,
+    SELECT string_agg(relation::text, ', ' ORDER BY relation::text),
            array_agg(first ORDER BY relation::text), string_agg(options, E'\n' ORDER BY relation::text)
     INTO listing, example, detail
     FROM (SELECT relation, min(label) AS first,
@@ -178,6 +178,28 @@ BEGIN
     END IF;
 END $$;
 
+CREATE FUNCTION pgveil._report_protected(relations regclass[]) RETURNS void STABLE LANGUAGE plpgsql AS $$
+DECLARE
+    listing text;
+BEGIN
+    RAISE NOTICE 'protected %', array_to_string(relations, ', ');
+    SELECT string_agg(format('%s.%I', c.relation, c.name), ', ' ORDER BY c.relation::text, c.number) INTO listing
+    FROM pgveil._columns c WHERE c.to_people AND NOT c.visible AND c.relation = ANY (relations);
+    IF listing IS NOT NULL THEN
+        RAISE NOTICE 'hidden keys to people: %', listing USING HINT = 'pgveil.show makes a column visible.';
+    END IF;
+    SELECT string_agg(relation::text, ', ' ORDER BY relation::text) INTO listing
+    FROM (TABLE pgveil._personal EXCEPT SELECT relation FROM pgveil._declarations) AS left_out;
+    IF listing IS NOT NULL THEN
+        RAISE NOTICE 'left undeclared, though they hold or lead to people: %', listing;
+    END IF;
+    SELECT string_agg(format('%s (%s)', name, problem), ', ') INTO listing FROM pgveil.tables WHERE problem IS NOT NULL;
+    IF listing IS NOT NULL THEN
+        RAISE WARNING 'declared, but closed to analysts: %', listing
+            USING HINT = 'Declare them again, or undeclare them.';
+    END IF;
+END $$;
+
 -- SQL for the rows of a table that have an owner.
 CREATE FUNCTION pgveil._owned_rows(population regclass, person text, path pgveil._link[]) RETURNS text
 STABLE LANGUAGE plpgsql AS $$
@@ -200,7 +222,6 @@ RETURNS TABLE (name regclass, count_ownerless text)
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 DECLARE
     relations regclass[];
-    listing text;
 BEGIN
     PERFORM pgveil._begin_declaring(root), pgveil._check_table(root);
     IF kind = 'person' THEN
@@ -210,18 +231,7 @@ BEGIN
     PERFORM pgveil._check_choices(via, skip);
     relations := pgveil._declare_linked(root, via, skip);
     PERFORM pgveil._let_reader_in(relations);
-
-    RAISE NOTICE 'protected %', array_to_string(relations, ', ');
-    SELECT string_agg(format('%s.%I', c.relation, c.name), ', ' ORDER BY c.relation::text, c.number) INTO listing
-    FROM pgveil._columns c WHERE c.to_people AND NOT c.visible AND c.relation = ANY (relations);
-    IF listing IS NOT NULL THEN
-        RAISE NOTICE 'hidden keys to people: %', listing USING HINT = 'pgveil.show makes a column visible.';
-    END IF;
-    SELECT string_agg(relation::text, ', ' ORDER BY relation::text) INTO listing
-    FROM (TABLE pgveil._personal EXCEPT SELECT relation FROM pgveil._declarations) AS left_out;
-    IF listing IS NOT NULL THEN
-        RAISE NOTICE 'left undeclared, though their keys lead to people: %', listing;
-    END IF;
+    PERFORM pgveil._report_protected(relations);
 
     RETURN QUERY
     SELECT t.relation, format('SELECT (SELECT count(*) FROM %s) - count(*) FROM (%s) owned',
