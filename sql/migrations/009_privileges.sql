@@ -30,7 +30,13 @@ BEGIN
         -- From version 16 on, a role's creator is a member that may not SET ROLE to it.
         IF NOT pg_has_role(member, reader, CASE WHEN current_setting('server_version_num')::int < 160000
                                                 THEN 'MEMBER' ELSE 'SET' END) THEN
-            EXECUTE format('GRANT %I TO %s', reader, member);
+            BEGIN
+                EXECUTE format('GRANT %I TO %s', reader, member);
+            EXCEPTION WHEN insufficient_privilege THEN
+                RAISE insufficient_privilege USING
+                    MESSAGE = format('"%s" may not grant the role %s', current_user, reader),
+                    HINT = format('Have its creator or a superuser run GRANT %I TO %s.', reader, member);
+            END;
         END IF;
     END LOOP;
     PERFORM pgveil._forget_dropped_tables();

@@ -219,3 +219,12 @@ def test_init_does_not_open_a_table_that_inherited_a_dropped_one_s_oid(owner):
     assert owner.table("secret").problem
     with owner.as_reader():
         owner.refused("42501", "TABLE secret")
+
+
+def test_an_owner_who_may_not_grant_the_reader_is_told_what_to_ask_for(host, owner):
+    host.superuser.run(f"ALTER ROLE {owner.user} NOCREATEROLE")
+    host.superuser.run(
+        f"REVOKE {owner.policy().reader} FROM pgveil_admin, pgveil_proxy, {owner.user} CASCADE"
+    )
+    message = str(failure(owner))
+    assert f"GRANT {owner.policy().reader} TO" in message
