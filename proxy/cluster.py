@@ -75,6 +75,7 @@ class Cluster:
     def __init__(self, settings: Mapping[str, str], *, port: int = 5432) -> None:
         self.port = port
         self._settings = {"listen_addresses": "", "port": str(port), **settings}
+        self._supervisor: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
         self.start()
@@ -109,19 +110,21 @@ class Cluster:
 
     def stop(self) -> None:
         """End the server and remove its folder."""
-        self._supervisor.communicate()
+        if self._supervisor:
+            self._supervisor.communicate()
+            self._supervisor = None
 
     @property
     def socket(self) -> Path:
         return self.folder / f".s.PGSQL.{self.port}"
 
     @property
-    def has_ended(self) -> bool:
+    def _has_ended(self) -> bool:
         return (self.folder / "ended").exists()
 
     def _wait_until_ready(self) -> None:
         status, deadline = self.folder / "data" / "postmaster.pid", time.monotonic() + _START_SECONDS
-        while not self.has_ended and time.monotonic() < deadline:
+        while not self._has_ended and time.monotonic() < deadline:
             with suppress(FileNotFoundError):
                 if status.read_text().split()[-1:] == ["ready"]:
                     return

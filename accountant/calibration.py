@@ -1,0 +1,56 @@
+"""Divide a release's cost among its mechanisms. Nothing here sees data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from math import isqrt
+
+from pgveil.accountant.noise import Gaussian
+from pgveil.accountant.selection import Selection
+from pgveil.model.release import MAX_GROUPS_PER_PERSON, ReleaseSpec, Resolution
+
+_SELECTION_SHARE = Fraction(2, 5)
+_CENSUS_WEIGHT = Fraction(1, 3)  # Beside 1 for each total.
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    rho: Fraction
+    delta: Fraction
+
+
+@dataclass(frozen=True, slots=True)
+class Mechanisms:
+    selection: Selection | None
+    censuses: Mapping[int, Gaussian]  # By part.
+    totals: tuple[tuple[Gaussian, ...], ...]  # By measure, one for each of its parts.
+
+    @property
+    def rho(self) -> Fraction:
+        noises = [*self.censuses.values(), *(noise for measure in self.totals for noise in measure)]
+        return sum(
+            (noise.rho for noise in noises), self.selection.noise.rho if self.selection else Fraction()
+        )
+
+
+def resolution(rho: Fraction) -> Resolution:
+    """Weights grow only once selection's noise is a small fraction of a person, and all reach 1."""
+    spread = min(max(1, isqrt(int(rho)) // 32), isqrt(MAX_GROUPS_PER_PERSON) + 1)
+    return Resolution(spread, null_sums=rho >= 500)
+
+
+def calibrate(spec: ReleaseSpec, cost: Cost) -> Mechanisms:
+    """Ensures: together, the mechanisms cost at most `cost`."""
+    selection, left = None, cost.rho
+    if spec.min_group_size is not None:
+        noise = Gaussian(left * _SELECTION_SHARE if spec.measures else left)
+        spread = spec.spread if spec.max_groups > 1 else 1
+        selection = Selection(noise, float(cost.delta), spec.min_group_size, spec.max_groups, spread)
+        left -= noise.rho
+    learned = [index for index, part in enumerate(spec.parts) if part.grid]
+    weight = sum(len(measure.parts) for measure in spec.measures) + len(learned) * _CENSUS_WEIGHT
+    return Mechanisms(
+        selection,
+        {part: Gaussian(left * _CENSUS_WEIGHT / weight) for part in learned},
+        tuple(tuple(Gaussian(left / weight) for _ in measure.parts) for measure in spec.measures),
+    )

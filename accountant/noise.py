@@ -1,0 +1,51 @@
+"""The one source of noise: OpenDP's exact discrete Gaussian sampler, at one fixed scale."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from math import isqrt
+
+from opendp.domains import atom_domain, vector_domain
+from opendp.measurements import make_gaussian
+from opendp.metrics import l2_distance
+from opendp.mod import enable_features
+
+from pgveil.model.release import MAX_GROUPS_PER_PERSON
+
+SCALE = 2**40
+
+enable_features("contrib")
+_add_noise = make_gaussian(vector_domain(atom_domain(T="i64")), l2_distance(T="i64"), float(SCALE))
+
+
+def draw(count: int) -> list[int]:
+    """Fresh samples of the discrete Gaussian with σ = SCALE."""
+    return list(_add_noise([0] * count)) if count else []
+
+
+@dataclass(frozen=True, slots=True)
+class Gaussian:
+    """Discrete Gaussian noise (Canonne, Kamath and Steinke 2020, theorem 14).
+
+    Requires: one person changes at most MAX_GROUPS_PER_PERSON entries of `exact`, by at most
+    `sensitivity` in L2 norm.
+    Ensures: each call to `release` is `rho`-zCDP.
+    """
+
+    rho: Fraction
+
+    @property
+    def _steps(self) -> int:
+        """The sensitivity on the sampler's grid, less what rounding each entry onto that grid can add."""
+        return isqrt(int(2 * self.rho * SCALE**2)) - isqrt(MAX_GROUPS_PER_PERSON) - 1
+
+    @property
+    def sigma(self) -> float:
+        """The noise's standard deviation, as a multiple of the sensitivity."""
+        return SCALE / self._steps
+
+    def release(self, exact: Sequence[int], sensitivity: int) -> list[float]:
+        """The noisy values, as multiples of the sensitivity. Floats appear only after the noise."""
+        steps = self._steps
+        pairs = zip(exact, draw(len(exact)), strict=True)
+        return [(value * steps // sensitivity + noise) / steps for value, noise in pairs]

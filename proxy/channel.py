@@ -1,0 +1,109 @@
+"""One socket, as a stream of protocol messages."""
+
+import asyncio
+import ssl
+from collections.abc import Callable
+from typing import cast
+
+from pgveil.model.errors import ProtocolViolation, TooLarge
+
+_READ_AHEAD = 2**18
+
+
+class Channel(asyncio.Protocol):
+    def __init__(self, max_message: int, on_open: Callable[["Channel"], None] = lambda _: None) -> None:
+        self.max_message = max_message
+        self.on_close: Callable[[], object] = lambda: None
+        self._on_open = on_open
+        self._received, self._unsent = bytearray(), list[bytes]()
+        self._closed = self._congested = self._paused = False
+        self._change: asyncio.Future[None] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._on_open(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        if len(self._received) > _READ_AHEAD and not self._paused:
+            self._paused = True
+            self._transport.pause_reading()
+        self._wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closed = True
+        self._wake()
+        self.on_close()
+
+    def pause_writing(self) -> None:
+        self._congested = True
+
+    def resume_writing(self) -> None:
+        self._congested = False
+        self._wake()
+
+    def poll(self, header: int = 5) -> bytes | None:
+        """The next message, if all of it has arrived. The first messages have no kind: their header is 4."""
+        received = self._received
+        if len(received) < header:
+            return None
+        length = int.from_bytes(received[header - 4 : header])
+        if length < 4:
+            raise ProtocolViolation("invalid message length")
+        if length > self.max_message:
+            raise TooLarge(f"a message is longer than {self.max_message:,} bytes", hint="Send less at once.")
+        if len(received) < (end := header - 4 + length):
+            return None
+        message = bytes(received[:end])
+        del received[:end]
+        return message
+
+    async def receive(self, header: int = 5) -> bytes:
+        while (message := self.poll(header)) is None:
+            if self._paused and not self._closed:
+                self._paused = False
+                self._transport.resume_reading()
+            await self._wait()
+        return message
+
+    def send(self, message: bytes) -> None:
+        self._unsent.append(message)
+
+    def flush(self) -> None:
+        if self._unsent and not self._transport.is_closing():
+            self._transport.write(b"".join(self._unsent))
+        self._unsent.clear()
+
+    async def drain(self) -> None:
+        """Flush, and wait while the other side is not reading."""
+        self.flush()
+        while self._congested:
+            await self._wait()
+
+    async def start_tls(self, context: ssl.SSLContext) -> None:
+        if self._received:  # Anyone on the path could have written it.
+            raise ProtocolViolation("received unencrypted data after the request for TLS")
+        self.send(b"S")
+        self.flush()
+        loop = asyncio.get_running_loop()
+        self._transport = cast(
+            asyncio.Transport, await loop.start_tls(self._transport, self, context, server_side=True)
+        )
+
+    def close(self) -> None:
+        self.on_close = lambda: None
+        self.flush()
+        if self._congested:
+            self._transport.abort()
+        else:
+            self._transport.close()
+
+    async def _wait(self) -> None:
+        if self._closed:
+            raise ConnectionResetError
+        self._change = asyncio.get_running_loop().create_future()
+        await self._change
+
+    def _wake(self) -> None:
+        if self._change and not self._change.done():
+            self._change.set_result(None)

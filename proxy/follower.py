@@ -1,0 +1,70 @@
+"""Keep the proxy and its stage in step with the steward's policy."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from pgveil.model.errors import SetupError, SourceUnavailable
+from pgveil.model.policy import Policy
+from pgveil.proxy.source import DRIVER_ERRORS, Source
+from pgveil.proxy.stage import Stage
+from pgveil.rewriter.catalog import Catalog
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+
+
+class Follower:
+    def __init__(self, source: Source, stage: Stage, policy: Policy) -> None:
+        self._source, self._stage = source, stage
+        self.policy, self.catalog = policy, Catalog(policy)
+        self.on_change: Callable[[Policy], None] = lambda _: None
+        self._mirrored: Policy | None = None
+        self._trouble: str | None = None
+        self._lock = asyncio.Lock()
+
+    def current(self) -> tuple[Policy, Catalog]:
+        """A policy that may be out of date is not used."""
+        if self._trouble:
+            raise SourceUnavailable(
+                "pgveil cannot read its policy from the source database",
+                hint="Try again, and tell the steward if it goes on.",
+            )
+        return self.policy, self.catalog
+
+    async def follow(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            await self.refresh()
+
+    async def refresh(self) -> None:
+        """Shielded, so that a client who leaves while logging in does not interrupt a rebuild."""
+        await asyncio.shield(self._refresh())
+
+    async def _refresh(self) -> None:
+        async with self._lock:
+            try:
+                await self.catch_up()
+                trouble = None
+            except (*DRIVER_ERRORS, SetupError) as error:
+                trouble = str(error) or type(error).__name__
+            if trouble != self._trouble:
+                log.warning(
+                    f"cannot follow the policy: {trouble}" if trouble else "following the policy again"
+                )
+            self._trouble = trouble
+
+    async def catch_up(self) -> None:
+        if not self._stage.is_running:
+            log.warning("the stage has ended: starting a new one")
+            self._stage.stop()
+            await self._stage.start()
+            self._mirrored = None
+        if await self._source.policy_version() != self.policy.version:
+            policy = await self._source.policy()
+            self.policy, self.catalog = policy, Catalog(policy)
+            self.on_change(policy)
+        if self._mirrored is not self.policy:
+            await self._stage.mirror(self.policy.verifiers, self.catalog.tables)
+            self._mirrored = self.policy

@@ -1,0 +1,101 @@
+"""Hidden statements that ask the stage about the analyst's session, inside the analyst's own transaction."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from pgveil.model.errors import Unsupported
+from pgveil.model.release import Value
+from pgveil.proxy import wire
+from pgveil.proxy.relay import HIDDEN, Relay
+from pgveil.proxy.settings import DEFAULTS
+from pgveil.rewriter.plan import Constant
+from pgveil.rewriter.quoting import literal
+
+_NO_PARAMETERS = wire.Bind(HIDDEN, HIDDEN)
+
+
+@dataclass(frozen=True, slots=True)
+class SessionState:
+    settings: Mapping[str, str]
+    timeout: float | None  # statement_timeout, in seconds.
+    schemas: Mapping[str, str | None]
+
+
+class Probe:
+    """Serves one Bind of the client's, whose parameters the hidden statements share."""
+
+    def __init__(self, relay: Relay, bind: wire.Bind) -> None:
+        self._relay, self._bind = relay, bind
+        self.parameter_types: list[int] = []
+        self._columns = b""
+
+    async def session_state(self, names: Iterable[str], settings: Iterable[str]) -> SessionState:
+        description = self._relay.send_hidden(wire.describe(b"S", self._bind.statement))
+        arrays = (f"ARRAY[{', '.join(map(literal, each))}]" for each in (names, [*DEFAULTS, *settings]))
+        self._prepare(f"SELECT pgveil.session_state({', '.join(arrays)})", _NO_PARAMETERS, ())
+        reply = self._finish(wire.execute(HIDDEN))
+        await self._relay.confirm()
+        self.parameter_types, self._columns = wire.parameter_types(_only(b"t", description)), description[-1]
+        return SessionState(
+            **json.loads((wire.first_value(_only(b"D", reply)) or b"").decode(self._relay.codec))
+        )
+
+    async def describe(self, query: str) -> None:
+        """Have PostgreSQL check the query inside a larger statement, and note its columns."""
+        self._relay.send_hidden(wire.close(b"S", HIDDEN))
+        self._relay.send_hidden(wire.parse(HIDDEN, self._encode(query), self.parameter_types))
+        description = self._relay.send_hidden(wire.describe(b"S", HIDDEN))
+        await self._relay.confirm()
+        self._columns = description[-1]
+
+    async def rehearse(self, outer: str, constants: Sequence[Constant]) -> dict[Constant, Value]:
+        """Plan the outer query and evaluate the constants, so that their errors come before the charge."""
+        hidden = wire.Bind(HIDDEN, HIDDEN, self._bind.parameters)
+        self._prepare(outer, hidden, self.parameter_types)
+        description, reply = self._finish(wire.describe(b"P", HIDDEN)), []
+        if constants:
+            values = ", ".join(f"pgveil.printed(({each.sql})::{each.type.sql})" for each in constants)
+            self._prepare(f"SELECT pg_catalog.unnest(ARRAY[{values}])", hidden, self.parameter_types)
+            reply = self._finish(wire.execute(HIDDEN))
+        await self._relay.confirm()
+        if wire.column_names_and_types(description[-1]) != wire.column_names_and_types(self._columns):
+            raise Unsupported(
+                "pgveil cannot give this query the columns that PostgreSQL would",
+                hint="Give each output column a name with AS, and an explicit cast.",
+            )
+        printed = (wire.first_value(message) for message in reply if message[:1] == b"D")
+        return {
+            constant: None if digits is None else bytes.fromhex(digits.decode())
+            for constant, digits in zip(constants, printed, strict=True)
+        }
+
+    def bind_to(self, sql: str, *, keep: bytes) -> None:
+        """Bind the client's portal to our statement, which leaves formats and paging to the stage."""
+        self._relay.send_hidden(wire.close(b"S", HIDDEN))
+        self._relay.send_hidden(wire.parse(HIDDEN, self._encode(sql), self.parameter_types))
+        self._relay.send(self._bind._replace(statement=HIDDEN).encode(), keep=keep, offset=None)
+        self._relay.send_hidden(wire.close(b"S", HIDDEN))
+
+    def _prepare(self, sql: str, bind: wire.Bind, types: Sequence[int]) -> None:
+        for message in (
+            wire.close(b"S", HIDDEN),
+            wire.parse(HIDDEN, self._encode(sql), types),
+            bind.encode(),
+        ):
+            self._relay.send_hidden(message)
+
+    def _finish(self, message: bytes) -> list[bytes]:
+        reply = self._relay.send_hidden(message)
+        self._relay.send_hidden(wire.close(b"P", HIDDEN))
+        return reply
+
+    def _encode(self, sql: str) -> bytes:
+        try:
+            return sql.encode(self._relay.codec)
+        except UnicodeEncodeError:
+            raise Unsupported("the query needs a name that client_encoding lacks", hint="Use UTF8.") from None
+
+
+def _only(kind: bytes, reply: Sequence[bytes]) -> bytes:
+    return next(message for message in reply if message[:1] == kind)

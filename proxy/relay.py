@@ -1,0 +1,151 @@
+"""A session's connection to the stage. Each message sent there awaits a reply, to relay or to keep."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pgveil.model.errors import ClientError
+from pgveil.proxy import wire
+from pgveil.proxy.channel import Channel
+
+HIDDEN = b"pgveil hidden"  # The name of our own statement and portal.
+
+# By the kind of a message, the kinds that can end its reply.
+_ENDINGS = {b"P": b"1", b"B": b"2", b"C": b"3", b"D": b"Tn", b"E": b"CIs", b"S": b"Z", b"Q": b"Z"}
+_ALL_BUT_ERRORS = b"123tTnDCIsN"
+
+
+class AlreadyReported(Exception):
+    """The stage raised an error, and the client has it."""
+
+
+@dataclass(slots=True)
+class _Reply:
+    endings: bytes
+    keep: bytes  # The kinds that the client does not see.
+    offset: int | None  # Of the statement in the client's text. None: the text is ours.
+    undo: Callable[[], object] | None
+    refusal: ClientError | None = None
+    kept: list[bytes] = field(default_factory=list)
+
+
+class Relay:
+    def __init__(self, client: Channel, stage: Channel) -> None:
+        self._client, self._stage = client, stage
+        self._replies: deque[_Reply] = deque()
+        self._status: dict[bytes, bytes] = {}
+        self.failed = False  # After an error the stage skips everything up to the next Sync.
+        self.in_transaction = False  # As of the last ReadyForQuery.
+
+    async def open(self, startup: bytes, secret: bytes) -> bytes:
+        """Log in, and tell the client our secret in place of the stage's. Returns the stage's cancel key."""
+        self._stage.send(startup)
+        self._stage.flush()
+        key = b""
+        while (kind := (message := await self._stage.receive())[:1]) != b"Z":
+            if kind == b"K":
+                key, message = message[5:], wire.message(b"K", message[5:9], secret)
+            self._note(message)
+            self._client.send(message)
+        self._client.send(message)
+        return key
+
+    @property
+    def codec(self) -> str:
+        """The encoding of the client's text. SQL_ASCII means that it is not converted."""
+        encoding = self._status[b"client_encoding"]
+        return wire.python_codec(
+            (self._status[b"server_encoding"] if encoding == b"SQL_ASCII" else encoding).decode()
+        )
+
+    def send(
+        self,
+        message: bytes,
+        *,
+        keep: bytes = b"",
+        offset: int | None = 0,
+        undo: Callable[[], object] | None = None,
+    ) -> list[bytes]:
+        """Queue a message. The list fills with the kept parts of its reply. `undo` runs if it fails."""
+        self._replies.append(reply := _Reply(_ENDINGS[message[:1]], keep, offset, undo))
+        self._stage.send(message)
+        if message == wire.SYNC:
+            self.failed = False
+        return reply.kept
+
+    def send_hidden(self, message: bytes) -> list[bytes]:
+        return self.send(message, keep=_ALL_BUT_ERRORS, offset=None)
+
+    def refuse(self, refusal: ClientError) -> None:
+        """Make the stage fail, so that the transaction does too, and put our words on its error."""
+        self.send_hidden(wire.parse(HIDDEN, b"refused"))
+        self._replies[-1].refusal = refusal
+
+    def notify(self, text: str) -> None:
+        """Requires: nothing is awaited, or the notice would overtake it."""
+        self._client.send(wire.notice(text, self.codec))
+
+    async def settle(self) -> None:
+        """Wait for every reply."""
+        if self._replies and self._replies[-1].endings != b"Z":
+            self._stage.send(wire.FLUSH)
+        self._stage.flush()
+        while self._replies:
+            if (message := self._stage.poll()) is None:
+                await self._client.drain()
+                message = await self._stage.receive()
+            self._dispatch(message)
+
+    async def confirm(self) -> None:
+        """Settle, and raise if anything since the last Sync has failed."""
+        await self.settle()
+        if self.failed:
+            raise AlreadyReported
+
+    def pass_on_last_words(self) -> None:
+        """The reason why the stage closed the connection, if it gave one."""
+        while message := self._stage.poll():
+            if message[:1] == b"E":
+                self._client.send(message)
+
+    def _dispatch(self, message: bytes) -> None:
+        kind, reply = message[:1], self._replies[0]
+        if kind == b"E":
+            self._fail(message, reply)
+            return
+        if kind in b"SZ":
+            self._note(message)
+        if kind in reply.keep:
+            reply.kept.append(message)
+        else:
+            self._client.send(message)
+        if kind in reply.endings:
+            self._replies.popleft()
+
+    def _note(self, message: bytes) -> None:
+        if message[:1] == b"S":
+            reader = wire.Reader(message)
+            name = reader.string()
+            self._status[name] = reader.string()
+        elif message[:1] == b"Z":
+            self.in_transaction = message[5:] != b"I"
+
+    def _fail(self, error: bytes, reply: _Reply) -> None:
+        if reply.refusal:
+            error = wire.error(reply.refusal, self._codec_for_errors())
+        elif reply.offset != 0:
+            error = wire.move_position(error, reply.offset)
+        self._client.send(error)
+        skipped = []
+        while self._replies and self._replies[0].endings != b"Z":
+            skipped.append(self._replies.popleft())
+        for each in reversed(skipped):
+            if each.undo:
+                each.undo()
+        self.failed = not self._replies
+
+    def _codec_for_errors(self) -> str:
+        try:
+            return self.codec
+        except ClientError:
+            return "ascii"

@@ -1,0 +1,170 @@
+"""The source database: its policy, its ledger, and read-only access to the declared tables."""
+
+import json
+import logging
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlencode
+
+import asyncpg
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from pgveil.accountant.ledger import Ledger
+from pgveil.model.errors import ClientError, SetupError, SourceUnavailable
+from pgveil.model.policy import Policy
+from pgveil.sql.migrate import latest_version
+
+log = logging.getLogger(__name__)
+
+DRIVER_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+
+_READERS, _BOOKKEEPERS = 16, 4
+_CONNECT_SECONDS = 10
+_DSN_KEYS = {
+    *("host", "port", "dbname", "user", "password", "passfile", "service", "options", "application_name"),
+    *("sslmode", "sslcert", "sslkey", "sslpassword", "sslrootcert", "sslcrl", "target_session_attrs"),
+}
+# Charges wait for each other's locks. At a stricter level they would fail instead.
+_BOOKKEEPER_SETTINGS = {"default_transaction_isolation": "read committed"}
+_READER_SETTINGS = {
+    "default_transaction_read_only": "on",
+    "search_path": "pg_catalog, pg_temp",
+    "row_security": "off",  # A row policy could drop rows silently. This makes it an error.
+    "client_min_messages": "error",
+    # How values are read and printed.
+    "DateStyle": "ISO, YMD",
+    "IntervalStyle": "postgres",
+    "extra_float_digits": "3",
+    "array_nulls": "on",
+    # The per-person step moves many narrow rows, and compiling its long expressions rarely pays.
+    "parallel_tuple_cost": "0.001",
+    "work_mem": "16MB",
+    "jit": "off",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Database:
+    """What the stage copies, so that names resolve and text sorts as they do on the source."""
+
+    name: str
+    catalog_row: Mapping[str, Any]  # Its columns differ between versions.
+    encoding: str
+    settings: Mapping[str, str]
+
+
+_DATABASE = """
+SELECT datname, to_json(d), pg_encoding_to_char(encoding),
+       (SELECT json_object_agg(name, current_setting(name))
+        FROM unnest(ARRAY['TimeZone', 'DateStyle', 'IntervalStyle', 'search_path']) name)
+FROM pg_database d WHERE datname = current_database()
+"""
+
+
+class Source:
+    def __init__(
+        self,
+        books: "asyncpg.Pool[asyncpg.Record]",
+        readers: "asyncpg.Pool[asyncpg.Record]",
+        database: Database,
+    ) -> None:
+        self._books, self._readers = books, readers
+        self.database = database
+        self.ledger = Ledger(books)
+
+    async def policy_version(self) -> str:
+        return str(await self._books.fetchval("SELECT pgveil.policy_version()", timeout=_CONNECT_SECONDS))
+
+    async def policy(self) -> Policy:
+        return Policy.from_json(await self._books.fetchval("SELECT pgveil.policy()::text"))
+
+    async def read_private(self, sql: str, timezone: str) -> list[asyncpg.Record]:
+        async with self._readers.acquire() as connection:
+            if connection.get_settings().TimeZone != timezone:
+                await connection.execute("SELECT set_config('TimeZone', $1, false)", timezone)
+            return await connection.fetch(sql)
+
+    async def read_public(self, sql: str, timezone: str) -> list[tuple[Any, ...]]:
+        try:
+            return [tuple(record) for record in await self.read_private(sql, timezone)]
+        except asyncpg.DataError as error:  # It can only be about public values.
+            raise ClientError(error.args[0], sqlstate=error.sqlstate) from None
+
+
+@contextmanager
+def hiding_errors() -> Iterator[None]:
+    """The source's error texts can quote stored values, so they reach neither the analyst nor the log."""
+    try:
+        yield
+    except DRIVER_ERRORS as error:
+        log.error("the source failed: %s", type(error).__name__)
+        raise SourceUnavailable(
+            "the source database could not answer", hint="Try again, and tell the steward if it goes on."
+        ) from None
+
+
+@asynccontextmanager
+async def open_source(dsn: str) -> AsyncIterator[Source]:
+    url, seconds = _asyncpg_url(dsn)
+
+    async def become_reader(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+        settings = {**_READER_SETTINGS, "role": reader}
+        query = "SELECT set_config(name, value, false) FROM unnest($1::text[], $2::text[]) AS s(name, value)"
+        await connection.execute(query, list(settings), list(settings.values()))
+
+    async def keep_settings(_: object) -> None:
+        pass
+
+    options: dict[str, Any] = {"min_size": 1, "timeout": seconds, "reset": keep_settings}
+    books = asyncpg.create_pool(url, max_size=_BOOKKEEPERS, server_settings=_BOOKKEEPER_SETTINGS, **options)
+    readers = asyncpg.create_pool(url, max_size=_READERS, init=become_reader, **options)
+    opened = []
+    try:
+        try:
+            opened.append(await books)
+            await _check_schema(books)
+            reader = await books.fetchval("SELECT pgveil.policy() ->> 'reader'")
+            opened.append(await readers)
+            ((name, row, encoding, settings),) = await books.fetch(_DATABASE)
+        except (*DRIVER_ERRORS, ValueError) as error:
+            raise SetupError(
+                f"cannot use the database: {str(error) or 'it did not answer in time'}"
+            ) from None
+        yield Source(books, readers, Database(name, json.loads(row), encoding, json.loads(settings)))
+    finally:
+        for pool in opened:
+            pool.terminate()
+
+
+async def _check_schema(pool: "asyncpg.Pool[asyncpg.Record]") -> None:
+    try:
+        version = await pool.fetchval("SELECT pgveil.schema_version()")
+    except (asyncpg.InvalidSchemaNameError, asyncpg.UndefinedFunctionError):
+        raise SetupError("pgveil is not installed in this database: run `pgveil init` first") from None
+    except asyncpg.InsufficientPrivilegeError:
+        raise SetupError("this role may not use schema pgveil: make it a member of pgveil_proxy") from None
+    if version != latest_version():
+        remedy = "run `pgveil init`" if version < latest_version() else "upgrade pgveil"
+        raise SetupError(f"schema pgveil is at version {version}, not {latest_version()}: {remedy}")
+
+
+def parse_dsn(dsn: str) -> dict[str, Any]:
+    try:
+        given = conninfo_to_dict(dsn)
+        return given | {"connect_timeout": int(given.get("connect_timeout") or _CONNECT_SECONDS)}
+    except (psycopg.Error, ValueError):  # Its text can quote the password.
+        raise SetupError("--database is not a DSN such as postgresql://user:password@host/database") from None
+
+
+def _asyncpg_url(dsn: str) -> tuple[str, int | None]:
+    """And the time allowed to connect. libpq takes both URLs and key=value pairs, and asyncpg only URLs."""
+    given = parse_dsn(dsn)
+    seconds = given.pop("connect_timeout") or None
+    if unknown := given.keys() - _DSN_KEYS:
+        raise SetupError(
+            f"the DSN has options that `pgveil serve` cannot honour: {', '.join(sorted(unknown))}"
+        )
+    return f"postgresql://?{urlencode({'application_name': 'pgveil', **given})}", seconds

@@ -1,0 +1,148 @@
+"""Messages of PostgreSQL's protocol, version 3.0. A message is kept whole: its kind, length and body."""
+
+import codecs
+import struct
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from pgveil.model.errors import ClientError, ProtocolViolation, Unsupported
+
+VERSION = 3 << 16
+CANCEL_REQUEST, SSL_REQUEST, GSS_REQUEST = 80877102, 80877103, 80877104
+
+AUTH_OK, AUTH_SASL, AUTH_SASL_CONTINUE, AUTH_SASL_FINAL = 0, 10, 11, 12
+
+
+class Reader:
+    """The fields of one message's body, in order."""
+
+    def __init__(self, message: bytes, start: int = 5) -> None:
+        self._message, self._at = message, start
+
+    def take(self, count: int) -> bytes:
+        if not 0 <= count <= len(self._message) - self._at:
+            raise ProtocolViolation("a message is shorter than its fields")
+        self._at += count
+        return self._message[self._at - count : self._at]
+
+    def string(self) -> bytes:
+        return self.take(self._message.find(0, self._at) - self._at + 1 or -1)[:-1]
+
+    def uint(self, size: int) -> int:
+        return int.from_bytes(self.take(size))
+
+    def value(self) -> bytes | None:
+        length = int.from_bytes(self.take(4), signed=True)
+        return None if length == -1 else self.take(length)
+
+    def rest(self) -> bytes:
+        return self.take(len(self._message) - self._at)
+
+
+def message(kind: bytes, *body: bytes) -> bytes:
+    joined = b"".join(body)
+    return kind + (len(joined) + 4).to_bytes(4) + joined
+
+
+SYNC, FLUSH = message(b"S"), message(b"H")
+
+
+class Bind(NamedTuple):
+    portal: bytes
+    statement: bytes
+    parameters: bytes = bytes(4)  # Their formats and values, as the client encoded them.
+    result_formats: bytes = bytes(2)
+
+    @staticmethod
+    def decode(bind: bytes) -> "Bind":
+        reader = Reader(bind)
+        portal, statement, rest = reader.string(), reader.string(), reader.rest()
+        reader = Reader(rest, 0)
+        reader.take(2 * reader.uint(2))
+        for _ in range(reader.uint(2)):
+            reader.value()
+        formats = reader.rest()
+        return Bind(portal, statement, rest[: len(rest) - len(formats)], formats)
+
+    def encode(self) -> bytes:
+        return message(b"B", self.portal, b"\0", self.statement, b"\0", self.parameters, self.result_formats)
+
+
+def parse(name: bytes, sql: bytes, types: Sequence[int] = ()) -> bytes:
+    return message(b"P", name, b"\0", sql, b"\0", struct.pack(f"!H{len(types)}I", len(types), *types))
+
+
+def query(sql: bytes) -> bytes:
+    return message(b"Q", sql, b"\0")
+
+
+def describe(what: bytes, name: bytes) -> bytes:
+    return message(b"D", what, name, b"\0")
+
+
+def close(what: bytes, name: bytes) -> bytes:
+    return message(b"C", what, name, b"\0")
+
+
+def execute(portal: bytes) -> bytes:
+    return message(b"E", portal, b"\0", bytes(4))
+
+
+def startup(parameters: Mapping[bytes, bytes]) -> bytes:
+    return message(b"", VERSION.to_bytes(4), *(b"%b\0%b\0" % pair for pair in parameters.items()), b"\0")
+
+
+def startup_parameters(reader: Reader) -> dict[bytes, bytes]:
+    return {name: reader.string() for name in iter(reader.string, b"")}
+
+
+def authentication(step: int, data: bytes = b"") -> bytes:
+    return message(b"R", step.to_bytes(4), data)
+
+
+def parameter_types(description: bytes) -> list[int]:
+    reader = Reader(description)
+    return [reader.uint(4) for _ in range(reader.uint(2))]
+
+
+def column_names_and_types(description: bytes) -> list[tuple[bytes, bytes]]:
+    reader = Reader(description)
+    return [(reader.string(), reader.take(18)[6:10]) for _ in range(reader.uint(2))]
+
+
+def first_value(data_row: bytes) -> bytes | None:
+    return Reader(data_row, 7).value()
+
+
+def _report(kind: bytes, fields: Mapping[bytes, bytes]) -> bytes:
+    return message(kind, *(b"%b%b\0" % field for field in fields.items() if field[1]), b"\0")
+
+
+def error(problem: ClientError, codec: str = "utf-8", severity: str = "ERROR") -> bytes:
+    """The one place where our errors become a message."""
+    fields = {b"S": severity, b"V": severity, b"C": problem.sqlstate, b"M": problem.message}
+    fields |= {b"H": problem.hint, b"P": str(problem.position or "")}
+    return _report(b"E", {name: text.encode(codec, "replace") for name, text in fields.items()})
+
+
+def notice(text: str, codec: str) -> bytes:
+    return _report(
+        b"N", {b"S": b"NOTICE", b"V": b"NOTICE", b"C": b"00000", b"M": text.encode(codec, "replace")}
+    )
+
+
+def move_position(report: bytes, offset: int | None) -> bytes:
+    """An error whose position is moved on by `offset` characters, or removed if that is None."""
+    fields = {field[:1]: field[1:] for field in iter(Reader(report).string, b"")}
+    if b"P" in fields:
+        fields[b"P"] = b"" if offset is None else b"%d" % (int(fields[b"P"]) + offset)
+    return _report(report[:1], fields)
+
+
+def python_codec(encoding: str) -> str:
+    """Python's name for one of PostgreSQL's encodings."""
+    name = encoding.replace("WIN", "cp").replace("KOI8", "koi8_").replace("SQL_ASCII", "utf-8")
+    try:
+        return codecs.lookup(name).name
+    except LookupError:
+        raise Unsupported(f"encoding {encoding} is not supported", hint="Connect with UTF8.") from None

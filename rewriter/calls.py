@@ -1,0 +1,132 @@
+"""Build typed calls: choose an overload as PostgreSQL would, convert the arguments, fold constants."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from pgveil.model.errors import TooLarge, Unsupported
+from pgveil.rewriter.functions import CASTS, FUNCTIONS
+from pgveil.rewriter.guards import when
+from pgveil.rewriter.plan import Call, Constant, Expr, Function
+from pgveil.rewriter.types import CATEGORIES, PREFERRED, STRINGS, Type, coerces, common_collation, common_type
+
+MAX_EXPRESSION_NODES = 20_000
+_MAX_CONSTANT_CHARACTERS = 4_000_000
+
+ELSEWHERE = "Apply it to the aggregates or the group keys instead: above them, all of SQL is allowed."
+
+
+def call(name: str, *arguments: Expr) -> Expr:
+    function = resolve(name, [argument.type for argument in arguments])
+    return apply(function, convert(function, arguments), Type(function.result))
+
+
+def construct(name: str, sql: str, arguments: Sequence[Expr], result: Type) -> Expr:
+    """A piece of syntax, such as CASE or AND, that cannot fail by itself."""
+    kinds = tuple(argument.type.kind for argument in arguments)
+    return apply(Function(name, kinds, result.kind, sql, sql), arguments, result)
+
+
+def placeholders(count: int, separator: str = ", ") -> str:
+    return separator.join(f"{{{at}}}" for at in range(count))
+
+
+def apply(function: Function, arguments: Sequence[Expr], result: Type) -> Expr:
+    constants = [f"({argument.sql})" for argument in arguments if isinstance(argument, Constant)]
+    size = 1 + sum(argument.size if isinstance(argument, Call) else 1 for argument in arguments)
+    if size > MAX_EXPRESSION_NODES or sum(map(len, constants)) > _MAX_CONSTANT_CHARACTERS:
+        raise TooLarge("an expression is too large once written out", hint="Simplify it.")
+    if len(constants) == len(arguments):
+        return Constant(function.sql.format(*constants), result)
+    if function.total is None:
+        raise _not_allowed(function.name, [argument.type for argument in arguments])
+    if not all(isinstance(arguments[at], Constant) for at in function.fixed):
+        raise Unsupported(
+            f"argument {function.fixed[0] + 1} of {_spelling(function.name)} must be a constant",
+            hint="Give a literal or a parameter there.",
+        )
+    collation = common_collation(argument.type for argument in arguments)
+    collated = replace(result, collation=collation) if result.kind in STRINGS else result
+    return Call(function, tuple(arguments), collated, size)
+
+
+def resolve(name: str, types: Sequence[Type]) -> Function:
+    """The steps of "Type Conversion" in PostgreSQL's manual, over the allow-list."""
+    kinds = tuple(each.kind for each in types)
+    overloads = [each for each in FUNCTIONS.get(name, ()) if len(each.parameters) == len(kinds)]
+    known = {*kinds} - {"unknown"}
+    alike = (*known, *known) if len(kinds) == 2 and len(known) == 1 and not name[0].isalpha() else kinds
+    candidates = [each for each in overloads if each.parameters == alike]
+    candidates = candidates or [each for each in overloads if all(map(coerces, kinds, each.parameters))]
+
+    def keep_best(score: Callable[[str, str], bool]) -> list[Function]:
+        scores = [sum(map(score, kinds, each.parameters)) for each in candidates]
+        return [each for each, points in zip(candidates, scores, strict=True) if points == max(scores)]
+
+    candidates = keep_best(lambda given, wanted: given == wanted)
+    candidates = keep_best(
+        lambda given, wanted: (
+            given == wanted or (wanted in PREFERRED and CATEGORIES.get(given) == CATEGORIES[wanted])
+        )
+    )
+    candidates = keep_best(lambda given, wanted: given == "unknown" and wanted in STRINGS)
+    candidates = keep_best(lambda given, wanted: given == "unknown" and wanted in PREFERRED)
+    if len(candidates) != 1:
+        raise _not_allowed(name, types)
+    return candidates[0]
+
+
+def convert(function: Function, arguments: Sequence[Expr]) -> list[Expr]:
+    return [
+        argument if argument.type.kind == wanted else cast(argument, parameter_type(wanted, arguments))
+        for argument, wanted in zip(arguments, function.parameters, strict=True)
+    ]
+
+
+def parameter_type(kind: str, arguments: Sequence[Expr]) -> Type:
+    return next(each.type for each in arguments if each.type.enum_schema) if kind == "enum" else Type(kind)
+
+
+def unify(construct_name: str, arguments: Sequence[Expr]) -> tuple[list[Expr], Type]:
+    """The arguments in their common type."""
+    types = [argument.type for argument in arguments]
+    if (common := common_type(types)) is None:
+        raise _not_allowed(construct_name, types)
+    return [cast(argument, common.bare) for argument in arguments], common
+
+
+def cast(value: Expr, target: Type) -> Expr:
+    source = value.type
+    if source.bare == target.bare and target.modifiers in ((), source.modifiers):
+        return value
+    if isinstance(value, Constant):
+        return Constant(f"({value.sql})::{target.sql}", target)
+    if source.bare == target.bare:
+        return _apply_modifiers(value, target)
+    if (function := CASTS.get((source.kind, target.kind))) is None:
+        raise Unsupported(f"a cast from {source.name} to {target.name} is not supported here", hint=ELSEWHERE)
+    return cast(apply(function, [value], target.bare), target)
+
+
+def _apply_modifiers(value: Expr, target: Type) -> Expr:
+    sql = f"{{0}}::{target.sql}"
+    match target.kind, (*target.modifiers, 0):
+        case "varchar", _:
+            total = sql
+        case "numeric", (precision, scale, *_):
+            total = when(f"abs({{0}}) < 1e{precision - scale} - 5e{-scale - 1} OR {{0}} = 'NaN'", sql)
+        case _:
+            raise Unsupported(f"a cast to {target.sql} is not supported here", hint=f"Cast to {target.name}.")
+    return apply(Function("typmod", (target.kind,), target.kind, sql, total), [value], target)
+
+
+def _spelling(name: str) -> str:
+    if "~~" in name:
+        return "ILIKE" if "*" in name else "LIKE"
+    return name if name[0].isalpha() else f"operator {name}"
+
+
+def _not_allowed(name: str, types: Sequence[Type]) -> Unsupported:
+    described = ", ".join(
+        "a type of its own" if each.opaque and each.name == "text" else each.name for each in types
+    )
+    return Unsupported(f"{_spelling(name)}({described}) is not supported on private rows", hint=ELSEWHERE)

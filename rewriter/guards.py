@@ -1,0 +1,78 @@
+"""Pieces of SQL that keep an expression from failing, whatever is stored.
+
+Even a hidden error would tell that some row reached it. So where PostgreSQL would raise, these give NULL.
+Every test in a guard must itself be unable to fail: PostgreSQL evaluates AND and OR in any order.
+"""
+
+_INTEGER_BITS = {"int2": 15, "int4": 31, "int8": 63}
+_FLOAT_RANGES = {"float4": ("1.5e-45", "3.4028234e38"), "float8": ("5e-324", "1.7976931348623157e308")}
+
+MAX_TEXT_BYTES = 2**24
+MAX_NUMERIC_DIGITS = 1000
+
+
+def when(condition: str, value: str) -> str:
+    return f"CASE WHEN {condition} THEN {value} END"
+
+
+def strictly_between(value: str, below: object, above: object, rounding: str = "") -> str:
+    """Clamp, then drop both ends. `value` is evaluated once, and NULL and NaN land on an end."""
+    return f"NULLIF(NULLIF({rounding}(LEAST(GREATEST({value}, {below}), {above})), {below}), {above})"
+
+
+def fit_integer(value: str, kind: str, rounding: str = "") -> str:
+    above = 2 ** _INTEGER_BITS[kind]
+    return f"{strictly_between(value, -above - 1, above, rounding)}::{kind}"
+
+
+def fit_float(value: str, kind: str) -> str:
+    least, most = _FLOAT_RANGES[kind]
+    fits = f"abs({value}) BETWEEN {least} AND {most} OR {value} = 0 OR {not_finite(value)}"
+    return when(fits, f"({value})::{kind}")
+
+
+def not_finite(number: str) -> str:
+    return f"abs({number}) >= 'Infinity'"  # NaN sorts above infinity.
+
+
+def modest(number: str) -> str:
+    """A numeric so far from overflow that one operation cannot get there."""
+    return f"(abs({number}) < 1e{MAX_NUMERIC_DIGITS} OR {not_finite(number)})"
+
+
+def addable(number: str) -> str:
+    return f"abs({number}) NOT BETWEEN 8.98e307 AND {_FLOAT_RANGES['float8'][1]}"
+
+
+def float_product_fits(left: str, sign: str, right: str) -> str:
+    """Whether left * right (sign +) or left / right (sign -) neither overflows nor underflows."""
+    logarithm = "ln(NULLIF(NULLIF(NULLIF(abs({}), 0), 'Infinity'), 'NaN'))".format
+    return f"COALESCE({logarithm(left)} {sign} {logarithm(right)} BETWEEN -744.4 AND 709.78, true)"
+
+
+def short(*texts: str) -> str:
+    return " AND ".join(f"octet_length({text}) <= {MAX_TEXT_BYTES}" for text in texts)
+
+
+def spelt_as(text: str, digits: str) -> str:
+    """Whether text is a number of that form, and too short to overflow a float8."""
+    pattern = f"^[[:space:]]*[-+]?{digits}[[:space:]]*$"
+    return when(f"octet_length({text}) < 200", f"{text} COLLATE \"C\" ~ '{pattern}'")
+
+
+def in_calendar(moment: str) -> str:
+    """Far enough inside the range of timestamps for any time zone and any truncation."""
+    return f"({moment} BETWEEN '4000-01-01 BC' AND '280000-01-01' OR NOT isfinite({moment}))"
+
+
+def shift_fits(moment: str, sign: str, interval: str) -> str:
+    """Whether every step of adding an interval's months, days and time stays in range."""
+    per_year = {"year": 1, "day": 365, "hour": 8760}
+    years = [f"{sign}date_part('{unit}', {interval}) / {count}" for unit, count in per_year.items()]
+    back = " + ".join(f"LEAST({step}, 0)" for step in years)
+    ahead = " + ".join(f"GREATEST({step}, 0)" for step in years)
+    year = f"extract(year FROM {moment})"
+    in_range = (
+        f"{year} > -4700 AND {year} < 294000 AND {year} > -4700 - ({back}) AND {year} < 294000 - ({ahead})"
+    )
+    return f"isfinite({interval}) AND {ahead} - ({back}) < 290000 AND (NOT isfinite({moment}) OR {in_range})"

@@ -1,0 +1,28 @@
+"""The only ways in which names and values enter generated SQL."""
+
+from collections.abc import Iterable
+
+from pgveil.model.release import Value
+
+# Bytes outside ASCII travel as escapes, so they mean the same under every client_encoding.
+_ESCAPES = {ord("\\"): "\\\\", ord("'"): "''"} | {0xDC00 + byte: f"\\{byte:o}" for byte in range(128, 256)}
+
+
+def identifier(*names: str) -> str:
+    return ".".join('"' + name.replace('"', '""') + '"' for name in names)
+
+
+def literal(value: str | Value) -> str:
+    """A string constant. It reads the same whatever standard_conforming_strings is."""
+    if value is None:
+        return "NULL"
+    text = value.decode("ascii", "surrogateescape") if isinstance(value, bytes) else value
+    return f"E'{text.translate(_ESCAPES)}'"
+
+
+def text_array(values: Iterable[Value]) -> str:
+    elements = (
+        b"NULL" if value is None else b'"' + value.replace(b"\\", b"\\\\").replace(b'"', b'\\"') + b'"'
+        for value in values
+    )
+    return literal(b"{" + b",".join(elements) + b"}") + "::pg_catalog.text[]"

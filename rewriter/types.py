@@ -1,0 +1,142 @@
+"""PostgreSQL's types, as far as expressions on private rows need them, and its rules for mixing them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from pgveil.model.errors import Unsupported
+from pgveil.model.policy import Column, Name
+from pgveil.rewriter.quoting import identifier
+
+INTEGERS = ("int2", "int4", "int8")
+FLOATS = ("float4", "float8")
+NUMBERS = (*INTEGERS, "numeric", *FLOATS)
+STRINGS = ("text", "varchar", "bpchar")
+MOMENTS = ("date", "timestamp", "timestamptz")
+
+PREFERRED = frozenset({"float8", "text", "timestamptz", "interval", "bool"})
+CATEGORIES = {
+    **dict.fromkeys(NUMBERS, "number"),
+    **dict.fromkeys(STRINGS, "string"),
+    **dict.fromkeys((*MOMENTS, "time"), "moment"),
+    **{kind: kind for kind in ("bool", "interval", "uuid", "enum")},
+}
+
+_IMPLICIT = {
+    *((narrow, wide) for at, narrow in enumerate(NUMBERS) for wide in NUMBERS[at:]),
+    *((narrow, wide) for at, narrow in enumerate(MOMENTS) for wide in MOMENTS[at:]),
+    *((one, other) for one in STRINGS for other in STRINGS),
+    ("time", "interval"),
+}
+
+# The OIDs of each built-in type and of its array, which PostgreSQL never changes.
+_OIDS = {
+    **{"bool": (16, 1000), "int2": (21, 1005), "int4": (23, 1007), "int8": (20, 1016)},
+    **{"numeric": (1700, 1231), "float4": (700, 1021), "float8": (701, 1022), "uuid": (2950, 2951)},
+    **{"text": (25, 1009), "varchar": (1043, 1015), "bpchar": (1042, 1014), "interval": (1186, 1187)},
+    **{"date": (1082, 1182), "time": (1083, 1183), "timestamp": (1114, 1115), "timestamptz": (1184, 1185)},
+}
+_FIRST_USER_OID = 16384
+_HEADER = 4  # PostgreSQL adds this to the modifier of variable-length types.
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    name: str
+    modifiers: tuple[int, ...] = ()
+    collation: Name | None = None
+    enum_schema: str | None = None
+    is_array: bool = False  # Only a constant can be one.
+    opaque: bool = False  # Its values can be shown but not computed with: that might run anyone's code.
+
+    @property
+    def kind(self) -> str:
+        """What signatures are matched on."""
+        return "opaque" if self.opaque or self.is_array else "enum" if self.enum_schema else self.name
+
+    @property
+    def sql(self) -> str:
+        modifiers = f"({', '.join(map(str, self.modifiers))})" if self.modifiers else ""
+        name = identifier(self.enum_schema, self.name) if self.enum_schema else self.name
+        # Unquoted, `char` and `bit` mean other types.
+        return (identifier(name) if self.opaque else name) + modifiers + "[]" * self.is_array
+
+    @property
+    def collate(self) -> str:
+        return f" COLLATE {identifier(*self.collation)}" if self.collation else ""
+
+    @property
+    def bare(self) -> "Type":
+        return replace(self, modifiers=(), collation=None)
+
+    @property
+    def array(self) -> "Type":
+        return replace(self.bare, is_array=True)
+
+    @property
+    def element(self) -> "Type":
+        return replace(self, is_array=False)
+
+
+UNKNOWN, BOOL, TEXT, INT8, NUMERIC, FLOAT8 = map(
+    Type, ("unknown", "bool", "text", "int8", "numeric", "float8")
+)
+
+
+def column_type(column: Column) -> Type:
+    """A column's type on the stage, where a type from an extension shows as text."""
+    schema, name = column.type
+    if column.labels is not None:
+        return Type(name, enum_schema=schema)
+    # A collation of the steward's own may be non-deterministic, or missing on the stage.
+    if schema != "pg_catalog" or (column.collation and column.collation.schema != "pg_catalog"):
+        return replace(TEXT, opaque=True)
+    return Type(name, _modifiers(name, column.typmod), column.collation, opaque=name not in CATEGORIES)
+
+
+def _modifiers(name: str, typmod: int) -> tuple[int, ...]:
+    match name.removeprefix("_") if typmod >= 0 else None:
+        case "numeric":
+            precision, scale = divmod(typmod - _HEADER, 1 << 16)
+            return precision, scale - 2048 if scale >= 1024 else scale
+        case "varchar" | "bpchar":
+            return (typmod - _HEADER,)
+        case "bit" | "varbit" | "time" | "timetz" | "timestamp" | "timestamptz":
+            return (typmod,)
+    return ()
+
+
+def parameter_type(oid: int) -> Type:
+    for name, oids in _OIDS.items():
+        if oid in oids:
+            return Type(name) if oid == oids[0] else Type(name).array
+    # The stage's only own types are enums, and PostgreSQL has checked that the parameter fits its place.
+    return UNKNOWN if oid >= _FIRST_USER_OID else Type(f"with OID {oid}", opaque=True)
+
+
+def coerces(source: str, target: str) -> bool:
+    """Whether PostgreSQL converts one kind of type to another unasked."""
+    return source in (target, "unknown") or (source, target) in _IMPLICIT
+
+
+def common_type(types: Sequence[Type]) -> Type | None:
+    """The type of a CASE, COALESCE or IN list (see "Type Conversion" in PostgreSQL's manual)."""
+    known = [each for each in types if each != UNKNOWN] or [TEXT]
+    chosen = known[0]
+    for each in known:
+        if each.kind not in CATEGORIES or CATEGORIES[each.kind] != CATEGORIES[chosen.kind]:
+            return None
+        if chosen.kind not in PREFERRED and not coerces(each.kind, chosen.kind):
+            chosen = each
+    if not all(coerces(each.kind, chosen.kind) for each in known):
+        return None
+    return replace(chosen, collation=None) if len(set(types)) == 1 else chosen.bare
+
+
+def common_collation(types: Iterable[Type]) -> Name | None:
+    """PostgreSQL reports a clash only when a row reaches it, which would tell that a row did."""
+    collations = {each.collation for each in types if each.collation}
+    if len(collations) > 1:
+        raise Unsupported(
+            "one expression mixes columns of different collations", hint="Use these columns separately."
+        )
+    return collations.pop() if collations else None
