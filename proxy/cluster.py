@@ -113,6 +113,8 @@ class Cluster:
         if self._supervisor:
             self._supervisor.communicate()
             self._supervisor = None
+            # An unprivileged supervisor can empty the folder, but may be unable to remove it.
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     @property
     def socket(self) -> Path:

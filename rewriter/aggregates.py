@@ -1,6 +1,7 @@
 """Recognise aggregate calls, and type the ones that can be answered."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from google.protobuf.message import Message
 from postgast import pg_query_pb2 as pb
@@ -12,7 +13,7 @@ from pgveil.rewriter.plan import Aggregate, ColumnValue, Constant, Expr, subexpr
 from pgveil.rewriter.rows import Rows
 from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax import builtin_name, walk
-from pgveil.rewriter.types import BOOL, FLOAT8, FLOATS, INT8, NUMBERS, NUMERIC, TEXT, Type
+from pgveil.rewriter.types import BOOL, FLOAT8, FLOATS, INT8, NUMBERS, NUMERIC, Type
 
 # Every built-in one. The stage has no others.
 AGGREGATE_NAMES = frozenset(
@@ -86,7 +87,7 @@ def _result_type(name: str, argument: Expr | None) -> Type:
         return INT8
     kind = argument.type.kind
     if name in ("min", "max") and kind != "opaque":
-        return Type(TEXT.name, collation=argument.type.collation) if kind == "varchar" else argument.type
+        return replace(argument.type, name="text" if kind == "varchar" else argument.type.name, modifiers=())
     if kind not in NUMBERS:
         raise Unsupported(
             f"{name} of {argument.type.name} is not supported on private rows",

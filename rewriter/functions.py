@@ -10,6 +10,7 @@ from itertools import product
 
 from pgveil.rewriter.guards import (
     addable,
+    divisor,
     fit_float,
     fit_integer,
     float_product_fits,
@@ -18,6 +19,7 @@ from pgveil.rewriter.guards import (
     shift_fits,
     short,
     spelt_as,
+    subtractable,
     when,
 )
 from pgveil.rewriter.plan import Function
@@ -30,7 +32,6 @@ _SAFE = ""
 _CONSTANTS_ONLY = None
 _WIDER = {"int2": "int4", "int4": "int8", "int8": "numeric"}
 _TIMESTAMPS = ("timestamp", "timestamptz")
-_FINITE = "isfinite({0}) AND isfinite({1})"
 
 
 def _define(
@@ -82,7 +83,9 @@ def _numerics() -> Iterator[Function]:
     for name in "+-*":
         yield _define(name, "numeric numeric", "numeric", only_if=both)
     for name, operator in (("/", "/"), ("%", "%"), ("mod", "%")):
-        yield _define(name, "numeric numeric", "numeric", when(one, f"{{0}} {operator} NULLIF({{1}}, 0)"))
+        yield _define(
+            name, "numeric numeric", "numeric", when(one, f"{{0}} {operator} {divisor('{0}', '{1}')}")
+        )
     for name in ("-", "abs", "sign"):
         yield _define(name, "numeric", "numeric")
     for name in ("round", "trunc", "floor", "ceil", "ceiling"):
@@ -94,7 +97,7 @@ def _numerics() -> Iterator[Function]:
 def _floats() -> Iterator[Function]:
     for left, right in product(FLOATS, FLOATS):
         both, a, b = f"{left} {right}", "{0}::float8", "{1}::float8"
-        results = {"+": f"{a} + {b}", "-": f"{a} - {b}", "*": f"{a} * {b}", "/": f"{a} / NULLIF({b}, 0)"}
+        results = {"+": f"{a} + {b}", "-": f"{a} - {b}", "*": f"{a} * {b}", "/": f"{a} / {divisor(a, b)}"}
         guards = dict.fromkeys("+-", f"{addable(a)} AND {addable(b)}")
         guards |= {"*": float_product_fits(a, "+", b), "/": float_product_fits(a, "-", b)}
         for name, result in results.items():
@@ -131,17 +134,16 @@ def _date_arithmetic() -> Iterator[Function]:
         day = f"({{{date}}} - date '2000-01-01')::int8 {sign} {{{days}}}"
         fits = f"CASE WHEN isfinite({{{date}}}) THEN {day} BETWEEN -2451545 AND 2145031948 ELSE true END"
         yield _define(sign, "date int4" if date == "0" else "int4 date", "date", only_if=fits)
-    yield _define("-", "date date", "int4", only_if=_FINITE)
+    yield _define("-", "date date", "int4", only_if="isfinite({0}) AND isfinite({1})")
     for kind in MOMENTS:
         result = "timestamp" if kind == "date" else kind
         for sign in "+-":
             yield _define(sign, f"{kind} interval", result, only_if=shift_fits("{0}", sign, "{1}"))
         yield _define("+", f"interval {kind}", result, only_if=shift_fits("{1}", "+", "{0}"))
     for kind in _TIMESTAMPS:
-        comparable = f"{_FINITE} AND {in_calendar('{0}')} AND {in_calendar('{1}')}"
-        yield _define("-", f"{kind} {kind}", "interval", only_if=comparable)
-        yield _define("age", f"{kind} {kind}", "interval", only_if=comparable)
-        yield _define("age", kind, "interval", only_if=f"isfinite({{0}}) AND {in_calendar('{0}')}")
+        yield _define("-", f"{kind} {kind}", "interval", only_if=subtractable("{0}", "{1}"))
+        yield _define("age", f"{kind} {kind}", "interval", only_if=subtractable("{0}", "{1}"))
+        yield _define("age", kind, "interval", only_if=subtractable("{0}", "current_date"))
     for name, parameters, result in (
         *(("+", pair, "timestamp") for pair in ("date time", "time date")),
         *(("+", pair, "time") for pair in ("time interval", "interval time")),

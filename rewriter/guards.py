@@ -7,6 +7,8 @@ Every test in a guard must itself be unable to fail: PostgreSQL evaluates AND an
 _INTEGER_BITS = {"int2": 15, "int4": 31, "int8": 63}
 _FLOAT_RANGES = {"float4": ("1.5e-45", "3.4028234e38"), "float8": ("5e-324", "1.7976931348623157e308")}
 
+_NAN = "'NaN'"
+
 MAX_TEXT_BYTES = 2**24
 MAX_NUMERIC_DIGITS = 1000
 
@@ -40,6 +42,11 @@ def modest(number: str) -> str:
     return f"(abs({number}) < 1e{MAX_NUMERIC_DIGITS} OR {not_finite(number)})"
 
 
+def divisor(dividend: str, number: str) -> str:
+    """Only NaN may be divided by zero."""
+    return f"NULLIF({number}, {when(f'{dividend} <> {_NAN}', '0')})"
+
+
 def addable(number: str) -> str:
     return f"abs({number}) NOT BETWEEN 8.98e307 AND {_FLOAT_RANGES['float8'][1]}"
 
@@ -63,6 +70,13 @@ def spelt_as(text: str, digits: str) -> str:
 def in_calendar(moment: str) -> str:
     """Far enough inside the range of timestamps for any time zone and any truncation."""
     return f"({moment} BETWEEN '4000-01-01 BC' AND '280000-01-01' OR NOT isfinite({moment}))"
+
+
+def subtractable(one: str, other: str) -> str:
+    """Intervals can be infinite from PostgreSQL 17 on."""
+    infinite = f"{one} <> {other} AND current_setting('server_version_num')::int >= 170000"
+    finite = f"isfinite({one}) AND isfinite({other})"
+    return f"{in_calendar(one)} AND {in_calendar(other)} AND ({finite} OR {infinite})"
 
 
 def shift_fits(moment: str, sign: str, interval: str) -> str:

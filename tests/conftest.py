@@ -1,1 +1,4 @@
-pytest_plugins = ["support.source"]
+import pytest
+
+pytest.register_assert_rewrite("support")
+pytest_plugins = ["support.source", "support.proxy", "support.shop"]

@@ -1,0 +1,68 @@
+from fractions import Fraction
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pgveil.accountant import noise
+from pgveil.accountant.calibration import Cost, calibrate
+from pgveil.accountant.release import release
+from pgveil.model.release import UNIT, Count, ExactGroup, ExactTotals, Mean, Measure, Part, ReleaseSpec, Sum
+
+LEARNED, PROVEN = Part("sum(x)", range(-10, 50)), Part("count(x)", None)
+SPEC = ReleaseSpec(
+    5, 1, 1, (LEARNED, PROVEN), (Measure((0, 1)), Measure((1,))), (Sum(0, 2, 1e300), Mean(0), Count(1))
+)
+
+
+def totals(**people):
+    """Groups in which everyone has the value 8, which is the edge of cell 6."""
+    groups = [
+        ExactGroup([key.encode()], n * UNIT, [[[6, 0, n * UNIT, n * UNIT]], [[0, n * UNIT]]])
+        for key, n in people.items()
+    ]
+    return ExactTotals(groups, {(0, 6): sum(people.values())})
+
+
+def released(exact, rho, spec=SPEC):
+    return release(spec, calibrate(spec, Cost(Fraction(rho), Fraction(1, 10**12))), exact)
+
+
+@st.composite
+def specs(draw):
+    parts = draw(st.lists(st.sampled_from([LEARNED, PROVEN]), min_size=1, max_size=8))
+    chosen = st.lists(st.integers(0, len(parts) - 1), min_size=1, max_size=2).map(tuple).map(Measure)
+    measures = draw(st.lists(chosen, min_size=1, max_size=8))
+    return ReleaseSpec(draw(st.sampled_from([None, 5])), 1, 1, tuple(parts), tuple(measures), ())
+
+
+@settings(derandomize=True, deadline=None)
+@given(specs(), st.fractions(Fraction(1, 10**4), 10**9))
+def test_the_mechanisms_add_up_to_exactly_the_charge(spec, rho):
+    assert calibrate(spec, Cost(rho, Fraction(1, 10**9))).rho == rho
+
+
+def test_a_release_runs_each_of_its_mechanisms_once_and_no_others(monkeypatch):
+    spent, real = [], noise.Gaussian.release
+    monkeypatch.setattr(
+        noise.Gaussian, "release", lambda self, *rest: spent.append(self.rho) or real(self, *rest)
+    )
+    released(totals(a=5000, b=3000), "0.02")
+    assert sum(spent) == Fraction("0.02")
+
+
+def test_rows_are_in_the_order_of_their_keys_and_not_the_sources():
+    assert [row[0] for row in released(totals(c=50, a=50, d=5, b=50), 10**9).rows] == [b"a", b"b", b"c"]
+
+
+def test_figures_are_the_exact_ones_when_noise_is_negligible():
+    ((_, total, mean, count),) = released(totals(a=50), 10**12).rows
+    assert (total, count) == (b"400.00", b"50")
+    assert float(mean) == pytest.approx(8, abs=1e-4)
+
+
+def test_with_too_few_people_for_a_bound_figures_are_null_and_counts_are_not_negative():
+    ungrouped = ReleaseSpec(None, 1, 1, (Part("sum(x)", range(6, 8)), PROVEN), SPEC.measures, SPEC.figures)
+    rows = [released(totals(a=0), "0.006", ungrouped).rows[0] for _ in range(20)]
+    assert sum(row[1:3] == [None, None] for row in rows) >= 19
+    assert all(row[3].isdigit() for row in rows)

@@ -1,0 +1,119 @@
+"""Right or refused."""
+
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from support.answers import assert_same_answer, titled
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize(("title", "sql"), titled(HERE / "answered.sql"))
+def test_answer_equals_postgresqls(shop, analyst, title, sql):
+    query, _, other = sql.partition(";\n")
+    assert_same_answer(analyst.execute(query), shop.steward.execute(other or query))
+
+
+@pytest.mark.parametrize(("title", "sql"), titled(HERE / "refused.sql"))
+def test_refusal_is_free_and_leaves_the_connection_usable(shop, analyst, title, sql):
+    before = shop.charges(analyst)
+    with pytest.raises(psycopg.Error) as refusal:
+        analyst.execute(sql)
+    assert refusal.value.sqlstate == title[:5]
+    if title[:5] in ("42501", "0A000", "54000"):
+        assert refusal.value.diag.message_hint
+    assert shop.charges(analyst) == before
+    assert analyst.execute("SELECT count(*) FROM customer").fetchall() == [(1500,)]
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_parameters_work_below_and_above_the_aggregates(shop, analyst, binary):
+    sql = """
+        SELECT o_orderpriority, count(*) + %s, sum(o_totalprice * %s) FROM orders
+        WHERE o_orderdate >= %s AND o_orderstatus = ANY(%s) AND o_clerk LIKE %s AND o_totalprice > %s
+        GROUP BY 1 HAVING count(*) > %s ORDER BY 1 LIMIT %s"""
+    parameters = [1, Decimal("1.5"), date(1995, 1, 1), ["F", "O"], "Clerk%", 1000.5, 10, 4]
+    ours, theirs = (each.execute(sql, parameters, binary=binary) for each in (analyst, shop.steward))
+    assert_same_answer(ours, theirs)
+
+
+@pytest.mark.parametrize("value", ["it's", "a\\b", "żółw", "'; DROP TABLE events; --", "$1 %s {0}", None])
+def test_a_parameter_stays_text(shop, analyst, value):
+    sql = "SELECT count(*) FROM events WHERE word IS NOT DISTINCT FROM %s"
+    assert analyst.execute(sql, [value]).fetchall() == shop.steward.execute(sql, [value]).fetchall()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "SET TimeZone = 'Asia/Kolkata'",
+        "SET TIME ZONE -9.5",
+        "SET DateStyle = 'SQL, DMY'; SET IntervalStyle = sql_standard; SET extra_float_digits = -14",
+        "SET client_encoding = LATIN2",
+    ],
+)
+def test_session_settings_mean_what_they_mean_to_postgresql(server, shop, analyst, settings):
+    sql = """
+        SELECT date_trunc('day', instant)::text, word, count(*) FROM events
+        WHERE day > '01/02/2024' AND moment > timestamp '2024-03-11' + interval '-1 02:00'
+          AND double < 0.94::float8 OR word = 'żółw'
+        GROUP BY date_trunc('day', instant), 2 HAVING count(*) > 40 ORDER BY 1, 2"""
+    with server.connect(shop.database) as direct:
+        for connection in (analyst, direct):
+            connection.execute(settings)
+        assert_same_answer(analyst.execute(sql), direct.execute(sql))
+
+
+def test_search_path_decides_which_table_a_name_means(analyst):
+    analyst.execute('SET search_path = "Odd Schema"')
+    assert analyst.execute("SELECT count(*) FROM fines").fetchall() == [(900,)]
+    with pytest.raises(psycopg.errors.UndefinedTable):
+        analyst.execute("SELECT count(*) FROM orders")
+
+
+def test_settings_that_change_the_meaning_of_sql_are_refused(analyst):
+    analyst.execute("SET transform_null_equals = on")
+    with pytest.raises(psycopg.errors.FeatureNotSupported, match="transform_null_equals"):
+        analyst.execute("SELECT count(*) FROM events WHERE word = NULL")
+
+
+def test_limit_1_gives_the_columns_and_a_notice(shop, analyst):
+    before = shop.charges(analyst)
+    cursor = analyst.execute("SELECT c_name, c_acctbal FROM customer LIMIT 1")
+    assert [column.name for column in cursor.description] == ["c_name", "c_acctbal"]
+    assert cursor.fetchall() == []
+    assert "rows are private" in analyst.notices[0]
+    assert shop.charges(analyst) == before
+
+
+def test_sums_of_money_keep_their_two_decimals(analyst):
+    (total,) = analyst.execute("SELECT sum(o_totalprice) FROM orders").fetchone()
+    assert total.as_tuple().exponent == -2
+
+
+def test_explain_shows_the_cost_and_the_having_for_free(shop, analyst):
+    before = shop.charges(analyst)
+    analyst.execute("SET pgveil.epsilon = 1")
+    plan = "\n".join(
+        line for (line,) in analyst.execute("EXPLAIN SELECT count(*) FROM orders GROUP BY o_clerk")
+    )
+    assert "rho 0.02294" in plan
+    assert "HAVING sum(people) >= 5" in plan
+    assert shop.charges(analyst) == before
+
+
+def test_catalog_shows_declared_tables_and_nothing_about_their_rows(analyst):
+    tables = dict(
+        analyst.execute("SELECT relname, reltuples FROM pg_class WHERE relnamespace = 'public'::regnamespace")
+    )
+    assert "customer" in tables
+    assert "undeclared" not in tables
+    assert max(tables.values()) <= 0
+    columns = analyst.execute(
+        "SELECT column_name FROM information_schema.columns WHERE table_name = 'events'"
+    )
+    assert {("pid",), ("secret",)} & set(columns) == {("pid",)}

@@ -1,0 +1,51 @@
+"""The values on which expressions are most likely to fail, by kind of type."""
+
+_WHOLE = ["0", "1", "-1", "7", "-32768", "32767"]
+_INT4 = [*_WHOLE, "-2147483648", "2147483647"]
+_REAL = ["0", "-0", "1", "-2.5", "0.5", "32767.5", "-2147483648.5", "1e19", "NaN", "Infinity", "-Infinity"]
+_TEXT = ["", "a", "Żó ", "%", "\\", " 12 ", "-1.5e3", "99999999999999999999", "1e", "+", "1 2", "1.", "."]
+_DAYS = ["2024-02-29", "2024-03-10", "0001-01-01", "0001-12-31 BC", "9999-12-31", "infinity", "-infinity"]
+
+# Here a guarded expression is exactly PostgreSQL's, or NULL where PostgreSQL fails.
+ORDINARY = {
+    "bool": ["true", "false"],
+    "int2": _WHOLE,
+    "int4": _INT4,
+    "int8": [*_INT4, "-9223372036854775808", "9223372036854775807"],
+    "numeric": [*_REAL, "1e-400", "1e400", "1.000", "9223372036854775807.5"],
+    "float4": [*_REAL, "3e38", "1e-38"],
+    "float8": [*_REAL, "1e300", "1e-300", "-1e200", "9223372036854775808"],
+    "text": _TEXT,
+    "varchar": _TEXT,
+    "bpchar": _TEXT,
+    "date": _DAYS,
+    "timestamp": [*_DAYS, "2024-03-10 02:30:00.5"],
+    "timestamptz": [*_DAYS, "2024-03-10 02:30:00.5"],
+    "time": ["00:00", "24:00", "12:30:01.5"],
+    "interval": ["0", "1 day", "-1 mon 3 days 04:05", "1000 years", "-36 hours", "10000 years"],
+    "uuid": ["00000000-0000-0000-0000-000000000000", "ffffffff-ffff-ffff-ffff-ffffffffffff"],
+    "enum": ["sad", "glad"],
+}
+
+# Here it may also be NULL where PostgreSQL would just have managed.
+_LAST_MOMENTS = ["4714-11-24 00:00Z BC", "4713-01-01 BC", "294276-12-31 23:59:59.999999Z", "279999-06-01"]
+BEYOND = {
+    "numeric": ["9" * 131072 + ".9", "-9e131071", "1e-16383", "1.7976931348623159e308", "2e-324", "1e999"],
+    "float4": ["3.4028235e38", "1e-45"],
+    "float8": ["1.7976931348623157e308", "-1.7976931348623157e308", "5e-324", "1.34e154", "3.4028236e38"],
+    "text": ["1e400", "1e-400", "9" * 400, "NaN", "0x1F", "1_000"],
+    "date": ["4714-11-24 BC", "5874897-12-31", "294276-12-31", "294277-01-01", "293990-01-01"],
+    "timestamp": _LAST_MOMENTS,
+    "timestamptz": _LAST_MOMENTS,
+    "interval": [
+        "178956970 years 7 mons 2147483647 days 2562047788:00:54",
+        "-178956970 years -8 mons",
+        "-2147483648 days",
+        "-2562047788:00:54",
+        "12000000 mons -360000000 days",
+        "289000 years",
+        "-2500000000 hours",
+        "-6000 years 2190000 days",
+    ],
+}
+BEYOND |= dict.fromkeys(("varchar", "bpchar"), BEYOND["text"])
