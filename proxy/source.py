@@ -39,9 +39,9 @@ _READER_SETTINGS = {
     "IntervalStyle": "postgres",
     "extra_float_digits": "3",
     "array_nulls": "on",
-    # The per-person step moves many narrow rows, and compiling its long expressions rarely pays.
+    # The per-person step moves and hashes many narrow rows, and compiling its expressions rarely pays.
     "parallel_tuple_cost": "0.001",
-    "work_mem": "16MB",
+    "hash_mem_multiplier": "16",
     "jit": "off",
 }
 

@@ -76,7 +76,7 @@ def _reach_owner(
         )
     person = person_ids[-1]
     if isinstance(person, ColumnValue) and person.nullable:
-        relation = Filter(relation, construct("owned", "num_nonnulls({0}) = 1", [person], BOOL))
+        relation = Filter(relation, construct("owned", "{0} IS NOT NULL", [person], BOOL))
     return relation, Owner(person, ownership.one_row_each), frozenset(person_ids)
 
 
