@@ -14,6 +14,7 @@ from pgveil.model.policy import Policy
 from pgveil.model.release import Row
 from pgveil.proxy.source import Source
 from pgveil.rewriter.bounded import BoundedQuery, bound
+from pgveil.rewriter.constants import trials
 from pgveil.rewriter.plan import OwnBudget, PublicAggregation, PublicRows, Release, Values
 from pgveil.rewriter.public import public_sql
 from pgveil.rewriter.query import Query
@@ -51,6 +52,8 @@ class Work:
 
 async def plan(question: Question, source: Source) -> Work:
     rho = await source.ledger.price(question.epsilon, question.policy.delta)
+    if trial := trials((each.origin for each in question.query.inputs), question.values):
+        await source.read_public(trial, question.timezone)
     public, private = {}, {}
     for at, each in enumerate(question.query.inputs):
         if isinstance(each.origin, Release):

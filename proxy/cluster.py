@@ -22,7 +22,8 @@ _START_SECONDS = 60
 
 # The shell waits on a pipe from us, so it cleans up even if we are killed outright.
 _SUPERVISOR = """
-binaries=$1 superuser=$2; shift 2
+binaries=$1 superuser=$2 kilobytes=$3; shift 3
+[ -z "$kilobytes" ] || ulimit -d "$kilobytes"
 trap '' HUP TERM
 {
     "$binaries/initdb" -D data -U "$superuser" -E UTF8 --no-locale --no-sync \\
@@ -72,7 +73,11 @@ def _unprivileged() -> dict[str, Any]:
 class Cluster:
     """A new server. Its Unix socket is in a private folder and needs no password; TCP always needs one."""
 
-    def __init__(self, settings: Mapping[str, str], *, port: int = 5432) -> None:
+    def __init__(
+        self, settings: Mapping[str, str], *, port: int = 5432, megabytes: int | None = None
+    ) -> None:
+        """`megabytes` limits the memory of each of its processes."""
+        self._kilobytes = str(megabytes * 1024) if megabytes else ""
         self.port = port
         self._settings = {"listen_addresses": "", "port": str(port), **settings}
         self._supervisor: subprocess.Popen[bytes] | None = None
@@ -93,7 +98,7 @@ class Cluster:
         options = [f"--{name}={value}" for name, value in settings.items()]
         with (self.folder / "log").open("wb") as log:
             self._supervisor = subprocess.Popen(
-                ["/bin/sh", "-c", _SUPERVISOR, "sh", binaries, SUPERUSER, *options],
+                ["/bin/sh", "-c", _SUPERVISOR, "sh", binaries, SUPERUSER, self._kilobytes, *options],
                 cwd=self.folder,
                 env={"PATH": os.defpath},
                 stdin=subprocess.PIPE,

@@ -1,6 +1,7 @@
 """Answer a Bind whose statement reads declared tables."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -19,7 +20,15 @@ from pgveil.rewriter.statements import Statement
 from pgveil.rewriter.types import parameter_type
 
 # Set otherwise, these change what SQL means in ways that the rewriter does not follow.
-_ASSUMED = {"standard_conforming_strings": "on", "array_nulls": "on", "transform_null_equals": "off"}
+_ASSUMED = {
+    "standard_conforming_strings": "on",
+    "array_nulls": "on",
+    "transform_null_equals": "off",
+    "timezone_abbreviations": "Default",
+}
+
+# A zone of the analyst's own making could have a name that breaks to_char, and in summer only.
+_OFFSET = re.compile(r"(<[-+][0-9:]{1,6}>|UTC|GMT)?[-+]?[0-9:]+")
 
 
 class Interceptor:
@@ -47,7 +56,7 @@ class Interceptor:
         if not context.tables_in(statement.tree):
             self._relay.send(bind.encode(), keep=keep)
             return
-        _check_settings(state)
+        _check_settings(state, self._source.database.time_zones)
         request = open_request(statement)
         if request.text:
             await probe.describe(request.text)
@@ -85,7 +94,11 @@ class Interceptor:
             self._deadline = None
 
 
-def _check_settings(state: SessionState) -> None:
+def _check_settings(state: SessionState, time_zones: frozenset[str]) -> None:
+    if (zone := state.settings["TimeZone"]).lower() not in time_zones and not _OFFSET.fullmatch(zone):
+        raise Unsupported(
+            f'the source does not list time zone "{zone}"', hint="Use a name such as Europe/Rome."
+        )
     for name in settings.DEFAULTS:
         settings.check(name, state.settings[name])
     for name, assumed in _ASSUMED.items():

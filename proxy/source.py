@@ -39,6 +39,7 @@ _READER_SETTINGS = {
     "IntervalStyle": "postgres",
     "extra_float_digits": "3",
     "array_nulls": "on",
+    "timezone_abbreviations": "Default",
     # The per-person step moves and hashes many narrow rows, and compiling its expressions rarely pays.
     "parallel_tuple_cost": "0.001",
     "hash_mem_multiplier": "16",
@@ -54,12 +55,14 @@ class Database:
     catalog_row: Mapping[str, Any]  # Its columns differ between versions.
     encoding: str
     settings: Mapping[str, str]
+    time_zones: frozenset[str]
 
 
 _DATABASE = """
 SELECT datname, to_json(d), pg_encoding_to_char(encoding),
        (SELECT json_object_agg(name, current_setting(name))
-        FROM unnest(ARRAY['TimeZone', 'DateStyle', 'IntervalStyle', 'search_path']) name)
+        FROM unnest(ARRAY['TimeZone', 'DateStyle', 'IntervalStyle', 'search_path']) name),
+       ARRAY(SELECT lower(name) FROM pg_timezone_names)
 FROM pg_database d WHERE datname = current_database()
 """
 
@@ -90,7 +93,10 @@ class Source:
     async def read_public(self, sql: str, timezone: str) -> list[tuple[Any, ...]]:
         try:
             return [tuple(record) for record in await self.read_private(sql, timezone)]
-        except asyncpg.DataError as error:  # It can only be about public values.
+        except (
+            asyncpg.DataError,
+            asyncpg.FeatureNotSupportedError,
+        ) as error:  # It can only be about public values.
             raise ClientError(error.args[0], sqlstate=error.sqlstate) from None
 
 
@@ -128,12 +134,14 @@ async def open_source(dsn: str) -> AsyncIterator[Source]:
             await _check_schema(books)
             reader = await books.fetchval("SELECT pgveil.policy() ->> 'reader'")
             opened.append(await readers)
-            ((name, row, encoding, settings),) = await books.fetch(_DATABASE)
+            ((name, row, encoding, settings, zones),) = await books.fetch(_DATABASE)
         except (*DRIVER_ERRORS, ValueError) as error:
             raise SetupError(
                 f"cannot use the database: {str(error) or 'it did not answer in time'}"
             ) from None
-        yield Source(books, readers, Database(name, json.loads(row), encoding, json.loads(settings)))
+        yield Source(
+            books, readers, Database(name, json.loads(row), encoding, json.loads(settings), frozenset(zones))
+        )
     finally:
         for pool in opened:
             pool.terminate()

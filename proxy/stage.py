@@ -37,7 +37,7 @@ _END_BLOCKERS = "SELECT pg_terminate_backend(pid) FROM unnest(pg_blocking_pids($
 class Stage:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._cluster = Cluster(_SETTINGS)
+        self._cluster = Cluster(_SETTINGS, megabytes=1024)
         self._admin: asyncpg.Connection[asyncpg.Record] | None = None
         self._objects: list[StageObject] = []
         self._collations: set[str] = set()

@@ -13,7 +13,7 @@ from typing import Any
 
 from pgveil.model.errors import Unsupported
 from pgveil.model.release import UNIT, ZERO_CELL, ExactGroup, ExactTotals, ReleaseSpec, Resolution, edge
-from pgveil.rewriter.guards import short, when
+from pgveil.rewriter.guards import MAX_STRING_BYTES, when
 from pgveil.rewriter.measures import MAX_MEASURE_DIGITS, Decomposition, Total
 from pgveil.rewriter.plan import Expr, Release, Values
 from pgveil.rewriter.precision import precision
@@ -171,8 +171,9 @@ class _Writer:
                 f"grouping private rows by a value of type {key.type.name} is not supported",
                 hint="Group by a number, text or date made from it. Its spelling could single someone out.",
             )
+        short = when(f"octet_length({sql}) <= {MAX_STRING_BYTES}", sql)
         # Deterministic collations agree on equality, and this one sorts fastest.
-        return f'{when(short(sql), sql)} COLLATE "C"' if key.type.kind in STRINGS else sql
+        return f'{short} COLLATE "C"' if key.type.kind in STRINGS else sql
 
     def _normalised(self, key: Expr, name: str) -> str:
         """A group's key is one member's spelling of it, such as 1.00 or -0, until it is made the same."""

@@ -9,7 +9,8 @@ _FLOAT_RANGES = {"float4": ("1.5e-45", "3.4028234e38"), "float8": ("5e-324", "1.
 
 _NAN = "'NaN'"
 
-MAX_TEXT_BYTES = 2**24
+MAX_TEXT_BYTES = 2**20  # That a function may copy.
+MAX_STRING_BYTES = 10_000  # In a constant or a group key.
 MAX_NUMERIC_DIGITS = 1000
 
 
@@ -69,7 +70,7 @@ def spelt_as(text: str, digits: str) -> str:
 
 def in_calendar(moment: str) -> str:
     """Far enough inside the range of timestamps for any time zone and any truncation."""
-    return f"({moment} BETWEEN '4000-01-01 BC' AND '280000-01-01' OR NOT isfinite({moment}))"
+    return f"({moment} BETWEEN '3990-01-01 BC' AND '280000-01-01' OR NOT isfinite({moment}))"
 
 
 def subtractable(one: str, other: str) -> str:

@@ -18,7 +18,7 @@ class Function:
     result: str
     sql: str  # What PostgreSQL would run.
     total: str | None  # The same, but NULL where that would fail. None: allowed on constants only.
-    fixed: tuple[int, ...] = ()  # Arguments that must be constants. The stage tries them out first.
+    fixed: tuple[int, ...] = ()  # Arguments that must be constants. They are tried out before the charge.
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import assert_never
 
-from pgveil.rewriter.constants import check_fixed_arguments
-from pgveil.rewriter.guards import MAX_NUMERIC_DIGITS, modest, when
+from pgveil.model.errors import TooLarge
+from pgveil.rewriter.guards import MAX_NUMERIC_DIGITS, MAX_STRING_BYTES, modest, when
 from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Filter, Join, Relation, Scan, Values
 from pgveil.rewriter.precision import precision
 from pgveil.rewriter.quoting import identifier, literal
+from pgveil.rewriter.types import STRINGS
 
 # A guard repeats its arguments, so nested guards would grow exponentially. Longer ones are named once.
 _LONGEST_REPEATED = 600
@@ -33,6 +34,8 @@ class Renderer:
                 # A domain over an enum has no operators of its own.
                 return f"({column}::{kind.sql})" if kind.enum_schema else column
             case Constant(_, kind):
+                if kind.kind in STRINGS and len(self.values[expr] or b"") > MAX_STRING_BYTES:
+                    raise TooLarge(f"a string is longer than {MAX_STRING_BYTES:,} bytes", hint="Shorten it.")
                 return f"({literal(self.values[expr])}::{kind.sql})"
             case Call():
                 return self._call(expr)
@@ -40,7 +43,6 @@ class Renderer:
                 assert_never(expr)
 
     def _call(self, call: Call) -> str:
-        check_fixed_arguments(call, self.values)
         template = (
             call.function.total if self.guarded and not self._cannot_overflow(call) else call.function.sql
         )

@@ -75,10 +75,18 @@ def test_search_path_decides_which_table_a_name_means(analyst):
         analyst.execute("SELECT count(*) FROM orders")
 
 
-def test_settings_that_change_the_meaning_of_sql_are_refused(analyst):
-    analyst.execute("SET transform_null_equals = on")
-    with pytest.raises(psycopg.errors.FeatureNotSupported, match="transform_null_equals"):
-        analyst.execute("SELECT count(*) FROM events WHERE word = NULL")
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "transform_null_equals = on",
+        "timezone_abbreviations = 'Australia'",
+        "TimeZone = 'AAA5<BBBBBBBBBBBBBBBBBBBB>,M3.2.0,M11.1.0'",
+    ],
+)
+def test_settings_that_the_source_would_not_follow_are_refused(analyst, setting):
+    analyst.execute(f"SET {setting}")
+    with pytest.raises(psycopg.errors.FeatureNotSupported):
+        analyst.execute("SELECT count(*) FROM events")
 
 
 def test_limit_1_gives_the_columns_and_a_notice(shop, analyst):

@@ -56,7 +56,7 @@ def calls(postgres, function):
         arguments = [f"t{at}.v" if at in columns else constant for at in range(len(function.parameters))]
         tables = ", ".join(f"of_{kind} t{at}" for at, kind in columns.items())
         if fixed and function.name in ("extract", "date_part", "date_trunc"):
-            try:  # As the stage does before the charge.
+            try:  # As is done before the charge.
                 first = f"(SELECT * FROM of_{function.parameters[1]} LIMIT 1) t1"
                 postgres.execute(f"SELECT {function.sql.format(*arguments)} FROM {first}")
             except (psycopg.DataError, psycopg.NotSupportedError):

@@ -29,6 +29,7 @@ ORDINARY = {
 
 # Here it may also be NULL where PostgreSQL would just have managed.
 _LAST_MOMENTS = ["4714-11-24 00:00Z BC", "4713-01-01 BC", "294276-12-31 23:59:59.999999Z", "279999-06-01"]
+_LAST_MOMENTS += ["4000-01-01 BC", "3990-01-01 BC"]
 BEYOND = {
     "numeric": ["9" * 131072 + ".9", "-9e131071", "1e-16383", "1.7976931348623159e308", "2e-324", "1e999"],
     "float4": ["3.4028235e38", "1e-45"],
