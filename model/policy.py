@@ -15,9 +15,12 @@ class Name(NamedTuple):
     name: str
 
 
+_UNNAMED = Name("", "")
+
+
 @dataclass(frozen=True, slots=True)
 class Column:
-    """A visible column. A domain appears as its base type."""
+    """A column. A domain appears as its base type."""
 
     name: str
     type: Name  # As in pg_type: int4, bpchar, _text.
@@ -26,17 +29,20 @@ class Column:
     collation: Name | None = None  # None: the database's default, or a type without one.
     not_null: bool = False  # True only if no stored row can be NULL.
     comment: str | None = None
+    deterministic: bool = True  # False: its collation can find different strings equal.
+    range: tuple[Decimal, Decimal] | None = None  # Each summed or averaged value is clamped to it.
+    diversity: int | None = None  # It is sensitive: a group needs this many different values of it.
 
 
 @dataclass(frozen=True, slots=True)
 class Link:
-    """A foreign key. `referenced` is a unique key of `table`."""
+    """A foreign key or a declared link. `referenced` is a unique key of `table`."""
 
     columns: tuple[str, ...]
     table: Name
     referenced: tuple[str, ...]
     operator_schemas: tuple[str, ...]  # Where each pair's `=` lives.
-    validated: bool  # No row dangles.
+    validated: bool  # No stored row dangles. A row filter may still remove the row that it points at.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,18 +53,28 @@ class Ownership:
     person: str | None  # Its person column. None: each row is a different person.
     path: tuple[Link, ...]
     one_row_each: bool  # Unique keys prove that nobody owns two rows of this table.
+    people: Name = _UNNAMED  # Shared by populations that were declared the same. By default `population`.
+
+    def __post_init__(self) -> None:
+        if self.people is _UNNAMED:
+            object.__setattr__(self, "people", self.population)
 
 
 @dataclass(frozen=True, slots=True)
 class Table:
     name: Name
-    columns: tuple[Column, ...]
-    ownership: Ownership | None  # None: public.
+    columns: tuple[Column, ...]  # The visible ones.
+    ownership: Ownership | None  # None: public, or a view.
     primary_key: tuple[str, ...] = ()  # These three hold only keys whose columns are all visible.
     unique_keys: tuple[tuple[str, ...], ...] = ()  # Other than the primary key.
     foreign_keys: tuple[Link, ...] = ()  # To declared tables.
     comment: str | None = None
     problem: str | None = None  # Why it cannot be queried until the steward declares it again.
+    hidden_columns: tuple[Column, ...] = ()  # Declared and stored, but never shown to analysts.
+    row_limit: int | None = None  # A person with more rows is scaled down to this many.
+    row_filter: str | None = None  # Rows that fail it do not exist, nor those whose path leads through them.
+    agreeing_links: tuple[Link, ...] = ()  # Said, not proved, to lead to the owner. May name hidden columns.
+    definition: str | None = None  # A view's query, which is compiled in its place.
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,17 +105,27 @@ def _table(fields: dict[str, Any]) -> Table:
         ownership=fields["ownership"] and _ownership(fields["ownership"]),
         unique_keys=tuple(map(tuple, fields["unique_keys"])),
         foreign_keys=tuple(map(_link, fields["foreign_keys"])),
+        hidden_columns=tuple(map(_column, fields["hidden_columns"])),
+        agreeing_links=tuple(map(_link, fields["agreeing_links"])),
     )
     return Table(**fields)
 
 
 def _column(fields: dict[str, Any]) -> Column:
-    fields.update(type=Name(*fields["type"]), collation=fields["collation"] and Name(*fields["collation"]))
+    fields.update(
+        type=Name(*fields["type"]),
+        collation=fields["collation"] and Name(*fields["collation"]),
+        range=fields["range"] and tuple(map(Decimal, fields["range"])),
+    )
     return Column(**fields)
 
 
 def _ownership(fields: dict[str, Any]) -> Ownership:
-    fields.update(population=Name(*fields["population"]), path=tuple(map(_link, fields["path"])))
+    fields.update(
+        population=Name(*fields["population"]),
+        path=tuple(map(_link, fields["path"])),
+        people=Name(*fields["people"]),
+    )
     return Ownership(**fields)
 
 

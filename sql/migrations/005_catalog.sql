@@ -37,18 +37,32 @@ SELECT attrelid::regclass AS relation, attnum AS number, attname::text COLLATE "
 FROM pg_attribute, pgveil._base_type(atttypid, atttypmod) AS base
 WHERE attnum > 0 AND NOT attisdropped;
 
--- The types whose default B-tree class defines equality on this one: itself, or else what it is stored as.
-CREATE FUNCTION pgveil._compares_as(type oid) RETURNS oid[] STABLE LANGUAGE plpgsql AS $$
+-- The type whose default B-tree class GROUP BY uses for this one: itself, or else what it is stored as.
+-- Among several it is the preferred type: varchar compares as text, never as char.
+CREATE FUNCTION pgveil._compares_as(type oid) RETURNS oid STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
-        SELECT CASE WHEN bool_or(opcintype = type) THEN ARRAY[type] ELSE array_agg(opcintype) END
+        SELECT min(opcintype)
         FROM pg_opclass JOIN pg_am am ON am.oid = opcmethod
-        WHERE amname = 'btree' AND opcdefault AND opcintype IN (
+        JOIN pg_type candidate ON candidate.oid = opcintype JOIN pg_type own ON own.oid = type,
+        LATERAL (SELECT CASE WHEN opcintype = type THEN 1
+                             WHEN candidate.typispreferred AND candidate.typcategory = own.typcategory THEN 2
+                             ELSE 3 END) AS fit (rank)
+        WHERE amname = 'btree' AND opcdefault AND opcintype = ANY (ARRAY(
             SELECT type
             UNION ALL SELECT 'anyenum'::regtype FROM pg_type WHERE oid = type AND typtype = 'e'
             UNION ALL SELECT casttarget FROM pg_cast
-                      WHERE castsource = type AND castmethod = 'b' AND castcontext = 'i'));
+                      WHERE castsource = type AND castmethod = 'b' AND castcontext = 'i'))
+        GROUP BY rank HAVING count(*) = 1 ORDER BY rank LIMIT 1);
 END $$;
+
+CREATE FUNCTION pgveil._equality(type oid) RETURNS oid STABLE LANGUAGE sql
+RETURN (SELECT amopopr FROM pg_opclass JOIN pg_am am ON am.oid = opcmethod
+        JOIN pg_amop ON (amopfamily, amoplefttype, amoprighttype, amopstrategy) = (opcfamily, opcintype, opcintype, 3)
+        WHERE amname = 'btree' AND opcdefault AND opcintype = (SELECT pgveil._compares_as(type)));
+
+CREATE FUNCTION pgveil._is_number(type regtype) RETURNS boolean IMMUTABLE LANGUAGE sql
+RETURN type = ANY ('{int2, int4, int8, numeric, float4, float8}'::regtype[]);
 
 -- Unique over all rows, under each column's own equality.
 CREATE VIEW pgveil._unique_keys AS
@@ -60,7 +74,7 @@ WHERE indisunique AND indisvalid AND NOT indisexclusion AND indpred IS NULL AND 
       SELECT count(*) FROM generate_series(0, indnkeyatts - 1) AS place
       JOIN pgveil._attributes a ON a.relation = indrelid AND a.number = indkey[place]
       JOIN pg_opclass class ON class.oid = indclass[place]
-      WHERE opcdefault AND opcintype = ANY (pgveil._compares_as(a.type)) AND indcollation[place] = a.collation_oid);
+      WHERE opcdefault AND opcintype = pgveil._compares_as(a.type) AND indcollation[place] = a.collation_oid);
 
 -- Whether a plain `=` between two columns means what each column's own equality means. It does not between
 -- char and varchar, for one, where a row could match two rows of a unique key.
@@ -73,12 +87,25 @@ RETURN (child.type = parent.type
         OR (SELECT bool_and(collisdeterministic) AND bool_or(collprovider = 'd') FROM pg_collation
             WHERE oid IN (child.collation_oid, parent.collation_oid)));
 
--- Every foreign key, with a partition standing for its whole table.
+-- The steward's links stand in for foreign keys that the catalog lacks.
+CREATE TABLE pgveil._declared_links (
+    relation regclass,
+    columns text[],
+    parent regclass,
+    referenced text[],
+    PRIMARY KEY (relation, columns, parent, referenced)
+);
+
+-- Every foreign key and declared link, with a partition standing for its whole table.
 CREATE VIEW pgveil._references AS
-SELECT oid AS id, coalesce(pg_partition_root(conrelid), conrelid::regclass) AS relation,
-       pgveil._column_names(conrelid, conkey) AS columns,
-       coalesce(pg_partition_root(confrelid), confrelid::regclass) AS parent
-FROM pg_constraint WHERE contype = 'f' AND conparentid = 0;
+SELECT coalesce(pg_partition_root(relation), relation) AS relation, columns,
+       coalesce(pg_partition_root(parent), parent) AS parent
+FROM (SELECT conrelid::regclass, pgveil._column_names(conrelid, conkey), confrelid::regclass
+      FROM pg_constraint WHERE contype = 'f' AND conparentid = 0
+      UNION ALL
+      SELECT relation, columns, parent FROM pgveil._declared_links
+      WHERE EXISTS (SELECT FROM pg_class WHERE oid = relation) AND EXISTS (SELECT FROM pg_class WHERE oid = parent)
+) AS key (relation, columns, parent);
 
 -- Triggers enforce a foreign key, and they can be switched off, on a partition too.
 CREATE VIEW pgveil._unenforced AS
@@ -90,32 +117,65 @@ CREATE TYPE pgveil._link AS (
     operator_schemas text[], validated boolean
 );
 
--- The foreign keys of these tables that lead each row to at most one row. Duplicates count once.
+CREATE FUNCTION pgveil._is_unique_key(target regclass, names text[]) RETURNS boolean STABLE LANGUAGE sql
+RETURN EXISTS (SELECT FROM pgveil._unique_keys WHERE relation = target AND columns <@ names AND columns @> names);
+
+-- The keys of these tables that lead each row to at most one row. Duplicates count once.
 CREATE FUNCTION pgveil._links(relations regclass[]) RETURNS SETOF pgveil._link STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN QUERY
-    SELECT DISTINCT ON (conrelid, conkey, confrelid, confkey)
-           r.relation, conname::text COLLATE "default", r.columns, r.parent,
-           pgveil._column_names(confrelid, confkey), pairs.schemas,
-           convalidated AND NOT ARRAY[r.relation, r.parent] && ARRAY(TABLE pgveil._unenforced)
-    FROM pg_constraint fk
-    JOIN pgveil._references r ON r.id = fk.oid AND r.relation = conrelid AND r.parent = confrelid,
-    LATERAL (
-        SELECT array_agg(nspname::text COLLATE "default" ORDER BY place) AS schemas,
-               bool_and(oprname = '=' AND pgveil._compare_alike(c, p)) AS alike
-        FROM generate_subscripts(conkey, 1) AS place
-        JOIN pgveil._attributes c ON c.relation = conrelid AND c.number = conkey[place]
-        JOIN pgveil._attributes p ON p.relation = confrelid AND p.number = confkey[place]
-        JOIN pg_operator operator ON operator.oid = conpfeqop[place]
-        JOIN pg_namespace namespace ON namespace.oid = oprnamespace
+    WITH keys (relation, name, columns, parent, referenced, operators, validated) AS MATERIALIZED (
+        SELECT conrelid::regclass, conname::text COLLATE "default", pgveil._column_names(conrelid, conkey),
+               confrelid::regclass, pgveil._column_names(confrelid, confkey), conpfeqop,
+               convalidated AND NOT ARRAY[conrelid, confrelid]::regclass[] && ARRAY(TABLE pgveil._unenforced)
+        FROM pg_constraint
+        WHERE contype = 'f' AND conparentid = 0 AND conrelid = ANY (relations)
+          AND (SELECT true FROM pgveil._unique_keys WHERE index = conindid)
+        UNION ALL
+        SELECT relation, array_to_string(columns, '_') || '_to_' || (pgveil._table_name(parent) ->> 1), columns,
+               parent, referenced, NULL, false
+        FROM pgveil._declared_links WHERE relation = ANY (relations) AND pgveil._is_unique_key(parent, referenced)
+    )
+    SELECT DISTINCT ON (k.relation, columns, parent, referenced)
+           k.relation, k.name, columns, parent, referenced, pairs.schemas, validated
+    FROM keys k, LATERAL (
+        SELECT array_agg(nspname::text COLLATE "default" ORDER BY place) AS schemas
+        FROM generate_subscripts(columns, 1) AS place
+        JOIN pgveil._attributes c ON c.relation = k.relation AND c.name = columns[place]
+        JOIN pgveil._attributes p ON p.relation = parent AND p.name = referenced[place],
+        LATERAL (SELECT nspname FROM pg_operator o JOIN pg_namespace n ON n.oid = oprnamespace
+                 WHERE o.oid = (SELECT coalesce(operators[place], pgveil._equality(p.type))) AND oprname = '='
+                 LIMIT 1) AS equality
+        WHERE pgveil._compare_alike(c, p)
     ) AS pairs
-    WHERE conrelid = ANY (relations) AND pairs.alike
-      AND (SELECT true FROM pgveil._unique_keys WHERE index = conindid)
-    ORDER BY conrelid, conkey, confrelid, confkey, convalidated DESC, conname;
+    WHERE cardinality(pairs.schemas) = cardinality(columns)
+      AND NOT EXISTS (SELECT FROM pg_class WHERE oid IN (k.relation, parent) AND relispartition)
+    ORDER BY k.relation, columns, parent, referenced, validated DESC, k.name;
 END $$;
 
+-- The relations that a view reads, with column number 0, and their columns.
+CREATE FUNCTION pgveil._reads(target regclass) RETURNS TABLE (view regclass, relation regclass, number int)
+STABLE ROWS 10 LANGUAGE sql AS $$
+    SELECT target, source, number FROM pg_rewrite rule, LATERAL (
+        SELECT refobjid, refobjsubid FROM pg_depend
+        WHERE classid = 'pg_rewrite'::regclass AND objid = rule.oid AND refclassid = 'pg_class'::regclass
+        -- pg_depend leaves out the system catalogs.
+        UNION SELECT match[1]::oid, 0 FROM regexp_matches(ev_action, ' :relid ([1-9]\d*)', 'g') AS match
+    ) AS read (source, number)
+    WHERE ev_class = target AND ev_type = '1' AND source <> target
+$$;
+
+-- A view's query or a check's condition, spelled the same whatever the session's settings.
+CREATE FUNCTION pgveil._spelling(relation regclass) RETURNS text STABLE
+SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET standard_conforming_strings = on
+SET datestyle = 'ISO, MDY' SET intervalstyle = postgres SET timezone = 'UTC' SET extra_float_digits = 1
+SET bytea_output = hex LANGUAGE sql
+RETURN coalesce(btrim(pg_get_viewdef(relation), ' ;'),
+                (SELECT pg_get_expr(conbin, conrelid) FROM pg_constraint WHERE conrelid = relation AND contype = 'c'));
+
 -- Why a relation cannot be served, if it cannot. Analysts may see `problem`; `remedy` is for the steward.
-CREATE FUNCTION pgveil._obstacle(relation regclass, OUT problem text, OUT remedy text) STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION pgveil._obstacle(relation regclass, as_view boolean DEFAULT false, OUT problem text, OUT remedy text)
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     class record;
     reader text := (SELECT reader FROM pgveil._config);
@@ -128,9 +188,20 @@ BEGIN
     ELSIF class.nspname ~ '^(pg_|pgveil$|information_schema$)' THEN
         problem := 'it is in a system or temporary schema';
         remedy := 'Only your own permanent tables can be declared.';
-    ELSIF class.relkind NOT IN ('r', 'p') THEN
-        problem := 'it is not an ordinary or partitioned table';
-        remedy := 'Views and foreign tables are not supported. Declare the tables that hold the data.';
+    ELSIF class.relkind NOT IN ('r', 'p', 'v') THEN
+        problem := 'it is not an ordinary table, a partitioned table or an ordinary view';
+        remedy := 'Materialized views and foreign tables are not supported. Declare the tables that hold the data.';
+    ELSIF class.relkind = 'v' AND NOT as_view THEN
+        problem := 'it is a view';
+        remedy := format('Declare the tables that it reads, then call pgveil.declare_view(%L).', relation);
+    ELSIF class.relkind <> 'v' AND as_view THEN
+        problem := 'it is not a view';
+        remedy := 'Declare a table with pgveil.protect or pgveil.expose.';
+    -- pg_depend does not tell which columns a whole row brings along.
+    ELSIF as_view AND EXISTS (SELECT FROM pg_rewrite
+                              WHERE ev_class = relation AND ev_type = '1' AND ev_action LIKE '% :varattno 0 %') THEN
+        problem := 'it uses a whole row as a value';
+        remedy := 'Name the columns that it needs.';
     ELSIF class.relispartition THEN
         problem := 'it is a partition';
         remedy := format('Declare %s, which covers its partitions.', pg_partition_root(relation));

@@ -46,6 +46,7 @@ def test_columns_appear_as_their_base_types(steward):
         ("UNIQUE INDEX ON t (name, (other + 1))", False),
         ('UNIQUE INDEX ON t (name COLLATE "C")', False),
         ("UNIQUE INDEX ON t (name text_pattern_ops)", False),
+        ("UNIQUE INDEX ON t (name bpchar_ops)", False),
     ],
 )
 def test_only_a_whole_unique_index_proves_one_row_each(steward, index, unique):
@@ -54,6 +55,26 @@ def test_only_a_whole_unique_index_proves_one_row_each(steward, index, unique):
     )
     table = steward.table("t")
     assert (table.ownership.one_row_each, table.unique_keys) == (unique, (("name",),) if unique else ())
+
+
+def test_a_key_that_ignores_trailing_spaces_is_no_link_between_varchars(steward):
+    steward.run("""
+        CREATE TABLE p (id varchar NOT NULL); CREATE UNIQUE INDEX ON p (id bpchar_ops);
+        CREATE TABLE t (pid varchar REFERENCES p (id)); SELECT pgveil.protect('p', 'id');
+    """)
+    assert steward.declared() == {"p"}
+
+
+def test_a_case_blind_collation_is_told_apart_even_in_pg_catalog(host, owner):
+    host.connect(owner.database).run(CASE_BLIND.replace("blind", "pg_catalog.blind"))
+    owner.run("""CREATE TABLE t (a text COLLATE blind, b text COLLATE "C", c text, d int)""")
+    owner.run("SELECT pgveil.expose('t')")
+    assert [column.deterministic for column in owner.table("t").columns] == [False, True, True, True]
+
+
+def test_hidden_columns_are_the_declared_ones_with_their_types(clinic):
+    clinic.run("SELECT pgveil.hide('people', 'phone'); ALTER TABLE people ADD newer int")
+    assert clinic.table("people").hidden_columns == (Column("phone", catalog("text")),)
 
 
 def test_an_index_that_is_not_yet_valid_proves_nothing(steward):
@@ -138,7 +159,7 @@ def test_a_virtual_column_of_a_private_table_is_never_visible(steward):
     steward.refused("42804", "SELECT pgveil.protect('t', 'trap')")
     steward.run("SELECT pgveil.protect('t', 'id')")
     steward.refused("0A000", "SELECT pgveil.show('t', 'trap')")
-    assert steward.visible("t") == ["id"]
+    assert (steward.visible("t"), steward.table("t").hidden_columns) == (["id"], ())
 
 
 EVERY_PRIVATE = {"people", "visits", "drugs"}

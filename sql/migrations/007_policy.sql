@@ -1,58 +1,12 @@
--- What the steward declared, and what still holds of it in the live catalog.
-
--- A regclass follows a rename, and is dumped as a name. A linked table stores only its first step.
-CREATE TABLE pgveil._declarations (
-    relation regclass PRIMARY KEY,
-    declared_oid oid NOT NULL,  -- Differs from `relation` after a restore.
-    declared_name text NOT NULL,
-    kind text NOT NULL CHECK (kind IN ('public', 'person', 'rows', 'linked')),
-    person text CHECK ((person IS NOT NULL) = (kind = 'person')),
-    parent regclass CHECK ((parent IS NOT NULL) = (kind = 'linked')),
-    columns text[],
-    referenced text[],
-    picked boolean NOT NULL DEFAULT false  -- The steward chose this link among several.
-);
-
-CREATE TABLE pgveil._declared_columns (
-    relation regclass REFERENCES pgveil._declarations ON DELETE CASCADE,
-    name text,
-    number int2 NOT NULL,
-    hidden boolean,  -- NULL: only while it is part of a key to other people.
-    PRIMARY KEY (relation, name)
-);
-
--- Private tables, undeclared ones that a person column refers to, and undeclared ones that lead to either.
-CREATE RECURSIVE VIEW pgveil._personal (relation) AS
-SELECT relation FROM pgveil._declarations WHERE kind <> 'public'
-UNION
-SELECT r.parent FROM pgveil._declarations d JOIN pgveil._references r USING (relation)
-WHERE r.columns = ARRAY[d.person] AND r.parent NOT IN (SELECT relation FROM pgveil._declarations)
-UNION
-SELECT r.relation FROM _personal p JOIN pgveil._references r ON r.parent = p.relation
-WHERE r.relation NOT IN (SELECT relation FROM pgveil._declarations);
-
--- The declared columns that are still there. The number tells a column from another that took its name,
--- but a restore renumbers them.
-CREATE VIEW pgveil._columns AS
-WITH keys_to_people AS MATERIALIZED (
-    SELECT relation, unnest(columns) AS name FROM pgveil._references WHERE parent IN (TABLE pgveil._personal)
-)
-SELECT a.*, key.to_people,
-       CASE WHEN d.kind = 'public' THEN c.hidden IS NOT TRUE
-            -- It is computed when read, so one person's row could make a query fail.
-            WHEN a.is_virtual THEN false
-            ELSE coalesce(NOT c.hidden, NOT key.to_people OR a.name = ANY (coalesce(d.columns, ARRAY[d.person])), false)
-       END AS visible
-FROM pgveil._declarations d
-JOIN pgveil._declared_columns c USING (relation)
-JOIN pgveil._attributes a ON a.relation = c.relation AND a.name = c.name
-                         AND (a.number = c.number OR d.relation <> d.declared_oid),
-LATERAL (SELECT (c.relation, c.name) IN (TABLE keys_to_people) AS to_people) AS key;
+-- What still holds of the declarations in the live catalog, for stewards and for proxies.
 
 CREATE FUNCTION pgveil._link_json(link pgveil._link) RETURNS jsonb STABLE LANGUAGE sql
 RETURN jsonb_build_object('columns', link.columns, 'table', pgveil._table_name(link.parent),
                           'referenced', link.referenced, 'operator_schemas', link.operator_schemas,
                           'validated', link.validated);
+
+CREATE FUNCTION pgveil._key_text(columns text[], parent regclass) RETURNS text STABLE LANGUAGE sql
+RETURN format('(%s) -> %s', array_to_string(columns, ', '), parent);
 
 CREATE FUNCTION pgveil._column_json(col pgveil._columns) RETURNS jsonb STABLE LANGUAGE plpgsql AS $$
 BEGIN
@@ -63,7 +17,10 @@ BEGIN
                 ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = col.type ORDER BY enumsortorder) END,
             'collation', (SELECT pgveil._name(collnamespace, collname) FROM pg_collation
                           WHERE oid = col.collation_oid AND collprovider <> 'd'),
-            'not_null', col.not_null, 'comment', col_description(col.relation, col.number))
+            'not_null', col.not_null, 'comment', col_description(col.relation, col.number),
+            'deterministic', NOT EXISTS (SELECT FROM pg_collation
+                                         WHERE oid = col.collation_oid AND NOT collisdeterministic),
+            'range', CASE WHEN pgveil._is_number(col.type) THEN col.range END, 'diversity', col.diversity)
         FROM pg_type WHERE oid = col.type);
 END $$;
 
@@ -73,23 +30,33 @@ RETURN (SELECT has_table_privilege(reader, oid, 'SELECT') AND has_schema_privile
 
 -- Each declared table as it is now. A private table has a population only while its whole path holds.
 CREATE FUNCTION pgveil._resolve() RETURNS TABLE (
-    relation regclass, kind text, visible text[], columns jsonb, links pgveil._link[], problem text,
-    population regclass, person text, path pgveil._link[], one_row_each boolean, all_owned boolean
+    relation regclass, kind text, private boolean, row_limit int, row_filter text, problem text,
+    visible text[], columns jsonb, hidden_columns jsonb,
+    links pgveil._link[], agreeing_links pgveil._link[], declared_links text[], ignored_keys text[],
+    population regclass, people regclass, person text, path pgveil._link[], one_row_each boolean, all_owned boolean
 ) STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE sql AS $$
 WITH RECURSIVE columns AS MATERIALIZED (
     SELECT relation, array_agg(name) FILTER (WHERE NOT is_virtual) AS stored,
            array_agg(name) FILTER (WHERE visible) AS visible,
            array_agg(name) FILTER (WHERE not_null) AS not_null,
            bool_or(visible AND to_people) AS shows_people,
-           jsonb_agg(pgveil._column_json(c) ORDER BY number) FILTER (WHERE visible) AS json
+           count(*) FILTER (WHERE diversity IS NOT NULL AND pgveil._compares_as(type) IS NOT NULL) AS sensitive,
+           jsonb_agg(pgveil._column_json(c) ORDER BY number) FILTER (WHERE visible) AS json,
+           jsonb_agg(pgveil._column_json(c) ORDER BY number) FILTER (WHERE NOT (visible OR is_virtual)) AS hidden_json
     FROM pgveil._columns c GROUP BY relation
 ), links AS MATERIALIZED (
-    SELECT * FROM pgveil._links(ARRAY(SELECT relation FROM pgveil._declarations))
+    -- Between declared columns.
+    SELECT l.*, l.columns <@ own.visible AND l.referenced <@ parent.visible AS visible, l AS link
+    FROM pgveil._links(ARRAY(SELECT relation FROM pgveil._declarations)) l
+    JOIN columns own USING (relation) LEFT JOIN columns parent ON parent.relation = l.parent
+    WHERE l.columns <@ own.stored AND (l.referenced <@ parent.stored OR parent.relation IS NULL)
 ), tables AS MATERIALIZED (
-    SELECT d.relation, d.kind, d.person, d.parent, c.visible, c.json, link::pgveil._link AS link,
+    SELECT d.*, c.visible, c.json, c.hidden_json, l.link,
            coalesce(
-               (pgveil._obstacle(d.relation)).problem,
-               CASE WHEN NOT pgveil._can_read(to_regrole(config.reader), d.relation)
+               (pgveil._obstacle(d.relation, as_view => d.kind = 'view')).problem,
+               CASE WHEN d.kind = 'view' AND d.relation IN (SELECT view FROM pgveil._unseen_reads)
+                        THEN 'it reads a table or column that analysts cannot see'
+                    WHEN d.kind <> 'view' AND NOT pgveil._can_read(to_regrole(config.reader), d.relation)
                         THEN 'pgveil has lost the right to read it'
                     WHEN d.kind = 'public' AND c.shows_people
                         THEN 'it is public but has a foreign key to people'
@@ -97,46 +64,78 @@ WITH RECURSIVE columns AS MATERIALIZED (
                         SELECT pgveil._compares_as(a.type) IS NOT NULL FROM pgveil._attributes a
                         WHERE a.relation = d.relation AND a.name = d.person)) IS NOT TRUE
                         THEN 'its person column has changed'
-                    WHEN d.kind = 'linked' AND (link.columns <@ c.stored) IS NOT TRUE
+                    WHEN d.kind = 'linked' AND l.relation IS NULL
                         THEN 'the foreign key that leads to its person has changed'
+                    WHEN NOT d.filter_columns <@ coalesce(c.stored, '{}')
+                        THEN 'a column that its row filter needs has changed'
+                    WHEN coalesce(c.sensitive, 0) < (SELECT count(diversity) FROM pgveil._declared_columns
+                                                     WHERE relation = d.relation)
+                        THEN 'a sensitive column has changed'
+                    -- A link does not follow a rename, so under its new name the key would not be hidden.
+                    WHEN EXISTS (SELECT FROM pgveil._declared_links k JOIN pg_class ON oid = k.parent
+                                 WHERE k.relation = d.relation AND NOT k.columns <@ ARRAY(
+                                     SELECT name FROM pgveil._attributes WHERE relation = d.relation))
+                        THEN 'a column of a declared link has changed'
                END) AS problem,
            d.kind = 'rows' OR EXISTS (SELECT FROM pgveil._unique_keys k WHERE k.relation = d.relation
                                       AND k.columns <@ coalesce(d.columns, ARRAY[d.person])) AS is_unique,
            d.kind = 'rows' OR (coalesce(d.columns, ARRAY[d.person]) <@ c.not_null
-                               AND link.validated IS NOT FALSE) IS TRUE AS is_total
+                               AND l.validated IS NOT FALSE) IS TRUE AS is_total
     FROM pgveil._declarations d
     JOIN pg_class ON oid = d.relation
     CROSS JOIN (SELECT reader FROM pgveil._config LIMIT 1) AS config
     LEFT JOIN columns c ON c.relation = d.relation
-    LEFT JOIN links link
-        ON (link.relation, link.columns, link.parent, link.referenced) = (d.relation, d.columns, d.parent, d.referenced)
+    LEFT JOIN links l
+        ON (l.relation, l.columns, l.parent, l.referenced) = (d.relation, d.columns, d.parent, d.referenced)
 ), paths AS (
-    SELECT relation, relation AS population, person, '{}'::pgveil._link[] AS path, is_unique, is_total
-    FROM tables WHERE kind IN ('person', 'rows') AND problem IS NULL
+    SELECT relation, relation AS population, people, person, '{}'::pgveil._link[] AS path, is_unique, is_total
+    FROM tables JOIN pgveil._people USING (relation) WHERE kind IN ('person', 'rows') AND problem IS NULL
     UNION ALL
-    SELECT t.relation, p.population, p.person, t.link || p.path, t.is_unique AND p.is_unique, t.is_total AND p.is_total
+    SELECT t.relation, p.population, p.people, p.person, t.link || p.path,
+           t.is_unique AND p.is_unique, t.is_total AND p.is_total
     FROM paths p JOIN tables t ON t.parent = p.relation AND t.problem IS NULL
+), reads AS MATERIALIZED (
+    SELECT r.* FROM tables t, pgveil._reads(t.relation) r WHERE t.kind = 'view'
+), closed AS (
+    SELECT relation FROM tables WHERE problem IS NOT NULL OR private AND relation NOT IN (SELECT relation FROM paths)
+    UNION SELECT view FROM closed JOIN reads USING (relation)
+), agreeing AS MATERIALIZED (
+    SELECT * FROM links JOIN pgveil._agreeing USING (relation, columns, parent, referenced)
+    WHERE relation NOT IN (TABLE closed) AND parent NOT IN (TABLE closed)
 )
-SELECT t.relation, t.kind, coalesce(t.visible, '{}'), coalesce(t.json, '[]'),
-       ARRAY(SELECT l::pgveil._link FROM links l JOIN columns parent ON parent.relation = l.parent
-             WHERE l.relation = t.relation AND l.columns <@ t.visible AND l.referenced <@ parent.visible
+SELECT t.relation, t.kind, t.private, t.row_limit, t.row_filter,
+       CASE WHEN t.problem IS NOT NULL OR t.relation NOT IN (TABLE closed) THEN t.problem
+            WHEN t.private THEN 'a table on the path to its person has changed'
+            ELSE 'a table that it reads has changed' END,
+       coalesce(t.visible, '{}'), coalesce(t.json, '[]'), coalesce(t.hidden_json, '[]'),
+       ARRAY(SELECT link FROM links l WHERE l.relation = t.relation AND l.visible
              ORDER BY l.columns, l.parent, l.referenced),
-       coalesce(t.problem, CASE WHEN t.kind <> 'public' AND p.relation IS NULL
-                                THEN 'a table on the path to its person has changed' END),
-       p.population, p.person, p.path, p.is_unique, p.is_total
+       ARRAY(SELECT link FROM agreeing l WHERE l.relation = t.relation ORDER BY l.columns, l.parent, l.referenced),
+       ARRAY(SELECT pgveil._key_text(k.columns, k.parent) FROM pgveil._declared_links k
+             WHERE k.relation = t.relation ORDER BY 1),
+       ARRAY(SELECT pgveil._key_text(k.columns, k.parent) FROM pgveil._ignored k
+             WHERE k.relation = t.relation ORDER BY 1),
+       p.population, p.people, p.person, p.path, p.is_unique, p.is_total
 FROM tables t LEFT JOIN paths p USING (relation)
 $$;
 
 CREATE VIEW pgveil.tables AS
-SELECT relation AS name, kind <> 'public' AS private, population, person,
+SELECT relation AS name, private, population, person,
        (SELECT string_agg(format('%s (%s)', step.relation, array_to_string(step.columns, ', ')), ' -> '
                           ORDER BY ordinality) || ' -> ' || population
         FROM unnest(path) WITH ORDINALITY AS step) AS path,
        one_row_each,
        ARRAY(SELECT a.name FROM pgveil._attributes a WHERE a.relation = t.relation AND a.name <> ALL (visible)
              ORDER BY a.number) AS hidden_columns,
-       problem
-FROM pgveil._resolve() t
+       problem, kind = 'view' AS is_view, people, declared_links AS links, ignored_keys,
+       ARRAY(SELECT pgveil._key_text(l.columns, l.parent) FROM unnest(agreeing_links) AS l) AS same_person,
+       row_filter, row_limit, marks.ranges, marks.sensitive
+FROM pgveil._resolve() t,
+LATERAL (
+    SELECT jsonb_object_agg(name, range) FILTER (WHERE range IS NOT NULL) AS ranges,
+           jsonb_object_agg(name, diversity) FILTER (WHERE diversity IS NOT NULL) AS sensitive
+    FROM pgveil._declared_columns c WHERE c.relation = t.relation
+) AS marks
 ORDER BY relation::text;
 
 -- A digest of everything that `policy` reads, without the work of interpreting it.
@@ -151,8 +150,14 @@ BEGIN
         WITH RECURSIVE columns AS (
             SELECT attrelid, attnum, attname, atttypid, atttypmod, attcollation, attnotnull, attgenerated
             FROM pg_attribute WHERE attrelid = ANY (declared) AND attnum > 0
+        ), rules AS (
+            SELECT oid, ev_action::text FROM pg_rewrite WHERE ev_class = ANY (declared) AND ev_type = '1'
+        ), named_in_views AS (
+            SELECT refclassid, refobjid, refobjsubid FROM pg_depend
+            WHERE classid = 'pg_rewrite'::regclass AND objid = ANY (ARRAY(SELECT oid FROM rules))
         ), types AS (
             SELECT atttypid AS oid FROM columns
+            UNION SELECT refobjid FROM named_in_views WHERE refclassid = 'pg_type'::regclass
             UNION SELECT (SELECT typbasetype FROM pg_type t WHERE t.oid = types.oid) FROM types
         ), names AS (
             SELECT oid, relname AS name, relnamespace AS namespace FROM pg_class WHERE oid = ANY (declared)
@@ -164,6 +169,14 @@ BEGIN
             UNION ALL SELECT hash_record_extended((name, verifier), 0) FROM pgveil._analysts
             UNION ALL SELECT hash_record_extended(d, 0) FROM pgveil._declarations d
             UNION ALL SELECT hash_record_extended(c, 0) FROM pgveil._declared_columns c
+            UNION ALL SELECT hash_record_extended(k, 0) FROM pgveil._key_roles k
+            UNION ALL SELECT hash_record_extended((l, pgveil._table_name(relation), pgveil._table_name(parent),
+                                                   pg_partition_root(relation), pg_partition_root(parent)), 0)
+                      FROM pgveil._declared_links l
+            -- Not pg_get_viewdef, which would wait for locks on the tables.
+            UNION ALL SELECT hash_record_extended(r, 0) FROM rules r
+            UNION ALL SELECT hash_record_extended((refobjid, refobjsubid, identity), 0)
+                      FROM named_in_views, pg_identify_object(refclassid, refobjid, refobjsubid)
             UNION ALL SELECT hash_record_extended(c, 0) FROM columns c
             UNION ALL SELECT hash_record_extended((names.oid, name, nspname), 0)
                       FROM names JOIN pg_namespace n ON n.oid = namespace
@@ -206,15 +219,20 @@ SELECT jsonb_build_object(
             'name', pgveil._table_name(relation),
             'columns', t.columns,
             -- A private table with a problem must not look public.
-            'ownership', CASE WHEN kind <> 'public' THEN jsonb_build_object(
+            'ownership', CASE WHEN private THEN jsonb_build_object(
                 'population', pgveil._table_name(coalesce(population, relation)), 'person', person,
                 'path', ARRAY(SELECT pgveil._link_json(step) FROM unnest(path) AS step),
-                'one_row_each', one_row_each IS TRUE) END,
+                'one_row_each', one_row_each IS TRUE, 'people', pgveil._table_name(coalesce(people, relation))) END,
             'primary_key', coalesce(keys.primary_key, '[]'),
             'unique_keys', coalesce(keys.others, '[]'),
             'foreign_keys', ARRAY(SELECT pgveil._link_json(link) FROM unnest(links) AS link),
             'comment', obj_description(relation, 'pg_class'),
-            'problem', problem)
+            'problem', problem,
+            'hidden_columns', hidden_columns,
+            'row_limit', row_limit,
+            'row_filter', row_filter,
+            'agreeing_links', ARRAY(SELECT pgveil._link_json(link) FROM unnest(agreeing_links) AS link),
+            'definition', CASE WHEN kind = 'view' THEN pgveil._spelling(relation) END)
         FROM pgveil._resolve() t,
         LATERAL (
             SELECT jsonb_agg(columns) FILTER (WHERE is_primary) -> 0 AS primary_key,

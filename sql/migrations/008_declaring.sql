@@ -9,12 +9,16 @@ BEGIN
 END $$;
 
 -- Before another table can get a dropped one's OID.
-CREATE FUNCTION pgveil._forget_dropped_tables() RETURNS void LANGUAGE sql
-AS 'DELETE FROM pgveil._declarations WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relation)';
+CREATE FUNCTION pgveil._forget_dropped_tables() RETURNS void LANGUAGE sql AS $$
+    DELETE FROM pgveil._declarations WHERE pgveil._table_name(relation) IS NULL;
+    DELETE FROM pgveil._declared_links WHERE pgveil._table_name(relation) IS NULL OR pgveil._table_name(parent) IS NULL;
+    DELETE FROM pgveil._key_roles WHERE pgveil._table_name(relation) IS NULL OR pgveil._table_name(parent) IS NULL;
+$$;
 
-CREATE FUNCTION pgveil._check_table(relation regclass) RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE FUNCTION pgveil._check_table(relation regclass, as_view boolean DEFAULT false) RETURNS void
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
-    obstacle record := pgveil._obstacle(relation);
+    obstacle record := pgveil._obstacle(relation, as_view);
 BEGIN
     IF obstacle.problem IS NOT NULL THEN
         RAISE object_not_in_prerequisite_state USING
@@ -33,6 +37,14 @@ BEGIN
     RETURN declaration;
 END $$;
 
+CREATE FUNCTION pgveil._check_private(target regclass) RETURNS void STABLE LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT (pgveil._declaration(target)).private THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('%s is not a private table', target), HINT = 'Name a table that pgveil.protect reached.';
+    END IF;
+END $$;
+
 CREATE FUNCTION pgveil._attribute(target regclass, wanted text) RETURNS pgveil._attributes
 STABLE LANGUAGE plpgsql AS $$
 DECLARE
@@ -43,6 +55,19 @@ BEGIN
             MESSAGE = format('%s has no column %L', target, wanted),
             HINT = format('Its columns are %s.', (SELECT string_agg(quote_literal(name), ', ' ORDER BY number)
                                                   FROM pgveil._attributes WHERE relation = target));
+    END IF;
+    RETURN attribute;
+END $$;
+
+CREATE FUNCTION pgveil._declared_column(target regclass, wanted text) RETURNS pgveil._attributes
+STABLE SET jit = off LANGUAGE plpgsql AS $$
+DECLARE
+    attribute pgveil._attributes := pgveil._attribute(target, wanted);
+BEGIN
+    IF NOT EXISTS (SELECT FROM pgveil._columns WHERE relation = target AND name = wanted) THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('column %L is newer than the declaration of %s', wanted, target),
+            HINT = 'Declare it again, with pgveil.protect, pgveil.expose or pgveil.declare_view.';
     END IF;
     RETURN attribute;
 END $$;
@@ -102,7 +127,8 @@ BEGIN
         UNION ALL
         SELECT format('REVOKE USAGE ON SCHEMA %I FROM %s;', nspname, reader), pg_has_role(acl.grantor, 'USAGE')
         FROM pg_namespace, aclexplode(nspacl) AS acl
-        WHERE acl.grantee = reader AND oid NOT IN (SELECT pgveil._schemas_used(relation) FROM pgveil._declarations)
+        WHERE acl.grantee = reader
+          AND oid NOT IN (SELECT pgveil._schemas_used(relation) FROM pgveil._declarations WHERE kind <> 'view')
     LOOP
         IF extra.allowed THEN
             EXECUTE extra.statement;
@@ -113,25 +139,47 @@ BEGIN
     END LOOP;
 END $$;
 
--- Declares a table with the columns it has now. One that was hidden stays so, renamed or replaced.
+-- Declares a table with the columns it has now, and keeps its limits. A column that was hidden or sensitive
+-- stays so, renamed or replaced.
 CREATE FUNCTION pgveil._declare(
     target regclass, kind text, person text DEFAULT NULL, link pgveil._link DEFAULT NULL, picked boolean DEFAULT false
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
+    old pgveil._declarations := (SELECT d FROM pgveil._declarations d WHERE relation = target);
     columns pgveil._declared_columns[] := ARRAY(
-        SELECT (target, a.name, a.number, (
-            SELECT bool_or(c.hidden) FROM pgveil._declared_columns c JOIN pgveil._declarations d USING (relation)
-            WHERE relation = target
-              AND (c.name = a.name OR c.hidden AND c.number = a.number AND d.declared_oid = target)
-        ))::pgveil._declared_columns
-        FROM pgveil._attributes a WHERE a.relation = target);
+        SELECT (target, a.name, a.number, bool_or(c.hidden) FILTER (WHERE c.hidden OR c.name = a.name),
+                min(c.range) FILTER (WHERE c.name = a.name), max(c.diversity))::pgveil._declared_columns
+        FROM pgveil._attributes a
+        LEFT JOIN pgveil._declared_columns c
+            ON c.relation = target AND (c.name = a.name OR c.number = a.number AND old.declared_oid = target)
+        WHERE a.relation = target GROUP BY a.name, a.number);
 BEGIN
     DELETE FROM pgveil._declarations WHERE relation = target;
-    INSERT INTO pgveil._declarations
-        (relation, declared_oid, declared_name, kind, person, parent, columns, referenced, picked)
-    VALUES (target, target, target::text, kind, person, link.parent, link.columns, link.referenced, picked);
+    INSERT INTO pgveil._declarations (relation, declared_oid, declared_name, kind, person, parent, columns, referenced,
+                                      picked, people_id, row_limit, row_filter, filter_columns)
+    VALUES (target, target, target::text, kind, person, link.parent, link.columns, link.referenced,
+            picked, CASE WHEN person = old.person THEN old.people_id END, old.row_limit, old.row_filter,
+            coalesce(old.filter_columns, '{}'));
     INSERT INTO pgveil._declared_columns SELECT * FROM unnest(columns);
 END $$;
+
+CREATE FUNCTION pgveil._warn_of_closed() RETURNS void STABLE LANGUAGE plpgsql AS $$
+DECLARE
+    listing text := (SELECT string_agg(format('%s (%s)', name, problem), ', ') FROM pgveil.tables
+                     WHERE problem IS NOT NULL);
+BEGIN
+    IF listing IS NOT NULL THEN
+        RAISE WARNING 'declared, but closed to analysts: %', listing
+            USING HINT = 'Declare them again, or undeclare them.';
+    END IF;
+END $$;
+
+-- Only if a view reads them: the check reads the whole policy, and `hide` is called column by column.
+CREATE FUNCTION pgveil._warn_of_closed_views(relations regclass[]) RETURNS void STABLE LANGUAGE sql AS $$
+    SELECT pgveil._warn_of_closed()
+    WHERE EXISTS (SELECT FROM pgveil._declarations d, pgveil._reads(d.relation) r
+                  WHERE d.kind = 'view' AND r.relation = ANY (relations))
+$$;
 
 CREATE FUNCTION pgveil._check_shows_no_people(target regclass) RETURNS void STABLE SET jit = off LANGUAGE plpgsql AS $$
 DECLARE
@@ -155,12 +203,13 @@ BEGIN
     INSERT INTO pgveil._declared_columns (relation, name, number, hidden)
     SELECT relation, name, number, true FROM pgveil._attribute("table", "column")
     ON CONFLICT (relation, name) DO UPDATE SET hidden = true;
+    PERFORM pgveil._warn_of_closed_views(ARRAY["table"]);
 END $$;
 
 CREATE FUNCTION pgveil.show("table" regclass, "column" text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pgveil._begin_declaring("table"), pgveil._declaration("table"), pgveil._attribute("table", "column");
+    PERFORM pgveil._begin_declaring("table"), pgveil._declaration("table"), pgveil._declared_column("table", "column");
     UPDATE pgveil._declared_columns SET hidden = false WHERE relation = "table" AND name = "column";
     IF (pgveil._declaration("table")).kind = 'public' THEN
         PERFORM pgveil._check_shows_no_people("table");
@@ -169,18 +218,13 @@ BEGIN
             MESSAGE = 'a virtual generated column of a private table cannot be shown',
             HINT = 'It is computed when read, so one person''s row could make a query fail. Make it STORED.';
     END IF;
-    IF NOT EXISTS (SELECT FROM pgveil._columns WHERE relation = "table" AND name = "column") THEN
-        RAISE object_not_in_prerequisite_state USING
-            MESSAGE = format('column %L is newer than the declaration of %s', "column", "table"),
-            HINT = 'Declare the table again, with pgveil.protect or pgveil.expose.';
-    END IF;
 END $$;
 
 CREATE FUNCTION pgveil.expose("table" regclass, hide text[] DEFAULT '{}') RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._begin_declaring("table"), pgveil._check_table("table");
-    IF EXISTS (SELECT FROM pgveil._declarations WHERE relation = "table" AND kind <> 'public') THEN
+    IF EXISTS (SELECT FROM pgveil._declarations WHERE relation = "table" AND private) THEN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = format('%s is private', "table"),
             HINT = 'To make every row of it public, call pgveil.undeclare first.';
@@ -203,7 +247,8 @@ BEGIN
             UNION SELECT d.relation FROM below JOIN pgveil._declarations d ON d.parent = below.relation
         ) TABLE below);
     DELETE FROM pgveil._declarations WHERE relation = ANY (relations);
-    PERFORM pgveil._shut_reader_out(relations);
+    DELETE FROM pgveil._key_roles WHERE relation = ANY (relations) AND role = 'agreeing';
+    PERFORM pgveil._shut_reader_out(relations), pgveil._warn_of_closed_views(relations);
     IF cardinality(relations) > 1 THEN
         RAISE NOTICE 'also undeclared, as their paths led through %: %', "table", array_to_string(relations[2:], ', ');
     END IF;

@@ -136,15 +136,15 @@ END $$;
 CREATE FUNCTION pgveil._check_choices(via text[], skip regclass[]) RETURNS void
 STABLE LANGUAGE plpgsql AS $$
 DECLARE
-    private text := (SELECT string_agg(relation::text, ', ') FROM pgveil._declarations
-                     WHERE relation = ANY (skip) AND kind <> 'public');
+    listing text := (SELECT string_agg(relation::text, ', ') FROM pgveil._declarations
+                     WHERE relation = ANY (skip) AND private);
 BEGIN
     IF via IS NULL OR skip IS NULL OR array_position(skip, NULL) IS NOT NULL THEN
         RAISE invalid_parameter_value USING
             MESSAGE = 'via and skip must not be NULL or hold NULL', HINT = 'Leave them out if there is nothing to say.';
-    ELSIF private IS NOT NULL THEN
+    ELSIF listing IS NOT NULL THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = 'skip names a private table: ' || private, HINT = 'Take a table out with pgveil.undeclare.';
+            MESSAGE = 'skip names a private table: ' || listing, HINT = 'Take a table out with pgveil.undeclare.';
     END IF;
 END $$;
 
@@ -156,7 +156,7 @@ DECLARE
     below regclass[] := pgveil._reach(ARRAY[root], links);
     -- Other populations count: a key to any of them is a path to people.
     anchors regclass[] := root || ARRAY(SELECT relation FROM pgveil._declarations
-                                        WHERE kind <> 'public' AND relation <> ALL (below));
+                                        WHERE private AND relation <> ALL (below));
     picks pgveil._link[];
     link pgveil._link;
 BEGIN
@@ -193,11 +193,7 @@ BEGIN
     IF listing IS NOT NULL THEN
         RAISE NOTICE 'left undeclared, though they hold or lead to people: %', listing;
     END IF;
-    SELECT string_agg(format('%s (%s)', name, problem), ', ') INTO listing FROM pgveil.tables WHERE problem IS NOT NULL;
-    IF listing IS NOT NULL THEN
-        RAISE WARNING 'declared, but closed to analysts: %', listing
-            USING HINT = 'Declare them again, or undeclare them.';
-    END IF;
+    PERFORM pgveil._warn_of_closed();
 END $$;
 
 -- SQL for the rows of a table that have an owner.

@@ -1,0 +1,114 @@
+-- What the steward declared, and which columns that makes visible.
+
+-- A regclass follows a rename, and is dumped as a name. A linked table stores only its first step.
+CREATE TABLE pgveil._declarations (
+    relation regclass PRIMARY KEY,
+    declared_oid oid NOT NULL,  -- Differs from `relation` after a restore.
+    declared_name text NOT NULL,
+    kind text NOT NULL CHECK (kind IN ('public', 'view', 'person', 'rows', 'linked')),
+    private boolean NOT NULL GENERATED ALWAYS AS (kind NOT IN ('public', 'view')) STORED,
+    person text CHECK ((person IS NOT NULL) = (kind = 'person')),
+    parent regclass CHECK ((parent IS NOT NULL) = (kind = 'linked')),
+    columns text[],
+    referenced text[],
+    picked boolean NOT NULL DEFAULT false,  -- The steward chose this link among several.
+    people_id uuid,  -- Shared by populations that are the same people.
+    row_limit int,
+    row_filter text,
+    filter_columns text[] NOT NULL DEFAULT '{}'
+);
+
+CREATE TABLE pgveil._declared_columns (
+    relation regclass REFERENCES pgveil._declarations ON DELETE CASCADE,
+    name text,
+    number int2 NOT NULL,
+    hidden boolean,  -- NULL: only while it is part of a key to other people.
+    range numeric[],
+    diversity int,
+    PRIMARY KEY (relation, name)
+);
+
+-- Keys that are never a path: ignored ones, and those that agree with the path on who the person is.
+CREATE TABLE pgveil._key_roles (
+    relation regclass,
+    columns text[],
+    parent regclass,
+    referenced text[],
+    role text NOT NULL CHECK (role IN ('ignored', 'agreeing')),
+    PRIMARY KEY (relation, columns, parent, referenced)
+);
+
+CREATE VIEW pgveil._ignored AS SELECT relation, columns, parent FROM pgveil._key_roles WHERE role = 'ignored';
+
+-- Private tables, undeclared ones that a person column refers to, and undeclared ones that lead to either.
+CREATE RECURSIVE VIEW pgveil._personal (relation) AS
+WITH keys AS MATERIALIZED (SELECT relation, columns, parent FROM pgveil._references)
+SELECT relation FROM pgveil._declarations WHERE private
+UNION
+SELECT k.parent FROM pgveil._declarations d JOIN keys k USING (relation)
+WHERE k.columns = ARRAY[d.person] AND k.parent NOT IN (SELECT relation FROM pgveil._declarations)
+UNION
+SELECT k.relation FROM _personal p JOIN keys k ON k.parent = p.relation
+WHERE k.relation NOT IN (SELECT relation FROM pgveil._declarations)
+  AND (k.relation, k.columns, k.parent) NOT IN (TABLE pgveil._ignored);
+
+-- The pairs of populations that were declared the same people, though their person columns do not compare alike.
+CREATE VIEW pgveil._unlike_people AS
+WITH members AS MATERIALIZED (
+    SELECT d.relation, people_id, a AS person
+    FROM pgveil._declarations d JOIN pgveil._attributes a ON a.relation = d.relation AND a.name = d.person
+    WHERE people_id IS NOT NULL
+)
+SELECT one.relation, other.relation AS other FROM members one JOIN members other USING (people_id)
+WHERE pgveil._compare_alike(one.person, other.person) IS NOT TRUE;
+
+-- Whose rows each private table holds. Populations that are the same people go by the first of their names.
+CREATE RECURSIVE VIEW pgveil._people (relation, people) AS
+SELECT relation,
+       CASE WHEN people_id IS NULL OR relation IN (SELECT relation FROM pgveil._unlike_people) THEN relation
+            ELSE (SELECT relation FROM pgveil._declarations JOIN pg_class ON oid = relation
+                  WHERE people_id = d.people_id AND relation NOT IN (SELECT relation FROM pgveil._unlike_people)
+                  ORDER BY relation::text LIMIT 1) END
+FROM pgveil._declarations d WHERE kind IN ('person', 'rows')
+UNION ALL
+SELECT d.relation, p.people FROM _people p JOIN pgveil._declarations d ON d.parent = p.relation;
+
+-- A key agrees only while both of its tables hold the same people.
+CREATE VIEW pgveil._agreeing AS
+WITH people AS MATERIALIZED (TABLE pgveil._people)
+SELECT k.relation, k.columns, k.parent, k.referenced
+FROM pgveil._key_roles k JOIN people own USING (relation) JOIN people other ON other.relation = k.parent
+WHERE role = 'agreeing' AND own.people = other.people;
+
+-- The declared columns that are still there. The number tells a column from another that took its name,
+-- but a restore renumbers them.
+CREATE VIEW pgveil._columns AS
+WITH keys_to_people AS MATERIALIZED (
+    SELECT relation, unnest(columns) AS name FROM pgveil._references WHERE parent IN (TABLE pgveil._personal)
+), keys_to_owner AS MATERIALIZED (
+    SELECT relation, unnest(coalesce(columns, ARRAY[person])) AS name FROM pgveil._declarations
+    UNION ALL SELECT relation, unnest(columns) FROM pgveil._agreeing
+)
+SELECT a.*, c.range, c.diversity, key.to_people,
+       -- A virtual column is computed when read, so one person's row could make a query fail.
+       NOT (d.private AND a.is_virtual)
+           AND coalesce(NOT c.hidden, key.to_owner OR NOT (key.ignored OR d.private AND key.to_people)) AS visible
+FROM pgveil._declarations d
+JOIN pgveil._declared_columns c USING (relation)
+JOIN pgveil._attributes a ON a.relation = c.relation AND a.name = c.name
+                         AND (a.number = c.number OR d.relation <> d.declared_oid),
+LATERAL (
+    SELECT (c.relation, c.name) IN (TABLE keys_to_people) AS to_people,
+           (c.relation, c.name) IN (SELECT * FROM keys_to_owner WHERE name IS NOT NULL) AS to_owner,
+           (c.relation, c.name) IN (SELECT relation, unnest(columns) FROM pgveil._ignored) AS ignored
+) AS key;
+
+-- What each declared view reads that analysts cannot. Without a `number`, the relation is not declared.
+CREATE VIEW pgveil._unseen_reads AS
+SELECT DISTINCT r.view, r.relation, CASE WHEN source.relation IS NOT NULL THEN r.number END AS number
+FROM pgveil._declarations d
+CROSS JOIN pgveil._reads(d.relation) r
+LEFT JOIN pgveil._declarations source ON source.relation = r.relation
+WHERE d.kind = 'view' AND (
+    source.relation IS NULL
+    OR r.number <> 0 AND (r.relation, r.number) NOT IN (SELECT relation, number FROM pgveil._columns WHERE visible));
