@@ -78,7 +78,8 @@ CREATE VIEW pgveil._agreeing AS
 WITH people AS MATERIALIZED (TABLE pgveil._people)
 SELECT k.relation, k.columns, k.parent, k.referenced
 FROM pgveil._key_roles k JOIN people own USING (relation) JOIN people other ON other.relation = k.parent
-WHERE role = 'agreeing' AND own.people = other.people;
+WHERE role = 'agreeing' AND own.people = other.people
+  AND (k.relation, k.columns, k.parent) IN (TABLE pgveil._references);
 
 -- The declared columns that are still there. The number tells a column from another that took its name,
 -- but a restore renumbers them.

@@ -32,7 +32,8 @@ RETURN (SELECT has_table_privilege(reader, oid, 'SELECT') AND has_schema_privile
 CREATE FUNCTION pgveil._resolve() RETURNS TABLE (
     relation regclass, kind text, private boolean, row_limit int, row_filter text, problem text,
     visible text[], columns jsonb, hidden_columns jsonb,
-    links pgveil._link[], agreeing_links pgveil._link[], declared_links text[], ignored_keys text[],
+    links pgveil._link[], agreeing_links pgveil._link[],
+    declared_links pgveil._declared_links[], ignored_keys pgveil._ignored[],
     population regclass, people regclass, person text, path pgveil._link[], one_row_each boolean, all_owned boolean
 ) STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE sql AS $$
 WITH RECURSIVE columns AS MATERIALIZED (
@@ -111,10 +112,8 @@ SELECT t.relation, t.kind, t.private, t.row_limit, t.row_filter,
        ARRAY(SELECT link FROM links l WHERE l.relation = t.relation AND l.visible
              ORDER BY l.columns, l.parent, l.referenced),
        ARRAY(SELECT link FROM agreeing l WHERE l.relation = t.relation ORDER BY l.columns, l.parent, l.referenced),
-       ARRAY(SELECT pgveil._key_text(k.columns, k.parent) FROM pgveil._declared_links k
-             WHERE k.relation = t.relation ORDER BY 1),
-       ARRAY(SELECT pgveil._key_text(k.columns, k.parent) FROM pgveil._ignored k
-             WHERE k.relation = t.relation ORDER BY 1),
+       ARRAY(SELECT k FROM pgveil._declared_links k WHERE k.relation = t.relation ORDER BY k),
+       ARRAY(SELECT k FROM pgveil._ignored k WHERE k.relation = t.relation ORDER BY k),
        p.population, p.people, p.person, p.path, p.is_unique, p.is_total
 FROM tables t LEFT JOIN paths p USING (relation)
 $$;
@@ -127,8 +126,10 @@ SELECT relation AS name, private, population, person,
        one_row_each,
        ARRAY(SELECT a.name FROM pgveil._attributes a WHERE a.relation = t.relation AND a.name <> ALL (visible)
              ORDER BY a.number) AS hidden_columns,
-       problem, kind = 'view' AS is_view, people, declared_links AS links, ignored_keys,
-       ARRAY(SELECT pgveil._key_text(l.columns, l.parent) FROM unnest(agreeing_links) AS l) AS same_person,
+       problem, kind = 'view' AS is_view, people,
+       ARRAY(SELECT pgveil._key_text(k.columns, k.parent) FROM unnest(declared_links) AS k) AS links,
+       ARRAY(SELECT pgveil._key_text(k.columns, k.parent) FROM unnest(ignored_keys) AS k) AS ignored_keys,
+       ARRAY(SELECT pgveil._key_text(k.columns, k.parent) FROM unnest(agreeing_links) AS k) AS same_person,
        row_filter, row_limit, marks.ranges, marks.sensitive
 FROM pgveil._resolve() t,
 LATERAL (

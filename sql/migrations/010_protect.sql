@@ -22,32 +22,32 @@ CREATE FUNCTION pgveil._possible_links(skip regclass[]) RETURNS pgveil._link[] S
     FROM pgveil._links(ARRAY(SELECT relation FROM pgveil._references WHERE relation <> ALL (skip))) AS link
     LEFT JOIN pgveil._declarations d USING (relation)
     LEFT JOIN visible USING (relation)
-    WHERE link.parent <> link.relation
+    WHERE link.parent <> link.relation AND pgveil._role(link) IS NULL
       AND (d.kind IS NULL OR d.kind = 'linked' OR d.kind = 'public' AND link.columns && visible.names)
 $$;
 
--- How `via` names a link: by its column where that is enough, or else by its constraint.
-CREATE FUNCTION pgveil._link_label(link pgveil._link, links pgveil._link[]) RETURNS text STABLE LANGUAGE sql
-RETURN format('%s.%I', link.relation, CASE
-    WHEN (SELECT count(*) FROM unnest(links) AS l WHERE l.relation = link.relation AND l.columns = link.columns[:1]) = 1
-         AND cardinality(link.columns) = 1
-    THEN link.columns[1] ELSE link.name END);
-
-CREATE FUNCTION pgveil._find_link(label text, links pgveil._link[]) RETURNS pgveil._link STABLE LANGUAGE plpgsql AS $$
+-- Remembers the keys in `ignore` and `same_person`, frees those in `via`, and returns those in `same_person`.
+CREATE FUNCTION pgveil._assign_roles(via text[], ignore text[], same_person text[]) RETURNS pgveil._link[]
+LANGUAGE plpgsql AS $$
 DECLARE
-    parts text[] := parse_ident(label);
-    last int := cardinality(parts);
-    found pgveil._link[] := ARRAY(
-        SELECT link FROM unnest(links) AS link
-        WHERE (link.name = parts[last] OR link.columns = parts[last:])
-          AND to_jsonb(parts[:last - 1]) IN (pgveil._table_name(link.relation), pgveil._table_name(link.relation) - 0));
+    links pgveil._link[] := ARRAY(SELECT pgveil._links(ARRAY(SELECT relation FROM pgveil._references))
+                                  WHERE via || ignore || same_person <> '{}');
+    key record;
 BEGIN
-    IF cardinality(found) <> 1 THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('%L does not name exactly one foreign key that leads to people', label),
-            HINT = 'Write table.column or table.constraint, after the schema if two tables share a name.';
-    END IF;
-    RETURN found[1];
+    FOR key IN
+        SELECT pgveil._find_link(label, links) AS link, array_agg(DISTINCT role) AS roles
+        FROM (SELECT unnest(via), NULL UNION SELECT unnest(ignore), 'ignored'
+              UNION SELECT unnest(same_person), 'agreeing') AS named (label, role)
+        GROUP BY 1
+    LOOP
+        IF cardinality(key.roles) > 1 THEN
+            RAISE invalid_parameter_value USING
+                MESSAGE = format('%s is in more than one of via, ignore and same_person', pgveil._link_label(key.link)),
+                HINT = 'Name it in one of them.';
+        END IF;
+        PERFORM pgveil._set_role(key.link, key.roles[1]);
+    END LOOP;
+    RETURN ARRAY(SELECT pgveil._find_link(label, links) FROM unnest(same_person) AS label);
 END $$;
 
 -- The steward's choices: those in `via`, and earlier ones for the other tables.
@@ -65,47 +65,69 @@ BEGIN
         WHERE d.picked AND relation NOT IN (SELECT relation FROM unnest(picks)));
 END $$;
 
--- One link for each table that has any. A key that leads to people only by coming back through its own
+-- The links that are left for each table. A key that leads to people only by coming back through its own
 -- table is no path.
-CREATE FUNCTION pgveil._choose_links(anchors regclass[], links pgveil._link[], picks pgveil._link[])
+CREATE FUNCTION pgveil._candidates(anchors regclass[], links pgveil._link[], picks pgveil._link[])
 RETURNS pgveil._link[] STABLE LANGUAGE plpgsql AS $$
 DECLARE
     allowed pgveil._link[] := picks || ARRAY(
         SELECT link FROM unnest(links) AS link WHERE relation NOT IN (SELECT relation FROM unnest(picks)));
-    chosen pgveil._link[];
-    listing text;
-    example text[];
-    detail text;
-BEGIN
-    chosen := ARRAY(
+    candidates pgveil._link[] := ARRAY(
         WITH without AS MATERIALIZED (
             SELECT relation, pgveil._reach(anchors, allowed, avoiding => relation) AS reached
             FROM unnest(allowed) GROUP BY relation
         )
         SELECT link FROM unnest(allowed) AS link JOIN without USING (relation) WHERE link.parent = ANY (reached));
-
-    SELECT string_agg(pgveil._link_label(pick, links), ', ') INTO listing
-    FROM unnest(picks) AS pick WHERE pick <> ALL (chosen);
-    IF listing IS NOT NULL THEN
+    circle text := (SELECT string_agg(pgveil._link_label(pick), ', ') FROM unnest(picks) AS pick
+                    WHERE pick <> ALL (candidates));
+BEGIN
+    IF circle IS NOT NULL THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = 'the picked keys go round in a circle: ' || listing,
+            MESSAGE = 'the picked keys go round in a circle: ' || circle,
             HINT = 'Pick a key that leads out of it, toward the person.';
     END IF;
+    RETURN candidates;
+END $$;
 
-    SELECT string_agg(relation::text, ', ' ORDER BY relation::text),
-           array_agg(first ORDER BY relation::text), string_agg(options, E'\n' ORDER BY relation::text)
-    INTO listing, example, detail
-    FROM (SELECT relation, min(label) AS first,
-                 string_agg(format('%s (to %s)', label, parent), ' or ' ORDER BY label) AS options
-          FROM unnest(chosen) AS link, pgveil._link_label(link, links) AS label
-          GROUP BY relation HAVING count(*) > 1) AS ambiguous;
-    IF listing IS NOT NULL THEN
+-- The tables that lead to `root`, and the links by which each could.
+CREATE FUNCTION pgveil._survey(
+    root regclass, via text[], skip regclass[],
+    OUT below regclass[], OUT picks pgveil._link[], OUT candidates pgveil._link[]
+) STABLE LANGUAGE plpgsql AS $$
+DECLARE
+    links pgveil._link[] := pgveil._possible_links(skip);
+    anchors regclass[];
+BEGIN
+    below := pgveil._reach(ARRAY[root], links);
+    PERFORM pgveil._check_paths_keep_their_keys(renewed => below);
+    -- Other populations count: a key to any of them is a path to people.
+    anchors := root || ARRAY(SELECT relation FROM pgveil._declarations WHERE private AND relation <> ALL (below));
+    links := ARRAY(SELECT l FROM unnest(links) AS l WHERE relation = ANY (below) AND parent = ANY (below || anchors));
+    picks := pgveil._picks(via, links);
+    candidates := pgveil._candidates(anchors, links, picks);
+END $$;
+
+CREATE FUNCTION pgveil._ambiguous(candidates pgveil._link[])
+RETURNS TABLE (relation regclass, first text, options text) STABLE LANGUAGE sql AS $$
+    SELECT relation, min(label), string_agg(format('%s (to %s)', label, parent), ' or ' ORDER BY label)
+    FROM unnest(candidates) AS link, pgveil._link_label(link) AS label
+    WHERE relation IN (SELECT relation FROM unnest(candidates) GROUP BY relation HAVING count(*) > 1)
+    GROUP BY relation ORDER BY relation::text
+$$;
+
+CREATE FUNCTION pgveil._check_unambiguous(candidates pgveil._link[]) RETURNS void STABLE LANGUAGE plpgsql AS $$
+DECLARE
+    ambiguous record;
+BEGIN
+    SELECT string_agg(relation::text, ', ') AS listing, array_agg(first) AS example,
+           string_agg(options, E'\n') AS detail
+    INTO ambiguous FROM pgveil._ambiguous(candidates);
+    IF ambiguous.listing IS NOT NULL THEN
         RAISE object_not_in_prerequisite_state USING
-            MESSAGE = 'more than one path leads to people from ' || listing, DETAIL = detail,
-            HINT = format('Pick the key to each table''s owner, as in via => %L, '
-                          'or leave a table out with skip => ''{name}''.', example);
+            MESSAGE = 'more than one path leads to people from ' || ambiguous.listing, DETAIL = ambiguous.detail,
+            HINT = format('Pick the key to each table''s owner, as in via => %L. Or rule keys out with ignore or '
+                          'same_person, or tables with skip. dry_run => true shows every path.', ambiguous.example);
     END IF;
-    RETURN chosen;
 END $$;
 
 CREATE FUNCTION pgveil._check_reached(relations regclass[]) RETURNS void STABLE LANGUAGE plpgsql AS $$
@@ -133,41 +155,71 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil._check_choices(via text[], skip regclass[]) RETURNS void
+CREATE FUNCTION pgveil._check_choices(via text[], skip regclass[], ignore text[], same_person text[]) RETURNS void
 STABLE LANGUAGE plpgsql AS $$
 DECLARE
     listing text := (SELECT string_agg(relation::text, ', ') FROM pgveil._declarations
                      WHERE relation = ANY (skip) AND private);
 BEGIN
-    IF via IS NULL OR skip IS NULL OR array_position(skip, NULL) IS NOT NULL THEN
+    IF num_nulls(via, skip, ignore, same_person) > 0 OR array_position(skip, NULL) IS NOT NULL THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = 'via and skip must not be NULL or hold NULL', HINT = 'Leave them out if there is nothing to say.';
+            MESSAGE = 'via, skip, ignore and same_person must not be NULL or hold NULL',
+            HINT = 'Leave them out if there is nothing to say.';
     ELSIF listing IS NOT NULL THEN
         RAISE invalid_parameter_value USING
             MESSAGE = 'skip names a private table: ' || listing, HINT = 'Take a table out with pgveil.undeclare.';
     END IF;
 END $$;
 
--- Declares the tables that lead to `root`, and returns them.
-CREATE FUNCTION pgveil._declare_linked(root regclass, via text[], skip regclass[]) RETURNS regclass[]
-LANGUAGE plpgsql AS $$
-DECLARE
-    links pgveil._link[] := pgveil._possible_links(skip);
-    below regclass[] := pgveil._reach(ARRAY[root], links);
-    -- Other populations count: a key to any of them is a path to people.
-    anchors regclass[] := root || ARRAY(SELECT relation FROM pgveil._declarations
-                                        WHERE private AND relation <> ALL (below));
-    picks pgveil._link[];
-    link pgveil._link;
+-- Declares `root` and the keys' roles. Returns the keys in `same_person`, which are checked once all paths are known.
+CREATE FUNCTION pgveil._declare_root(
+    root regclass, kind text, person text, via text[], skip regclass[], ignore text[], same_person text[]
+) RETURNS pgveil._link[] LANGUAGE plpgsql AS $$
 BEGIN
-    links := ARRAY(SELECT l FROM unnest(links) AS l WHERE relation = ANY (below) AND parent = ANY (below || anchors));
-    picks := pgveil._picks(via, links);
-    PERFORM pgveil._check_reached(below);
-    FOREACH link IN ARRAY pgveil._choose_links(anchors, links, picks) LOOP
-        PERFORM pgveil._warn_if_public(link.relation),
-                pgveil._declare(link.relation, 'linked', link => link, picked => link = ANY (picks));
-    END LOOP;
-    RETURN below;
+    PERFORM pgveil._check_table(root);
+    IF kind = 'person' THEN
+        PERFORM pgveil._check_person(root, person);
+    END IF;
+    PERFORM pgveil._declare(root, kind, person);
+    PERFORM pgveil._check_choices(via, skip, ignore, same_person);
+    RETURN pgveil._assign_roles(via, ignore, same_person);
+END $$;
+
+-- A table's path as far as it is certain.
+CREATE FUNCTION pgveil._path_text(start regclass, candidates pgveil._link[]) RETURNS text STABLE LANGUAGE plpgsql AS $$
+DECLARE
+    next pgveil._link[] := ARRAY(SELECT link FROM unnest(candidates) AS link WHERE relation = start);
+BEGIN
+    RETURN CASE cardinality(next)
+        WHEN 0 THEN start::text
+        WHEN 1 THEN format('%s (%s) -> %s', start, array_to_string(next[1].columns, ', '),
+                           pgveil._path_text(next[1].parent, candidates))
+        ELSE format('%s -> ?', start) END;
+END $$;
+
+-- What `_protect` would do, a line for each table.
+CREATE FUNCTION pgveil._rehearse(
+    root regclass, kind text, person text, via text[], skip regclass[], ignore text[], same_person text[]
+) RETURNS text SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
+DECLARE
+    exposed regclass[] := ARRAY(SELECT relation FROM pgveil._declarations WHERE NOT private);
+    survey record;
+    report text;
+BEGIN
+    PERFORM pgveil._begin_declaring(root), pgveil._declare_root(root, kind, person, via, skip, ignore, same_person);
+    survey := pgveil._survey(root, via, skip);
+    SELECT string_agg(concat_ws('; ',
+               CASE WHEN relation = root THEN format('%s: %s', root, coalesce('person ' || person, 'a person per row'))
+                    WHEN options IS NOT NULL THEN format('%s: AMBIGUOUS: %s', relation, options)
+                    ELSE pgveil._path_text(relation, survey.candidates) END,
+               CASE WHEN relation = ANY (exposed) THEN 'now public' END,
+               'REFUSED: ' || (pgveil._obstacle(relation)).problem
+           ), E'\n' ORDER BY relation <> root, options IS NULL, relation::text)
+    INTO report
+    FROM unnest(survey.below) AS relation LEFT JOIN pgveil._ambiguous(survey.candidates) USING (relation);
+    RAISE SQLSTATE 'PV000';  -- Undoes the block.
+EXCEPTION WHEN SQLSTATE 'PV000' THEN
+    RETURN report;
 END $$;
 
 CREATE FUNCTION pgveil._warn_if_public(target regclass) RETURNS void LANGUAGE plpgsql AS $$
@@ -213,26 +265,31 @@ BEGIN
 END $$;
 
 -- Returns, for each table where constraints allow rows without an owner, SQL that counts them.
-CREATE FUNCTION pgveil._protect(root regclass, kind text, person text, via text[], skip regclass[])
-RETURNS TABLE (name regclass, count_ownerless text)
+CREATE FUNCTION pgveil._protect(
+    root regclass, kind text, person text, via text[], skip regclass[], ignore text[], same_person text[]
+) RETURNS TABLE (name regclass, count_ownerless text)
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 DECLARE
-    relations regclass[];
+    agreeing pgveil._link[];
+    survey record;
+    link pgveil._link;
 BEGIN
-    PERFORM pgveil._begin_declaring(root), pgveil._check_table(root);
-    IF kind = 'person' THEN
-        PERFORM pgveil._check_person(root, person);
-    END IF;
-    PERFORM pgveil._warn_if_public(root), pgveil._declare(root, kind, person);
-    PERFORM pgveil._check_choices(via, skip);
-    relations := pgveil._declare_linked(root, via, skip);
-    PERFORM pgveil._let_reader_in(relations);
-    PERFORM pgveil._report_protected(relations);
+    PERFORM pgveil._begin_declaring(root), pgveil._warn_if_public(root);
+    agreeing := pgveil._declare_root(root, kind, person, via, skip, ignore, same_person);
+    survey := pgveil._survey(root, via, skip);
+    PERFORM pgveil._check_reached(survey.below), pgveil._check_unambiguous(survey.candidates);
+    FOREACH link IN ARRAY survey.candidates LOOP
+        PERFORM pgveil._warn_if_public(link.relation),
+                pgveil._declare(link.relation, 'linked', link => link, picked => link = ANY (survey.picks));
+    END LOOP;
+    PERFORM pgveil._check_agrees(key) FROM unnest(agreeing) AS key;
+    PERFORM pgveil._let_reader_in(survey.below);
+    PERFORM pgveil._report_protected(survey.below);
 
     RETURN QUERY
     SELECT t.relation, format('SELECT (SELECT count(*) FROM %s) - count(*) FROM (%s) owned',
                               t.relation, pgveil._owned_rows(t.population, t.person, t.path))
-    FROM pgveil._resolve() t WHERE t.relation = ANY (relations) AND NOT t.all_owned ORDER BY t.relation::text;
+    FROM pgveil._resolve() t WHERE t.relation = ANY (survey.below) AND NOT t.all_owned ORDER BY t.relation::text;
 END $$;
 
 -- Reading a table can run its owner's code, so that is done as the reader and never as a SECURITY DEFINER.
@@ -249,16 +306,29 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil.protect("table" regclass, person text, via text[] DEFAULT '{}', skip regclass[] DEFAULT '{}')
-RETURNS void SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+CREATE FUNCTION pgveil._protect_or_rehearse(
+    root regclass, kind text, person text, via text[], skip regclass[], ignore text[], same_person text[],
+    dry_run boolean
+) RETURNS text SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
+    IF dry_run IS NULL THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'dry_run must not be NULL', HINT = 'Give true or false.';
+    ELSIF dry_run THEN
+        RETURN pgveil._rehearse(root, kind, person, via, skip, ignore, same_person);
+    END IF;
     PERFORM pgveil._report_ownerless((SELECT reader FROM pgveil.settings), name, count_ownerless)
-    FROM pgveil._protect("table", 'person', person, via, skip);
+    FROM pgveil._protect(root, kind, person, via, skip, ignore, same_person);
+    RETURN NULL;
 END $$;
 
-CREATE FUNCTION pgveil.protect_rows("table" regclass, via text[] DEFAULT '{}', skip regclass[] DEFAULT '{}')
-RETURNS void SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM pgveil._report_ownerless((SELECT reader FROM pgveil.settings), name, count_ownerless)
-    FROM pgveil._protect("table", 'rows', NULL, via, skip);
-END $$;
+CREATE FUNCTION pgveil.protect(
+    "table" regclass, person text, via text[] DEFAULT '{}', skip regclass[] DEFAULT '{}',
+    ignore text[] DEFAULT '{}', same_person text[] DEFAULT '{}', dry_run boolean DEFAULT false
+) RETURNS text LANGUAGE sql
+RETURN pgveil._protect_or_rehearse("table", 'person', person, via, skip, ignore, same_person, dry_run);
+
+CREATE FUNCTION pgveil.protect_rows(
+    "table" regclass, via text[] DEFAULT '{}', skip regclass[] DEFAULT '{}',
+    ignore text[] DEFAULT '{}', same_person text[] DEFAULT '{}', dry_run boolean DEFAULT false
+) RETURNS text LANGUAGE sql
+RETURN pgveil._protect_or_rehearse("table", 'rows', NULL, via, skip, ignore, same_person, dry_run);

@@ -53,6 +53,15 @@ class Client:
     def visible(self, name):
         return [column.name for column in self.table(name).columns]
 
+    def listed(self, name, column):
+        return self.value(f"SELECT {column} FROM pgveil.tables WHERE name = %s::regclass", name)
+
+    def change(self, sql):
+        """Run a statement that proxies must notice."""
+        before = self.value("SELECT pgveil.policy_version()")
+        self.run(sql)
+        assert self.value("SELECT pgveil.policy_version()") != before, sql
+
     @contextmanager
     def as_reader(self):
         self.run(f"SET ROLE {self.policy().reader}")

@@ -19,6 +19,13 @@ SAMPLE = """
     INSERT INTO app.people VALUES (1, 'low', '555');
     SELECT pgveil.protect('app.people', 'id'), pgveil.hide('app.people', 'phone');
     SELECT pgveil.create_analyst('ana', 'pw');
+    CREATE TABLE app.notes (gone int, pid int, about int, typist int REFERENCES app.people, stars int);
+    ALTER TABLE app.notes DROP gone;
+    SELECT pgveil.link('app.notes', 'pid', 'app.people'), pgveil.link('app.notes', 'about', 'app.people');
+    SELECT pgveil.protect('app.people', 'id', ignore => '{notes.typist}', same_person => '{notes.about}');
+    SELECT pgveil.set_filter('app.notes', 'stars > 0'), pgveil.set_range('app.notes', 'stars', 1, 5);
+    SELECT pgveil.set_sensitive('app.people', 'mood', 2);
+    CREATE VIEW app.moods AS SELECT mood FROM app.people; SELECT pgveil.declare_view('app.moods');
 """
 
 

@@ -1,0 +1,29 @@
+-- Declaring views. A proxy compiles a view's definition like an analyst's subquery, so the reader gets no grant on it.
+
+CREATE FUNCTION pgveil._check_reads(target regclass) RETURNS void STABLE LANGUAGE plpgsql AS $$
+DECLARE
+    unseen record;
+BEGIN
+    SELECT string_agg(relation::text, ', ' ORDER BY relation::text) FILTER (WHERE number IS NULL) AS relations,
+           string_agg(format('%s.%I', relation, attname), ', ' ORDER BY relation::text, number)
+               FILTER (WHERE number IS NOT NULL) AS columns
+    INTO unseen FROM pgveil._unseen_reads LEFT JOIN pg_attribute ON attrelid = relation AND attnum = number
+    WHERE view = target;
+    IF unseen.relations IS NOT NULL THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('%s reads what is not declared: %s', target, unseen.relations),
+            HINT = 'Declare each first, with pgveil.protect, pgveil.expose or pgveil.declare_view.';
+    ELSIF unseen.columns IS NOT NULL THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('%s reads columns that analysts cannot see: %s', target, unseen.columns),
+            HINT = 'Make them visible with pgveil.show, or leave them out of the view.';
+    END IF;
+END $$;
+
+CREATE FUNCTION pgveil.declare_view(view regclass) RETURNS void
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgveil._begin_declaring(view), pgveil._check_table(view, as_view => true);
+    PERFORM pgveil._declare(view, 'view');
+    PERFORM pgveil._check_reads(view), pgveil._warn_of_closed();
+END $$;
