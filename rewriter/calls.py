@@ -4,10 +4,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from pgveil.model.errors import TooLarge, Unsupported
+from pgveil.rewriter.cast_functions import STYLES
 from pgveil.rewriter.functions import CASTS, FUNCTIONS
-from pgveil.rewriter.guards import when
+from pgveil.rewriter.guards import MAX_PADDED_LENGTH, when
 from pgveil.rewriter.plan import Call, Constant, Expr, Function
-from pgveil.rewriter.types import CATEGORIES, PREFERRED, STRINGS, Type, coerces, common_collation, common_type
+from pgveil.rewriter.types import (
+    CATEGORIES,
+    PREFERRED,
+    STRINGS,
+    TEXT,
+    Type,
+    coerces,
+    common_collation,
+    common_type,
+)
 
 MAX_EXPRESSION_NODES = 20_000
 _MAX_CONSTANT_CHARACTERS = 4_000_000
@@ -39,9 +49,9 @@ def apply(function: Function, arguments: Sequence[Expr], result: Type) -> Expr:
         return Constant(function.sql.format(*constants), result)
     if function.total is None:
         raise _not_allowed(function.name, [argument.type for argument in arguments])
-    if not all(isinstance(arguments[at], Constant) for at in function.fixed):
+    if varying := [at for at in function.fixed if not isinstance(arguments[at], Constant)]:
         raise Unsupported(
-            f"argument {function.fixed[0] + 1} of {_spelling(function.name)} must be a constant",
+            f"argument {varying[0] + 1} of {_spelling(function.name)} must be a constant",
             hint="Give a literal or a parameter there.",
         )
     collation = common_collation(argument.type for argument in arguments)
@@ -51,7 +61,7 @@ def apply(function: Function, arguments: Sequence[Expr], result: Type) -> Expr:
 
 def resolve(name: str, types: Sequence[Type]) -> Function:
     """The steps of "Type Conversion" in PostgreSQL's manual, over the allow-list."""
-    kinds = tuple(each.kind for each in types)
+    kinds = tuple(each.signature for each in types)
     overloads = [each for each in FUNCTIONS.get(name, ()) if len(each.parameters) == len(kinds)]
     known = {*kinds} - {"unknown"}
     alike = (*known, *known) if len(kinds) == 2 and len(known) == 1 and not name[0].isalpha() else kinds
@@ -77,12 +87,14 @@ def resolve(name: str, types: Sequence[Type]) -> Function:
 
 def convert(function: Function, arguments: Sequence[Expr]) -> list[Expr]:
     return [
-        argument if argument.type.kind == wanted else cast(argument, parameter_type(wanted, arguments))
+        argument if argument.type.signature == wanted else cast(argument, parameter_type(wanted, arguments))
         for argument, wanted in zip(arguments, function.parameters, strict=True)
     ]
 
 
 def parameter_type(kind: str, arguments: Sequence[Expr]) -> Type:
+    if kind.endswith("[]"):
+        return Type(kind[:-2]).array
     return next(each.type for each in arguments if each.type.enum_schema) if kind == "enum" else Type(kind)
 
 
@@ -104,13 +116,23 @@ def cast(value: Expr, target: Type) -> Expr:
         return _apply_modifiers(value, target)
     if (function := CASTS.get((source.kind, target.kind))) is None:
         raise Unsupported(f"a cast from {source.name} to {target.name} is not supported here", hint=ELSEWHERE)
+    if target.kind in STRINGS and source.kind in STYLES:
+        value = _with_setting(value, STYLES[source.kind])
     return cast(apply(function, [value], target.bare), target)
+
+
+def _with_setting(value: Expr, name: str) -> Expr:
+    """The same value. The session's setting rides along, to be checked before the charge."""
+    function = Function(name, (value.type.kind, "text"), value.type.kind, "{0}", "{0}", fixed=(1,))
+    return apply(function, [value, Constant(f"pg_catalog.current_setting('{name}')", TEXT)], value.type)
 
 
 def _apply_modifiers(value: Expr, target: Type) -> Expr:
     sql = f"{{0}}::{target.sql}"
     match target.kind, (*target.modifiers, 0):
         case "varchar", _:
+            total = sql
+        case "bpchar", (length, *_) if length <= MAX_PADDED_LENGTH:
             total = sql
         case "numeric", (precision, scale, *_):
             total = when(f"abs({{0}}) < 1e{precision - scale} - 5e{-scale - 1} OR {{0}} = 'NaN'", sql)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import partial, reduce
 
 from postgast import pg_query_pb2 as pb
 
@@ -23,9 +24,17 @@ from pgveil.rewriter.plan import Constant, Expr, Function
 from pgveil.rewriter.quoting import literal
 from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax import builtin_name, integer, strings, unwrap, value_function_name
-from pgveil.rewriter.types import BOOL, CATEGORIES, UNKNOWN, Type, common_type
+from pgveil.rewriter.text_functions import PATTERN_MATCHES, REGEX_MATCHES, concatenation
+from pgveil.rewriter.types import BOOL, CATEGORIES, FLOAT8, STRINGS, TEXT, UNKNOWN, Type, common_type
 
-_CLOCKS = {"current_date": "date", "current_timestamp": "timestamptz", "localtimestamp": "timestamp"}
+_CLOCKS = {
+    "current_date": "date",
+    "current_timestamp": "timestamptz",
+    "localtimestamp": "timestamp",
+    "localtime": "time",
+}
+_INTERVAL_PARTS = ("years", "months", "weeks", "days", "hours", "mins", "secs")
+_MAX_ORDERED_FIELDS = 32
 _INTERVAL_FIELDS = {4: "year", 2: "month", 8: "day", 1024: "hour", 2048: "minute", 4096: "second"}
 _CONSTRUCTS = {
     "SubLink": "a subquery",
@@ -49,6 +58,8 @@ def bind(node: pb.Node, scope: Scope) -> Expr:
             return Constant(value_function_name(op), Type(_CLOCKS[value_function_name(op)]))
         case pb.TypeCast():
             return _cast(syntax, scope)
+        case pb.A_Expr() if syntax.lexpr.HasField("row_expr"):
+            return _row_operator(syntax, scope)
         case pb.A_Expr():
             return _operator(syntax, scope)
         case pb.FuncCall():
@@ -136,10 +147,32 @@ def _function(syntax: pb.FuncCall, scope: Scope) -> Expr:
         raise _unsupported(f"the window function {name}")
     if syntax.func_variadic or syntax.agg_star or not name[0].isalpha():
         raise _unsupported(f"this call of {name}")
+    if name == "make_interval":
+        return _make_interval(syntax.args, scope)
     arguments = _bind_all(syntax.args, scope)
+    if name in ("concat", "concat_ws") and arguments:
+        # These print a boolean as t or f and keep a bpchar's padding, which a cast to text does not.
+        parts = [each if each.type.kind in ("bool", "bpchar") else cast(each, TEXT) for each in arguments]
+        if name == "concat_ws":
+            parts[0] = cast(parts[0], TEXT)
+        return apply(concatenation(name, [part.type.kind for part in parts]), parts, TEXT)
     if name == "date" and len(arguments) == 1:
         return cast(arguments[0], Type("date"))
     return call(name, *arguments)
+
+
+def _make_interval(nodes: Iterable[pb.Node], scope: Scope) -> Expr:
+    """As a sum of multiples, which have their guards."""
+    interval, terms = Type("interval"), []
+    for position, node in zip(_INTERVAL_PARTS, nodes, strict=False):
+        named = node.named_arg_expr
+        unit, count = (named.name, named.arg) if node.HasField("named_arg_expr") else (position, node)
+        terms.append(
+            call(
+                "*", cast(bind(count, scope), FLOAT8), Constant(f"interval {literal(f'1 {unit}')}", interval)
+            )
+        )
+    return reduce(partial(call, "+"), terms) if terms else Constant("interval '0'", interval)
 
 
 def _operator(syntax: pb.A_Expr, scope: Scope) -> Expr:
@@ -148,7 +181,9 @@ def _operator(syntax: pb.A_Expr, scope: Scope) -> Expr:
         return call(name, bind(syntax.rexpr, scope))
     left = bind(syntax.lexpr, scope)
     match syntax.kind:
-        case pb.AEXPR_OP | pb.AEXPR_LIKE | pb.AEXPR_ILIKE:
+        case pb.AEXPR_OP if name == "||":
+            return _append(left, bind(syntax.rexpr, scope))
+        case pb.AEXPR_OP | pb.AEXPR_LIKE | pb.AEXPR_ILIKE | pb.AEXPR_SIMILAR:
             return call(name, left, bind(syntax.rexpr, scope))
         case pb.AEXPR_DISTINCT | pb.AEXPR_NOT_DISTINCT:
             test = "IS DISTINCT FROM" if syntax.kind == pb.AEXPR_DISTINCT else "IS NOT DISTINCT FROM"
@@ -161,6 +196,11 @@ def _operator(syntax: pb.A_Expr, scope: Scope) -> Expr:
         case pb.AEXPR_OP_ANY | pb.AEXPR_OP_ALL if name in COMPARISONS:
             quantifier = "ANY" if syntax.kind == pb.AEXPR_OP_ANY else "ALL"
             return _quantified(name, quantifier, left, bind(syntax.rexpr, scope))
+        case pb.AEXPR_OP_ANY | pb.AEXPR_OP_ALL if name in (*PATTERN_MATCHES, *REGEX_MATCHES) and (
+            patterns := syntax.rexpr.a_array_expr.elements
+        ):
+            tests = [call(name, left, pattern) for pattern in unify("ARRAY", _bind_all(patterns, scope))[0]]
+            return _connect("OR" if syntax.kind == pb.AEXPR_OP_ANY else "AND", tests)
         case pb.AEXPR_BETWEEN | pb.AEXPR_NOT_BETWEEN | pb.AEXPR_BETWEEN_SYM | pb.AEXPR_NOT_BETWEEN_SYM:
             ends = _bind_all(syntax.rexpr.list.items, scope)
             orders = (ends, ends[::-1]) if "SYMMETRIC" in name else (ends,)
@@ -168,9 +208,37 @@ def _operator(syntax: pb.A_Expr, scope: Scope) -> Expr:
                 _connect("AND", [call(">=", left, low), call("<=", left, high)]) for low, high in orders
             ]
             return _negate(_connect("OR", ranges)) if "NOT" in name else _connect("OR", ranges)
-    raise _unsupported(
-        "SIMILAR TO" if syntax.kind == pb.AEXPR_SIMILAR else f"operator {name} with ANY or ALL"
-    )
+    raise _unsupported(f"operator {name} with ANY or ALL")
+
+
+def _append(left: Expr, right: Expr) -> Expr:
+    """Beside a string, any value but an array is cast to text. Beside jsonb, a bare literal is jsonb."""
+    kinds = {left.type.kind, right.type.kind}
+    if kinds & {*STRINGS, "unknown"} and "opaque" not in kinds and kinds != {"jsonb", "unknown"}:
+        left, right = cast(left, TEXT), cast(right, TEXT)
+    return call("||", left, right)
+
+
+def _row_operator(syntax: pb.A_Expr, scope: Scope) -> Expr:
+    name, left = builtin_name(syntax.name), _bind_all(syntax.lexpr.row_expr.args, scope)
+    rows = syntax.rexpr.list.items if syntax.kind == pb.AEXPR_IN else [syntax.rexpr]
+    comparison = syntax.kind in (pb.AEXPR_OP, pb.AEXPR_IN) and name in COMPARISONS
+    if not (comparison and left and all(len(row.row_expr.args) == len(left) for row in rows)):
+        raise _unsupported("this use of a row constructor")
+    tests = [_compare_rows(name, left, _bind_all(row.row_expr.args, scope)) for row in rows]
+    return _connect("OR" if name == "=" else "AND", tests)
+
+
+def _compare_rows(operator: str, left: Sequence[Expr], right: Sequence[Expr]) -> Expr:
+    pairs = list(zip(left, right, strict=True))
+    if operator in ("=", "<>"):
+        return _connect("AND" if operator == "=" else "OR", [call(operator, *pair) for pair in pairs])
+    if len(pairs) > _MAX_ORDERED_FIELDS:
+        raise _unsupported(f"ordering rows of more than {_MAX_ORDERED_FIELDS} fields")
+    test = call(operator, *pairs.pop())
+    for pair in reversed(pairs):  # The first pair that differs decides.
+        test = _connect("OR", [call(operator[0], *pair), _connect("AND", [call("=", *pair), test])])
+    return test
 
 
 def _comparable(left: Expr, right: Expr) -> list[Expr]:

@@ -2,6 +2,7 @@
 
 Even a hidden error would tell that some row reached it. So where PostgreSQL would raise, these give NULL.
 Every test in a guard must itself be unable to fail: PostgreSQL evaluates AND and OR in any order.
+The planner evaluates a part that has only constants at once, unless its CASE arm is plainly dead.
 """
 
 _INTEGER_BITS = {"int2": 15, "int4": 31, "int8": 63}
@@ -12,6 +13,10 @@ _NAN = "'NaN'"
 MAX_TEXT_BYTES = 2**20  # That a function may copy.
 MAX_STRING_BYTES = 10_000  # In a constant or a group key.
 MAX_NUMERIC_DIGITS = 1000
+MAX_PADDED_LENGTH = 1000
+
+EXPONENTS = (-708, 709.78)  # The powers of e that are normal float8s.
+INFINITE_INTERVALS = "current_setting('server_version_num')::int >= 170000"
 
 
 def when(condition: str, value: str) -> str:
@@ -52,20 +57,48 @@ def addable(number: str) -> str:
     return f"abs({number}) NOT BETWEEN 8.98e307 AND {_FLOAT_RANGES['float8'][1]}"
 
 
+def _magnitude(number: str) -> str:
+    """NULL for zero, infinity and NaN."""
+    return f"ln(NULLIF(NULLIF(NULLIF(abs({number}), 0), 'Infinity'), 'NaN'))"
+
+
 def float_product_fits(left: str, sign: str, right: str) -> str:
     """Whether left * right (sign +) or left / right (sign -) neither overflows nor underflows."""
-    logarithm = "ln(NULLIF(NULLIF(NULLIF(abs({}), 0), 'Infinity'), 'NaN'))".format
-    return f"COALESCE({logarithm(left)} {sign} {logarithm(right)} BETWEEN -744.4 AND 709.78, true)"
+    return f"COALESCE({_magnitude(left)} {sign} {_magnitude(right)} BETWEEN -744.4 AND 709.78, true)"
+
+
+def tame(number: str) -> str:
+    """A numeric that is a normal, finite float8 too."""
+    return f"(abs({number}) BETWEEN 1e-307 AND 1e308 OR {number} = 0)"
+
+
+def real_power(base: str, power: str) -> str:
+    return f"({base} > 0 OR {base} = 0 AND {power} >= 0 OR {base} < 0 AND floor({power}) = {power})"
+
+
+def power_exponent(base: str, power: str) -> str:
+    """The logarithm of abs(base ^ power), where that is near the limits of a float8."""
+    return f"COALESCE({_magnitude(base)} * sign({power}) * LEAST(GREATEST(abs({power}), 1e-99), 1e99), 0)"
 
 
 def short(*texts: str) -> str:
     return " AND ".join(f"octet_length({text}) <= {MAX_TEXT_BYTES}" for text in texts)
 
 
-def spelt_as(text: str, digits: str) -> str:
-    """Whether text is a number of that form, and too short to overflow a float8."""
-    pattern = f"^[[:space:]]*[-+]?{digits}[[:space:]]*$"
-    return when(f"octet_length({text}) < 200", f"{text} COLLATE \"C\" ~ '{pattern}'")
+def searchable(text: str, other: str) -> str:
+    """At worst, a search compares every byte of one with every byte of the other."""
+    return f"(octet_length({text})::int8 + 1) * (octet_length({other}) + 1) <= {MAX_TEXT_BYTES}"
+
+
+def spelt_as(text: str, form: str, padding: str = "[[:space:]]*") -> str:
+    """Whether text has that form, in any case, and is too short to overflow a float8."""
+    pattern = f"^{padding}({form}){padding}$".replace("{", "{{").replace("}", "}}")
+    return when(f"octet_length({text}) < 200", f"{text} COLLATE \"C\" ~* '{pattern}'")
+
+
+def printable(jsonb: str) -> str:
+    """A number stored in 16 bytes can print as 131,072, so a large array could outgrow any text."""
+    return f"pg_column_size({jsonb}) <= {MAX_STRING_BYTES} OR jsonb_typeof({jsonb}) = 'string'"
 
 
 def in_calendar(moment: str) -> str:
@@ -74,10 +107,18 @@ def in_calendar(moment: str) -> str:
 
 
 def subtractable(one: str, other: str) -> str:
-    """Intervals can be infinite from PostgreSQL 17 on."""
-    infinite = f"{one} <> {other} AND current_setting('server_version_num')::int >= 170000"
+    infinite = f"{one} <> {other} AND {INFINITE_INTERVALS}"
     finite = f"isfinite({one}) AND isfinite({other})"
     return f"{in_calendar(one)} AND {in_calendar(other)} AND ({finite} OR {infinite})"
+
+
+def fullness(interval: str) -> str:
+    """Below 1, an interval's months, days and time each fit their field. NULL if it is infinite."""
+    year, month, day, hour, minute, second = (
+        f"date_part('{unit}', {interval})" for unit in ("year", "month", "day", "hour", "minute", "second")
+    )
+    seconds = f"{hour} * 3600 + {minute} * 60 + {second}"
+    return f"((abs({year} * 12 + {month}) + abs({day})) / 2.1e9 + abs({seconds}) / 9.2e12)"
 
 
 def shift_fits(moment: str, sign: str, interval: str) -> str:

@@ -18,7 +18,7 @@ CATEGORIES = {
     **dict.fromkeys(NUMBERS, "number"),
     **dict.fromkeys(STRINGS, "string"),
     **dict.fromkeys((*MOMENTS, "time"), "moment"),
-    **{kind: kind for kind in ("bool", "interval", "uuid", "enum")},
+    **{kind: kind for kind in ("bool", "interval", "uuid", "enum", "jsonb")},
 }
 
 _IMPLICIT = {
@@ -34,6 +34,7 @@ _OIDS = {
     **{"numeric": (1700, 1231), "float4": (700, 1021), "float8": (701, 1022), "uuid": (2950, 2951)},
     **{"text": (25, 1009), "varchar": (1043, 1015), "bpchar": (1042, 1014), "interval": (1186, 1187)},
     **{"date": (1082, 1182), "time": (1083, 1183), "timestamp": (1114, 1115), "timestamptz": (1184, 1185)},
+    "jsonb": (3802, 3807),
 }
 _FIRST_USER_OID = 16384
 _HEADER = 4  # PostgreSQL adds this to the modifier of variable-length types.
@@ -50,8 +51,13 @@ class Type:
 
     @property
     def kind(self) -> str:
-        """What signatures are matched on."""
+        """Which rules apply to its values."""
         return "opaque" if self.opaque or self.is_array else "enum" if self.enum_schema else self.name
+
+    @property
+    def signature(self) -> str:
+        """What signatures are matched on."""
+        return f"{self.element.kind}[]" if self.is_array else self.kind
 
     @property
     def sql(self) -> str:
@@ -115,6 +121,8 @@ def parameter_type(oid: int) -> Type:
 
 def coerces(source: str, target: str) -> bool:
     """Whether PostgreSQL converts one kind of type to another unasked."""
+    if source.endswith("[]") and target.endswith("[]"):
+        source, target = source[:-2], target[:-2]
     return source in (target, "unknown") or (source, target) in _IMPLICIT
 
 

@@ -1,49 +1,73 @@
 """Every entry of the allow-list against PostgreSQL. Driven by the table, so none can be left out."""
 
 import itertools
+import subprocess
+import sys
+from pathlib import Path
 
 import psycopg
 import pytest
 
-from pgveil.model.errors import Unsupported
+from pgveil.model.errors import ClientError, Unsupported
 from pgveil.rewriter.aggregates import AGGREGATE_NAMES
 from pgveil.rewriter.calls import resolve
-from pgveil.rewriter.functions import CASTS, FUNCTIONS, PATTERN_MATCHES
+from pgveil.rewriter.functions import CASTS, FUNCTIONS
+from pgveil.rewriter.patterns import check_regex
 from pgveil.rewriter.quoting import literal
-from pgveil.rewriter.types import CATEGORIES, Type
+from pgveil.rewriter.text_functions import PADS, PATTERN_MATCHES, REGEX_MATCHES, concatenation
+from pgveil.rewriter.types import CATEGORIES, NUMBERS, Type, coerces
 from support.extremes import BEYOND, ORDINARY
 
 UNITS = ["microseconds", "second", "hour", "day", "week", "month", "quarter", "year", "century", "millennium"]
 FIELDS = [*UNITS, "epoch", "dow", "doy", "isodow", "isoyear", "julian", "timezone"]
+ZONES = ("UTC", "Pacific/Kiritimati", "America/New_York", "MSK", "UTC+167")
+STRIDES = ("1 microsecond", "15 minutes", "180000 days")
+# By name, or by name and parameters. A tuple holds several arguments.
 FIXED = {
     **dict.fromkeys(PATTERN_MATCHES, ("%", "_%a", "\\\\", "%\\%")),
+    **dict.fromkeys(REGEX_MATCHES, ("", "^(a|ż)+\\y", "[[:digit:]]{2,9}$")),
     **dict.fromkeys(("round", "trunc"), ("0", "2", "-3", "2147483647", "-2147483648")),
     **dict.fromkeys(("extract", "date_part"), FIELDS),
+    **dict.fromkeys(PADS, ("-2147483648", "3", "1000")),
+    **dict.fromkeys(("->", "->>", "?"), ("a", "")),
+    **dict.fromkeys(("-> jsonb int4", "->> jsonb int4"), ("0", "-1", "2147483647", "-2147483648")),
+    **dict.fromkeys(("#>", "#>>", "?|", "?&"), ("{}", "{a,a}", "{3,a,-2147483648}", "{NULL}", "{{a},{b}}")),
+    "@>": ("1", "[[[]]]", '{"a": {"a": 1}}'),
     "date_trunc": UNITS,
-    "timezone": ("UTC", "Pacific/Kiritimati", "America/New_York", "MSK", "UTC+167"),
+    "date_trunc text timestamptz text": list(itertools.product(("hour", "week", "millennium"), ZONES)),
+    "date_bin": list(itertools.product(STRIDES, ("2001-01-01", "3990-01-02 BC", "279999-01-01"))),
+    "timezone": ZONES,
+    **{f"timezone interval {kind}": ("-09:30", "500000 hours") for kind in ("timestamp", "timestamptz")},
     "to_char": ("YYYY-MM-DD HH24:MI:SS.US TZ", "Y,YYY IYYY IW Q J CC RM Month DAY DDDth BC"),
+    **{
+        f"to_char {kind} text": ("", "FM$9,990.00", "9PR", ".9MI", "9" * 400 + "." + "0" * 400)
+        for kind in NUMBERS
+    },
+    "to_char interval text": ('YYYY-MM FMDD "days" HH24 HH12:MI:SS.MS US',),
+    "width_bucket": [("0", "10", "5"), ("1e300", "-1e300", "2147483646"), ("0", "1e-300", "1")],
+    **{f"width_bucket {kind} {kind}[]": ("{}", "{-1,0,7}", "{7,0}") for kind in NUMBERS},
 }
-TABLE = {**FUNCTIONS, "cast": list(CASTS.values())}
+TABLE = {
+    **FUNCTIONS,
+    "cast": list(CASTS.values()),
+    "concat": [concatenation("concat", ["bpchar", "bool"]), concatenation("concat", ["bool"])],
+    "concat_ws": [concatenation("concat_ws", ["text", "bool", "bpchar"])],
+}
+THROUGH_FLOAT8 = ("exp", "ln", "log", "log10", "^", "power", "pow")
+AS_NEAR_AS_FLOAT8 = """
+    abs(ours::numeric - theirs::numeric) <= 1e-13 * abs(theirs::numeric) + 1e-15
+    OR ours IS NULL AND abs(theirs::numeric) > 1e308"""
 
 
 @pytest.fixture(scope="module")
 def postgres(server):
     with server.database() as database, server.connect(database) as connection:
-        connection.execute("""
-            CREATE TYPE enum AS ENUM ('sad', 'glad');
-            CREATE FUNCTION attempt(sql text, a anyelement, b anycompatible, c int) RETURNS text
-            LANGUAGE plpgsql AS $$
-            DECLARE result text;
-            BEGIN
-                EXECUTE sql INTO result USING a, b, c;
-                RETURN result;
-            EXCEPTION WHEN data_exception OR feature_not_supported THEN
-                RETURN NULL;
-            END $$
-        """)
+        connection.execute("SET jit = off; CREATE TYPE enum AS ENUM ('sad', 'glad')")
         for kind in CATEGORIES:
             connection.execute(f"CREATE TABLE of_{kind} (v {kind}, ordinary bool)")
             values = [(v, True) for v in (*ORDINARY[kind], None)] + [(v, False) for v in BEYOND.get(kind, ())]
+            if kind == "interval" and connection.info.server_version >= 170000:
+                values += [("infinity", False), ("-infinity", False)]
             connection.cursor().executemany(f"INSERT INTO of_{kind} VALUES (%s, %s)", values)
         yield connection
 
@@ -51,9 +75,13 @@ def postgres(server):
 def calls(postgres, function):
     """Each way to call it: the arguments, and the FROM that supplies those which are not fixed."""
     columns = {at: kind for at, kind in enumerate(function.parameters) if at not in function.fixed}
-    for fixed in FIXED[function.name] if function.fixed else [None]:
-        constant = f"{literal(fixed)}::{function.parameters[function.fixed[0]]}" if fixed else None
-        arguments = [f"t{at}.v" if at in columns else constant for at in range(len(function.parameters))]
+    choices = FIXED.get(" ".join([function.name, *function.parameters])) or FIXED.get(function.name)
+    for fixed in choices if function.fixed else [()]:
+        constants = dict(zip(function.fixed, fixed if isinstance(fixed, tuple) else [fixed], strict=True))
+        arguments = [
+            f"t{at}.v" if at in columns else f"({literal(constants[at])}::{kind})"
+            for at, kind in enumerate(function.parameters)
+        ]
         tables = ", ".join(f"of_{kind} t{at}" for at, kind in columns.items())
         if fixed and function.name in ("extract", "date_part", "date_trunc"):
             try:  # As is done before the charge.
@@ -67,17 +95,42 @@ def calls(postgres, function):
         yield arguments, tables, " AND ".join(ordinary)
 
 
+def as_text(function, sql):
+    """One of the jsonb values is too long to print."""
+    return f"jsonb_hash_extended({sql}, 0)::text" if function.result == "jsonb" else f"({sql})::text"
+
+
+def define_attempt(postgres, function):
+    """PostgreSQL's own value as text, or NULL where it fails."""
+    arguments = [f"${at + 1}" for at in range(len(function.parameters))]
+    postgres.execute(f"""
+        CREATE OR REPLACE FUNCTION attempt({", ".join(function.parameters)}) RETURNS text
+        LANGUAGE plpgsql AS $$
+        BEGIN
+            RETURN {as_text(function, function.sql.format(*arguments))};
+        EXCEPTION WHEN data_exception OR feature_not_supported THEN
+            RETURN NULL;
+        END $$
+    """)
+
+
 def differences(postgres, function, total):
+    define_attempt(postgres, function)
+    rounded = function.name in THROUGH_FLOAT8 and function.result == "numeric"
     for arguments, tables, ordinary in calls(postgres, function):
-        plain = function.sql.format(*(f"${at + 1}" for at in range(len(arguments))))
-        padded = ", ".join([*arguments, "0", "0"][:3])
-        expected = f"attempt({literal(f'SELECT ({plain})::text')}, {padded})"
+        expected = f"attempt({', '.join(arguments)})"
+        if rounded:
+            ordinary += "".join(
+                f" AND (abs({each}) BETWEEN 1e-307 AND 1e15 OR {each} = 0)" for each in arguments
+            )
+        shown = ", ".join(f"left({each}::text, 50)" for each in arguments)
         yield from postgres.execute(f"""
-            SELECT left(concat_ws(', ', {", ".join(arguments)}), 100), ours, theirs
-            FROM {tables}, LATERAL (SELECT ({total.format(*arguments)})::text AS ours OFFSET 0) o,
+            SELECT concat_ws(', ', {shown}),
+                   left(ours, 100), left(theirs, 100)
+            FROM {tables}, LATERAL (SELECT {as_text(function, total.format(*arguments))} AS ours OFFSET 0) o,
                  LATERAL (SELECT CASE WHEN ours IS NOT NULL OR {ordinary} THEN {expected} END AS theirs
                           OFFSET 0) t
-            WHERE ours IS DISTINCT FROM theirs
+            WHERE ours IS DISTINCT FROM theirs {f"AND ({AS_NEAR_AS_FLOAT8}) IS NOT TRUE" * rounded}
         """)
 
 
@@ -89,7 +142,28 @@ def test_guarded_call_never_fails_and_is_postgresqls_value_or_null_where_that_fa
             assert not list(differences(postgres, function, function.total)), function.parameters
 
 
-@pytest.mark.parametrize("name", ["+", "*", "/", "abs", "date_trunc", "substr", "age", "cast"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "+",
+        "*",
+        "/",
+        "abs",
+        "date_trunc",
+        "substr",
+        "age",
+        "cast",
+        "sqrt",
+        "exp",
+        "ln",
+        "div",
+        "width_bucket",
+        "split_part",
+        "make_date",
+        "to_timestamp",
+        "jsonb_array_length",
+    ],
+)
 def test_the_same_values_break_the_calls_without_their_guards(postgres, name):
     with pytest.raises(psycopg.DataError):
         [list(differences(postgres, function, function.sql)) for function in TABLE[name] if function.total]
@@ -108,7 +182,13 @@ def test_guards_keep_the_declared_result_type(postgres, name):
 def test_overload_is_the_one_that_postgresql_chooses(postgres, name):
     kinds = [*(kind for kind in CATEGORIES if kind != "enum"), "unknown"]
     for arity, template in {len(each.parameters): each.sql for each in FUNCTIONS[name]}.items():
-        for given in itertools.product(kinds, repeat=arity):
+        # Where no overload takes a kind, `resolve` refuses it.
+        places = zip(
+            *(each.parameters for each in FUNCTIONS[name] if len(each.parameters) == arity), strict=True
+        )
+        takes = [[kind for kind in kinds if any(coerces(kind, each) for each in place)] for place in places]
+        combinations = list(itertools.product(*takes))
+        for given in combinations[:: 1 if arity < 4 else 7]:
             try:
                 ours = resolve(name, [Type(kind) for kind in given])
             except Unsupported:
@@ -130,6 +210,50 @@ def resolution(postgres, call):
             SELECT substring(ev_action::text FROM ':(?:opno|funcid) ([0-9]+)')
             FROM pg_rewrite WHERE ev_class = 'chosen'::regclass
         """).fetchone()[0]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"",
+        r"(?i)^żółw$",
+        r"^[\w.+-]+@[a-z]+(\.[a-z]{2,6})+$",
+        r"[]a][^]]",
+        r"\m(?:ant|bee)s??\M",
+        r"[à-ÿ]\d{90}",
+    ],
+)
+def test_plain_regular_expressions_are_allowed(pattern):
+    check_regex(pattern.encode())
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *(
+            r"(a*)\1",
+            r"(?=a)",
+            r"(?<!a)",
+            r"(?x)a",
+            r"***:a",
+            r"(?#[)(a*)\1]",
+            r"[[.a.]]",
+            r"[[:<:]]",
+            r"\u0041",
+        ),
+        *(r"a{101}", r"(a{11}){11}", r"((){20}){20}", r"(^|a)*", r"(\y|\Y){2}", r"(^|$)" * 4, "[a-\uffff]"),
+        *(r"[^]](a)\1[a]", r"[\]](a)\1[a]", "a" * 101, "|" * 40, r"(\w?\d?){15}", "(" * 101 + ")" * 101),
+    ],
+)
+def test_regular_expressions_that_could_be_slow_are_refused(pattern):
+    with pytest.raises(ClientError):
+        check_regex(pattern.encode())
+
+
+def test_reference_page_is_up_to_date():
+    root = Path(__file__).parents[2]
+    page = subprocess.check_output([sys.executable, root / "scripts/function_reference.py"], encoding="utf-8")
+    assert page == (root / "docs/functions.md").read_text(encoding="utf-8")
 
 
 def test_every_aggregate_of_postgresql_is_known_as_one(postgres):

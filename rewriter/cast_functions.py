@@ -1,0 +1,87 @@
+"""The allow-list's casts."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from pgveil.rewriter.guards import fit_float, fit_integer, in_calendar, printable, spelt_as, when
+from pgveil.rewriter.plan import Function
+from pgveil.rewriter.signatures import SAFE, define
+from pgveil.rewriter.types import FLOATS, INTEGERS, MOMENTS, NUMBERS, STRINGS
+
+# The setting that decides how each of these kinds is written as text.
+STYLES = {
+    **dict.fromkeys(MOMENTS, "DateStyle"),
+    **dict.fromkeys(FLOATS, "extra_float_digits"),
+    "interval": "IntervalStyle",
+}
+
+_WHOLE = "[-+]?[0-9]+"
+_DECIMAL = "[-+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([eE][-+]?[0-9][0-9]?)?"
+_TRUTH = "t|tr|tru|true|y|ye|yes|on|1|f|fa|fal|fals|false|n|no|of|off|0"
+_UUID = "([0-9a-f]{4}-?){7}[0-9a-f]{4}"
+_MONTH_AND_DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
+_TIME = "([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9]([.][0-9]{1,9})?)?"
+_ZONE = "Z|[-+](0[0-9]|1[0-5])(:?[0-5][0-9])?"
+_ISO_MOMENT = f"(?!0000)([0-9]{{4}}-({_MONTH_AND_DAY})|({_LEAP_YEAR})-02-29)([ T]{_TIME}({_ZONE})?)?"
+
+
+def cast_functions() -> Iterator[Function]:
+    for family in (_number_casts, _time_casts, _to_text, _from_text, _from_jsonb):
+        yield from family()
+
+
+def _cast(source: str, target: str, total: str = SAFE, *, only_if: str = "") -> Function:
+    return define("cast", source, target, total, only_if=only_if, sql=f"{{0}}::{target}")
+
+
+def _number_casts() -> Iterator[Function]:
+    for source, target in product(NUMBERS, NUMBERS):
+        if target in INTEGERS and NUMBERS.index(source) > NUMBERS.index(target):
+            value = "{0}::float8" if source in FLOATS else "{0}"
+            yield _cast(source, target, fit_integer(value, target, "" if source in INTEGERS else "round"))
+        elif target in FLOATS and source in ("numeric", "float8") and source != target:
+            yield _cast(source, target, fit_float("{0}", target))
+        else:
+            yield _cast(source, target)
+    yield from (_cast("bool", "int4"), _cast("int4", "bool"))
+
+
+def _time_casts() -> Iterator[Function]:
+    for source, target in product(MOMENTS, MOMENTS):
+        yield _cast(source, target, only_if=in_calendar("{0}"))
+    for source in ("timestamp", "timestamptz"):
+        yield _cast(source, "time", only_if=in_calendar("{0}"))
+    yield from (_cast("time", "interval"), _cast("interval", "time", only_if="isfinite({0})"))
+
+
+def _to_text() -> Iterator[Function]:
+    for target in STRINGS:
+        for source in (*STRINGS, *NUMBERS, "bool", "uuid", "date", "timestamp", "time", "interval"):
+            yield _cast(source, target)
+        yield _cast("timestamptz", target, only_if=in_calendar("{0}"))
+        yield _cast("enum", target, f"textin(enum_out({{0}}))::{target}")  # Not through a steward's cast.
+        # The empty path undoes compression, so that the size is the true one.
+        yield _cast("jsonb", target, only_if=printable("{0} #> ARRAY[]::text[]"))
+
+
+def _from_text() -> Iterator[Function]:
+    for source in STRINGS:
+        for target in INTEGERS:
+            yield _cast(source, target, fit_integer(when(spelt_as("{0}", _WHOLE), "{0}::numeric"), target))
+        for target in ("numeric", "float8"):
+            yield _cast(source, target, only_if=spelt_as("{0}", _DECIMAL))
+        for target in MOMENTS:
+            yield _cast(source, target, only_if=spelt_as("{0}", _ISO_MOMENT))
+        yield _cast(source, "bool", only_if=spelt_as("{0}", _TRUTH))
+        yield _cast(source, "uuid", only_if=spelt_as("{0}", f"{_UUID}|[{{]{_UUID}[}}]", padding=""))
+
+
+def _from_jsonb() -> Iterator[Function]:
+    number = when("jsonb_typeof({0}) = 'number'", "{0}::numeric")
+    yield _cast("jsonb", "numeric", number)
+    for target in INTEGERS:
+        yield _cast("jsonb", target, fit_integer(number, target, "round"))
+    for target in FLOATS:
+        yield _cast("jsonb", target, fit_float(number, target))
+    yield _cast("jsonb", "bool", only_if="jsonb_typeof({0}) = 'boolean'")

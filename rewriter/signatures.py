@@ -1,0 +1,27 @@
+"""How an entry of the allow-list is written."""
+
+from pgveil.rewriter.guards import when
+from pgveil.rewriter.plan import Function
+
+SAFE = ""
+CONSTANTS_ONLY = None
+
+
+def define(
+    name: str,
+    parameters: str,
+    result: str,
+    total: str | None = SAFE,
+    *,
+    only_if: str = "",
+    sql: str = "",
+    fixed: tuple[int, ...] = (),
+) -> Function:
+    """`total` is a template that replaces the call; `only_if` is a condition to put around it."""
+    kinds = tuple(parameters.split())
+    if not sql and name[0].isalpha():
+        sql = f"pg_catalog.{name}({', '.join(f'{{{at}}}' for at in range(len(kinds)))})"
+    sql = sql or (f"{{0}} {name} {{1}}" if len(kinds) == 2 else f"{name} {{0}}")
+    if total == SAFE:
+        total = when(only_if, sql) if only_if else sql
+    return Function(name, kinds, result, sql, total, fixed)

@@ -1,0 +1,233 @@
+"""Print docs/functions.md, the reference page, from the allow-list."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from pgveil.rewriter.constants import MAX_FIXED_BYTES, MAX_REGEXES
+from pgveil.rewriter.functions import CASTS, FUNCTIONS
+from pgveil.rewriter.guards import MAX_NUMERIC_DIGITS, MAX_PADDED_LENGTH, MAX_STRING_BYTES, MAX_TEXT_BYTES
+from pgveil.rewriter.patterns import MAX_ANCHORS, MAX_ATOMS
+from pgveil.rewriter.plan import Function
+from pgveil.rewriter.types import FLOATS, INTEGERS, MOMENTS, NUMBERS, STRINGS
+
+FAMILIES = {"number": NUMBERS, "integer": INTEGERS, "float": FLOATS, "string": STRINGS, "moment": MOMENTS}
+LONG = "The text is long."
+SEARCH = "The search is large."
+FAR = "The moment is far off."
+
+# Each row: names that take the same types, and when their result is NULL.
+TOPICS = {
+    "Comparisons": [("= <> < <= > >=", "")],
+    "Arithmetic": [
+        ("+", f"It overflows. {FAR}"),
+        ("-", "It overflows, or an infinite date is in a difference of dates."),
+        ("*", "It overflows or underflows."),
+        ("/", "The divisor is 0, or it overflows or underflows."),
+        ("% mod", "The divisor is 0."),
+        ("div", "The divisor is 0."),
+        ("abs", "It overflows."),
+        ("sign floor ceil ceiling", ""),
+        ("round trunc", ""),
+        ("sqrt", "The number is negative."),
+        ("cbrt", ""),
+        ("exp", "It overflows or underflows."),
+        ("ln log10", "The number is not positive."),
+        ("log", "A number is not positive, or the base is 1."),
+        ("^ power pow", "The result is not real, or it overflows or underflows."),
+        ("width_bucket", "The number is NaN, in the form with bounds."),
+    ],
+    "Text": [
+        ("length char_length character_length octet_length", ""),
+        ("lower upper initcap reverse md5", LONG),
+        ("||", LONG),
+        ("left right", ""),
+        ("substr substring", "The length is negative."),
+        ("btrim ltrim rtrim", f"{LONG} {SEARCH}"),
+        ("lpad rpad", LONG),
+        ("starts_with", ""),
+        ("position strpos", SEARCH),
+        ("split_part", f"The position is 0. {SEARCH}"),
+        ("replace", f"{SEARCH} It adds too much."),
+        ("translate", SEARCH),
+        ("ascii", "The character takes several bytes, and the encoding is not UTF8."),
+        ("~~ !~~", ""),
+        ("~~* !~~*", LONG),
+        ("~ !~ ~* !~*", f"The text is over {MAX_STRING_BYTES:,} bytes."),
+    ],
+    "Dates and times": [
+        ("extract", ""),
+        ("date_part", "The date is far off."),
+        ("date_trunc", FAR),
+        ("date_bin", f"{FAR} The stride is over 500 years."),
+        ("timezone", FAR),
+        ("age", f"{FAR} Before PostgreSQL 17, it is infinite."),
+        ("isfinite", ""),
+        ("justify_days justify_hours justify_interval", "It overflows."),
+        ("make_date", "There is no such day."),
+        ("to_timestamp", "The number is NaN or out of range."),
+        ("to_char", FAR),
+    ],
+    "jsonb": [
+        ("->", ""),
+        ("#>", ""),
+        ("->>", "The result is a large array or object."),
+        ("#>>", "The result is a large array or object."),
+        ("?", ""),
+        ("?| ?&", ""),
+        ("@>", ""),
+        ("jsonb_typeof", ""),
+        ("jsonb_array_length", "The value is not an array."),
+    ],
+}
+
+INTRODUCTION = """\
+# Functions and operators
+
+<!-- Made by `python scripts/function_reference.py > docs/functions.md`. Edit that script, not this page. -->
+
+This page lists what may be computed from private rows: in `WHERE`, in `GROUP BY` and inside an aggregate.
+Above the aggregates, all of PostgreSQL is available.
+
+Each entry gives PostgreSQL's value and type. An error would tell that some row caused it, so where
+PostgreSQL would raise one, the result is NULL for that row. A mistake in a constant is an ordinary error,
+and costs no budget.
+
+In the tables, an argument in *italics* must be a constant or a parameter. PostgreSQL's implicit
+conversions apply, so `text` also takes `varchar` and `numeric` also takes an integer. `integer` is `int2`,
+`int4` or `int8`, `float` is `float4` or `float8`, and `number` is any of those or `numeric`. `string` is
+`text`, `varchar` or `bpchar`, and `moment` is `date`, `timestamp` or `timestamptz`.
+
+## Constructs
+
+| Construct | Notes |
+| --- | --- |
+| `AND`, `OR`, `NOT`, `IS NULL`, `IS TRUE`, `IS DISTINCT FROM`, `BETWEEN` | Also negated. |
+| `CASE`, `COALESCE`, `NULLIF`, `GREATEST`, `LEAST` | |
+| `IN (...)`, `= ANY (array)`, `< ALL (array)` | Any comparison. The array is a constant. |
+| `(a, b) < (c, d)`, `(a, b) IN ((1, 2), (3, 4))` | Any comparison. |
+| `LIKE`, `ILIKE`, `SIMILAR TO` | The operators `~~`, `~~*` and `~`. Also with `ESCAPE`. |
+| `LIKE ANY (ARRAY[...])` | Also `ILIKE`, `~` and `ALL`. The array is written out. |
+| `AT TIME ZONE`, `trim(... FROM ...)` | The functions `timezone` and `btrim`, `ltrim` or `rtrim`. |
+| `concat`, `concat_ws`, text `\\|\\|` any value | Any type that casts to text. NULL if the text is long. |
+| `make_interval` | Also with named arguments, as in `days => n`. NULL if it overflows. |
+| `current_date`, `current_timestamp`, `localtimestamp`, `localtime` | |
+"""
+
+CAST_NOTES = f"""\
+A cast to `varchar(n)`, `numeric(p, s)` or `char(n)` is allowed too, the last up to {MAX_PADDED_LENGTH:,}
+characters. A value that does not fit or cannot be read gives NULL. So does text of 200 bytes or more, and
+text in any other form than these, even if PostgreSQL could read it:
+
+| Cast of text to | Form |
+| --- | --- |
+| A number | Decimal digits, with at most two in the exponent. Not `NaN`, `Infinity`, `0x1F` or `1_000`. |
+| A moment | ISO 8601: `2024-02-29`, `2024-02-29 13:05`, `2024-02-29T13:05:09.5+01:00`. |
+
+A cast to text is refused unless the session prints that type as PostgreSQL does by default: `DateStyle` ISO
+for a moment, `IntervalStyle` postgres for an interval, and `extra_float_digits` above 0 for a float.
+"""
+
+LIMITS = f"""\
+## Limits
+
+These keep one person's values from causing an error or a delay. Past them, the result is NULL.
+
+| Term | Limit |
+| --- | --- |
+| Long text | Over {MAX_TEXT_BYTES:,} bytes. |
+| Large search | The text's length in bytes, times another argument's, is over about {MAX_TEXT_BYTES:,}. |
+| Added text | Over {MAX_STRING_BYTES:,} bytes, from `replace` or the separators of `concat_ws`. |
+| Large array or object | Over {MAX_STRING_BYTES:,} bytes of jsonb. It also applies to a cast to text. |
+| Far-off moment | Before 3990 BC or after the year 280000. |
+| Overflow of a numeric | From 1e{MAX_NUMERIC_DIGITS}, in arithmetic, rounding, buckets and `to_char`. |
+| Overflow of a float | From 8.98e307 in a sum or difference. `exp` and `power` underflow at 3.3e-308. |
+| Overflow of an interval | An argument is infinite, or a field comes near its limit. |
+
+**`exp`, `ln`, `log`, `log10` and `power` of a numeric are computed in float8**, since the exact functions
+can be slow. The result is a numeric of 15 significant digits, without trailing zeros. Its last digits can
+differ from PostgreSQL's, and more of them for a logarithm near 0 or a high power. It is NULL if an argument
+is NaN, infinite or beyond the range of float8, or if the exponent of `power` is 1e15 or more.
+
+These are refused before the charge:
+
+- A constant in italics that is longer than {MAX_FIXED_BYTES:,} bytes.
+- Padding to more than {MAX_PADDED_LENGTH:,} characters.
+- A regular expression with back-references, lookaround, a repeated anchor or an option other than `(?i)`.
+  With its bounds written out it may have {MAX_ATOMS} characters and {MAX_ANCHORS} anchors,
+  where `|` or a repeat counts as three characters. A query may have {MAX_REGEXES} regular expressions.
+- `to_char` of a number with other patterns than `FM`, `9`, `0`, the point, the comma, `MI` and `PR`.
+- `to_char` of an interval with other patterns than `FM`, `YYYY`, `MM`, `DD`, `HH24`, `HH12`, `MI`, `SS`,
+  `MS` and `US`.
+"""
+
+
+def family(kinds: Iterable[str]) -> list[str]:
+    """The kinds, with each whole family under its name."""
+    names = list(kinds)
+    for name, members in FAMILIES.items():
+        if {*members} <= {*names}:
+            names = list(dict.fromkeys(name if each in members else each for each in names))
+    return names
+
+
+def signatures(functions: Iterable[Function]) -> str:
+    rows = [
+        tuple(f"*{kind}*" if at in each.fixed else kind for at, kind in enumerate(each.parameters))
+        for each in functions
+        if each.total
+    ]
+    for at in range(max(map(len, rows))):
+        alike = defaultdict(list)
+        for row in rows:
+            alike[row[:at], row[at + 1 :], len(row)] += row[at : at + 1]
+        rows = [
+            (*before, *middle, *after)
+            for (before, after, _), kinds in alike.items()
+            for middle in [[kind] for kind in family(kinds)] or [[]]
+        ]
+    return " ".join(f"({', '.join(row)})" for row in sorted(rows, key=len))
+
+
+def code(names: Iterable[str]) -> str:
+    return " ".join(f"`{name}`".replace("|", "\\|") for name in names)
+
+
+def topic(title: str) -> Iterator[str]:
+    yield f"## {title}\n\n| Name | Arguments | NULL when |\n| --- | --- | --- |"
+    for names, null_when in TOPICS[title]:
+        (arguments,) = {signatures(FUNCTIONS[name]) for name in names.split()}
+        yield f"| {code(names.split())} | {arguments} | {null_when} |"
+    yield ""
+
+
+def casts() -> Iterator[str]:
+    targets, sources = defaultdict(list), defaultdict(list)
+    for source, target in CASTS:
+        targets[source].append(target)
+    for source, kinds in targets.items():
+        sources[", ".join(sorted(family(kinds)))].append(source)
+    yield "## Casts\n\n| From | To |\n| --- | --- |"
+    yield from (f"| {', '.join(family(kinds))} | {to} |" for to, kinds in sources.items())
+    yield f"\n{CAST_NOTES}"
+
+
+def constants_only() -> Iterator[str]:
+    yield "## On constants only\n\n| Name | Arguments |\n| --- | --- |"
+    for name, overloads in FUNCTIONS.items():
+        if forms := [f"({', '.join(each.parameters)})" for each in overloads if not each.total]:
+            yield f"| {code([name])} | {' '.join(forms)} |"
+    yield ""
+
+
+def page() -> str:
+    listed = {name for rows in TOPICS.values() for names, _ in rows for name in names.split()}
+    allowed = {name for name, overloads in FUNCTIONS.items() if any(each.total for each in overloads)}
+    if listed != allowed:
+        sys.exit(f"TOPICS and the allow-list differ in: {' '.join(sorted(listed ^ allowed))}")
+    topics = (line for title in TOPICS for line in topic(title))
+    return "\n".join([INTRODUCTION, *topics, *casts(), *constants_only(), LIMITS])
+
+
+if __name__ == "__main__":
+    sys.stdout.write(page())
