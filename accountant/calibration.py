@@ -7,10 +7,11 @@ from math import isqrt
 
 from pgveil.accountant.noise import Gaussian
 from pgveil.accountant.selection import Selection
-from pgveil.model.release import MAX_GROUPS_PER_PERSON, ReleaseSpec, Resolution
+from pgveil.model.release import MAX_GROUPS_PER_PERSON, Measure, Quantiles, ReleaseSpec, Resolution, Totals
 
 _SELECTION_SHARE = Fraction(2, 5)
 _CENSUS_WEIGHT = Fraction(1, 3)  # Beside 1 for each total.
+_SEARCH_WEIGHT = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,11 +24,11 @@ class Cost:
 class Mechanisms:
     selection: Selection | None
     censuses: Mapping[int, Gaussian]  # By part.
-    totals: tuple[tuple[Gaussian, ...], ...]  # By measure, one for each of its parts.
+    measures: tuple[Gaussian, ...]  # Each measure splits its own.
 
     @property
     def rho(self) -> Fraction:
-        noises = [*self.censuses.values(), *(noise for measure in self.totals for noise in measure)]
+        noises = [*self.censuses.values(), *self.measures]
         return sum(
             (noise.rho for noise in noises), self.selection.noise.rho if self.selection else Fraction()
         )
@@ -36,7 +37,7 @@ class Mechanisms:
 def resolution(rho: Fraction) -> Resolution:
     """Weights grow only once selection's noise is a small fraction of a person, and all reach 1."""
     spread = min(max(1, isqrt(int(rho)) // 32), isqrt(MAX_GROUPS_PER_PERSON) + 1)
-    return Resolution(spread, null_sums=rho >= 500)
+    return Resolution(spread, fine=rho >= 500)
 
 
 def calibrate(spec: ReleaseSpec, cost: Cost) -> Mechanisms:
@@ -44,13 +45,19 @@ def calibrate(spec: ReleaseSpec, cost: Cost) -> Mechanisms:
     selection, left = None, cost.rho
     if spec.min_group_size is not None:
         noise = Gaussian(left * _SELECTION_SHARE if spec.measures else left)
-        spread = spec.spread if spec.max_groups > 1 else 1
+        spread = spec.resolution.spread if spec.max_groups > 1 else 1
         selection = Selection(noise, float(cost.delta), spec.min_group_size, spec.max_groups, spread)
         left -= noise.rho
     learned = [index for index, part in enumerate(spec.parts) if part.grid]
-    weight = sum(len(measure.parts) for measure in spec.measures) + len(learned) * _CENSUS_WEIGHT
+    weight = sum(map(_weight, spec.measures)) + len(learned) * _CENSUS_WEIGHT
     return Mechanisms(
         selection,
         {part: Gaussian(left * _CENSUS_WEIGHT / weight) for part in learned},
-        tuple(tuple(Gaussian(left / weight) for _ in measure.parts) for measure in spec.measures),
+        tuple(Gaussian(left * _weight(measure) / weight) for measure in spec.measures),
     )
+
+
+def _weight(measure: Measure) -> int:
+    if isinstance(measure, Quantiles):
+        return _SEARCH_WEIGHT * len(measure.searches)
+    return len(measure.parts) if isinstance(measure, Totals) and not measure.as_vector else 1

@@ -1,16 +1,17 @@
-"""The one source of noise: OpenDP's exact discrete Gaussian sampler, at one fixed scale."""
+"""The one source of noise: OpenDP's exact samplers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from math import isqrt
+from math import isqrt, sqrt
 
 from opendp.domains import atom_domain, vector_domain
-from opendp.measurements import make_gaussian
-from opendp.metrics import l2_distance
+from opendp.measurements import make_gaussian, make_noisy_max
+from opendp.measures import zero_concentrated_divergence
+from opendp.metrics import l2_distance, linf_distance
 from opendp.mod import enable_features
 
-from pgveil.model.release import MAX_GROUPS_PER_PERSON
+from pgveil.model.release import MAX_ENTRIES_PER_PERSON, SENSITIVITY, UNIT
 
 SCALE = 2**40
 
@@ -27,7 +28,7 @@ def draw(count: int) -> list[int]:
 class Gaussian:
     """Discrete Gaussian noise (Canonne, Kamath and Steinke 2020, theorem 14).
 
-    Requires: one person changes at most MAX_GROUPS_PER_PERSON entries of `exact`, by at most
+    Requires: one person changes at most MAX_ENTRIES_PER_PERSON entries of `exact`, by at most
     `sensitivity` in L2 norm.
     Ensures: each call to `release` is `rho`-zCDP.
     """
@@ -37,15 +38,30 @@ class Gaussian:
     @property
     def _steps(self) -> int:
         """The sensitivity on the sampler's grid, less what rounding each entry onto that grid can add."""
-        return isqrt(int(2 * self.rho * SCALE**2)) - isqrt(MAX_GROUPS_PER_PERSON) - 1
+        return isqrt(int(2 * self.rho * SCALE**2)) - isqrt(MAX_ENTRIES_PER_PERSON) - 1
 
     @property
     def sigma(self) -> float:
         """The noise's standard deviation, as a multiple of the sensitivity."""
         return SCALE / self._steps
 
+    def split(self, runs: int) -> "Gaussian":
+        """One that costs the same when it is run that many times, even adaptively."""
+        return Gaussian(self.rho / runs)
+
     def release(self, exact: Sequence[int], sensitivity: int) -> list[float]:
         """The noisy values, as multiples of the sensitivity. Floats appear only after the noise."""
         steps = self._steps
         pairs = zip(exact, draw(len(exact)), strict=True)
         return [(value * steps // sensitivity + noise) / steps for value, noise in pairs]
+
+
+def choose(rho: Fraction, contests: Sequence[Sequence[int]], sensitivity: int) -> list[int]:
+    """The exponential mechanism, once for each contest: the position of a winner with a high score.
+
+    Requires: adding a person lowers no score, and raises all together by at most `sensitivity` in L2 norm.
+    Ensures: `rho`-zCDP. A contest whose scores rise by at most d costs (d / scale)² / 8, and these add up.
+    """
+    space = vector_domain(atom_domain(T="i64")), linf_distance(T="i64", monotonic=True)
+    winner = make_noisy_max(*space, zero_concentrated_divergence(), scale=SENSITIVITY / sqrt(8 * rho))
+    return [winner([score * UNIT // sensitivity for score in scores]) for scores in contests]

@@ -29,11 +29,14 @@ def _explain(release: NoisyRelease) -> Iterator[str]:
     if release.threshold is not None:
         several = ", more if they are also in other groups" if release.spec.max_groups > 1 else ""
         yield f"A group needs about {ceil(release.threshold):,} people to appear{several}."
+    yield from release.spec.remarks
     if not release.rows:
         return
     parts = list(zip(release.spec.parts, release.bounds, strict=True))
     learned = [(part, bound) for part, bound in parts if bound and bound.cell != ZERO_CELL]
-    limits = [f"{_number(edge(bound.cell), 3)} to {part.label}" for part, bound in learned]
+    limits = dict.fromkeys(
+        f"{_number(edge(bound.cell) * part.bound, 3)} to {part.label}" for part, bound in learned
+    )
     if limits or not parts:
         yield f"One person adds at most {', '.join(limits) or '1 to a group'}."
     if unseen := max((bound.unseen for _, bound in learned), default=0):
@@ -42,7 +45,7 @@ def _explain(release: NoisyRelease) -> Iterator[str]:
         if bound is None:
             yield (
                 f"Warning: too few people to learn a bound for {part.label}, so what needs it is NULL "
-                "(0 for a count). Widen the query or raise pgveil.epsilon."
+                "(0 for a count that looks empty). Widen the query, raise epsilon or use pgveil.bounded."
             )
         elif bound.loss >= _NOTABLE_LOSS:
             yield f"Warning: clipping may have taken about {bound.loss:.0%} off {part.label}."

@@ -2,17 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from math import isqrt, sqrt
+from itertools import groupby
+from math import sqrt
 
 from pgveil.accountant.bounds import Bound, choose_bound, take_census
 from pgveil.accountant.calibration import Mechanisms
-from pgveil.accountant.figures import Estimate, NoisyGroup, present
-from pgveil.accountant.noise import Gaussian
-from pgveil.model.release import SENSITIVITY, UNIT, ZERO_CELL, ExactGroup, ExactTotals, ReleaseSpec, Row, edge
-
-_FACTOR_BITS = 64
-CLIPPED_SENSITIVITY = SENSITIVITY << _FACTOR_BITS
+from pgveil.accountant.figures import NoisyGroup, present
+from pgveil.accountant.noise import Gaussian, choose
+from pgveil.accountant.quantiles import estimate_quantiles
+from pgveil.accountant.totals import (
+    CLIPPED_SENSITIVITY,
+    Entries,
+    Estimate,
+    Limit,
+    clip,
+    estimate_distinct,
+    estimate_totals,
+    estimate_vectors,
+)
+from pgveil.model.release import (
+    ZERO_CELL,
+    Commonest,
+    DistinctValues,
+    ExactGroup,
+    ExactTotals,
+    Measure,
+    Quantiles,
+    ReleaseSpec,
+    Row,
+    Totals,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +52,31 @@ def release(spec: ReleaseSpec, mechanisms: Mechanisms, exact: ExactTotals) -> No
     chosen = sorted(people, key=lambda index: [(v is None, v) for v in exact.groups[index].key])
     groups = [exact.groups[index] for index in chosen]
     bounds = [_learn_bound(spec, mechanisms, exact, part, len(groups)) for part in range(len(spec.parts))]
-    measures = [
-        _estimate(groups, index, [bounds[part] for part in measure.parts], mechanisms.totals[index])
-        for index, measure in enumerate(spec.measures)
+    limits = [
+        Limit(bound.cell if bound else 0, part.bound, not bound)
+        for bound, part in zip(bounds, spec.parts, strict=True)
     ]
-    rows: list[Row] = []
-    for position, index in enumerate(chosen):
-        group = NoisyGroup(people[index], [measure[position] for measure in measures])
-        rows.append([*exact.groups[index].key, *(present(figure, group) for figure in spec.figures)])
+    if spec.measures and isinstance(spec.measures[0], Commonest):
+        rows = _commonest(groups, limits[0], mechanisms.measures[0])
+    else:
+        measures = [
+            _estimate(
+                measure,
+                [group.entries[at] for group in groups],
+                [limits[part] for part in measure.parts],
+                noise,
+                spec,
+            )
+            for at, (measure, noise) in enumerate(zip(spec.measures, mechanisms.measures, strict=True))
+        ]
+        noisy = (
+            NoisyGroup(people[index], [measure[at] for measure in measures])
+            for at, index in enumerate(chosen)
+        )
+        rows = [
+            [*group.key, *(present(figure, each) for figure in spec.figures)]
+            for group, each in zip(groups, noisy, strict=True)
+        ]
     return NoisyRelease(spec, rows, bounds, selection.threshold if selection else None)
 
 
@@ -52,46 +88,34 @@ def _learn_bound(
         return Bound(0)
     people = {cell: count for (of_part, cell), count in exact.census.items() if of_part == part}
     census = take_census(people, grid, mechanisms.censuses[part])
+    sigma = min(
+        noise.split(len(measure.parts)).sigma
+        for measure, noise in zip(spec.measures, mechanisms.measures, strict=True)
+        if part in measure.parts
+    )
     # Noise lands on every released group, while one person's loss is spread over those that they are in.
     groups = max(1, released)
-    sigma = mechanisms.totals[0][0].sigma
     bound = choose_bound(census, noise_cost=sigma * groups / sqrt(min(groups, spec.max_groups)))
     would_see_anyone = census.sigma < 0.1
     return bound or (Bound(ZERO_CELL) if would_see_anyone else None)
 
 
 def _estimate(
-    groups: Sequence[ExactGroup], measure: int, bounds: Sequence[Bound | None], noises: Sequence[Gaussian]
-) -> Sequence[Sequence[Estimate]]:
-    """By group, the measure's noisy parts. There are none if a bound is missing."""
-    cells = [bound.cell for bound in bounds if bound]
-    if len(cells) < len(bounds):
-        return [()] * len(groups)
-    clipped = [clip(group.entries[measure], cells) for group in groups]
-    columns = []
-    for part, (cell, noise) in enumerate(zip(cells, noises, strict=True)):
-        size = 0.0 if cell == ZERO_CELL else edge(cell) * SENSITIVITY / UNIT
-        noisy = noise.release([totals[part] for totals in clipped], CLIPPED_SENSITIVITY)
-        columns.append([Estimate(value * size, noise.sigma * size) for value in noisy])
-    return list(zip(*columns, strict=True))
+    measure: Measure, groups: Sequence[Entries], limits: Sequence[Limit], noise: Gaussian, spec: ReleaseSpec
+) -> list[Sequence[Estimate]]:
+    match measure:
+        case Quantiles():
+            return estimate_quantiles(groups, measure, limits[0], noise, spec.resolution.fine)
+        case DistinctValues():
+            return estimate_distinct(groups, limits[0], noise)
+        case Totals(as_vector=True):
+            return estimate_vectors(groups, limits, noise)
+    return estimate_totals(groups, limits, noise)
 
 
-def clip(entries: Sequence[Sequence[int]], bounds: Sequence[int]) -> list[int]:
-    """One group's totals, with everyone scaled by min(1, bound / edge) for the part where that is least.
-
-    Ensures: over all groups, one person moves each total by at most CLIPPED_SENSITIVITY in L2 norm, since
-    they are in one entry of each group and no entry is multiplied by more than 2**_FACTOR_BITS.
-    """
-    totals = [0] * len(bounds)
-    for entry in entries:
-        heights = [cell - bound for cell, bound in zip(entry, bounds, strict=False)]
-        excess = max(0, *heights)
-        for part, height in enumerate(heights):
-            totals[part] += entry[len(bounds) + part] * _factor(excess - height)
-    return totals
-
-
-@cache
-def _factor(cells_below: int) -> int:
-    """edge(-cells_below), rounded down onto a grid of _FACTOR_BITS bits."""
-    return isqrt((1 << 2 * _FACTOR_BITS) >> cells_below)
+def _commonest(groups: Sequence[ExactGroup], limit: Limit, noise: Gaussian) -> list[Row]:
+    """Requires: the groups are sorted by key."""
+    contests = [list(rivals) for _, rivals in groupby(groups, lambda group: group.key[:-1])]
+    scores = [[clip(group.entries[0], [limit.cell])[0] for group in rivals] for rivals in contests]
+    winners = choose(noise.rho, scores, CLIPPED_SENSITIVITY)
+    return [rivals[winner].key for rivals, winner in zip(contests, winners, strict=True)]

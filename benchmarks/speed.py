@@ -1,4 +1,4 @@
-"""Time three queries through the proxy, beside the plain query and its bare per-person aggregation.
+"""Time queries through the proxy beside the plain query: three with their floors, then all of TPC-H.
 
 The ways of asking take turns, so that each ratio compares runs made under the same load.
 """
@@ -6,16 +6,15 @@ The ways of asking take turns, so that each ratio compares runs made under the s
 import statistics
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import click
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.proxy import deploy
+from support.proxy import deploy, sqlstate
 from support.source import run_source_server
-from support.tpch import load_tpch
+from support.tpch import load_tpch, tpch_queries
 
 # The plain query, and its floor: the same measures by person and group, with no privacy at all.
 QUERIES = {
@@ -52,25 +51,38 @@ def median_error(analyst, steward, sql, runs):
     return statistics.median(map(float, errors))
 
 
+def medians(runs, *ways):
+    """The first round warms the caches."""
+    _, *rounds = ([seconds(*way) for way in ways] for _ in range(runs + 1))
+    return map(statistics.median, zip(*rounds, strict=True))
+
+
+def row(name, plain, private):
+    return f"{name:6} {plain * 1e3:8.0f} {private * 1e3:10.0f} {private / plain:8.1f}"
+
+
 @click.command(help=__doc__)
 @click.option("--scale", default=1.0, show_default=True, help="TPC-H's scale factor.")
-@click.option("--runs", default=9, show_default=True)
+@click.option("--runs", default=5, show_default=True)
+@click.option("--only", default="", help="Names, such as A,B,Q1.")
 @click.option("--hold", is_flag=True, help="Keep the database up afterwards, to time other tools on it.")
-def main(scale, runs, hold):
+def main(scale, runs, only, hold):
+    def chosen(queries):
+        return {name: sql for name, sql in queries.items() if not only or name in only.split(",")}.items()
+
     with run_source_server() as server, deploy(server) as deployment:
-        load_tpch(deployment.steward, scale)
+        load_tpch(steward := deployment.steward, scale)
         with deployment.serving(), deployment.connect(epsilon=1) as analyst:
-            steward = deployment.steward
             print("query  plain ms  pgveil ms  x plain  x floor  median error")
-            for name, (sql, floor) in QUERIES.items():
-                ways = [partial(seconds, *way) for way in ((steward, sql), (analyst, sql), (steward, floor))]
-                _, *rounds = ([way() for way in ways] for _ in range(runs + 1))
-                plain, private, bare = map(statistics.median, zip(*rounds, strict=True))
+            for name, (sql, floor) in chosen(QUERIES):
+                plain, private, bare = medians(runs, (steward, sql), (analyst, sql), (steward, floor))
                 error = median_error(analyst, steward, sql, runs)
-                times = (
-                    f"{plain * 1e3:8.0f} {private * 1e3:10.0f} {private / plain:8.1f} {private / bare:8.2f}"
-                )
-                print(f"{name:6} {times} {error:12.3%}", flush=True)
+                print(f"{row(name, plain, private)} {private / bare:8.2f} {error:12.3%}", flush=True)
+            for name, sql in chosen({f"Q{number}": sql for number, sql in tpch_queries().items()}):
+                if refusal := sqlstate(analyst, f"EXPLAIN {sql}"):
+                    print(f"{name:6} refused with {refusal}")
+                else:
+                    print(row(name, *medians(runs, (steward, sql), (analyst, sql))), flush=True)
         if hold:
             input(f"The database is at {deployment.dsn}. Press Enter to drop it.\n")
 

@@ -105,6 +105,9 @@ def _run(dsn: str, listener: server.Listener, on_ready: Callable[[], None]) -> N
 
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("asyncpg").disabled = logging.getLogger("asyncpg.pool").disabled = (
+        True  # We report its faults.
+    )
     for stop in _STOP_SIGNALS:  # Until the event loop takes over, unwind so that servers are stopped.
         signal.signal(stop, lambda number, _: sys.exit(128 + number))
     try:

@@ -7,19 +7,28 @@ docs/guarantee.md has the argument.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # People in more groups than this are left out.
 MAX_GROUPS_PER_PERSON = 100_000
+
+MAX_FIGURES = 100
+MAX_ENTRIES_PER_PERSON = MAX_GROUPS_PER_PERSON * MAX_FIGURES  # In what one mechanism adds noise to.
 
 # A vector whose norm is its cell's edge comes back with this norm.
 UNIT = 2**30
 
 # The most that one person moves a part's totals. The slack covers float error in the norm (under 2), and
-# rounding each of up to MAX_GROUPS_PER_PERSON totals to an integer (under 317).
-SENSITIVITY = UNIT + 1024
+# rounding each of up to MAX_ENTRIES_PER_PERSON totals to an integer (under 3163).
+SENSITIVITY = UNIT + 4096
 
 # The lowest cell, which holds the vectors that are zero or as good as.
 ZERO_CELL = -180
+
+# Quantiles of numbers are sought among buckets whose edges are the powers of 2 to 1 / BUCKETS_PER_OCTAVE.
+# Bucket 0 holds what is under 2 to the LEAST_OCTAVE in size, and negative buckets mirror the positive ones.
+BUCKETS_PER_OCTAVE = 1024
+LEAST_OCTAVE = -100
 
 # A value as PostgreSQL prints it, in the database's encoding. None is NULL.
 Value = bytes | None
@@ -36,20 +45,70 @@ class Resolution:
     """What the statement's cost allows the SQL to ask for. Public, like the cost."""
 
     spread: int  # Someone in t groups gives each the weight min(1, spread / sqrt(t)).
-    null_sums: bool  # The noise is so small that a sum of nothing could be told from a sum of zero.
+    fine: bool  # The noise is small enough to tell one row from none.
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
     label: str
-    grid: range | None  # The cells that its bound is learned from. None: structure proves a norm of 1.
+    grid: range | None  # The cells that its bound is learned from.
+    bound: float = 1  # Without a grid: proven by keys, or stated. Cells are then multiples of it.
 
 
 @dataclass(frozen=True, slots=True)
-class Measure:
-    """Parts that are scaled by one factor for each person, so that their ratio is a weighted mean."""
+class Totals:
+    """Parts that are scaled by one factor for each person, so that their ratios are weighted means.
+
+    An entry is each part's cell, then each part's total.
+    """
 
     parts: tuple[int, ...]
+    as_vector: bool = False  # They share one bound on their joint norm, and so one mechanism.
+
+
+@dataclass(frozen=True, slots=True)
+class Commonest:
+    """As for Totals, with one count. It picks one value of the last key for each value of the others."""
+
+    parts: tuple[int]
+
+
+@dataclass(frozen=True, slots=True)
+class DistinctValues:
+    """An entry is a cell, and the number of values that someone first keeps under that bound."""
+
+    parts: tuple[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    fraction: float
+    interpolate: bool
+    descending: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Quantiles:
+    """An entry is a cell, a total and a bucket: the count of values, split up by their size."""
+
+    parts: tuple[int]
+    searches: tuple[Search, ...]
+    logarithmic: bool  # Or else a bucket is a whole number.
+
+    @property
+    def bits(self) -> int:
+        """Buckets lie in the signed range of this many bits."""
+        return 19 if self.logarithmic else 25
+
+
+Measure = Totals | Commonest | DistinctValues | Quantiles
+
+
+class Noisy(NamedTuple):
+    """One of the numbers that a measure gives for each group."""
+
+    measure: int
+    position: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,43 +118,61 @@ class People:
 
 @dataclass(frozen=True, slots=True)
 class Count:
-    measure: int
+    count: Noisy
 
 
 @dataclass(frozen=True, slots=True)
 class Sum:
-    """The measure's first part. A second one counts the values."""
-
-    measure: int
+    total: Noisy
+    count: Noisy | None  # Of its values, to tell a sum of nothing from a sum of zero.
     decimals: int | None  # None: as many as the noise leaves meaningful.
     largest: float  # That the result's type can hold.
 
 
 @dataclass(frozen=True, slots=True)
 class Mean:
-    """The measure's first part over its second."""
+    total: Noisy
+    count: Noisy
 
-    measure: int
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    function: str  # As PostgreSQL names it: var_pop, corr, regr_slope and so on.
+    sums: Mapping[str, Noisy]  # Of those it needs among n, x, y, xx, yy and xy.
 
 
-Figure = People | Count | Sum | Mean
+@dataclass(frozen=True, slots=True)
+class Quantile:
+    value: Noisy
+    decimals: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class First:
+    """The first of some constants that people clearly have."""
+
+    candidates: tuple[tuple[Value, Noisy], ...]
+
+
+Figure = People | Count | Sum | Mean | Moment | Quantile | First
 
 
 @dataclass(frozen=True, slots=True)
 class ReleaseSpec:
     min_group_size: int | None  # None: no GROUP BY, so always one row.
     max_groups: int  # That one person can be in.
-    spread: int
+    resolution: Resolution
     parts: tuple[Part, ...]
     measures: tuple[Measure, ...]
     figures: tuple[Figure, ...]
+    remarks: tuple[str, ...] = ()  # For the notice.
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class ExactGroup:
     key: Row
-    weight: int  # Of its people, in 1/UNIT.
-    entries: Sequence[Sequence[Sequence[int]]]  # By measure: each entry is the parts' cells, then totals.
+    weight: int  # Of its people, in 1/UNIT. Less, if it is short of diversity.
+    entries: Sequence[Sequence[Sequence[int]]]  # By measure.
 
 
 @dataclass(frozen=True, slots=True, repr=False)

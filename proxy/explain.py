@@ -20,20 +20,18 @@ def _lines(question: Question, work: Work) -> Iterator[str]:
         yield "Public, exact:"
         yield from _indented(sql)
     for bounded in work.private.values():
-        spec, mechanisms = (
-            bounded.spec,
-            calibrate(bounded.spec, work.share(Cost(Fraction(work.rho), Fraction()))),
-        )
+        spec = bounded.spec
+        mechanisms = calibrate(spec, work.share(bounded, Cost(Fraction(work.rho), Fraction())))
         noises = [("choosing groups", mechanisms.selection.noise)] if mechanisms.selection else []
         noises += [
             (f"the bound on {spec.parts[at].label}", noise) for at, noise in mechanisms.censuses.items()
         ]
-        for measure, totals in zip(spec.measures, mechanisms.totals, strict=True):
-            noises += [(spec.parts[at].label, noise) for at, noise in zip(measure.parts, totals, strict=True)]
-        yield "Private, with discrete Gaussian noise:"
+        for measure, noise in zip(spec.measures, mechanisms.measures, strict=True):
+            noises.append((" and ".join(dict.fromkeys(spec.parts[at].label for at in measure.parts)), noise))
+        yield "Private:"
         for purpose, noise in noises:
             yield f"  {float(noise.rho / Fraction(work.rho)):4.0%} of the cost for {purpose}"
-        yield from _indented(bounded.sql)
+        yield from _indented(bounded.sql({}))
 
 
 def _indented(sql: str) -> Iterator[str]:

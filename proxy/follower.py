@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.2
 
 class Follower:
     def __init__(self, source: Source, stage: Stage, policy: Policy) -> None:
-        self._source, self._stage = source, stage
+        self._source, self.stage = source, stage
         self.policy, self.catalog = policy, Catalog(policy)
         self.on_change: Callable[[Policy], None] = lambda _: None
         self._mirrored: Policy | None = None
@@ -56,15 +56,15 @@ class Follower:
             self._trouble = trouble
 
     async def catch_up(self) -> None:
-        if not self._stage.is_running:
+        if not self.stage.is_running:
             log.warning("the stage has ended: starting a new one")
-            self._stage.stop()
-            await self._stage.start()
+            self.stage.stop()
+            await self.stage.start()
             self._mirrored = None
         if await self._source.policy_version() != self.policy.version:
             policy = await self._source.policy()
             self.policy, self.catalog = policy, Catalog(policy)
             self.on_change(policy)
         if self._mirrored is not self.policy:
-            await self._stage.mirror(self.policy.verifiers, self.catalog.tables)
+            await self.stage.mirror(self.policy.verifiers, self.catalog.tables)
             self._mirrored = self.policy

@@ -2,8 +2,9 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Coroutine
+from dataclasses import replace
+from typing import Any
 
 from pgveil.model.errors import Cancelled, Unsupported
 from pgveil.proxy import settings, wire
@@ -13,11 +14,11 @@ from pgveil.proxy.follower import Follower
 from pgveil.proxy.probe import Probe, SessionState
 from pgveil.proxy.relay import Relay
 from pgveil.proxy.source import Source, hiding_errors
-from pgveil.rewriter.catalog import Context
+from pgveil.rewriter.catalog import Context, Undescribed
 from pgveil.rewriter.constants import constants
-from pgveil.rewriter.query import compile_query, open_request
+from pgveil.rewriter.query import Query, Request, compile_query, open_request
 from pgveil.rewriter.statements import Statement
-from pgveil.rewriter.types import parameter_type
+from pgveil.rewriter.types import CATEGORIES, TEXT, Type, parameter_type
 
 # Set otherwise, these change what SQL means in ways that the rewriter does not follow.
 _ASSUMED = {
@@ -34,19 +35,19 @@ _OFFSET = re.compile(r"(<[-+][0-9:]{1,6}>|UTC|GMT)?[-+]?[0-9:]+")
 class Interceptor:
     def __init__(self, analyst: str, relay: Relay, source: Source, follower: Follower) -> None:
         self._analyst, self._relay, self._source, self._follower = analyst, relay, source, follower
-        self._deadline: asyncio.Timeout | None = None
-        self._cancelled = False
+        self._cancelled: asyncio.Future[None] | None = None
 
     def wants(self, statement: Statement) -> bool:
         """Not a security boundary: a statement that wrongly goes to the stage finds no data there."""
         return statement.reads_now and not statement.relations.isdisjoint(self._follower.catalog.bare_names)
 
     def cancel(self) -> bool:
-        """Stop the work on the source, if there is any."""
-        if self._deadline and not self._deadline.expired():
-            self._cancelled = True
-            self._deadline.reschedule(0)
-        return self._deadline is not None
+        """Stop waiting for the source. False if it is the stage that is working."""
+        if self._cancelled is None or self._relay.is_waiting:
+            return False
+        if not self._cancelled.done():
+            self._cancelled.set_result(None)
+        return True
 
     async def bind(self, statement: Statement, bind: wire.Bind, *, keep: bytes = b"") -> None:
         policy, catalog = self._follower.current()
@@ -59,39 +60,56 @@ class Interceptor:
         _check_settings(state, self._source.database.time_zones)
         request = open_request(statement)
         if request.text:
-            await probe.describe(request.text)
-        query = compile_query(request.query, context)
-        needed = constants(each.origin for each in query.inputs)
-        values = await probe.rehearse(query.over([()] * len(query.inputs)), needed)
+            await probe.check(request.text)
+        query = await self._compile(request, context, probe)
+        needed = constants(each.origin for each in query.inputs.values())
+        values = await probe.rehearse(query.fill(query.outer, {}), needed)
         epsilon, timezone = settings.epsilon(state.settings["pgveil.epsilon"]), state.settings["TimeZone"]
         question = Question(self._analyst, statement.text.strip(), query, values, policy, epsilon, timezone)
-        async with self._interruptible(state.timeout):
+        sql = await self._interruptible(self._final_sql(request, question, probe), state.timeout)
+        probe.bind_to(sql, keep=keep)
+
+    async def _compile(self, request: Request, context: Context, probe: Probe) -> Query:
+        while True:
+            try:
+                return compile_query(request.query, context)
+            except Undescribed as needed:
+                columns = [
+                    (name, self._type(oid, context)) for name, oid in await probe.columns_of(needed.sql)
+                ]
+                context = replace(context, descriptions={**context.descriptions, needed.sql: columns})
+
+    def _type(self, oid: int, context: Context) -> Type:
+        kind = context.catalog.enums.get(self._follower.stage.enums.get(oid, ())) or parameter_type(oid)
+        return kind if kind.kind in CATEGORIES else replace(TEXT, opaque=True)
+
+    async def _final_sql(self, request: Request, question: Question, probe: Probe) -> str:
+        with hiding_errors():
             work = await plan(question, self._source)
             if request.explain:
-                probe.bind_to(explain(question, work), keep=keep)
-                return
-            rows, notice = await answer(question, work, self._source)
-        if query.rows_withheld:
+                return explain(question, work)
+            rows, notice = await answer(question, work, self._source, probe.evaluate)
+        if question.query.rows_withheld:
             notice = "The rows are private, so this shows only the columns. Ask for aggregates to see data."
         if notice:
             self._relay.notify(notice)
-        probe.bind_to(request.wrap(query.over(rows)), keep=keep)
+        return request.wrap(question.query.fill(question.query.outer, rows))
 
-    @asynccontextmanager
-    async def _interruptible(self, seconds: float | None) -> AsyncIterator[None]:
-        """The stage is idle meanwhile, so cancel requests and statement_timeout are ours to honour."""
-        self._cancelled = False
+    async def _interruptible(self, work: Coroutine[None, None, str], seconds: float | None) -> str:
+        """Cancel requests and statement_timeout are ours to honour, even while the source is stuck."""
+        task = asyncio.create_task(work)
+        self._cancelled = asyncio.get_running_loop().create_future()
         try:
-            async with asyncio.timeout(seconds) as self._deadline:
-                with hiding_errors():
-                    yield
-        except TimeoutError:
-            reason = "user request" if self._cancelled else "statement timeout"
-            raise Cancelled(
-                f"canceling statement due to {reason}", hint="A charge that was made stays."
-            ) from None
+            either: list[asyncio.Future[Any]] = [task, self._cancelled]
+            await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                return task.result()
+            reason = "user request" if self._cancelled.done() else "statement timeout"
+            raise Cancelled(f"canceling statement due to {reason}", hint="A charge that was made stays.")
         finally:
-            self._deadline = None
+            self._cancelled = None
+            task.cancel()
+            await asyncio.sleep(0)  # Lets it stop using the stage. It can finish with the source by itself.
 
 
 def _check_settings(state: SessionState, time_zones: frozenset[str]) -> None:

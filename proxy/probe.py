@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pgveil.model.errors import Unsupported
-from pgveil.model.release import Value
+from pgveil.model.release import Row, Value
 from pgveil.proxy import wire
 from pgveil.proxy.relay import HIDDEN, Relay
 from pgveil.proxy.settings import DEFAULTS
@@ -27,6 +27,7 @@ class Probe:
 
     def __init__(self, relay: Relay, bind: wire.Bind) -> None:
         self._relay, self._bind = relay, bind
+        self._hidden = wire.Bind(HIDDEN, HIDDEN, bind.parameters)
         self.parameter_types: list[int] = []
         self._columns = b""
 
@@ -38,25 +39,51 @@ class Probe:
         await self._relay.confirm()
         self.parameter_types, self._columns = wire.parameter_types(_only(b"t", description)), description[-1]
         return SessionState(
-            **json.loads((wire.first_value(_only(b"D", reply)) or b"").decode(self._relay.codec))
+            **json.loads((wire.values(_only(b"D", reply))[0] or b"").decode(self._relay.codec))
         )
 
-    async def describe(self, query: str) -> None:
+    async def check(self, query: str) -> None:
         """Have PostgreSQL check the query inside a larger statement, and note its columns."""
+        self._columns = await self._describe(query, None)
+
+    async def columns_of(self, subquery: str) -> list[tuple[str, int]]:
+        """The names and type OIDs. The statement is valid, so a subquery can fail only for being alone."""
+        refusal = Unsupported(
+            "a subquery that pgveil must compute first refers to the query around it",
+            hint="In place of a correlated aggregate, GROUP BY the key and join to that.",
+        )
+        columns = wire.column_names_and_types(await self._describe(subquery, refusal))
+        return [(name.decode(self._relay.codec), oid) for name, oid in columns]
+
+    async def _describe(self, query: str, refusal: Unsupported | None) -> bytes:
         self._relay.send_hidden(wire.close(b"S", HIDDEN))
-        self._relay.send_hidden(wire.parse(HIDDEN, self._encode(query), self.parameter_types))
+        self._relay.send_hidden(wire.parse(HIDDEN, self._encode(query), self.parameter_types), refusal)
         description = self._relay.send_hidden(wire.describe(b"S", HIDDEN))
         await self._relay.confirm()
-        self._columns = description[-1]
+        return description[-1]
+
+    async def evaluate(self, query: str, columns: int, most_rows: int) -> list[Row]:
+        names = [f"c{at}" for at in range(columns)]
+        printed, aliases = (
+            ", ".join(f"pgveil.printed({name})" for name in names),
+            f"({', '.join(names)})" * bool(names),
+        )
+        self._prepare(
+            f"SELECT {printed} FROM ({query}) q{aliases} LIMIT {most_rows}",
+            self._hidden,
+            self.parameter_types,
+        )
+        reply = self._finish(wire.execute(HIDDEN))
+        await self._relay.confirm()
+        return _printed_rows(reply)
 
     async def rehearse(self, outer: str, constants: Sequence[Constant]) -> dict[Constant, Value]:
         """Plan the outer query and evaluate the constants, so that their errors come before the charge."""
-        hidden = wire.Bind(HIDDEN, HIDDEN, self._bind.parameters)
-        self._prepare(outer, hidden, self.parameter_types)
+        self._prepare(outer, self._hidden, self.parameter_types)
         description, reply = self._finish(wire.describe(b"P", HIDDEN)), []
         if constants:
             values = ", ".join(f"pgveil.printed(({each.sql})::{each.type.sql})" for each in constants)
-            self._prepare(f"SELECT pg_catalog.unnest(ARRAY[{values}])", hidden, self.parameter_types)
+            self._prepare(f"SELECT pg_catalog.unnest(ARRAY[{values}])", self._hidden, self.parameter_types)
             reply = self._finish(wire.execute(HIDDEN))
         await self._relay.confirm()
         if wire.column_names_and_types(description[-1]) != wire.column_names_and_types(self._columns):
@@ -64,11 +91,7 @@ class Probe:
                 "pgveil cannot give this query the columns that PostgreSQL would",
                 hint="Give each output column a name with AS, and an explicit cast.",
             )
-        printed = (wire.first_value(message) for message in reply if message[:1] == b"D")
-        return {
-            constant: None if digits is None else bytes.fromhex(digits.decode())
-            for constant, digits in zip(constants, printed, strict=True)
-        }
+        return {constant: value for constant, (value,) in zip(constants, _printed_rows(reply), strict=True)}
 
     def bind_to(self, sql: str, *, keep: bytes) -> None:
         """Bind the client's portal to our statement, which leaves formats and paging to the stage."""
@@ -95,6 +118,11 @@ class Probe:
             return sql.encode(self._relay.codec)
         except UnicodeEncodeError:
             raise Unsupported("the query needs a name that client_encoding lacks", hint="Use UTF8.") from None
+
+
+def _printed_rows(reply: Sequence[bytes]) -> list[Row]:
+    rows = (wire.values(message) for message in reply if message[:1] == b"D")
+    return [[None if digits is None else bytes.fromhex(digits.decode()) for digits in row] for row in rows]
 
 
 def _only(kind: bytes, reply: Sequence[bytes]) -> bytes:

@@ -51,6 +51,10 @@ class Relay:
         return key
 
     @property
+    def is_waiting(self) -> bool:
+        return bool(self._replies)
+
+    @property
     def codec(self) -> str:
         """The encoding of the client's text. SQL_ASCII means that it is not converted."""
         encoding = self._status[b"client_encoding"]
@@ -73,13 +77,15 @@ class Relay:
             self.failed = False
         return reply.kept
 
-    def send_hidden(self, message: bytes) -> list[bytes]:
-        return self.send(message, keep=_ALL_BUT_ERRORS, offset=None)
+    def send_hidden(self, message: bytes, refusal: ClientError | None = None) -> list[bytes]:
+        """If it fails, the client gets `refusal` in place of the stage's error."""
+        kept = self.send(message, keep=_ALL_BUT_ERRORS, offset=None)
+        self._replies[-1].refusal = refusal
+        return kept
 
     def refuse(self, refusal: ClientError) -> None:
         """Make the stage fail, so that the transaction does too, and put our words on its error."""
-        self.send_hidden(wire.parse(HIDDEN, b"refused"))
-        self._replies[-1].refusal = refusal
+        self.send_hidden(wire.parse(HIDDEN, b"refused"), refusal)
 
     def notify(self, text: str) -> None:
         """Requires: nothing is awaited, or the notice would overtake it."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from pgveil.model.errors import ClientError, ProtocolViolation, Unsupported
+from pgveil.model.errors import ClientError, ProtocolViolation, TooDeep, Unsupported
 from pgveil.proxy import settings, wire
 from pgveil.proxy.channel import Channel
 from pgveil.proxy.intercept import Interceptor
@@ -66,6 +66,8 @@ class Session:
             raise
         except ClientError as refusal:
             self._relay.refuse(refusal)
+        except RecursionError:
+            self._relay.refuse(TooDeep("the query's CTEs and views nest too deeply", hint="Simplify it."))
         except Exception as fault:
             # The exception's own text could hold a private value.
             log.error(

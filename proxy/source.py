@@ -44,6 +44,9 @@ _READER_SETTINGS = {
     "parallel_tuple_cost": "0.001",
     "hash_mem_multiplier": "16",
     "jit": "off",
+    # Every join is written out in the analyst's order, which must not bind the planner.
+    "join_collapse_limit": "20",
+    "from_collapse_limit": "20",
 }
 
 

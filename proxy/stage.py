@@ -31,6 +31,8 @@ _SETTINGS = {
     "log_min_error_statement": "panic",
 }
 _LOCK_PATIENCE = 0.2
+_ENUMS = """SELECT t.oid, nspname, typname FROM pg_type t JOIN pg_namespace n ON n.oid = typnamespace
+            WHERE typtype = 'e'"""
 _END_BLOCKERS = "SELECT pg_terminate_backend(pid) FROM unnest(pg_blocking_pids($1)) AS pid"
 
 
@@ -41,6 +43,7 @@ class Stage:
         self._admin: asyncpg.Connection[asyncpg.Record] | None = None
         self._objects: list[StageObject] = []
         self._collations: set[str] = set()
+        self.enums: dict[int, tuple[str, ...]] = {}  # Their names, by OID.
 
     async def __aenter__(self) -> "Stage":
         try:
@@ -89,6 +92,7 @@ class Stage:
             finally:
                 watchdog.cancel()
         self._objects = wanted
+        self.enums = {oid: tuple(name) for oid, *name in await self._admin.fetch(_ENUMS)}
 
     async def connect(self) -> Channel:
         loop = asyncio.get_running_loop()

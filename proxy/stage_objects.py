@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from pgveil.model.policy import Column, Link, Name, Table
+from pgveil.rewriter.catalog import typed_columns
 from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.types import column_type
 
@@ -25,7 +26,7 @@ def stage_objects(
     analysts: Iterable[str], tables: Mapping[Name, Table], collations: Container[str]
 ) -> list[StageObject]:
     """In the order of creation."""
-    columns = [column for table in tables.values() for column in table.columns]
+    columns = [column for table in tables.values() for column in typed_columns(table)]
     enums = {column.type: _enum(column) for column in columns if column.labels is not None}
     schemas = sorted({name.schema for name in (*tables, *enums)}.difference(_BUILT_IN_SCHEMAS))
     created = {name: _table(table, enums, collations) for name, table in tables.items()}

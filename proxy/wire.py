@@ -105,13 +105,14 @@ def parameter_types(description: bytes) -> list[int]:
     return [reader.uint(4) for _ in range(reader.uint(2))]
 
 
-def column_names_and_types(description: bytes) -> list[tuple[bytes, bytes]]:
+def column_names_and_types(description: bytes) -> list[tuple[bytes, int]]:
     reader = Reader(description)
-    return [(reader.string(), reader.take(18)[6:10]) for _ in range(reader.uint(2))]
+    return [(reader.string(), int.from_bytes(reader.take(18)[6:10])) for _ in range(reader.uint(2))]
 
 
-def first_value(data_row: bytes) -> bytes | None:
-    return Reader(data_row, 7).value()
+def values(data_row: bytes) -> list[bytes | None]:
+    reader = Reader(data_row)
+    return [reader.value() for _ in range(reader.uint(2))]
 
 
 def _report(kind: bytes, fields: Mapping[bytes, bytes]) -> bytes:

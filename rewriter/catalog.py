@@ -1,12 +1,15 @@
 """Which declared table a name stands for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.policy import Column, Name, Policy, Table
+from pgveil.rewriter.plan import Input
+from pgveil.rewriter.render import constant_rows
 from pgveil.rewriter.syntax import walk
+from pgveil.rewriter.template import Template
 from pgveil.rewriter.types import Type, column_type
 
 MY_BUDGET = Table(
@@ -21,13 +24,28 @@ MY_BUDGET = Table(
 )
 
 
+def typed_columns(table: Table) -> list[Column]:
+    """Those whose types the stage needs: the visible ones, and hidden enums that the row filter names."""
+    return [
+        *table.columns,
+        *(each for each in table.hidden_columns if each.type.name in (table.row_filter or "")),
+    ]
+
+
+class Undescribed(Exception):
+    """Only the stage can type this query. Have it described, and compile again."""
+
+    def __init__(self, sql: str) -> None:
+        self.sql = sql
+
+
 class Catalog:
     """The tables that exist for analysts."""
 
     def __init__(self, policy: Policy) -> None:
         self.tables = {**policy.tables, MY_BUDGET.name: MY_BUDGET}
         self.bare_names = frozenset(name.name for name in self.tables)
-        types = {column_type(column) for table in self.tables.values() for column in table.columns}
+        types = {column_type(column) for table in self.tables.values() for column in typed_columns(table)}
         enums = [(Name(each.enum_schema, each.name), each) for each in types if each.enum_schema]
         bare = [name.name for name, _ in enums]
         self.enums: dict[tuple[str, ...], Type] = dict(enums)
@@ -41,6 +59,13 @@ class Context:
     catalog: Catalog
     schemas: Mapping[str, str | None]  # Where the session's search_path finds each bare name.
     parameters: Sequence[Type]
+    descriptions: Mapping[str, Sequence[tuple[str, Type]]] = field(default_factory=dict)  # By SQL.
+
+    def describe(self, query: Template, inputs: Sequence[Input]) -> Sequence[tuple[str, Type]]:
+        sql = query.fill(lambda at: constant_rows(inputs[at].types, ()))
+        if sql not in self.descriptions:
+            raise Undescribed(sql)
+        return self.descriptions[sql]
 
     def table(self, reference: pb.RangeVar) -> Table | None:
         schema = reference.schemaname or self.schemas.get(reference.relname)

@@ -1,14 +1,14 @@
 """A plan's constants, which the stage evaluates, and the checks on their values before the charge."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from pgveil.model.errors import ClientError, TooLarge, Unsupported
-from pgveil.rewriter.guards import MAX_PADDED_LENGTH, MAX_STRING_BYTES
-from pgveil.rewriter.patterns import check_regex
-from pgveil.rewriter.plan import Call, Constant, Expr, Origin, Values, expressions, subexpressions
+from pgveil.rewriter.plan import Call, Constant, Node, Origin, Values, nodes
 from pgveil.rewriter.render import Renderer
-from pgveil.rewriter.text_functions import PADS, PATTERN_MATCHES, REGEX_MATCHES
+from pgveil.rewriter.scalar.guards import MAX_PADDED_LENGTH, MAX_STRING_BYTES
+from pgveil.rewriter.scalar.patterns import check_regex
+from pgveil.rewriter.scalar.text_functions import PADS, PATTERN_MATCHES, REGEX_MATCHES
 from pgveil.rewriter.types import MOMENTS, NUMBERS
 
 MAX_FIXED_BYTES = 1000
@@ -31,12 +31,8 @@ _FORMATS = {
 }
 
 
-def _nodes(origins: Iterable[Origin]) -> Iterator[Expr]:
-    return (node for origin in origins for expr in expressions(origin) for node in subexpressions(expr))
-
-
 def constants(origins: Iterable[Origin]) -> list[Constant]:
-    return list(dict.fromkeys(node for node in _nodes(origins) if isinstance(node, Constant)))
+    return list(dict.fromkeys(node for node in nodes(tuple(origins)) if isinstance(node, Constant)))
 
 
 def trials(origins: Iterable[Origin], values: Values) -> str | None:
@@ -45,9 +41,9 @@ def trials(origins: Iterable[Origin], values: Values) -> str | None:
     Otherwise that would fail only once a row reached it.
     """
     render, calls = Renderer(values, guarded=False), dict[str, None]()
-    nodes = list(_nodes(origins))
-    _check_sizes(nodes, values)
-    for call in nodes:
+    parts = list(nodes(tuple(origins)))
+    _check_sizes(parts, values)
+    for call in parts:
         # A server in FIPS mode has no md5.
         if isinstance(call, Call) and (call.function.fixed or call.function.name == "md5"):
             _check_fixed_arguments(call, values)
@@ -61,13 +57,13 @@ def trials(origins: Iterable[Origin], values: Values) -> str | None:
     return f"SELECT ARRAY[{', '.join(calls)}]" if calls else None
 
 
-def _check_sizes(nodes: list[Expr], values: Values) -> None:
-    documents = (values[node] for node in nodes if isinstance(node, Constant) and node.type.name == "jsonb")
+def _check_sizes(parts: list[Node], values: Values) -> None:
+    documents = (values[node] for node in parts if isinstance(node, Constant) and node.type.name == "jsonb")
     if any(len(document or b"") > MAX_STRING_BYTES for document in documents):
         raise TooLarge(f"a jsonb constant is longer than {MAX_STRING_BYTES:,} bytes", hint="Shorten it.")
     regexes = {
         ("*" in node.function.name, node.arguments[0].type.collation, node.arguments[1])
-        for node in nodes
+        for node in parts
         if isinstance(node, Call) and node.function.name in REGEX_MATCHES
     }
     if len(regexes) > MAX_REGEXES:

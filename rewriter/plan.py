@@ -1,12 +1,17 @@
 """The typed plan. SQL for the source is generated from these nodes and from nothing else."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import assert_never
+from dataclasses import dataclass, field, fields, replace
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any, ClassVar, TypeVar
 
 from pgveil.model.policy import Name
 from pgveil.model.release import Value
+from pgveil.rewriter.template import Template
 from pgveil.rewriter.types import Type
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,100 +27,190 @@ class Function:
 
 
 @dataclass(frozen=True, slots=True)
-class ColumnValue:
+class Node:
+    """Anything that `nodes` and `substitute` look inside."""
+
+
+@dataclass(frozen=True, slots=True)
+class ColumnValue(Node):
     scan: int
     name: str
     type: Type
     nullable: bool = field(default=True, compare=False)
+    definition: "Expr | None" = field(default=None, compare=False)  # Of a subquery's column.
+    range: tuple[Decimal, Decimal] | None = field(default=None, compare=False)  # As the steward declared.
+
+    label: str = field(default="", compare=False)  # What the analyst knows it as.
+
+    @property
+    def size(self) -> int:
+        """PostgreSQL writes a definition out again wherever the column is used."""
+        return self.definition.size if self.definition else 1
 
 
 @dataclass(frozen=True, slots=True)
-class Constant:
+class Constant(Node):
     """Evaluated by the stage, in the analyst's session. The source sees only the value."""
 
     sql: str
     type: Type
+    size: ClassVar[int] = 1
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class Call(Node):
     function: Function
     arguments: tuple["Expr", ...]
     type: Type
     size: int = field(compare=False)  # Nodes, with shared ones counted each time.
 
 
-Expr = ColumnValue | Constant | Call
+@dataclass(frozen=True, slots=True)
+class Sort(Node):
+    value: "Expr"
+    direction: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Over(Node):
+    partition: tuple["Expr", ...]
+    order: tuple[Sort, ...]
+    frame: str
+
+
+@dataclass(frozen=True, slots=True)
+class Fold(Node):
+    """An exact aggregate or window function. On private rows it never reaches across people."""
+
+    sql: str
+    arguments: tuple["Expr", ...]
+    type: Type
+    block: int = 0  # The query block whose rows it reads.
+    over: Over | None = None
+    minds_ties: bool = False  # Its value depends on the order of rows that sort alike.
+    size: ClassVar[int] = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Subquery(Node):
+    select: "Select"
+    type: Type
+    size: ClassVar[int] = 200  # Dear, so that few copies are allowed.
+
+
+Expr = ColumnValue | Constant | Call | Fold | Subquery
 Values = Mapping[Constant, Value]
 
 
 @dataclass(frozen=True, slots=True)
-class Scan:
+class Scan(Node):
     number: int
     table: Name
     only: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Filter:
+class Derived(Node):
+    """A subquery in FROM. Its columns are c0, c1 and so on."""
+
+    number: int
+    query: "Select | SetOperation | None"  # None: one row without columns.
+    lateral: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Injected(Node):
+    """The rows of an earlier input, as constants. They are public or noisy."""
+
+    number: int
+    input: int
+    types: tuple[Type, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Filter(Node):
     input: "Relation"
     condition: Expr
 
 
 @dataclass(frozen=True, slots=True)
-class Join:
+class Join(Node):
     left: "Relation"
     right: "Relation"
-    condition: Expr
+    condition: Expr | None
+    kind: str = "INNER"
 
 
-Relation = Scan | Filter | Join
-
-
-@dataclass(frozen=True, slots=True)
-class Owner:
-    """Whose each row of a relation is."""
-
-    person: Expr | None  # None: each row is a different person.
-    one_row_each: bool
+Relation = Scan | Derived | Injected | Filter | Join
 
 
 @dataclass(frozen=True, slots=True)
-class Aggregate:
-    function: str  # count, people, sum or avg; on public rows also min and max.
-    argument: Expr | None
+class Select(Node):
+    rows: Relation
+    columns: tuple[Expr, ...]
+    keys: int | None = None  # GROUP BY this many of the first columns.
+    distinct_on: int = 0  # Likewise.
+    order: tuple[tuple[int, str], ...] = ()  # Columns by position, each with its direction.
+    limit: Expr | None = None
+    offset: Expr | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SetOperation(Node):
+    operator: str
+    left: Select
+    right: Select
+
+
+@dataclass(frozen=True, slots=True)
+class Aggregate(Node):
+    """One figure of a release."""
+
+    function: str
+    arguments: tuple[Expr, ...]
     type: Type
-    distinct: bool = False
+    parameters: tuple[Expr, ...] = ()  # A quantile's fraction, the candidates of a MAX, or centres.
+    bounds: tuple[Constant, ...] = ()  # As the analyst stated: on one person's total, and on their rows.
+    position: int = 0  # In a vector.
     label: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)
-class Aggregation:
-    """Its columns are the keys, then the aggregates."""
+class Secret(Node):
+    """A sensitive column, of which a group needs `diversity` different values."""
+
+    name: str
+    column: Expr
+    diversity: int
+
+
+@dataclass(frozen=True, slots=True)
+class Release(Node):
+    """An aggregation across people, the only way out for private rows. It yields keys, then aggregates."""
 
     rows: Relation
+    person: Expr
     keys: tuple[Expr, ...] | None  # None: no GROUP BY.
     aggregates: tuple[Aggregate, ...]
+    one_row_each: bool  # Both are proven by keys.
+    one_group_each: bool
+    row_limit: int | None = None  # As the steward declared.
+    secrets: tuple[Secret, ...] = ()
+    remarks: tuple[str, ...] = ()
+    mode: bool = False  # Keep only the commonest value of the last key, for each value of the others.
+    share: Fraction = Fraction(1)  # Of the statement's cost, beside its other releases.
 
 
 @dataclass(frozen=True, slots=True)
-class Release:
-    """An aggregation across people: the only way out for private rows."""
-
-    aggregation: Aggregation
-    owner: Owner
+class Public(Node):
+    select: Select
 
 
 @dataclass(frozen=True, slots=True)
-class PublicAggregation:
-    aggregation: Aggregation
+class Staged:
+    """A query that the stage runs over earlier inputs, for a later release to use."""
 
-
-@dataclass(frozen=True, slots=True)
-class PublicRows:
-    rows: Relation
-    columns: tuple[ColumnValue, ...]
-    limit: int | None = None
+    query: Template
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,35 +223,49 @@ class NoRows:
     pass
 
 
-# Where the rows of one input of the outer query come from.
-Origin = Release | PublicAggregation | PublicRows | OwnBudget | NoRows
+# Where the rows of one input come from.
+Origin = Release | Public | Staged | OwnBudget | NoRows
 
 
-def subexpressions(expr: Expr) -> Iterator[Expr]:
-    yield expr
-    if isinstance(expr, Call):
-        for argument in expr.arguments:
-            yield from subexpressions(argument)
+@dataclass(frozen=True, slots=True)
+class Input:
+    origin: Origin
+    types: tuple[Type, ...]
 
 
-def expressions(node: Origin | Aggregation | Relation) -> Iterator[Expr]:
-    match node:
-        case Release(inner) | PublicAggregation(inner):
-            yield from expressions(inner)
-        case Aggregation(rows, keys, aggregates):
-            yield from expressions(rows)
-            yield from keys or ()
-            yield from (aggregate.argument for aggregate in aggregates if aggregate.argument)
-        case PublicRows(rows):
-            yield from expressions(rows)
-        case Filter(rows, condition):
-            yield from expressions(rows)
-            yield condition
-        case Join(left, right, condition):
-            yield from expressions(left)
-            yield from expressions(right)
-            yield condition
-        case Scan() | OwnBudget() | NoRows():
-            pass
-        case _:
-            assert_never(node)
+def _parts(node: Node) -> Iterator[tuple[str, Any]]:
+    return ((each.name, getattr(node, each.name)) for each in fields(node) if each.compare)
+
+
+def nodes(root: object) -> Iterator[Node]:
+    """Every node in a tree or a tuple of trees, subqueries included."""
+    pending = [root]
+    while pending:
+        if type(part := pending.pop()) is tuple:
+            pending += reversed(part)
+        elif isinstance(part, Node):
+            yield part
+            if not isinstance(part, ColumnValue | Constant):
+                pending += reversed([value for _, value in _parts(part)])
+
+
+def columns_in(root: object) -> list[ColumnValue]:
+    return list(dict.fromkeys(node for node in nodes(root) if isinstance(node, ColumnValue)))
+
+
+def substitute(root: _T, replacements: Mapping[Any, Node]) -> _T:
+    """The largest parts that have a replacement get it."""
+    new: Any = root
+    if type(root) is tuple:
+        new = tuple(substitute(part, replacements) for part in new)
+    elif isinstance(root, Node) and root in replacements:
+        new = replacements[root]
+    elif isinstance(root, Node) and not isinstance(root, ColumnValue | Constant):
+        new = replace(root, **{name: substitute(part, replacements) for name, part in _parts(root)})
+    return new  # type: ignore[no-any-return]
+
+
+def written(name: str, sql: str, arguments: tuple[Expr, ...], result: Type) -> Call:
+    """SQL of our own that cannot fail. It is left for the source to evaluate, even on constants."""
+    function = Function(name, tuple(each.type.kind for each in arguments), result.kind, sql, sql)
+    return Call(function, arguments, result, 1 + sum(each.size for each in arguments))

@@ -1,34 +1,43 @@
 """A statement on declared tables, compiled: its inputs, and the outer SQL that reads them."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
 from pgveil.model.release import Row
-from pgveil.rewriter.aggregates import groups_rows, is_aggregate
 from pgveil.rewriter.catalog import Context
-from pgveil.rewriter.cutter import Cutter, Input, RowsRequested
-from pgveil.rewriter.plan import Release
-from pgveil.rewriter.quoting import identifier, text_array
+from pgveil.rewriter.outer.cutter import Cutter, RowsRequested
+from pgveil.rewriter.plan import Injected, Input, Release, Staged, nodes
+from pgveil.rewriter.quoting import identifier
+from pgveil.rewriter.relational.clauses import is_aggregate
+from pgveil.rewriter.render import constant_rows
 from pgveil.rewriter.statements import Statement
-from pgveil.rewriter.syntax import clone, deparse, integer, parse, unwrap, walk
+from pgveil.rewriter.syntax import (
+    clone,
+    deparse,
+    deparse_unchecked,
+    integer,
+    parse_one,
+    strings,
+    unwrap,
+    walk,
+)
 from pgveil.rewriter.template import Template, hole
 
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    inputs: Sequence[Input]
+    inputs: Mapping[int, Input]  # In an order in which they can be computed.
     outer: Template
     totals_groups: bool  # It aggregates or ranks groups, of which some may be withheld.
     rows_withheld: bool  # It asked for private rows only to learn their columns.
 
-    def over(self, rows: Sequence[Sequence[Row]]) -> str:
-        """The outer query, with these rows for each input."""
-        return self.outer.fill(
-            [inject(each, its_rows) for each, its_rows in zip(self.inputs, rows, strict=True)]
-        )
+    def fill(self, template: Template, rows: Mapping[int, Sequence[Row]]) -> str:
+        """An input that is not among `rows` has none."""
+        return template.fill(lambda at: constant_rows(self.inputs[at].types, rows.get(at, ())))
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +50,7 @@ class Request:
     explain: bool = False
 
     def wrap(self, sql: str) -> str:
-        return self.wrapper.fill([sql]) if self.wrapper else sql
+        return self.wrapper.fill(lambda _: sql) if self.wrapper else sql
 
 
 def open_request(statement: Statement) -> Request:
@@ -52,7 +61,7 @@ def open_request(statement: Statement) -> Request:
         case pb.CopyStmt() if wrapper.HasField("relation"):
             columns = ", ".join(identifier(column.string.sval) for column in wrapper.attlist) or "*"
             table = identifier(*filter(None, (wrapper.relation.schemaname, wrapper.relation.relname)))
-            query = parse(f"SELECT {columns} FROM {table}")[0].stmt
+            query = parse_one(f"SELECT {columns} FROM {table}")
             wrapper.ClearField("relation")
             wrapper.ClearField("attlist")
         case pb.CopyStmt() | pb.DeclareCursorStmt():
@@ -63,40 +72,57 @@ def open_request(statement: Statement) -> Request:
             raise Unsupported(
                 "EXPLAIN of a declared table takes a SELECT and no options", hint="Remove them."
             )
-    wrapper.query.CopyFrom(hole(0))
-    return Request(query, deparse(query), Template(tree))
+    wrapper.query.CopyFrom(parse_one(hole(0)))
+    return Request(query, deparse(query), Template.of(deparse_unchecked(tree)))
 
 
-def compile_query(query: pb.Node, context: Context) -> Query:
+def compile_query(original: pb.Node, context: Context) -> Query:
     """Requires: PostgreSQL accepts the query."""
-    select = query.select_stmt
+    select = (query := _without_schemas(original, context)).select_stmt
     limit = integer(select.limit_count)
-    if limit == 0 or (_never_true(select.where_clause) and not groups_rows(select)):
-        return _cut(query, context, without_rows=True)
-    try:
-        return _cut(query, context)
-    except RowsRequested:
-        if limit != 1:
-            raise
-        return _cut(query, context, without_rows=True)
-
-
-def _cut(original: pb.Node, context: Context, *, without_rows: bool = False) -> Query:
-    query = clone(original)
-    select = query.select_stmt
-    inputs = Cutter(query, context, without_rows=without_rows).inputs
-    if without_rows:
+    probe = limit in (0, 1) or _never_true(select.where_clause)
+    withheld = probe and isinstance(Cutter(context).private_rows(select, {}), RowsRequested)
+    cutter = Cutter(context, without_rows=withheld or limit == 0)
+    cutter.cut(select, {})
+    if withheld:
         select.limit_option = pb.LIMIT_OPTION_COUNT
         select.limit_count.CopyFrom(pb.Node(a_const=pb.A_Const(ival=pb.Integer(ival=0))))
-    combines = False
-    for message in walk(query):
-        combines |= is_aggregate(message) or isinstance(message, pb.WindowDef)
-        if isinstance(message, pb.ColumnRef) and len(message.fields) > 2:
-            del message.fields[:-2]  # An input has an alias, but no schema.
-    grouped = any(isinstance(each.origin, Release) and each.origin.aggregation.keys for each in inputs)
-    asks_for_rows = without_rows and not groups_rows(original.select_stmt)
-    withheld = asks_for_rows and any(table.ownership for table in context.tables_in(original))
-    return Query(inputs, Template(query), combines and grouped, withheld)
+    outer = Template.of(deparse(query))
+    inputs = _needed(cutter.inputs, outer.holes)
+    combines = any(is_aggregate(message) or isinstance(message, pb.WindowDef) for message in walk(query))
+    grouped = any(isinstance(each.origin, Release) and each.origin.keys for each in inputs.values())
+    staged = any(isinstance(each.origin, Staged) for each in inputs.values())
+    return Query(inputs, outer, grouped and (combines or staged), withheld)
+
+
+def _needed(inputs: Sequence[Input], read: set[int]) -> dict[int, Input]:
+    """Attempts that were given up have left inputs behind, which nobody should pay for."""
+    for at in reversed(range(len(inputs))):
+        if at in read:
+            origin = inputs[at].origin
+            read |= origin.query.holes if isinstance(origin, Staged) else set()
+            read |= {node.input for node in nodes(origin) if isinstance(node, Injected)}
+    return {at: inputs[at] for at in sorted(read)}
+
+
+def _without_schemas(original: pb.Node, context: Context) -> pb.Node:
+    """A copy with `schema.table.column` cut to `table.column`, since an input has only an alias."""
+    messages = list(walk(query := clone(original)))
+    meanings: set[tuple[str, str | None]] = {
+        (each.aliasname, None) for each in messages if isinstance(each, pb.Alias)
+    }
+    for each in messages:
+        if isinstance(each, pb.RangeVar) and not each.HasField("alias"):
+            meanings.add((each.relname, each.schemaname or context.schemas.get(each.relname)))
+    uses = Counter(name for name, _ in meanings)
+    for each in messages:
+        if isinstance(each, pb.ColumnRef) and len(each.fields) > 2:
+            if uses[table := strings(each.fields)[-2]] > 1:
+                raise Unsupported(
+                    f'two things are called "{table}" in this query', hint="Give each an alias."
+                )
+            del each.fields[:-2]
+    return query
 
 
 def _never_true(condition: pb.Node) -> bool:
@@ -108,15 +134,3 @@ def _never_true(condition: pb.Node) -> bool:
             numbers = integer(left), integer(right)
             return None not in numbers and operator.string.sval == ("<>" if numbers[0] == numbers[1] else "=")
     return False
-
-
-def inject(into: Input, rows: Sequence[Row]) -> str:
-    """A subquery that yields these rows."""
-    columns = [
-        f"c{at}::{kind.sql}{kind.collate} AS {identifier(name)}"
-        for at, (name, kind) in enumerate(into.columns)
-    ]
-    arrays = [f"pg_catalog.unnest({text_array(row[at] for row in rows)})" for at in range(len(columns))]
-    functions = ", ".join([f"pg_catalog.generate_series(1, {len(rows)})", *arrays])
-    names = ", ".join(["n", *(f"c{at}" for at in range(len(columns)))])
-    return f"SELECT {', '.join(columns)} FROM ROWS FROM ({functions}) AS injected({names})"

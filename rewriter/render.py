@@ -1,14 +1,33 @@
 """Write expressions and relations as SQL for the source, whose search_path is pg_catalog alone."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import assert_never
 
 from pgveil.model.errors import TooLarge
-from pgveil.rewriter.guards import MAX_NUMERIC_DIGITS, MAX_STRING_BYTES, modest, when
-from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Filter, Join, Relation, Scan, Values
-from pgveil.rewriter.precision import precision
-from pgveil.rewriter.quoting import identifier, literal
-from pgveil.rewriter.types import STRINGS
+from pgveil.model.release import Row
+from pgveil.rewriter.plan import (
+    Call,
+    ColumnValue,
+    Constant,
+    Derived,
+    Expr,
+    Filter,
+    Fold,
+    Injected,
+    Join,
+    Over,
+    Relation,
+    Scan,
+    Select,
+    SetOperation,
+    Subquery,
+    Values,
+)
+from pgveil.rewriter.quoting import identifier, literal, text_array
+from pgveil.rewriter.scalar.guards import MAX_NUMERIC_DIGITS, MAX_STRING_BYTES, modest, when
+from pgveil.rewriter.scalar.precision import precision
+from pgveil.rewriter.types import STRINGS, Type
 
 # A guard repeats its arguments, so nested guards would grow exponentially. Longer ones are named once.
 _LONGEST_REPEATED = 600
@@ -21,10 +40,26 @@ def printed(sql: str) -> str:
     return when(f"num_nonnulls({sql}) = 1", f"convert_to(concat({sql}), getdatabaseencoding())")
 
 
+def constant_rows(types: Sequence[Type], rows: Sequence[Row]) -> str:
+    """A query that yields these rows, as c0, c1 and so on."""
+    columns = [f"c{at}::{kind.sql}{kind.collate} AS c{at}" for at, kind in enumerate(types)]
+    arrays = [f"pg_catalog.unnest({text_array(row[at] for row in rows)})" for at in range(len(types))]
+    functions = ", ".join([f"pg_catalog.generate_series(1, {len(rows)})", *arrays])
+    names = ", ".join(["n", *(f"c{at}" for at in range(len(types)))])
+    return f"SELECT {', '.join(columns)} FROM ROWS FROM ({functions}) AS injected({names})"
+
+
+def printing(query: str, columns: int, most_rows: int) -> str:
+    """A query's rows, each value as `printed` gives it."""
+    values = ", ".join(printed(f"c{at}") for at in range(columns))
+    return f"SELECT {values}\nFROM ({query}) exact LIMIT {most_rows}"
+
+
 @dataclass(frozen=True, slots=True)
 class Renderer:
     values: Values
     guarded: bool  # On public rows an expression fails as it would in PostgreSQL.
+    inputs: Mapping[int, Sequence[Row]] = field(default_factory=dict)  # The rows of those computed so far.
 
     def expression(self, expr: Expr) -> str:
         """Ensures: the text can stand as any operand."""
@@ -39,6 +74,10 @@ class Renderer:
                 return f"({literal(self.values[expr])}::{kind.sql})"
             case Call():
                 return self._call(expr)
+            case Fold():
+                return f"({expr.sql.format(*map(self.expression, expr.arguments))}{self._over(expr.over)})"
+            case Subquery(select):
+                return f"({self.query(select)})"
             case _:
                 assert_never(expr)
 
@@ -61,19 +100,69 @@ class Renderer:
         digits = (precision(argument, self.values).digits for argument in call.arguments)
         return all(count is not None and count <= MAX_NUMERIC_DIGITS for count in digits)
 
+    def _over(self, over: Over | None) -> str:
+        if over is None:
+            return ""
+        partition = ", ".join(map(self.expression, over.partition))
+        order = ", ".join(f"{self.expression(sort.value)} {sort.direction}" for sort in over.order)
+        return (
+            f" OVER ({partition and 'PARTITION BY '}{partition}{order and ' ORDER BY '}{order} {over.frame})"
+        )
+
+    def query(self, query: Select | SetOperation) -> str:
+        if isinstance(query, SetOperation):
+            return f"({self.query(query.left)}) {query.operator} ({self.query(query.right)})"
+        distinct = f"DISTINCT ON ({_positions(query.distinct_on)}) " if query.distinct_on else ""
+        columns = ", ".join(f"{self.expression(column)} AS c{at}" for at, column in enumerate(query.columns))
+        clauses = [f"SELECT {distinct}{columns}", self.relation(query.rows)]
+        if query.keys is not None:
+            clauses.append(f"GROUP BY {_positions(query.keys) or '()'}")
+        if query.order:
+            clauses.append("ORDER BY " + ", ".join(f"{at + 1} {direction}" for at, direction in query.order))
+        for word, count in (("LIMIT", query.limit), ("OFFSET", query.offset)):
+            clauses += [f"{word} {self.expression(count)}"] if count else []
+        return " ".join(clauses)
+
     def relation(self, relation: Relation) -> str:
         """FROM, and WHERE if there is one."""
+        relation, condition = self._unfiltered(relation)
+        return f"FROM {self._tables(relation)}{condition and ' WHERE '}{condition}"
+
+    def _unfiltered(self, relation: Relation) -> tuple[Relation, str]:
         conditions = []
         while isinstance(relation, Filter):
             conditions.append(self.expression(relation.condition))
             relation = relation.input
-        where = f" WHERE {' AND '.join(reversed(conditions))}" if conditions else ""
-        return f"FROM {self._tables(relation)}{where}"
+        return relation, " AND ".join(reversed(conditions))
 
     def _tables(self, relation: Relation) -> str:
         match relation:
             case Scan(number, table, only):
                 return f"{'ONLY ' * only}{identifier(*table)} t{number}"
-            case Join(left, Scan() as right, condition):
-                return f"{self._tables(left)} JOIN {self._tables(right)} ON {self.expression(condition)}"
-        raise AssertionError("filters stand above joins, and joins lean left")
+            case Derived(number, query, lateral):
+                return f"{'LATERAL ' * lateral}({self.query(query) if query else 'SELECT'}) t{number}"
+            case Injected(number, at, types):
+                return f"({constant_rows(types, self.inputs.get(at, ()))}) t{number}"
+            case Join(left, right, condition, kind):
+                on = self.expression(condition) if condition else "true"
+                return f"({self._tables(left)} {kind} JOIN {self._tables(right)} ON {on})"
+            case Filter():
+                # A join to one empty row, which the planner removes. The tables' names stay in scope.
+                inner, on = self._unfiltered(relation)
+                return f"({self._tables(inner)} JOIN (SELECT) only_{_name(inner)} ON {on})"
+            case _:
+                assert_never(relation)
+
+
+def _positions(count: int) -> str:
+    return ", ".join(str(at + 1) for at in range(count))
+
+
+def _name(relation: Relation) -> str:
+    """No two parts of one FROM have the same."""
+    match relation:
+        case Join(left, right):
+            return f"{_name(left).partition('_')[0]}_{_name(right).rpartition('_')[2]}"
+        case Filter(inner):
+            return _name(inner)
+    return str(relation.number)

@@ -1,6 +1,7 @@
 """Syntax trees, from PostgreSQL's own grammar (libpg_query), and the limits on their size."""
 
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import postgast
 from google.protobuf.internal import api_implementation
@@ -8,6 +9,8 @@ from google.protobuf.message import Message
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import ClientError, TooDeep, TooLarge, Unsupported
+
+_M = TypeVar("_M", bound=Message)
 
 MAX_SQL_CHARACTERS = 1_000_000
 MAX_OPERATORS = 10_000  # Keywords count too. libpg_query recurses on a chain of them, with no stack check.
@@ -43,10 +46,18 @@ def _count_operators(sql: str) -> int:
     return sum(token.token not in _FLAT_TOKENS for token in postgast.scan(sql).tokens)
 
 
+def parse_one(sql: str) -> pb.Node:
+    return parse(sql)[0].stmt
+
+
+def deparse_unchecked(statement: pb.Node) -> str:
+    return postgast.deparse(pb.ParseResult(stmts=[pb.RawStmt(stmt=statement)]))
+
+
 def deparse(statement: pb.Node) -> str:
     """Ensures: the text parses back to the same tree, so it cannot have changed its meaning."""
-    sql = postgast.deparse(pb.ParseResult(stmts=[pb.RawStmt(stmt=statement)]))
-    if [_without_positions(again.stmt) for again in parse(sql)] != [_without_positions(statement)]:
+    sql = deparse_unchecked(statement)
+    if [without_positions(again.stmt) for again in parse(sql)] != [without_positions(statement)]:
         raise Unsupported(
             "this statement uses syntax that pgveil cannot rewrite faithfully",
             hint="Write the part above the aggregates more plainly, or add parentheses.",
@@ -54,7 +65,7 @@ def deparse(statement: pb.Node) -> str:
     return sql
 
 
-def _without_positions(node: pb.Node) -> pb.Node:
+def without_positions(node: pb.Node) -> pb.Node:
     copy = clone(node)
     for message in walk(copy):
         for name in _POSITION_FIELDS.intersection(message.DESCRIPTOR.fields_by_name):
@@ -69,8 +80,8 @@ def parameter_spans(sql: bytes) -> Iterator[tuple[int, int]]:
     )
 
 
-def clone(node: pb.Node) -> pb.Node:
-    copy = pb.Node()
+def clone(node: _M) -> _M:
+    copy = type(node)()
     copy.CopyFrom(node)
     return copy
 
@@ -151,6 +162,8 @@ def _implied_name(node: pb.Node) -> tuple[str, bool]:
             return "array", True
         case pb.A_Expr(kind=pb.AEXPR_NULLIF):
             return "nullif", True
+        case pb.GroupingFunc():
+            return "grouping", True
         case pb.CoalesceExpr():
             return "coalesce", True
         case pb.RowExpr():

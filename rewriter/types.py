@@ -94,7 +94,11 @@ def column_type(column: Column) -> Type:
     if column.labels is not None:
         return Type(name, enum_schema=schema)
     # A collation of the steward's own may be non-deterministic, or missing on the stage.
-    if schema != "pg_catalog" or (column.collation and column.collation.schema != "pg_catalog"):
+    if (
+        schema != "pg_catalog"
+        or not column.deterministic
+        or (column.collation and column.collation.schema != "pg_catalog")
+    ):
         return replace(TEXT, opaque=True)
     return Type(name, _modifiers(name, column.typmod), column.collation, opaque=name not in CATEGORIES)
 

@@ -5,10 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from pgveil.rewriter.constants import MAX_FIXED_BYTES, MAX_REGEXES
-from pgveil.rewriter.functions import CASTS, FUNCTIONS
-from pgveil.rewriter.guards import MAX_NUMERIC_DIGITS, MAX_PADDED_LENGTH, MAX_STRING_BYTES, MAX_TEXT_BYTES
-from pgveil.rewriter.patterns import MAX_ANCHORS, MAX_ATOMS
 from pgveil.rewriter.plan import Function
+from pgveil.rewriter.scalar.functions import CASTS, FUNCTIONS
+from pgveil.rewriter.scalar.guards import (
+    MAX_NUMERIC_DIGITS,
+    MAX_PADDED_LENGTH,
+    MAX_STRING_BYTES,
+    MAX_TEXT_BYTES,
+)
+from pgveil.rewriter.scalar.patterns import MAX_ANCHORS, MAX_ATOMS
 from pgveil.rewriter.types import FLOATS, INTEGERS, MOMENTS, NUMBERS, STRINGS
 
 FAMILIES = {"number": NUMBERS, "integer": INTEGERS, "float": FLOATS, "string": STRINGS, "moment": MOMENTS}

@@ -33,6 +33,17 @@ BEGIN
     RETURN encode(convert_to(concat(value), getdatabaseencoding()), 'hex');
 END $$;
 
+-- The analyst's aggregates. Only their signatures matter here: the rewriter takes them out of the query.
+CREATE FUNCTION pgveil.bounded(aggregate anyelement, total float8, rows float8 DEFAULT NULL) RETURNS anyelement
+LANGUAGE sql IMMUTABLE AS 'SELECT aggregate';
+
+CREATE FUNCTION pgveil.only_on_private_rows(float8[], float8[], float8) RETURNS float8[] LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE feature_not_supported USING
+        MESSAGE = 'pgveil.vector_sum is for private rows', HINT = 'Sum each element with sum().';
+END $$;
+CREATE AGGREGATE pgveil.vector_sum(vector float8[], clip float8) (SFUNC = pgveil.only_on_private_rows, STYPE = float8[]);
+
 DO $$
 DECLARE
     harmful regprocedure;

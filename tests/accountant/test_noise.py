@@ -11,7 +11,7 @@ from scipy import stats
 
 from pgveil.accountant import noise
 from pgveil.accountant.noise import Gaussian
-from pgveil.model.release import MAX_GROUPS_PER_PERSON
+from pgveil.model.release import MAX_ENTRIES_PER_PERSON
 
 
 def fits(samples, sigma):
@@ -36,5 +36,5 @@ def test_samples_are_never_repeated():
 @settings(derandomize=True, deadline=None)
 @given(st.fractions(Fraction(1, 10**8), 10**100))
 def test_sensitivity_on_the_samplers_grid_costs_at_most_rho(rho):
-    steps = Gaussian(rho)._steps + Fraction(sqrt(MAX_GROUPS_PER_PERSON))
+    steps = Gaussian(rho)._steps + Fraction(sqrt(MAX_ENTRIES_PER_PERSON))
     assert rho * Fraction(999, 1000) < steps**2 / (2 * noise.SCALE**2) <= rho

@@ -1,18 +1,36 @@
+from dataclasses import replace
 from fractions import Fraction
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 from pgveil.accountant import noise
 from pgveil.accountant.calibration import Cost, calibrate
 from pgveil.accountant.release import release
-from pgveil.model.release import UNIT, Count, ExactGroup, ExactTotals, Mean, Measure, Part, ReleaseSpec, Sum
+from pgveil.model.release import (
+    UNIT,
+    Commonest,
+    Count,
+    DistinctValues,
+    ExactGroup,
+    ExactTotals,
+    Mean,
+    Noisy,
+    Part,
+    Quantiles,
+    ReleaseSpec,
+    Resolution,
+    Search,
+    Sum,
+    Totals,
+)
 
 LEARNED, PROVEN = Part("sum(x)", range(-10, 50)), Part("count(x)", None)
-SPEC = ReleaseSpec(
-    5, 1, 1, (LEARNED, PROVEN), (Measure((0, 1)), Measure((1,))), (Sum(0, 2, 1e300), Mean(0), Count(1))
-)
+COARSE = Resolution(1, fine=False)
+FIGURES = (Sum(Noisy(0, 0), Noisy(0, 1), 2, 1e300), Mean(Noisy(0, 0), Noisy(0, 1)), Count(Noisy(1)))
+SPEC = ReleaseSpec(5, 1, COARSE, (LEARNED, PROVEN), (Totals((0, 1)), Totals((1,))), FIGURES)
 
 
 def totals(**people):
@@ -31,9 +49,9 @@ def released(exact, rho, spec=SPEC):
 @st.composite
 def specs(draw):
     parts = draw(st.lists(st.sampled_from([LEARNED, PROVEN]), min_size=1, max_size=8))
-    chosen = st.lists(st.integers(0, len(parts) - 1), min_size=1, max_size=2).map(tuple).map(Measure)
+    chosen = st.lists(st.integers(0, len(parts) - 1), min_size=1, max_size=2).map(tuple).map(Totals)
     measures = draw(st.lists(chosen, min_size=1, max_size=8))
-    return ReleaseSpec(draw(st.sampled_from([None, 5])), 1, 1, tuple(parts), tuple(measures), ())
+    return ReleaseSpec(draw(st.sampled_from([None, 5])), 1, COARSE, tuple(parts), tuple(measures), ())
 
 
 @settings(derandomize=True, deadline=None)
@@ -42,13 +60,34 @@ def test_the_mechanisms_add_up_to_exactly_the_charge(spec, rho):
     assert calibrate(spec, Cost(rho, Fraction(1, 10**9))).rho == rho
 
 
-def test_a_release_runs_each_of_its_mechanisms_once_and_no_others(monkeypatch):
+@pytest.mark.parametrize("fine", [False, True])
+def test_a_release_runs_mechanisms_that_cost_its_charge_and_no_more(monkeypatch, fine):
+    searches = (Search(0.5, True, False), Search(0.9, False, True))
+    more = (Totals((1, 1), as_vector=True), DistinctValues((1,)), Quantiles((1,), searches, True))
+    spec = replace(SPEC, measures=SPEC.measures + more, resolution=Resolution(1, fine))
+    exact = totals(a=5000, b=3000)
+    for group in exact.groups:
+        group.entries.extend([[[0, 0, UNIT, UNIT]], [[0, 7]], [[0, 900 * UNIT, 3]]])
     spent, real = [], noise.Gaussian.release
     monkeypatch.setattr(
         noise.Gaussian, "release", lambda self, *rest: spent.append(self.rho) or real(self, *rest)
     )
-    released(totals(a=5000, b=3000), "0.02")
+    released(exact, "0.02", spec)
     assert sum(spent) == Fraction("0.02")
+
+
+def test_the_mode_is_chosen_as_the_exponential_mechanism_would_at_that_cost():
+    """A lead of 4 at ρ = 1/128, which is a scale of 4, wins e times as often as it loses."""
+    wins = sum(noise.choose(Fraction(1, 128), [[100, 104]] * 6000, sensitivity=1))
+    assert stats.binomtest(wins, 6000, stats.logistic.cdf(1)).pvalue > 1e-10
+    assert stats.binomtest(wins, 6000, stats.logistic.cdf(1.6)).pvalue < 1e-10
+
+
+def test_the_mode_is_among_the_values_that_passed_selection():
+    spec = ReleaseSpec(5, 1, COARSE, (PROVEN,), (Commonest((0,)),), ())
+    sizes = {(b"a", b"x"): 9, (b"a", b"y"): 20, (b"b", b"x"): 5}
+    groups = [ExactGroup(key, n * UNIT, [[[0, n * UNIT]]]) for key, n in sizes.items()]
+    assert released(ExactTotals(groups, {}), 10**9, spec).rows == [(b"a", b"y")]
 
 
 def test_rows_are_in_the_order_of_their_keys_and_not_the_sources():
@@ -62,7 +101,9 @@ def test_figures_are_the_exact_ones_when_noise_is_negligible():
 
 
 def test_with_too_few_people_for_a_bound_figures_are_null_and_counts_are_not_negative():
-    ungrouped = ReleaseSpec(None, 1, 1, (Part("sum(x)", range(6, 8)), PROVEN), SPEC.measures, SPEC.figures)
+    ungrouped = ReleaseSpec(
+        None, 1, COARSE, (Part("sum(x)", range(6, 8)), PROVEN), SPEC.measures, SPEC.figures
+    )
     rows = [released(totals(a=0), "0.006", ungrouped).rows[0] for _ in range(20)]
     assert sum(row[1:3] == [None, None] for row in rows) >= 19
     assert all(row[3].isdigit() for row in rows)

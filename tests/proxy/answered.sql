@@ -247,3 +247,15 @@ SELECT * FROM orders o JOIN customer ON c_custkey = o_custkey LIMIT 0;
 
 -- a WHERE that is never true
 SELECT true AS "_", o.* FROM orders o WHERE 1 <> 1;
+
+-- a public table grouped by its primary key
+SELECT n_nationkey, n_name, (SELECT n_regionkey), count(*) FROM nation GROUP BY n_nationkey ORDER BY 1;
+
+-- whole public rows
+SELECT to_json(j)::text, n.to_json::text FROM (region r CROSS JOIN (SELECT 1 AS z) b) j, region n WHERE n.r_name = j.r_name ORDER BY 1;
+
+-- the top of a large public table
+SELECT item, price FROM prices ORDER BY shelf DESC, 1 LIMIT 5 OFFSET 2;
+
+-- an aggregate in a subquery that belongs to the public query around it
+SELECT (SELECT sum(n_nationkey)) FROM nation WHERE false;

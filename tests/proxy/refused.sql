@@ -114,23 +114,8 @@ SELECT string_agg(c_name, ',') FROM customer;
 -- 0A000 an aggregate of a constant
 SELECT array_agg(1) FROM customer;
 
--- 0A000 max
-SELECT max(c_acctbal) FROM customer;
-
--- 0A000 distinct values
-SELECT count(DISTINCT o_clerk) FROM orders;
-
--- 0A000 an alias that only looks like the person
-SELECT count(DISTINCT pid) FROM (SELECT pid % 7 AS pid FROM events) t;
-
 -- 0A000 sum of distinct values
 SELECT sum(DISTINCT o_totalprice) FROM orders;
-
--- 0A000 a join
-SELECT count(*) FROM orders JOIN customer ON c_custkey = o_custkey;
-
--- 0A000 a second table
-SELECT count(*) FROM orders, nation;
 
 -- 0A000 an inner LIMIT
 SELECT avg(c_acctbal) FROM (SELECT * FROM customer ORDER BY c_acctbal LIMIT 10) t;
@@ -141,20 +126,11 @@ SELECT sum(r) FROM (SELECT rank() OVER (ORDER BY c_acctbal) AS r FROM customer) 
 -- 0A000 an inner function that returns a set
 SELECT count(*) FROM (SELECT 1 FROM customer ORDER BY generate_series(1, 3)) t;
 
--- 0A000 aggregates of each person's aggregates
-SELECT avg(n) FROM (SELECT count(*) AS n FROM orders GROUP BY o_custkey) t;
-
--- 0A000 a subquery in WHERE
-SELECT count(*) FROM customer WHERE c_nationkey IN (SELECT n_nationkey FROM nation);
-
 -- 0A000 a release that depends on the query around it
 SELECT n_name, (SELECT count(*) FROM customer WHERE c_nationkey = n_nationkey) FROM nation;
 
 -- 0A000 an aggregate hidden in a subquery
 SELECT (SELECT count(c_nationkey)) FROM customer GROUP BY c_nationkey;
-
--- 0A000 ROLLUP
-SELECT o_orderstatus, count(*) FROM orders GROUP BY ROLLUP (o_orderstatus);
 
 -- 0A000 TABLESAMPLE
 SELECT count(*) FROM orders TABLESAMPLE SYSTEM (10);
@@ -227,3 +203,97 @@ SELECT count(*) FROM customer; SELEKT 1;
 
 -- 54000 too many public rows
 SELECT sum(item) OVER () FROM prices;
+
+-- 42501 LIMIT 1 does not turn a refusal into an empty answer
+SELECT count(*) FROM nation WHERE n_nationkey IN (SELECT c_nationkey FROM customer) LIMIT 1;
+
+-- 42501 grouping by a key of the optional side
+SELECT o_orderkey, count(*) FROM customer LEFT JOIN orders ON o_custkey = c_custkey GROUP BY 1;
+
+-- 42501 one row for each person
+SELECT c_name, (SELECT count(*) FROM orders WHERE o_custkey = c_custkey) FROM customer;
+
+-- 0A000 a join of different people
+SELECT count(*) FROM customer a JOIN customer b ON a.c_nationkey = b.c_nationkey;
+
+-- 0A000 a cross join
+SELECT count(*) FROM customer, orders;
+
+-- 0A000 a join that only sometimes has one owner
+SELECT count(*) FROM customer JOIN orders ON o_custkey = c_custkey OR o_totalprice > 0;
+
+-- 0A000 a join on something that only looks like the person
+SELECT count(*) FROM customer JOIN (SELECT o_custkey + 1 AS o_custkey FROM orders) o ON o_custkey = c_custkey;
+
+-- 0A000 a join of a person's key to an order's
+SELECT count(*) FROM customer JOIN orders ON o_orderkey = c_custkey;
+
+-- 0A000 a join through floats
+SELECT count(*) FROM customer JOIN orders ON o_custkey::float4 = c_custkey;
+
+-- 0A000 a join of two populations
+SELECT count(*) FROM customer JOIN events ON pid = c_custkey;
+
+-- 0A000 a left join whose condition ties only its own side
+SELECT count(*) FROM customer a CROSS JOIN customer b LEFT JOIN orders ON o_custkey = a.c_custkey AND o_custkey = b.c_custkey;
+
+-- 0A000 a left join that keeps public rows
+SELECT count(*) FROM nation LEFT JOIN customer ON c_nationkey = n_nationkey;
+
+-- 0A000 a full join with public rows
+SELECT count(*) FROM customer FULL JOIN nation ON c_nationkey = n_nationkey;
+
+-- 0A000 EXISTS over other people
+SELECT count(*) FROM customer a WHERE EXISTS (SELECT FROM customer b WHERE b.c_acctbal > a.c_acctbal);
+
+-- 0A000 IN over other people's values
+SELECT count(*) FROM customer WHERE c_nationkey IN (SELECT c_nationkey FROM customer WHERE c_custkey = 7);
+
+-- 0A000 ALL over other people's values
+SELECT count(*) FROM customer WHERE c_custkey > ALL (SELECT o_custkey FROM orders);
+
+-- 0A000 one other person's value
+SELECT count(*) FROM customer WHERE c_acctbal > (SELECT c_acctbal FROM customer WHERE c_custkey = 7);
+
+-- 0A000 an average of each row's neighbours
+SELECT count(*) FROM customer a WHERE c_acctbal > (SELECT avg(c_acctbal) FROM customer WHERE c_nationkey = a.c_nationkey);
+
+-- 0A000 a window over a group of people
+SELECT avg(n) FROM (SELECT count(*) OVER (PARTITION BY o_clerk) AS n FROM orders) t;
+
+-- 0A000 a window over a narrowed key
+SELECT avg(n) FROM (SELECT count(*) OVER (PARTITION BY o_custkey::int2) AS n FROM orders) t;
+
+-- 0A000 an inner DISTINCT ON across people
+SELECT count(*) FROM (SELECT DISTINCT ON (o_clerk) * FROM orders) t;
+
+-- 0A000 a UNION that compares different people
+SELECT count(*) FROM (SELECT c_acctbal FROM customer UNION SELECT o_totalprice FROM orders) t;
+
+-- 0A000 a union with rows of nobody
+SELECT count(*) FROM (SELECT c_name FROM customer UNION ALL SELECT n_name FROM nation) t;
+
+-- 0A000 a union of populations
+SELECT count(*) FROM (SELECT c_custkey FROM customer UNION ALL SELECT pid FROM events) t;
+
+-- 0A000 array_agg within one person
+SELECT count(a) FROM (SELECT array_agg(o_clerk) AS a FROM orders GROUP BY o_custkey) t;
+
+-- 0A000 max of text
+SELECT max(c_name) FROM customer;
+
+-- 0A000 a whole row above the groups
+SELECT row(c.*)::text, count(*) FROM (SELECT sex FROM census) c GROUP BY sex;
+
+-- 0A000 a char whose padding could differ
+SELECT coalesce(padded, 'zz'), count(*) FROM events GROUP BY 1;
+
+-- 0A000 a recursive CTE over private rows
+WITH RECURSIVE r AS (SELECT 1 AS n UNION ALL SELECT n + 1 FROM r WHERE n < 3)
+SELECT count(*) FROM customer JOIN r ON n = c_nationkey;
+
+-- 22003 a fraction above 1
+SELECT percentile_cont(1.5) WITHIN GROUP (ORDER BY c_acctbal) FROM customer;
+
+-- 22023 a bound of zero
+SELECT pgveil.bounded(sum(c_acctbal), 0) FROM customer;

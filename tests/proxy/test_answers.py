@@ -1,6 +1,6 @@
 """Right or refused."""
 
-from datetime import date
+from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path
 
@@ -16,6 +16,13 @@ HERE = Path(__file__).parent
 def test_answer_equals_postgresqls(shop, analyst, title, sql):
     query, _, other = sql.partition(";\n")
     assert_same_answer(analyst.execute(query), shop.steward.execute(other or query))
+
+
+@pytest.mark.parametrize(("title", "sql"), titled(HERE / "relations.sql") + titled(HERE / "aggregates.sql"))
+def test_involved_answer_equals_postgresqls(shop, analyst, title, sql):
+    """These mix large figures with small ones, to which ε = 1e9 would not be negligible."""
+    analyst.execute("SET pgveil.epsilon = 1e14")
+    test_answer_equals_postgresqls(shop, analyst, title, sql)
 
 
 @pytest.mark.parametrize(("title", "sql"), titled(HERE / "refused.sql"))
@@ -125,3 +132,27 @@ def test_catalog_shows_declared_tables_and_nothing_about_their_rows(analyst):
         "SELECT column_name FROM information_schema.columns WHERE table_name = 'events'"
     )
     assert {("pid",), ("secret",)} & set(columns) == {("pid",)}
+
+
+def test_quantiles_are_within_one_percent(shop, analyst):
+    sql = """
+        SELECT o_orderstatus, percentile_cont(ARRAY[0, 0.5, 0.999]) WITHIN GROUP (ORDER BY o_totalprice),
+               ARRAY[min(o_totalprice), max(-o_totalprice / 1e12), max(o_orderkey * 1e5)]::float8[]
+        FROM orders GROUP BY 1 ORDER BY 1"""
+    for ours, theirs in zip(analyst.execute(sql), shop.steward.execute(sql), strict=True):
+        assert ours[1] + ours[2] == pytest.approx(theirs[1] + theirs[2], rel=0.01, abs=0)
+    assert "extreme quantiles" in analyst.notices[0]
+
+
+def test_extremes_of_times_are_right_to_the_hour(shop, analyst):
+    sql = "SELECT min(moment), max(instant), max(span) FROM events"
+    for ours, theirs in zip(*(each.execute(sql).fetchone() for each in (analyst, shop.steward)), strict=True):
+        assert abs(ours - theirs) < timedelta(hours=1)
+
+
+def test_ctes_that_double_at_each_level_are_refused(analyst):
+    levels = [f"t{n + 1} AS (SELECT * FROM t{n} UNION ALL SELECT * FROM t{n})" for n in range(40)]
+    for table in ("customer", "nation"):
+        sql = f"WITH t0 AS (SELECT 1 FROM {table}), {', '.join(levels)} SELECT count(*) FROM customer, t40"
+        with pytest.raises(psycopg.errors.ProgramLimitExceeded):
+            analyst.execute(sql)

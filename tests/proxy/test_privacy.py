@@ -210,3 +210,38 @@ def test_the_sources_error_reaches_neither_the_analyst_nor_the_log(deployment):
             analyst.execute(COUNT)
         assert failure.value.sqlstate in ("58000", "55000")
         assert "permission denied" not in str(failure.value) + deployment.proxy.log
+
+
+def test_at_an_ordinary_epsilon_a_maximum_is_not_the_largest_value_and_a_median_is_close(deployment):
+    deployment.steward.execute("UPDATE staff SET pay = 1e9 WHERE id = 7")
+    sql = "SELECT max(pay), percentile_cont(0.5) WITHIN GROUP (ORDER BY pay) FROM staff"
+    with deployment.serving(), deployment.connect(epsilon=2) as analyst:
+        largest, medians = np.array([analyst.execute(sql).fetchone() for _ in range(30)]).T
+    assert 1800 < np.median(largest) < 2000
+    assert 1450 < np.median(medians) < 1550
+    assert len(set(medians)) > 3
+
+
+def test_a_stated_bound_answers_where_too_few_people_would_give_null(shop):
+    with shop.connect(epsilon="0.5") as analyst:
+        sql = "SELECT pgveil.bounded(sum(age), 100) FROM (SELECT * FROM census WHERE income < 2000) t"
+        (truth,) = shop.steward.execute("SELECT sum(age) FROM census WHERE income < 2000").fetchone()
+        errors = [analyst.execute(sql).fetchone()[0] - truth for _ in range(400)]
+    assert has_deviation(errors, 100 / np.sqrt(2 * 0.006225))
+    assert not has_deviation(errors, 60 / np.sqrt(2 * 0.006225))
+
+
+def test_a_count_without_a_bound_is_zero_only_if_it_looks_empty(shop):
+    with shop.connect(epsilon="0.5") as analyst:
+        counts = [
+            analyst.execute("SELECT count(*) FROM orders WHERE o_custkey < %s", [n]).fetchone()
+            for n in (0, 200) * 10
+        ]
+    assert counts[::2].count((0,)) >= 9
+    assert counts[1::2].count((0,)) <= 1
+
+
+def test_aggregates_that_share_parts_pay_for_them_once(shop):
+    with shop.connect(epsilon=1) as analyst:
+        total, count, mean = analyst.execute("SELECT sum(age), count(age), avg(age) FROM census").fetchone()
+    assert total / count == pytest.approx(float(mean), rel=1e-3)

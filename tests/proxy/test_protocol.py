@@ -111,7 +111,7 @@ def test_a_named_cursor_pages_through_one_answer(shop, analyst):
 
 
 def test_copy_carries_answers_and_public_tables(analyst):
-    with analyst.cursor().copy(f"COPY ({STATUSES}) TO STDOUT (FORMAT csv, HEADER)") as copy:
+    with analyst.cursor().copy(f"COPY ({STATUSES}) TO STDOUT WITH CSV HEADER DELIMITER ';'") as copy:
         assert b"".join(copy) == b"o_orderstatus\nF\nO\nP\n"
     with analyst.cursor().copy("COPY nation (n_name) TO STDOUT") as copy:
         assert len(list(copy.rows())) == 25

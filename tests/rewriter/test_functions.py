@@ -9,12 +9,12 @@ import psycopg
 import pytest
 
 from pgveil.model.errors import ClientError, Unsupported
-from pgveil.rewriter.aggregates import AGGREGATE_NAMES
-from pgveil.rewriter.calls import resolve
-from pgveil.rewriter.functions import CASTS, FUNCTIONS
-from pgveil.rewriter.patterns import check_regex
+from pgveil.rewriter.outer.aggregates import AGGREGATE_NAMES
 from pgveil.rewriter.quoting import literal
-from pgveil.rewriter.text_functions import PADS, PATTERN_MATCHES, REGEX_MATCHES, concatenation
+from pgveil.rewriter.scalar.calls import resolve
+from pgveil.rewriter.scalar.functions import CASTS, FUNCTIONS
+from pgveil.rewriter.scalar.patterns import check_regex
+from pgveil.rewriter.scalar.text_functions import PADS, PATTERN_MATCHES, REGEX_MATCHES, concatenation
 from pgveil.rewriter.types import CATEGORIES, NUMBERS, Type, coerces
 from support.extremes import BEYOND, ORDINARY
 

@@ -1,19 +1,17 @@
 """The generated SQL, on a database with and without one extreme person."""
 
 import math
-from fractions import Fraction
 
 import pytest
 
-from pgveil.accountant.release import CLIPPED_SENSITIVITY, clip
-from pgveil.model.policy import Policy
-from pgveil.model.release import MAX_GROUPS_PER_PERSON, SENSITIVITY, UNIT, ZERO_CELL, Resolution
-from pgveil.rewriter.bounded import bound
-from pgveil.rewriter.catalog import Catalog, Context
-from pgveil.rewriter.constants import constants
-from pgveil.rewriter.query import compile_query
-from pgveil.rewriter.render import printed
-from pgveil.rewriter.statements import split
+from pgveil.model.release import MAX_GROUPS_PER_PERSON, UNIT
+from support.neighbours import (
+    assert_within_sensitivity,
+    compile_releases,
+    largest_move,
+    neighbours,
+    shared_groups,
+)
 from support.proxy import deploy
 
 K = 3
@@ -29,7 +27,14 @@ SELECT 1 + n % 30, n % 4, (n % 3)::text, date '2024-01-01' + n % 2, n % 5, n * 1
 FROM generate_series(1, 300) n;
 INSERT INTO visits (person, ward) VALUES (1, 50), (2, 50), (3, 51);
 INSERT INTO doses SELECT id, id % 9 FROM visits;
-SELECT pgveil.protect('people', person => 'id');
+CREATE TABLE wards AS SELECT n % 5 AS ward, n AS bed FROM generate_series(1, 12) n;
+CREATE TABLE tests AS SELECT person, ward, person % 7 + id % 2 AS result, units FROM visits;
+CREATE TABLE bills AS SELECT person AS payer, id AS visit FROM visits;
+ALTER TABLE tests ADD FOREIGN KEY (person) REFERENCES people;
+ALTER TABLE bills ADD FOREIGN KEY (payer) REFERENCES people, ADD FOREIGN KEY (visit) REFERENCES visits;
+SELECT pgveil.expose('wards'), pgveil.protect('people', person => 'id', same_person => '{bills.visit}');
+SELECT pgveil.set_sensitive('tests', 'result', 3), pgveil.set_range('tests', 'units', -5, 100);
+SELECT pgveil.set_row_limit('tests', 4);
 """
 VISITS = "INSERT INTO visits (person, ward, note, day, cost, fee, score, units)"
 EXTREME_PEOPLE = {
@@ -53,6 +58,11 @@ EXTREME_PEOPLE = {
         INSERT INTO people VALUES (0, 1, 1024.0000001, 8);
         {VISITS} SELECT 0, n, '1', '2024-01-01', 512.0000001, 2, 4, 1 FROM generate_series(0, 3) n""",
 }
+# Their bills name other people's visits, against the steward's word.
+THEIR_OTHER_ROWS = """;
+    INSERT INTO doses SELECT id, abs(id % 40) FROM visits WHERE person = 0;
+    INSERT INTO tests SELECT person, ward, 9, units FROM visits WHERE person = 0;
+    INSERT INTO bills SELECT 0, id FROM visits WHERE person <> 0"""
 QUERIES = [
     "SELECT count(*), count(DISTINCT person), count(nullif(person, 0)) FROM visits",
     "SELECT sum(cost), avg(fee), sum(score), avg(units) FROM visits",
@@ -65,6 +75,44 @@ QUERIES = [
     "SELECT cost, score, count(*) FROM visits GROUP BY 1, 2",
     "SELECT team, count(*), count(wealth), sum(wealth), avg(height) FROM people GROUP BY 1",
     "SELECT amount, count(*), sum(amount) FROM doses GROUP BY 1",
+    # Joins and subqueries.
+    "SELECT team, count(*), sum(cost) FROM people p JOIN visits ON person = p.id GROUP BY 1",
+    "SELECT ward, count(*), sum(amount) FROM visits v LEFT JOIN doses ON visit = v.id GROUP BY 1",
+    "SELECT bed, count(*), avg(wealth) FROM people JOIN wards ON ward = team GROUP BY 1",
+    "SELECT bed, count(*) FROM people p LEFT JOIN wards ON ward = team AND bed > p.id GROUP BY 1",
+    "SELECT a.ward, count(*) FROM visits a JOIN visits b USING (person) WHERE b.id % 997 < 40 GROUP BY 1",
+    "SELECT team, count(*) FROM people p FULL JOIN visits ON person = p.id AND ward = 1 GROUP BY 1",
+    "SELECT ward, count(*), count(payer) FROM visits v LEFT JOIN bills ON visit = v.id GROUP BY 1",
+    "SELECT count(*) FROM visits v WHERE NOT EXISTS (SELECT FROM bills WHERE visit = v.id AND payer = 0)",
+    "SELECT count(*) FROM people WHERE id NOT IN (SELECT person FROM visits WHERE ward = 51)",
+    "SELECT sum((SELECT cost FROM visits WHERE person = p.id AND ward = 0)) FROM people p",
+    """SELECT ward, sum(fee) FROM people p, LATERAL (SELECT * FROM visits WHERE person = p.id LIMIT 2) v
+       GROUP BY 1""",
+    "SELECT n, count(*) FROM (SELECT team AS n FROM people UNION ALL SELECT amount FROM doses) t GROUP BY 1",
+    "SELECT ward FROM (SELECT person, ward FROM visits EXCEPT SELECT id, team FROM people) t GROUP BY 1",
+    # Within one person.
+    """SELECT n, avg(a), avg(b), sum(c) FROM (
+           SELECT count(*) n, sum(cost) a, avg(score) b, variance(score) c FROM visits GROUP BY person) t
+       GROUP BY 1""",
+    "SELECT ward, avg(n) FROM (SELECT ward, sum(units) n FROM visits GROUP BY person, ward) t GROUP BY 1",
+    "SELECT sum(fee) FROM (SELECT DISTINCT ON (person) * FROM visits ORDER BY person, day) t",
+    """SELECT n, sum(gap), sum(run) FROM (
+           SELECT row_number() OVER w n, units - lag(units) OVER w gap, sum(score) OVER w run
+           FROM visits WINDOW w AS (PARTITION BY person ORDER BY day)) t GROUP BY 1""",
+    # The other aggregates.
+    "SELECT ward, count(DISTINCT note), count(DISTINCT cost), count(DISTINCT units) FROM visits GROUP BY 1",
+    "SELECT count(DISTINCT wealth), max(height), stddev(wealth) FROM people",
+    "SELECT ward, stddev(cost), corr(score, units), regr_intercept(fee, cost) FROM visits GROUP BY 1",
+    """SELECT ward, min(day), max(units), percentile_cont(0.5) WITHIN GROUP (ORDER BY score) FROM visits
+       GROUP BY 1""",
+    "SELECT ward, bool_or(cost > 3), mode() WITHIN GROUP (ORDER BY note) FROM visits GROUP BY 1",
+    "SELECT ward, day, count(*) FILTER (WHERE fee > 1) FROM visits GROUP BY ROLLUP (1, 2)",
+    "SELECT ward, pgveil.vector_sum(ARRAY[cost, score, units], 0.3) FROM visits GROUP BY 1",
+    """SELECT ward, pgveil.bounded(avg(cost), 7), pgveil.bounded(count(DISTINCT units), 2.5),
+              pgveil.bounded(max(fee), 3), pgveil.bounded(avg(score), 1e-9, 2) FROM visits GROUP BY 1""",
+    # Declared limits, and diversity.
+    "SELECT ward, count(*), sum(units), avg(units), variance(units) FROM tests GROUP BY 1",
+    "SELECT n, count(*) FROM (SELECT count(DISTINCT ward) n FROM tests GROUP BY person) t GROUP BY 1",
 ]
 
 
@@ -76,79 +124,47 @@ def steward(server):
 
 
 def compile_release(steward, sql, spread=1):
-    catalog = Catalog(Policy.from_json(steward.execute("SELECT pgveil.policy()::text").fetchone()[0]))
-    context = Context(catalog, dict.fromkeys(catalog.bare_names, "public"), ())
-    (only,) = compile_query(split(sql)[0].tree, context).inputs
-    values = {
-        each: steward.execute(f"SELECT {printed(f'({each.sql})')}").fetchone()[0]
-        for each in constants([only.origin])
-    }
-    return bound(only.origin, values, K, Resolution(spread, null_sums=False))
-
-
-def neighbours(steward, bounded, person):
-    """The exact totals without the person and with them."""
-    before = bounded.totals(steward.execute(bounded.sql))
-    with steward.transaction(force_rollback=True):
-        steward.execute(person)
-        steward.execute("INSERT INTO doses SELECT id, abs(id % 40) FROM visits WHERE person = 0")
-        return before, bounded.totals(steward.execute(bounded.sql))
-
-
-def shared_groups(before, after):
-    new = {tuple(group.key): group for group in after.groups}
-    return [(group, new[tuple(group.key)]) for group in before.groups]  # Nobody changes a key's spelling.
-
-
-def moves(spec, before, after):
-    """For each measure, part and choice of bounds: how far the totals moved, over the sensitivity."""
-    for at, measure in enumerate(spec.measures):
-        for cell in (ZERO_CELL, -20, 0, 1, 6, 20, 21, 90, 260):
-            for other in (cell, 0, 40):
-                bounds = [cell, other][: len(measure.parts)]
-                bounds = [
-                    b if spec.parts[part].grid else 0 for b, part in zip(bounds, measure.parts, strict=True)
-                ]
-                pairs = [[clip(g.entries[at], bounds) for g in pair] for pair in shared_groups(before, after)]
-                for part in range(len(bounds)):
-                    squared = sum((new[part] - old[part]) ** 2 for old, new in pairs)
-                    yield Fraction(squared, CLIPPED_SENSITIVITY**2)
+    (only,) = compile_releases(steward, sql, K, spread)
+    return only
 
 
 @pytest.mark.parametrize("person", EXTREME_PEOPLE)
 @pytest.mark.parametrize("sql", QUERIES)
 def test_one_person_moves_each_mechanisms_input_by_at_most_its_sensitivity(steward, sql, person):
-    bounded = compile_release(steward, sql)
-    before, after = neighbours(steward, bounded, EXTREME_PEOPLE[person])
-
-    assert all(move <= 1 for move in moves(bounded.spec, before, after))
-    for part in range(len(bounded.spec.parts)):
-        cells = {key for key in (*before.census, *after.census) if key[0] == part}
-        assert sum(abs(after.census[cell] - before.census[cell]) for cell in cells) == bool(cells)
-    if bounded.spec.min_group_size:
-        assert (
-            math.hypot(*(new.weight - old.weight for old, new in shared_groups(before, after))) <= SENSITIVITY
-        )
-        known = {tuple(group.key) for group in before.groups}
-        assert all(group.weight <= K * UNIT for group in after.groups if tuple(group.key) not in known)
+    releases = compile_releases(steward, sql, K)
+    assert releases
+    for bounded in releases:
+        before, after = neighbours(steward, bounded, EXTREME_PEOPLE[person] + THEIR_OTHER_ROWS)
+        assert before.groups
+        assert_within_sensitivity(bounded.spec, before, after)
 
 
 def test_the_sensitivity_is_reached_so_the_check_above_has_no_room_to_hide_a_fault(steward):
     bounded = compile_release(steward, QUERIES[2])
-    assert (
-        max(moves(bounded.spec, *neighbours(steward, bounded, EXTREME_PEOPLE["a norm on a cell's edge"])))
-        > 0.9999
-    )
+    pair = neighbours(steward, bounded, EXTREME_PEOPLE["a norm on a cell's edge"])
+    assert largest_move(bounded.spec, *pair) > 0.9999
 
 
-def test_sql_that_took_the_norm_of_one_group_alone_would_be_caught(steward):
-    bounded = compile_release(steward, QUERIES[2])
-    faulty = type(bounded)(
-        bounded.sql.replace("PARTITION BY person", "PARTITION BY person, key0"), bounded.spec
-    )
-    assert (
-        max(moves(faulty.spec, *neighbours(steward, faulty, EXTREME_PEOPLE["a norm on a cell's edge"]))) > 1
-    )
+@pytest.mark.parametrize(
+    ("sql", "right", "wrong"),
+    [
+        (QUERIES[2], "PARTITION BY person", "PARTITION BY person, key0"),
+        ("SELECT count(DISTINCT units) FROM visits", "norm0 * (", "0 * ("),
+        ("SELECT pgveil.vector_sum(ARRAY[cost, units], 1) FROM visits", "LEAST(1, '1.0'", "LEAST(1, '2.0'"),
+        (
+            "SELECT count(*) FROM visits v WHERE EXISTS (SELECT FROM bills WHERE visit = v.id AND payer = 0)",
+            '"payer" = t1."person"',
+            '"payer" = 0',
+        ),
+    ],
+)
+def test_a_planted_fault_is_caught(steward, sql, right, wrong):
+    bounded = compile_release(steward, sql)
+    assert right in bounded.sql({})
+    person, faulty = EXTREME_PEOPLE["many groups"] + THEIR_OTHER_ROWS, bounded.sql({}).replace(right, wrong)
+    pair = neighbours(steward, bounded, person, faulty)
+    with pytest.raises(AssertionError):
+        assert_within_sensitivity(bounded.spec, *pair)
 
 
 def test_weights_grow_with_the_spread_and_keep_to_its_sensitivity(steward):
@@ -159,8 +175,18 @@ def test_weights_grow_with_the_spread_and_keep_to_its_sensitivity(steward):
 
 def test_groups_below_k_never_leave_the_source(steward):
     bounded = compile_release(steward, "SELECT ward, count(*) FROM visits GROUP BY 1")
-    keys = {group.key[0] for group in bounded.totals(steward.execute(bounded.sql)).groups}
+    keys = {group.key[0] for group in bounded.totals(steward.execute(bounded.sql({}))).groups}
     assert keys == {b"0", b"1", b"2", b"3"}
+
+
+def test_one_person_with_a_new_sensitive_value_gives_a_large_group_no_more_than_their_own_weight(steward):
+    bounded = compile_release(steward, "SELECT ward FROM tests WHERE ward = 77 GROUP BY 1")
+    with steward.transaction(force_rollback=True):
+        steward.execute("INSERT INTO tests SELECT n, 77, n % 2 FROM generate_series(1, 30) n")
+        before, after = neighbours(
+            steward, bounded, "INSERT INTO people VALUES (0); INSERT INTO tests VALUES (0, 77, 9)"
+        )
+    assert (before.groups, [group.weight for group in after.groups]) == ([], [K * UNIT])
 
 
 def test_someone_in_too_many_groups_is_left_out(steward):
@@ -173,6 +199,14 @@ def test_someone_in_too_many_groups_is_left_out(steward):
     assert len(before.groups) == len(after.groups)
 
 
+def test_someone_with_too_many_rows_for_a_many_to_many_join_is_left_out(steward):
+    sql = "SELECT count(*) FROM visits a JOIN visits b USING (person) JOIN visits c USING (person)"
+    bounded = compile_release(steward, sql)
+    assert "over 1,000 rows" in bounded.spec.remarks[0]
+    before, after = neighbours(steward, bounded, EXTREME_PEOPLE["many rows"])
+    assert before.census == after.census
+
+
 @pytest.mark.parametrize(
     ("key", "expected"),
     [
@@ -181,11 +215,13 @@ def test_someone_in_too_many_groups_is_left_out(steward):
         ("round(cost, 1)", b"7.0"),
         ("fee", b"1.00"),
         ("score", b"0"),
-        ("note::bpchar", b"abc"),
+        ("note::char(9)", b"abc"),
     ],
 )
 def test_a_key_does_not_show_a_members_spelling(steward, key, expected):
     bounded = compile_release(steward, f"SELECT {key} FROM visits WHERE ward = 77 GROUP BY 1")
     with steward.transaction(force_rollback=True):
         steward.execute(f"{VISITS} SELECT generate_series(4, 9), 77, 'abc  ', NULL, 7.000, 1, '-0', 0")
-        assert [group.key for group in bounded.totals(steward.execute(bounded.sql)).groups] == [[expected]]
+        assert [group.key for group in bounded.totals(steward.execute(bounded.sql({}))).groups] == [
+            [expected]
+        ]

@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
 
-from pgveil.rewriter.cast_functions import cast_functions
-from pgveil.rewriter.number_functions import number_functions
 from pgveil.rewriter.plan import Function
-from pgveil.rewriter.signatures import define
-from pgveil.rewriter.text_functions import text_functions
-from pgveil.rewriter.time_functions import time_functions
+from pgveil.rewriter.scalar.cast_functions import cast_functions
+from pgveil.rewriter.scalar.number_functions import number_functions
+from pgveil.rewriter.scalar.signatures import define
+from pgveil.rewriter.scalar.text_functions import text_functions
+from pgveil.rewriter.scalar.time_functions import time_functions
 from pgveil.rewriter.types import FLOATS, INTEGERS, MOMENTS
 
 COMPARISONS = ("=", "<>", "<", "<=", ">", ">=")

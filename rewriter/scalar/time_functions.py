@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from pgveil.rewriter.guards import (
+from pgveil.rewriter.plan import Function
+from pgveil.rewriter.scalar.guards import (
     INFINITE_INTERVALS,
     fullness,
     in_calendar,
@@ -10,8 +11,7 @@ from pgveil.rewriter.guards import (
     subtractable,
     when,
 )
-from pgveil.rewriter.plan import Function
-from pgveil.rewriter.signatures import CONSTANTS_ONLY, define
+from pgveil.rewriter.scalar.signatures import CONSTANTS_ONLY, define
 from pgveil.rewriter.types import MOMENTS
 
 _TIMESTAMPS = ("timestamp", "timestamptz")

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from itertools import product
 
-from pgveil.rewriter.guards import (
+from pgveil.rewriter.plan import Function
+from pgveil.rewriter.scalar.guards import (
     EXPONENTS,
     addable,
     divisor,
@@ -17,8 +18,7 @@ from pgveil.rewriter.guards import (
     tame,
     when,
 )
-from pgveil.rewriter.plan import Function
-from pgveil.rewriter.signatures import CONSTANTS_ONLY, define
+from pgveil.rewriter.scalar.signatures import CONSTANTS_ONLY, define
 from pgveil.rewriter.types import FLOATS, INTEGERS, NUMBERS
 
 _WIDER = {"int2": "int4", "int4": "int8", "int8": "numeric"}

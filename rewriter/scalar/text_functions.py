@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from pgveil.rewriter.guards import (
+from pgveil.rewriter.plan import Function
+from pgveil.rewriter.scalar.guards import (
     MAX_STRING_BYTES,
     MAX_TEXT_BYTES,
     modest,
@@ -12,8 +13,7 @@ from pgveil.rewriter.guards import (
     short,
     when,
 )
-from pgveil.rewriter.plan import Function
-from pgveil.rewriter.signatures import CONSTANTS_ONLY, define
+from pgveil.rewriter.scalar.signatures import CONSTANTS_ONLY, define
 from pgveil.rewriter.types import FLOATS, STRINGS
 
 PATTERN_MATCHES = ("~~", "!~~", "~~*", "!~~*")

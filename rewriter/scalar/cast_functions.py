@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import product
 
-from pgveil.rewriter.guards import fit_float, fit_integer, in_calendar, printable, spelt_as, when
 from pgveil.rewriter.plan import Function
-from pgveil.rewriter.signatures import SAFE, define
+from pgveil.rewriter.scalar.guards import fit_float, fit_integer, in_calendar, printable, spelt_as, when
+from pgveil.rewriter.scalar.signatures import SAFE, define
 from pgveil.rewriter.types import FLOATS, INTEGERS, MOMENTS, NUMBERS, STRINGS
 
 # The setting that decides how each of these kinds is written as text.

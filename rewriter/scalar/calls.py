@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from pgveil.model.errors import TooLarge, Unsupported
-from pgveil.rewriter.cast_functions import STYLES
-from pgveil.rewriter.functions import CASTS, FUNCTIONS
-from pgveil.rewriter.guards import MAX_PADDED_LENGTH, when
 from pgveil.rewriter.plan import Call, Constant, Expr, Function
+from pgveil.rewriter.scalar.cast_functions import STYLES
+from pgveil.rewriter.scalar.functions import CASTS, FUNCTIONS
+from pgveil.rewriter.scalar.guards import MAX_PADDED_LENGTH, when
 from pgveil.rewriter.types import (
     CATEGORIES,
     PREFERRED,
@@ -42,7 +42,7 @@ def placeholders(count: int, separator: str = ", ") -> str:
 
 def apply(function: Function, arguments: Sequence[Expr], result: Type) -> Expr:
     constants = [f"({argument.sql})" for argument in arguments if isinstance(argument, Constant)]
-    size = 1 + sum(argument.size if isinstance(argument, Call) else 1 for argument in arguments)
+    size = 1 + sum(argument.size for argument in arguments)
     if size > MAX_EXPRESSION_NODES or sum(map(len, constants)) > _MAX_CONSTANT_CHARACTERS:
         raise TooLarge("an expression is too large once written out", hint="Simplify it.")
     if len(constants) == len(arguments):

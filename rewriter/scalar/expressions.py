@@ -7,7 +7,9 @@ from functools import partial, reduce
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
-from pgveil.rewriter.calls import (
+from pgveil.rewriter.plan import Constant, Expr, Function
+from pgveil.rewriter.quoting import literal
+from pgveil.rewriter.scalar.calls import (
     ELSEWHERE,
     apply,
     call,
@@ -19,12 +21,10 @@ from pgveil.rewriter.calls import (
     resolve,
     unify,
 )
-from pgveil.rewriter.functions import COMPARISONS
-from pgveil.rewriter.plan import Constant, Expr, Function
-from pgveil.rewriter.quoting import literal
+from pgveil.rewriter.scalar.functions import COMPARISONS
+from pgveil.rewriter.scalar.text_functions import PATTERN_MATCHES, REGEX_MATCHES, concatenation
 from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax import builtin_name, integer, strings, unwrap, value_function_name
-from pgveil.rewriter.text_functions import PATTERN_MATCHES, REGEX_MATCHES, concatenation
 from pgveil.rewriter.types import BOOL, CATEGORIES, FLOAT8, STRINGS, TEXT, UNKNOWN, Type, common_type
 
 _CLOCKS = {
@@ -47,6 +47,8 @@ _CONSTRUCTS = {
 
 
 def bind(node: pb.Node, scope: Scope) -> Expr:
+    if (special := scope.bind_special(node, scope)) is not None:
+        return special
     match syntax := unwrap(node):
         case pb.ColumnRef():
             return scope.column(strings(syntax.fields))

@@ -3,7 +3,7 @@
 from decimal import Decimal
 from typing import NamedTuple
 
-from pgveil.rewriter.plan import Call, Constant, Expr, Values
+from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Values
 
 _INTEGER_DIGITS = {"int2": 5, "int4": 10, "int8": 19}
 _MOST_DECIMALS = 100
@@ -28,6 +28,8 @@ def precision(expr: Expr, values: Values) -> Precision:
         return (
             Precision(max(0, number.adjusted() + 1), -exponent) if isinstance(exponent, int) else Precision()
         )
+    if isinstance(expr, ColumnValue) and expr.definition:
+        return precision(expr.definition, values)
     return _of_call(expr, values) if isinstance(expr, Call) else Precision()
 
 

@@ -1,7 +1,7 @@
 """How an entry of the allow-list is written."""
 
-from pgveil.rewriter.guards import when
 from pgveil.rewriter.plan import Function
+from pgveil.rewriter.scalar.guards import when
 
 SAFE = ""
 CONSTANTS_ONLY = None

@@ -1,0 +1,95 @@
+"""Clip totals to their bounds, and add noise."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import cache
+from math import isqrt
+from typing import NamedTuple
+
+from pgveil.accountant.noise import Gaussian
+from pgveil.model.release import SENSITIVITY, UNIT, ZERO_CELL, edge
+
+_FACTOR_BITS = 64
+CLIPPED_SENSITIVITY = SENSITIVITY << _FACTOR_BITS
+
+Entries = Sequence[Sequence[int]]
+
+
+class Limit(NamedTuple):
+    """The bound that a part is clipped to."""
+
+    cell: int
+    unit: float = 1
+    guessed: bool = False  # None could be learned, so a figure made with it can be far off.
+
+    @property
+    def size(self) -> float:
+        """What a sensitivity of 1 comes to in the part's own terms."""
+        return 0.0 if self.cell == ZERO_CELL else edge(self.cell) * self.unit * SENSITIVITY / UNIT
+
+
+class Estimate(NamedTuple):
+    value: float
+    sigma: float
+    trusted: bool = True
+
+
+def clip(entries: Entries, bounds: Sequence[int]) -> list[int]:
+    """One group's totals, with everyone scaled by min(1, bound / edge) for the part where that is least.
+
+    Ensures: over all groups, one person moves each total by at most CLIPPED_SENSITIVITY in L2 norm, since
+    they are in one cell of each part and no entry is multiplied by more than 2**_FACTOR_BITS.
+    """
+    totals = [0] * len(bounds)
+    for entry in entries:
+        heights = [cell - bound for cell, bound in zip(entry, bounds, strict=False)]
+        excess = max(0, *heights)
+        for part, height in enumerate(heights):
+            totals[part] += entry[len(bounds) + part] * _factor(excess - height)
+    return totals
+
+
+@cache
+def _factor(cells_below: int) -> int:
+    """edge(-cells_below), rounded down onto a grid of _FACTOR_BITS bits."""
+    return isqrt((1 << 2 * _FACTOR_BITS) >> cells_below)
+
+
+def count_kept(entries: Entries, bound: int) -> int:
+    """One group's distinct values, once each person keeps only as many as the bound allows.
+
+    Ensures: what one person keeps has an L2 norm of at most the bound, and only that can be new.
+    """
+    kept = sum(values for cell, values in entries if cell <= bound)
+    return isqrt(((kept * UNIT << _FACTOR_BITS) ** 2) >> max(0, bound))
+
+
+def add_noise(exact: Sequence[int], limit: Limit, noise: Gaussian, trusted: bool = True) -> list[Estimate]:
+    noisy = noise.release(exact, CLIPPED_SENSITIVITY)
+    return [Estimate(value * limit.size, noise.sigma * limit.size, trusted) for value in noisy]
+
+
+def estimate_totals(
+    groups: Sequence[Entries], limits: Sequence[Limit], noise: Gaussian
+) -> list[Sequence[Estimate]]:
+    clipped = [clip(entries, [limit.cell for limit in limits]) for entries in groups]
+    trusted, each = not any(limit.guessed for limit in limits), noise.split(len(limits))
+    parts = [
+        add_noise([totals[at] for totals in clipped], limit, each, trusted) for at, limit in enumerate(limits)
+    ]
+    return list(zip(*parts, strict=True))
+
+
+def estimate_vectors(
+    groups: Sequence[Entries], limits: Sequence[Limit], noise: Gaussian
+) -> list[Sequence[Estimate]]:
+    """Requires: the parts have one stated bound, which holds for their joint norm."""
+    flat = add_noise(
+        [total for entries in groups for total in clip(entries, [0] * len(limits))], limits[0], noise
+    )
+    return [flat[start : start + len(limits)] for start in range(0, len(flat), len(limits))]
+
+
+def estimate_distinct(groups: Sequence[Entries], limit: Limit, noise: Gaussian) -> list[Sequence[Estimate]]:
+    exact = [int(count_kept(entries, limit.cell) / Fraction(limit.unit)) for entries in groups]
+    return [[estimate] for estimate in add_noise(exact, limit, noise, not limit.guessed)]

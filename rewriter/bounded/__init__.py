@@ -1,0 +1,1 @@
+"""A release's specification, and the SQL that bounds each person's part in it."""

@@ -1,0 +1,136 @@
+"""The first step of the bounded SQL: a row for each person and group, with that person's squared norms."""
+
+from collections.abc import Iterable, Sequence
+
+from pgveil.model.errors import Unsupported
+from pgveil.model.release import ReleaseSpec
+from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, Total
+from pgveil.rewriter.plan import Expr, Release
+from pgveil.rewriter.relational.layers import as_text
+from pgveil.rewriter.render import Renderer
+from pgveil.rewriter.scalar.guards import MAX_STRING_BYTES, when
+from pgveil.rewriter.scalar.precision import precision
+from pgveil.rewriter.types import FLOATS, MOMENTS, NUMBERS, STRINGS
+
+_COUNTABLE = (*NUMBERS, *STRINGS, *MOMENTS, "time", "bool", "uuid", "enum")
+
+
+def select(columns: Iterable[str], source: str, group_by: Sequence[str] = ()) -> str:
+    return f"SELECT {', '.join(columns)}\n{source}" + (
+        f"\nGROUP BY {', '.join(group_by)}" if group_by else ""
+    )
+
+
+def nested(sql: str) -> str:
+    return f"(\n{sql}\n)"
+
+
+class PerPerson:
+    """Its columns are the keys, the secrets, `groups`, and for part i: part{i}, norm{i} and values{i}."""
+
+    def __init__(
+        self, release: Release, totals: Sequence[Total], spec: ReleaseSpec, render: Renderer
+    ) -> None:
+        self._release, self._spec, self._render, self.totals = release, spec, render, totals
+        self.keys = {f"key{at}": key for at, key in enumerate(release.keys or ())}
+        self.secrets = {f"secret{at}": each.diversity for at, each in enumerate(release.secrets)}
+        self.normed = [at for at, part in enumerate(spec.parts) if part.grid or totals[at].bound]
+        self._inputs = {self._input(total): f"value{at}" for at, total in enumerate(totals) if total.value}
+
+    def sql(self) -> str:
+        """Norms are taken over all of a person's groups, whether or not those pass the HAVING."""
+        kept = [f"values{at}" for at, total in enumerate(self.totals) if total.keeps_values]
+        columns = [*self.keys, *self.secrets, *(f"part{at}" for at in range(len(self.totals))), *kept]
+        source = f"FROM {nested(self._totals())} per_person"
+        if self._release.one_group_each:
+            return select(
+                [*columns, "1 AS groups", *(f"{self._square(at)} AS norm{at}" for at in self.normed)], source
+            )
+        norms = [f"sum({self._square(at)}) OVER person AS norm{at}" for at in self.normed]
+        # The order fixes how the float sum rounds, so that no one else's rows can.
+        frame = f"ORDER BY {', '.join(self.keys)} ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING"
+        everyone = select([*columns, "count(*) OVER person AS groups", *norms], source)
+        everyone += f"\nWINDOW person AS (PARTITION BY person {frame})"
+        return f"SELECT * FROM {nested(everyone)} everyone WHERE groups <= {self._spec.max_groups}"
+
+    def shown_keys(self) -> list[str]:
+        """A group's key is one member's spelling of it, such as 1.00 or -0, until it is made the same."""
+        return [self._normalised(key, name) for name, key in self.keys.items()]
+
+    def _rows(self) -> str:
+        release, expression = self._release, self._render.expression
+        columns = [] if release.one_row_each else [f"{expression(release.person)} AS person"]
+        columns += [f"{self._comparable(key, is_key=True)} AS {name}" for name, key in self.keys.items()]
+        columns += [
+            f"{expression(as_text(each.column))} AS {name}"
+            for name, each in zip(self.secrets, release.secrets, strict=True)
+        ]
+        columns += [f"{sql} AS {name}" for sql, name in self._inputs.items()]
+        rows = select(columns, self._render.relation(release.rows))
+        if not release.one_group_each:
+            # One parallel sort serves both the grouping and the window, and beats hashing so many pairs.
+            rows += f"\nORDER BY person, {', '.join(self.keys)} OFFSET 0"
+        return f"FROM {nested(rows)} owned_rows"
+
+    def _totals(self) -> str:
+        if self._release.one_row_each:
+            columns = [each for at in range(len(self.totals)) for each in self._of_one_row(at)]
+            return select([*self.keys, *self.secrets, *columns], self._rows())
+        columns = [each for at in range(len(self.totals)) for each in self._of_rows(at)]
+        group_by = ["person", *self.keys]
+        return select(
+            [*group_by, *(f"min({name}) AS {name}" for name in self.secrets), *columns],
+            self._rows(),
+            group_by,
+        )
+
+    def _of_one_row(self, at: int) -> Iterable[str]:
+        total = self.totals[at]
+        value = self._inputs[self._input(total)] if total.value else "1"
+        yield f"{value if total.function == 'sum' else f'num_nonnulls({value})'} AS part{at}"
+        if total.keeps_values:
+            yield f"{when(f'{value} IS NOT NULL', f'ARRAY[{value}]')} AS values{at}"
+
+    def _of_rows(self, at: int) -> Iterable[str]:
+        total = self.totals[at]
+        value = self._inputs[self._input(total)] if total.value else "*"
+        listed = f"DISTINCT {value}" if total.function == "distinct" else value
+        part = {"sum": f"sum({value})", "people": f"LEAST(count({value}), 1)"}.get(
+            total.function, f"count({listed})"
+        )
+        yield f"{part} AS part{at}"
+        if total.keeps_values:
+            yield f"array_agg({listed}) FILTER (WHERE {value} IS NOT NULL) AS values{at}"
+
+    def _input(self, total: Total) -> str:
+        assert total.value is not None
+        return (
+            self._comparable(total.value)
+            if total.function == "distinct"
+            else self._render.expression(total.value)
+        )
+
+    def _square(self, at: int) -> str:
+        scale = self.totals[at].size.scale
+        if scale is None or scale > MAX_MEASURE_DIGITS:  # It could underflow a float8.
+            return f"GREATEST(abs(part{at}), 1e-{MAX_MEASURE_DIGITS})::float8 ^ 2"
+        return f"part{at}::float8 ^ 2"
+
+    def _comparable(self, value: Expr, *, is_key: bool = False) -> str:
+        sql, kind = self._render.expression(value), value.type
+        # The padding of a char without a length could single someone out, and it is not ours to remove.
+        if kind.kind not in _COUNTABLE or (is_key and kind.kind == "bpchar" and not kind.modifiers):
+            raise Unsupported(
+                f"grouping or counting private rows by this {kind.name} value is not supported",
+                hint="Equal values of it can be spelt differently. Use a number, text or date made from it.",
+            )
+        # Deterministic collations agree on equality, and this one sorts fastest.
+        short = when(f"octet_length({sql}) <= {MAX_STRING_BYTES}", sql)
+        return f'{short} COLLATE "C"' if kind.kind in STRINGS else sql
+
+    def _normalised(self, key: Expr, name: str) -> str:
+        if key.type.kind == "numeric" and precision(key, self._render.values).scale is None:
+            return f"trim_scale({name})"
+        if key.type.kind in FLOATS:
+            return f"{name} + 0::{key.type.kind}"
+        return f"{name}::text" if key.type.kind == "bpchar" else name

@@ -1,0 +1,90 @@
+"""What a part adds up for each person, and the numbers that may go into it."""
+
+from dataclasses import dataclass, field
+from math import ceil, floor, log2
+
+from pgveil.model.release import BUCKETS_PER_OCTAVE, LEAST_OCTAVE, ZERO_CELL
+from pgveil.rewriter.plan import Call, ColumnValue, Expr, Values, written
+from pgveil.rewriter.quoting import literal
+from pgveil.rewriter.scalar.guards import strictly_between
+from pgveil.rewriter.scalar.precision import Precision, precision
+from pgveil.rewriter.types import FLOATS, INTEGERS, NUMERIC, Type
+
+# A summed value of 10 to this power, or more, counts as NULL.
+MAX_MEASURE_DIGITS = 30
+
+_MOST_ROWS = 2**30  # That the grids leave room for. Someone with more is clipped like anyone else.
+_INT4 = Type("int4")
+
+
+@dataclass(frozen=True, slots=True)
+class Total:
+    """Over one person's rows in one group.
+
+    `function` is count or sum; people, which is 1 wherever count is not 0; distinct, which counts different
+    values and keeps them; or buckets, which counts values and keeps them.
+    """
+
+    function: str
+    value: Expr | None
+    label: str = field(compare=False)
+    size: Precision = field(default=Precision(1, 0), compare=False)  # Of what one row adds.
+    bound: float | None = None  # Stated by the analyst, or implied by what the steward declared.
+    scaled_with: tuple["Total", ...] = ()  # Those in its measure that have a bound, which it shrinks with.
+    position: int | None = None  # In a vector.
+
+    @property
+    def keeps_values(self) -> bool:
+        return self.function in ("distinct", "buckets")
+
+    def grid(self, one_row: bool) -> range:
+        digits, scale = self.size
+        lowest = ZERO_CELL if scale is None else floor(-2 * scale * log2(10))
+        largest = 10.0 ** (MAX_MEASURE_DIGITS if digits is None else max(0, digits)) * (
+            1 if one_row else _MOST_ROWS
+        )
+        return range(max(ZERO_CELL + 1, lowest), ceil(2 * log2(largest)) + 1)
+
+
+def declared_range(value: Expr) -> tuple[float, float] | None:
+    while isinstance(value, Call) and value.function.name in ("FILTER", "cast"):
+        value = value.arguments[0]
+    return (
+        (float(value.range[0]), float(value.range[1]))
+        if isinstance(value, ColumnValue) and value.range
+        else None
+    )
+
+
+def summable(value: Expr, values: Values) -> tuple[Expr, Precision]:
+    """An exact number, since a float sum depends on the order of rows. NULL if NaN or out of range."""
+    digits, scale = precision(value, values)
+    small, limit = digits is not None and digits <= MAX_MEASURE_DIGITS, f"1e{MAX_MEASURE_DIGITS}"
+    exact = value
+    if value.type.kind in FLOATS:
+        exact = written(
+            "exact", strictly_between("{0}::float8", f"-{limit}", limit) + "::numeric", (value,), NUMERIC
+        )
+    elif value.type.kind not in INTEGERS:
+        sql = "NULLIF({0}, 'NaN')" if small else strictly_between("{0}", f"-{limit}", limit)
+        exact = written("exact", sql, (value,), NUMERIC)
+    if ends := declared_range(value):
+        low, high = (f"{literal(repr(end))}::numeric" for end in ends)
+        clamped = f"CASE WHEN {{0}} IS NOT NULL THEN LEAST(GREATEST({{0}}, {low}), {high}) END"
+        return written("clamp", clamped, (exact,), NUMERIC), Precision(MAX_MEASURE_DIGITS)
+    return exact, Precision(digits if small else MAX_MEASURE_DIGITS, scale)
+
+
+def bucket(value: Expr) -> Expr:
+    """A number's logarithmic bucket, or days or hours since 2000. NULL if infinite or out of range."""
+    if value.type.kind in ("date", "timestamp", "timestamptz"):
+        seconds = 86400 if value.type.kind == "date" else 3600
+        whole = f"floor((extract(epoch FROM {{0}}) - 946684800) / {seconds})"
+        sql = f"CASE WHEN isfinite({{0}}) THEN LEAST(GREATEST({whole}, -2e6), 16e6)::int END"
+    else:
+        size = f"ln(GREATEST(abs({{0}}), 1e-40)::float8) / ln(2::float8) - {LEAST_OCTAVE}"
+        step = f"GREATEST(ceil(({size}) * {BUCKETS_PER_OCTAVE} - 1e-6), 0)::int"
+        within = f"{{0}} > -1e{MAX_MEASURE_DIGITS} AND {{0}} < 1e{MAX_MEASURE_DIGITS}"
+        value = written("widen", "{0}::numeric", (value,), NUMERIC) if value.type.kind in INTEGERS else value
+        sql = f"CASE WHEN {within} THEN sign({{0}})::int * {step} END"
+    return written("bucket", sql, (value,), _INT4)

@@ -1,0 +1,1 @@
+"""Cutting a query into inputs and the outer query that reads them."""

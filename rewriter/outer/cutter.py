@@ -1,0 +1,179 @@
+"""Cut a query into inputs, which the proxy computes, and the outer query, which the stage runs over them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from google.protobuf.message import Message
+from postgast import pg_query_pb2 as pb
+
+from pgveil.model.errors import Forbidden, TooLarge, Unsupported
+from pgveil.model.policy import Table
+from pgveil.rewriter.catalog import MY_BUDGET, Context
+from pgveil.rewriter.outer.public import push_down
+from pgveil.rewriter.outer.releases import Releaser, single_people
+from pgveil.rewriter.plan import Input, NoRows, Origin, OwnBudget, Public, Select, Staged
+from pgveil.rewriter.relational.blocks import Binder, crosses_people
+from pgveil.rewriter.relational.clauses import GroupBy, groups_rows, is_plain_distinct, targets
+from pgveil.rewriter.relational.names import Ctes, Definition, look_up, with_ctes
+from pgveil.rewriter.relational.scanner import Scanner
+from pgveil.rewriter.syntax import children, clone, deparse, parse_one, strings, walk
+from pgveil.rewriter.template import Template, hole
+from pgveil.rewriter.types import Type, column_type
+
+MAX_INPUTS = 100
+_MAX_STEPS = 5000  # CTEs and views that are used twice can double the work at each level.
+
+
+class RowsRequested(Forbidden):
+    def __init__(self, table: str) -> None:
+        super().__init__(
+            f'rows of "{table}" are private',
+            hint="Ask for aggregates across people, such as count(*), sum or avg, with or without GROUP BY.",
+        )
+
+
+class Cutter:
+    """Changes the trees that it cuts in place: each input becomes a hole."""
+
+    def __init__(self, context: Context, *, without_rows: bool = False) -> None:
+        self.inputs: list[Input] = []  # Each reads only earlier ones.
+        self._context, self._without_rows = context, without_rows
+        self._steps = 0
+
+    def cut(self, select: pb.SelectStmt, around: Ctes) -> None:
+        if refusal := self.private_rows(select, around):
+            raise refusal
+        ctes = with_ctes(select, around, on_stage=True)
+        if select.op != pb.SETOP_NONE:
+            self._visit([select.larg, select.rarg], ctes)
+        elif self._private_source(select, ctes):
+            Releaser(select, ctes, self._binder(), self._context, self._add)
+        elif self._without_rows or not push_down(select, ctes, self._context, self._add):
+            for item in select.from_clause:
+                self._from(item, ctes)
+        for field, value in select.ListFields():
+            if field.message_type and field.name not in ("with_clause", "from_clause", "larg", "rarg"):
+                self._visit([value] if isinstance(value, Message) else value, ctes)
+        self._cut_ctes(select, ctes)
+
+    def private_rows(self, select: pb.SelectStmt, around: Ctes) -> Forbidden | None:
+        """If the block's rows are single people's, the refusal to show them."""
+        self._steps += 1
+        if self._steps > _MAX_STEPS:
+            raise TooLarge(
+                "the query is too large once its CTEs and views are written out", hint="Simplify it."
+            )
+        ctes = with_ctes(select, around)
+        if select.op != pb.SETOP_NONE:
+            return self.private_rows(select.larg, ctes) or self.private_rows(select.rarg, ctes)
+        refusal = self._private_source(select, ctes)
+        if not refusal or not (groups_rows(select) or is_plain_distinct(select)):
+            return refusal
+        if not select.group_clause and groups_rows(select):
+            return None
+        binder = self._binder()
+        rows = binder.source(select, ctes)
+        scope = binder.scope(rows, ctes)
+        return (
+            None if crosses_people(rows, GroupBy(select, targets(select, scope), scope)) else single_people()
+        )
+
+    def _private_source(self, select: pb.SelectStmt, ctes: Ctes) -> Forbidden | None:
+        return next(filter(None, (self._private_item(item, ctes) for item in select.from_clause)), None)
+
+    def _private_item(self, item: pb.Node, ctes: Ctes) -> Forbidden | None:
+        if item.HasField("join_expr"):
+            return self._private_item(item.join_expr.larg, ctes) or self._private_item(
+                item.join_expr.rarg, ctes
+            )
+        if item.HasField("range_subselect"):
+            return self.private_rows(item.range_subselect.subquery.select_stmt, ctes)
+        if isinstance(found := look_up(item, ctes, self._context), Definition):
+            return self.private_rows(found.select, found.ctes)
+        return (
+            RowsRequested(found.name.name) if found and found.ownership and not self._without_rows else None
+        )
+
+    def _binder(self) -> Binder:
+        return Binder(self._context, self._stage)
+
+    def _add(self, new: Input) -> int:
+        if new not in self.inputs:
+            self.inputs.append(new)
+        if len(self.inputs) > MAX_INPUTS:
+            raise TooLarge(f"a statement may have {MAX_INPUTS} aggregations and tables", hint="Split it up.")
+        return self.inputs.index(new)
+
+    def _stage(self, select: pb.SelectStmt, ctes: Ctes) -> tuple[int, Sequence[tuple[str, Type]]] | None:
+        """It runs apart from the outer query, so CTEs from around it are written into it."""
+        if self.private_rows(select, ctes):
+            return None
+        self.cut(alone := clone(select), _inlined(ctes))
+        query = Template.of(deparse(pb.Node(select_stmt=alone)))
+        columns = self._context.describe(query, self.inputs)
+        return self._add(Input(Staged(query), tuple(kind for _, kind in columns))), columns
+
+    def _visit(self, messages: Iterable[Message], ctes: Ctes) -> None:
+        for message in messages:
+            if isinstance(message, pb.SelectStmt):
+                self.cut(message, ctes)
+            else:
+                self._visit(children(message), ctes)
+
+    def _cut_ctes(self, select: pb.SelectStmt, ctes: Ctes) -> None:
+        """Keep those that the outer query still reads. The others have gone into its inputs."""
+        clause = clone(select.with_clause)
+        select.ClearField("with_clause")
+        used = _relation_names(select)
+        for at, cte in reversed(list(enumerate(node.common_table_expr for node in clause.ctes))):
+            if (definition := ctes[cte.ctename]) and cte.ctename not in used:
+                del clause.ctes[at]
+                continue
+            self.cut(cte.ctequery.select_stmt, definition.ctes if definition else ctes)
+            used |= _relation_names(cte)
+        if clause.ctes:
+            select.with_clause.CopyFrom(clause)
+
+    def _from(self, item: pb.Node, ctes: Ctes) -> None:
+        found = look_up(item, ctes, self._context)
+        if item.HasField("join_expr"):
+            self._from(item.join_expr.larg, ctes)
+            self._from(item.join_expr.rarg, ctes)
+            self._visit([item.join_expr.quals], ctes)
+        elif isinstance(found, Table):
+            _replace(
+                item,
+                self._whole_table(found, only=not item.range_var.inh),
+                [each.name for each in found.columns],
+            )
+        elif found and not found.on_stage:
+            self.cut(query := clone(found.select), _inlined(found.ctes))
+            _replace(item, pb.Node(select_stmt=query), found.columns)
+        elif self._context.table(item.range_table_sample.relation.range_var):
+            raise Unsupported("TABLESAMPLE is not supported", hint="Use WHERE.")
+        else:
+            self._visit([item], ctes)
+
+    def _whole_table(self, table: Table, *, only: bool) -> pb.Node:
+        origin: Origin = NoRows() if self._without_rows else OwnBudget()
+        if not self._without_rows and table is not MY_BUDGET:
+            rows = Scanner(self._context).scan(table, only)
+            origin = Public(Select(rows.relation, tuple(value for _, value in rows.columns)))
+        return parse_one(hole(self._add(Input(origin, tuple(map(column_type, table.columns))))))
+
+
+def _replace(item: pb.Node, query: pb.Node, columns: Sequence[str]) -> None:
+    """A table's name by a subquery, under the same alias."""
+    reference = item.range_var
+    given = strings(reference.alias.colnames)
+    names = [pb.Node(string=pb.String(sval=name)) for name in (*given, *columns[len(given) :])]
+    alias = pb.Alias(aliasname=reference.alias.aliasname or reference.relname, colnames=names)
+    item.CopyFrom(pb.Node(range_subselect=pb.RangeSubselect(subquery=query, alias=alias)))
+
+
+def _inlined(ctes: Ctes) -> Ctes:
+    return {name: definition and replace(definition, on_stage=False) for name, definition in ctes.items()}
+
+
+def _relation_names(root: Message) -> set[str]:
+    return {each.relname for each in walk(root) if isinstance(each, pb.RangeVar)}

@@ -1,0 +1,124 @@
+"""Build the releases that answer one aggregating block, and the SQL that puts their rows together."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+from postgast import pg_query_pb2 as pb
+
+from pgveil.model.errors import Forbidden, TooLarge
+from pgveil.model.release import MAX_FIGURES
+from pgveil.rewriter.catalog import Context
+from pgveil.rewriter.outer.aggregates import Figures
+from pgveil.rewriter.outer.split import Split
+from pgveil.rewriter.ownership import Trust, uncast
+from pgveil.rewriter.plan import (
+    Aggregate,
+    ColumnValue,
+    Expr,
+    Filter,
+    Injected,
+    Input,
+    Release,
+    Select,
+    Subquery,
+    written,
+)
+from pgveil.rewriter.relational.blocks import Binder
+from pgveil.rewriter.relational.clauses import GroupBy, targets
+from pgveil.rewriter.relational.names import Ctes
+from pgveil.rewriter.template import hole
+from pgveil.rewriter.types import BOOL, NUMERIC
+
+MAX_KEYS = 32
+
+# A centre only has to be near.
+_CENTRE_SHARE = Fraction(1, 5)
+
+
+def single_people() -> Forbidden:
+    return Forbidden(
+        "this query groups by single people",
+        hint="Group by something that many people share, or aggregate these rows again, across people.",
+    )
+
+
+class Releaser:
+    """Changes `select` in place."""
+
+    def __init__(
+        self, select: pb.SelectStmt, ctes: Ctes, binder: Binder, context: Context, add: Callable[[Input], int]
+    ) -> None:
+        self._binder, self._add = binder, add
+        self._rows = rows = binder.source(select, ctes)
+        scope = binder.scope(rows, ctes)
+        outputs = targets(select, scope)
+        by = GroupBy(select, outputs, scope)
+        self._relation, self._person = binder.scanner.with_person(rows.relation, rows.party)
+        self._figures = Figures(rows, scope, self._centre)
+        split = Split(select, outputs, rows, scope, context, by, self._figures.add)
+        if len(split.keys) > MAX_KEYS or len(self._figures.aggregates) > MAX_FIGURES:
+            raise TooLarge(
+                f"a query may have {MAX_KEYS} group keys and {MAX_FIGURES} figures", hint="Split it up."
+            )
+        sets = by.sets if len(by.sets) > 1 else [tuple(split.keys)]
+        split.read_from(" UNION ALL ".join(self._grouping_set(keys, split) for keys in sets))
+
+    def _grouping_set(self, keys: tuple[Expr, ...], split: Split) -> str:
+        aggregates = tuple(self._figures.aggregates)
+        names = [*(f"k{at}" for at in range(len(keys))), *(f"a{at}" for at in range(len(aggregates)))]
+        source = (
+            f"({hole(self._input(self._release(keys, aggregates)))}) figures({', '.join(names)})"
+            if names
+            else "(SELECT) figures"
+        )
+        for at, value in enumerate(self._figures.modes):
+            release = self._release((*keys, value), (Aggregate("count", (value,), NUMERIC, label="mode()"),))
+            present = Filter(release.rows, written("present", "{0} IS NOT NULL", (value,), BOOL))
+            columns = ", ".join([*names[: len(keys)], f"m{at}"])
+            # Arrays compare NULL as a value, and can be hashed.
+            same = " AND ".join(f"ARRAY[figures.{key}] = ARRAY[mode{at}.{key}]" for key in names[: len(keys)])
+            commonest = hole(self._input(replace(release, rows=present, mode=True)))
+            source += f" LEFT JOIN ({commonest}) mode{at}({columns}) ON {same or 'true'}"
+        shown = [
+            f"figures.k{keys.index(key)}" if key in keys else f"NULL::{key.type.sql}{key.type.collate}"
+            for key in split.keys
+        ]
+        shown += [each if isinstance(each, str) else _grouping_bits(each, keys) for each in split.figures]
+        return f"SELECT {', '.join(shown)} FROM {source}"
+
+    def _release(self, keys: tuple[Expr, ...], aggregates: tuple[Aggregate, ...]) -> Release:
+        rows, bare = self._rows, {uncast(key) for key in keys}
+        named = (anchor for anchor in rows.party if anchor.trust is not Trust.CLAIMED)
+        if keys and (rows.confined_by(keys) or any(set(anchor.values) <= bare for anchor in named)):
+            raise single_people()
+        of_person = rows.given(person=True)
+        caps = [
+            f"People with over {cap:,} rows on one side of a many-to-many join are left out."
+            for cap in self._binder.caps
+        ]
+        return Release(
+            self._relation,
+            self._person,
+            keys or None,
+            aggregates,
+            one_row_each=of_person.everything,
+            one_group_each=of_person.everything or all(key in of_person for key in keys),
+            row_limit=rows.row_limit,
+            secrets=tuple(each for each in rows.secrets if keys and each.column not in bare),
+            remarks=tuple(sorted([*self._figures.remarks, *caps])),
+        )
+
+    def _input(self, release: Release) -> int:
+        figures = () if release.mode else release.aggregates
+        return self._add(Input(release, tuple(each.type for each in (*(release.keys or ()), *figures))))
+
+    def _centre(self, value: Expr) -> Expr:
+        mean = Aggregate("avg", (value,), NUMERIC, label="avg(its centre)")
+        at = self._input(replace(self._release((), (mean,)), share=_CENTRE_SHARE, remarks=()))
+        centre = Select(Injected(0, at, (NUMERIC,)), (ColumnValue(0, "c0", NUMERIC),))
+        return written("centre", "COALESCE({0}, 0)", (Subquery(centre, NUMERIC),), NUMERIC)
+
+
+def _grouping_bits(asked: Sequence[Expr], keys: Sequence[Expr]) -> str:
+    return str(int("".join("0" if key in keys else "1" for key in asked), 2))

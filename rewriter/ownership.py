@@ -1,0 +1,97 @@
+"""Who owns a row, and when a condition proves that two rows have the same owner."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from pgveil.model.policy import Name
+from pgveil.rewriter.plan import Call, Expr
+from pgveil.rewriter.types import INTEGERS, NUMBERS, coerces
+
+Equality = tuple[Expr, Expr]
+
+_FAMILIES = {**dict.fromkeys((*INTEGERS, "numeric"), "exact number"), "varchar": "text"}
+
+
+class Trust(Enum):
+    SURE = auto()  # A row where it is NULL has no owner.
+    WHERE_PRESENT = auto()  # It can be NULL in a row that has an owner.
+    CLAIMED = auto()  # The steward says so. We check the owners as well.
+
+
+@dataclass(frozen=True, slots=True)
+class Anchor:
+    """The row belongs to whoever owns the row of `table` whose `key` has these values.
+
+    Without a key the value is the person's id, and `table` names the people.
+    """
+
+    table: Name
+    key: tuple[str, ...]
+    values: tuple[Expr, ...]
+    trust: Trust = Trust.SURE
+    final: bool = False  # Each value is one person who exists, so no join is needed to find them.
+    operator_schemas: tuple[str, ...] = ()
+
+    @property
+    def target(self) -> tuple[Name, tuple[str, ...]]:
+        return self.table, self.key
+
+
+# Anchors that all name the same person.
+Party = tuple[Anchor, ...]
+
+
+def sure(party: Party) -> list[Anchor]:
+    return [anchor for anchor in party if anchor.trust is Trust.SURE]
+
+
+def _family(value: Expr) -> str:
+    return _FAMILIES.get(value.type.kind, value.type.kind)
+
+
+def uncast(value: Expr) -> Expr:
+    """Without the casts that keep different values different."""
+    while isinstance(value, Call) and value.function.name == "cast":
+        inner = value.arguments[0]
+        narrows = inner.type.kind in NUMBERS and not coerces(inner.type.kind, value.type.kind)
+        if narrows or _family(inner) != _family(value):
+            break
+        value = inner
+    return value
+
+
+def equalities(condition: Expr | None) -> Iterator[Equality]:
+    """Those that hold wherever the condition does, in the sense of each side's own equality."""
+    if not isinstance(condition, Call):
+        return
+    if condition.function.name == "AND":
+        for part in condition.arguments:
+            yield from equalities(part)
+    elif condition.function.name == "OR":
+        first, *others = (list(equalities(part)) for part in condition.arguments)
+        yield from (pair for pair in first if all(pair in each or pair[::-1] in each for each in others))
+    elif condition.function.name == "=":
+        left, right = map(uncast, condition.arguments)
+        if _family(left) == _family(right):
+            yield left, right
+
+
+class Proof:
+    """What a set of equalities says about owners."""
+
+    def __init__(self, pairs: Iterable[Equality]) -> None:
+        self._classes: dict[Expr, set[Expr]] = {}
+        for left, right in pairs:
+            merged = self._classes.get(left, {left}) | self._classes.get(right, {right})
+            self._classes.update(dict.fromkeys(merged, merged))
+
+    def tie(self, one: Party, other: Party) -> tuple[Anchor, Anchor] | None:
+        """Two anchors that name the same row, with as little taken on trust as can be."""
+        pairs = [
+            (a, b) for a in one for b in other if a.target == b.target and self._equal(a.values, b.values)
+        ]
+        return min(pairs, key=lambda pair: max(anchor.trust.value for anchor in pair), default=None)
+
+    def _equal(self, ones: Sequence[Expr], others: Sequence[Expr]) -> bool:
+        return all(b in self._classes.get(a, ()) for a, b in zip(ones, others, strict=True))

@@ -1,0 +1,262 @@
+"""Turn a query block into rows: private ones below a release, or public ones."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from postgast import pg_query_pb2 as pb
+
+from pgveil.model.errors import Unsupported
+from pgveil.rewriter.catalog import MY_BUDGET, Context
+from pgveil.rewriter.plan import ColumnValue, Constant, Derived, Expr, Injected, Sort, written
+from pgveil.rewriter.relational import joins, layers
+from pgveil.rewriter.relational.clauses import (
+    GroupBy,
+    direction,
+    groups_rows,
+    is_aggregate,
+    is_plain_distinct,
+    named_output,
+    targets,
+)
+from pgveil.rewriter.relational.dependencies import Unit
+from pgveil.rewriter.relational.folds import bind_fold, check_orderable
+from pgveil.rewriter.relational.names import Ctes, Definition, look_up, with_ctes
+from pgveil.rewriter.relational.rows import Rows
+from pgveil.rewriter.relational.scanner import Scanner
+from pgveil.rewriter.relational.subqueries import bind_sublink
+from pgveil.rewriter.relational.unions import combine
+from pgveil.rewriter.scalar.calls import call, cast, construct, placeholders, unify
+from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
+from pgveil.rewriter.scope import Scope
+from pgveil.rewriter.syntax import parse_one, strings, unwrap
+from pgveil.rewriter.types import BOOL, INT8, Type
+
+# Has the stage compute a subquery first. Gives that input's number and columns, or None for private rows.
+Stager = Callable[[pb.SelectStmt, Ctes], tuple[int, Sequence[tuple[str, Type]]] | None]
+
+
+class AcrossPeople(Unsupported):
+    """The block is a release. Whatever reads it gets its noisy rows."""
+
+    def __init__(self) -> None:
+        super().__init__("an aggregate across people cannot be used here", hint="Ask for it separately.")
+
+
+class Binder:
+    """Serves one input. Without a `stager` it reads public tables only."""
+
+    def __init__(self, context: Context, stager: Stager | None) -> None:
+        self._context, self._stager = context, stager
+        self.scanner = Scanner(context)
+        self.caps: set[int] = set()
+
+    def scope(self, rows: Rows, ctes: Ctes, parent: Scope | None = None) -> Scope:
+        parties = (*rows.parties, *rows.tied, *(parent.parties if parent else ()))
+        enums, special = self._context.catalog.enums, partial(self._sublink, ctes)
+        return Scope(rows.columns, rows.tables, self._context.parameters, enums, parties, parent, special)
+
+    def source(self, select: pb.SelectStmt, ctes: Ctes, parent: Scope | None = None) -> Rows:
+        """FROM and WHERE. Ensures: no row mixes people."""
+        rows = (
+            self._item(select.from_clause[0], ctes, parent, parent) if select.from_clause else self._one_row()
+        )
+        for item in select.from_clause[1:]:
+            rows = joins.inner(rows, self._item(item, ctes, parent, self.scope(rows, ctes, parent)))
+        if select.HasField("where_clause"):
+            rows = rows.where(bind_condition(select.where_clause, self.scope(rows, ctes, parent)))
+        rows = joins.settle_owner(rows, parent.parties if parent else (), self.scanner)
+        rows, cap = joins.cap_rows(rows, self.scanner)
+        self.caps.update([cap] if cap else ())
+        return rows
+
+    def subquery(self, select: pb.SelectStmt, ctes: Ctes, parent: Scope | None) -> Rows:
+        """What the plan cannot express, the stage computes first, as long as it is not private rows."""
+        try:
+            return self._block(select, ctes, parent)
+        except Unsupported as refusal:
+            try:
+                staged = self._stager and self._stager(select, ctes)
+            except Unsupported as other:
+                raise (other if isinstance(refusal, AcrossPeople) else refusal) from None
+            if not staged:
+                raise
+        return self._injected(*staged)
+
+    def _injected(self, at: int, columns: Sequence[tuple[str, Type]]) -> Rows:
+        number = self.scanner.number()
+        values = [
+            (name, ColumnValue(number, f"c{place}", kind)) for place, (name, kind) in enumerate(columns)
+        ]
+        return Rows(
+            Injected(number, at, tuple(kind for _, kind in columns)), values, (Unit(frozenset({number})),)
+        )
+
+    def _one_row(self) -> Rows:
+        return Rows(
+            Derived(number := self.scanner.number(), None), [], (Unit(frozenset({number}), (frozenset(),)),)
+        )
+
+    def _block(self, select: pb.SelectStmt, around: Ctes, parent: Scope | None) -> Rows:
+        ctes = with_ctes(select, around)
+        if select.values_lists:
+            raise Unsupported("VALUES cannot refer to private rows", hint="Use UNION ALL.")
+        if select.op == pb.SETOP_NONE:
+            return self._outputs(select, self.source(select, ctes, parent), ctes, parent)
+        operator = pb.SetOperation.Name(select.op).removeprefix("SETOP_") + " ALL" * select.all
+        left, right = (self.subquery(side, ctes, parent) for side in (select.larg, select.rarg))
+        rows = combine(operator, left, right, self.scanner)
+        whole = parse_one("SELECT *").select_stmt
+        whole.sort_clause.extend(select.sort_clause)
+        for clause in ("limit_count", "limit_offset"):
+            if select.HasField(clause):
+                getattr(whole, clause).CopyFrom(getattr(select, clause))
+        whole.limit_option = select.limit_option
+        return self._outputs(whole, rows, ctes, parent)
+
+    def _outputs(self, select: pb.SelectStmt, rows: Rows, ctes: Ctes, parent: Scope | None) -> Rows:
+        """Everything after WHERE, in PostgreSQL's order: groups, HAVING, windows, DISTINCT, LIMIT."""
+        plain, block = self.scope(rows, ctes, parent), self.scanner.number()
+        outputs, grouped = targets(select, plain), groups_rows(select)
+        keys = (
+            self._keys(select, rows, plain) if grouped or (rows.party and is_plain_distinct(select)) else ()
+        )
+        scope = replace(plain, bind_special=partial(self._fold_or_sublink, select, block, ctes))
+        values = tuple(target.bind(scope) for target in outputs)
+
+        def ordering(node: pb.Node) -> Expr:
+            return known(bind(node, scope) if (at := named_output(node, outputs)) is None else values[at])
+
+        order = tuple(
+            Sort(ordering(each.sort_by.node), direction(each.sort_by)) for each in select.sort_clause
+        )
+        distinct = tuple(
+            map(known, values) if is_plain_distinct(select) else map(ordering, select.distinct_clause)
+        )
+        check_orderable(*keys, *distinct, *(sort.value for sort in order))
+        above = values, order, distinct
+        if grouped:
+            having = (
+                (bind_condition(select.having_clause, scope),) if select.HasField("having_clause") else ()
+            )
+            rows, (above, having) = layers.group(rows, keys, block, (above, having), self.scanner)
+            rows = rows.where(*having)
+        rows, (values, order, distinct) = layers.window(rows, block, above, self.scanner)
+        rows = replace(
+            rows, columns=[(target.name, value) for target, value in zip(outputs, values, strict=True)]
+        )
+        limit, offset = (_count(select, clause, plain) for clause in ("limit_count", "limit_offset"))
+        return (
+            layers.pick(rows, distinct, order, limit, offset, self.scanner)
+            if distinct or limit or offset
+            else rows
+        )
+
+    def _keys(self, select: pb.SelectStmt, rows: Rows, scope: Scope) -> tuple[Expr, ...]:
+        by = GroupBy(select, targets(select, scope), scope)
+        if crosses_people(rows, by):
+            raise AcrossPeople
+        if len(by.sets) > 1:
+            raise Unsupported("grouping sets are not supported within one person", hint="Use UNION ALL.")
+        return by.keys
+
+    def _fold_or_sublink(
+        self, select: pb.SelectStmt, block: int, ctes: Ctes, node: pb.Node, scope: Scope
+    ) -> Expr | None:
+        if node.HasField("func_call") and (is_aggregate(node.func_call) or node.func_call.HasField("over")):
+            return bind_fold(node.func_call, scope, block, [each.window_def for each in select.window_clause])
+        return self._sublink(ctes, node, scope)
+
+    def _sublink(self, ctes: Ctes, node: pb.Node, scope: Scope) -> Expr | None:
+        if not node.HasField("sub_link"):
+            return None
+        rows = self.subquery(node.sub_link.subselect.select_stmt, ctes, scope)
+        return bind_sublink(node.sub_link, rows, scope, self.scanner, guarded=self._stager is not None)
+
+    def _item(self, item: pb.Node, ctes: Ctes, parent: Scope | None, lateral: Scope | None) -> Rows:
+        """`lateral` also sees the items to the left."""
+        found, name = look_up(item, ctes, self._context), item.range_var.relname
+        if item.HasField("join_expr"):
+            rows = self._join(item.join_expr, ctes, parent, lateral)
+            if not item.join_expr.HasField("alias"):
+                return rows
+        elif item.HasField("range_subselect"):
+            is_lateral = item.range_subselect.lateral
+            inner = self.subquery(
+                item.range_subselect.subquery.select_stmt, ctes, lateral if is_lateral else parent
+            )
+            rows = layers.project(inner, self.scanner, lateral=is_lateral)
+        elif isinstance(found, Definition):
+            rows = layers.project(
+                self.subquery(found.select, found.ctes, None).named("", found.columns), self.scanner
+            )
+        elif found and found is not MY_BUDGET and (self._stager or not found.ownership):
+            rows = self.scanner.scan(found, only=not item.range_var.inh)
+        else:
+            rows = self._computed_by_stage(item, ctes)
+            name = name or "".join(column for column, _ in rows.columns[:1])
+        alias = getattr(unwrap(item), "alias", pb.Alias())
+        return rows.named(alias.aliasname or name, strings(alias.colnames))
+
+    def _computed_by_stage(self, item: pb.Node, ctes: Ctes) -> Rows:
+        """A function, such as generate_series, or a catalog table."""
+        whole = parse_one("SELECT *").select_stmt
+        whole.from_clause.append(item)
+        if not (staged := self._stager and self._stager(whole, ctes)):
+            raise Unsupported("this kind of FROM item is left to the stage")
+        return self._injected(*staged)
+
+    def _join(self, join: pb.JoinExpr, ctes: Ctes, parent: Scope | None, lateral: Scope | None) -> Rows:
+        left = self._item(join.larg, ctes, parent, lateral)
+        right = self._item(join.rarg, ctes, parent, self.scope(left, ctes, lateral))
+        on_left, on_right = dict(left.columns[::-1]), dict(right.columns[::-1])
+        shared = (
+            [name for name, _ in left.columns if name in on_right]
+            if join.is_natural
+            else strings(join.using_clause)
+        )
+        if join.HasField("quals"):
+            condition = bind_condition(join.quals, self.scope(joins.inner(left, right), ctes, parent))
+        else:
+            tests = [call("=", on_left[name], on_right[name]) for name in shared] or [Constant("true", BOOL)]
+            condition = construct("AND", placeholders(len(tests), " AND "), tests, BOOL)
+        match join.jointype:
+            case pb.JOIN_LEFT:
+                rows = joins.outer(left, right, condition, self.scanner)
+            case pb.JOIN_RIGHT:
+                rows = joins.outer(right, left, condition, self.scanner)
+                rows = replace(
+                    rows, columns=[*rows.columns[len(right.columns) :], *rows.columns[: len(right.columns)]]
+                )
+            case pb.JOIN_FULL:
+                rows = joins.full(left, right, condition, self.scanner)
+            case _:
+                rows = joins.inner(left, right, condition)
+        merged = [(name, _merge(join.jointype, on_left[name], on_right[name])) for name in shared]
+        return replace(
+            rows, columns=[*merged, *(column for column in rows.columns if column[0] not in shared)]
+        )
+
+
+def crosses_people(rows: Rows, by: GroupBy) -> bool:
+    return bool(rows.party) and not all(keys and rows.confined_by(keys) for keys in by.sets)
+
+
+def _merge(kind: int, left: Expr, right: Expr) -> Expr:
+    """The one column that USING makes of two."""
+    (left, right), _ = unify("USING", [left, right])
+    return joins.coalesce(left, right) if kind == pb.JOIN_FULL else right if kind == pb.JOIN_RIGHT else left
+
+
+def _count(select: pb.SelectStmt, clause: str, scope: Scope) -> Expr | None:
+    if not select.HasField(clause) or getattr(select, clause).a_const.isnull:
+        return None
+    count = bind(getattr(select, clause), scope)
+    if not isinstance(count, Constant) or select.limit_option == pb.LIMIT_OPTION_WITH_TIES:
+        raise Unsupported("this LIMIT or OFFSET is not supported on private rows", hint="Give a constant.")
+    # A negative one would fail only once a row ran the subquery.
+    return (
+        count
+        if count.sql.isdigit()
+        else written("count", "CASE WHEN {0} < 0 THEN 0 ELSE {0} END", (cast(count, INT8),), INT8)
+    )

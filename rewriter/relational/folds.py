@@ -1,0 +1,180 @@
+"""Exact aggregates and window functions: over one person's rows, or over public ones. None can fail."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from postgast import pg_query_pb2 as pb
+
+from pgveil.model.errors import Unsupported
+from pgveil.rewriter.plan import Call, Expr, Fold, Function, Over, Sort, columns_in, written
+from pgveil.rewriter.relational.clauses import direction
+from pgveil.rewriter.scalar.calls import apply, cast, placeholders, unify
+from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
+from pgveil.rewriter.scalar.guards import fit_float, modest, when
+from pgveil.rewriter.scope import Scope
+from pgveil.rewriter.syntax import builtin_name, integer
+from pgveil.rewriter.types import BOOL, CATEGORIES, FLOAT8, FLOATS, INT8, NUMBERS, NUMERIC, STRINGS, Type
+
+SPREADS = ("variance", "var_samp", "var_pop", "stddev", "stddev_samp", "stddev_pop")
+_RANKS = {"row_number": INT8, "rank": INT8, "dense_rank": INT8, "percent_rank": FLOAT8, "cume_dist": FLOAT8}
+_ORDERED = {*NUMBERS, *STRINGS, "date", "timestamp", "timestamptz", "time", "interval", "enum"}
+
+# Bits of WindowDef.frameOptions, in PostgreSQL's parsenodes.h.
+_MODES = {0x2: "RANGE", 0x4: "ROWS", 0x8: "GROUPS"}
+_STARTS = {0x20: "UNBOUNDED PRECEDING", 0x200: "CURRENT ROW", 0x800: "{} PRECEDING", 0x2000: "{} FOLLOWING"}
+_ENDS = {0x100: "UNBOUNDED FOLLOWING", 0x400: "CURRENT ROW", 0x1000: "{} PRECEDING", 0x4000: "{} FOLLOWING"}
+_EXCLUSIONS = 0x8000 | 0x10000 | 0x20000
+
+
+def result_type(name: str, argument: Type) -> Type:
+    """Of count, sum, avg, min, max and the spreads."""
+    kind = argument.kind
+    if name == "count":
+        return INT8
+    if name in ("min", "max") and kind in _ORDERED:
+        return replace(argument, name="text" if kind == "varchar" else argument.name, modifiers=())
+    if kind not in NUMBERS:
+        raise Unsupported(
+            f"{name} of {argument.name} is not supported on private rows",
+            hint="Turn it into a number first, as in extract(epoch FROM ...).",
+        )
+    if kind in FLOATS:
+        return argument.bare if name == "sum" else FLOAT8
+    return INT8 if name == "sum" and kind in ("int2", "int4") else NUMERIC
+
+
+def filtered(value: Expr, condition: Expr) -> Expr:
+    """Every aggregate here skips NULL, so this is FILTER."""
+    return written("FILTER", "CASE WHEN {1} THEN {0} END", (value, condition), value.type)
+
+
+def bind_fold(call: pb.FuncCall, scope: Scope, block: int, windows: Sequence[pb.WindowDef]) -> Expr:
+    name, arguments = builtin_name(call.funcname), [bind(node, scope) for node in call.args]
+    over = _over(call.over, windows, scope) if call.HasField("over") else None
+    if over and (positional := _positional(name, call, arguments, over)):
+        return replace(positional, block=block)
+    value = known(arguments[0]) if arguments else written("row", "true", (), BOOL)
+    if call.HasField("agg_filter"):
+        value = filtered(value, bind_condition(call.agg_filter, scope))
+    if call.agg_within_group:
+        return _percentile(name, call, value, scope, block)
+    own = {column.scan for _, each in scope.columns for column in columns_in(each)}
+    if not over and (used := columns_in(value)) and not any(column.scan in own for column in used):
+        raise Unsupported(
+            f"{name} in a subquery takes only columns of the query around it", hint="Move it out."
+        )
+    template = f"pg_catalog.{name}({'DISTINCT ' * call.agg_distinct}{{0}})"
+    fold = Fold(
+        template, (value,), BOOL, block, over, minds_ties=bool(over and over.frame.startswith("ROWS"))
+    )
+    if name in ("bool_or", "bool_and", "every"):
+        return replace(fold, arguments=(cast(value, BOOL),))
+    if name not in ("count", "sum", "avg", "min", "max", *SPREADS) or (
+        call.agg_distinct and value.type.kind not in CATEGORIES
+    ):
+        raise Unsupported(
+            f"{name} is not supported on private rows",
+            hint="Within one person, use count, sum, avg, min, max, bool_or, variance or a percentile.",
+        )
+    result = result_type(name, value.type)
+    if name in ("count", "min", "max") or value.type.kind not in ("numeric", *FLOATS):
+        return replace(fold, type=result)
+    return _through_numeric(fold, value, result)
+
+
+def _through_numeric(fold: Fold, value: Expr, result: Type) -> Expr:
+    """Float sums overflow, and depend on the order of rows. Public ones are left as they are."""
+    total = when(modest("{0}"), "{0}") if value.type.kind == "numeric" else "{0}::float8::numeric"
+    exact = Call(
+        Function("exact", (value.type.kind,), "numeric", "{0}", total), (value,), NUMERIC, value.size + 1
+    )
+    fold = replace(fold, arguments=(exact,), type=NUMERIC)
+    if result == NUMERIC:
+        return fold
+    return apply(
+        Function("inexact", ("numeric",), result.kind, "{0}", fit_float("{0}", result.kind)), [fold], result
+    )
+
+
+def _percentile(name: str, call: pb.FuncCall, fraction: Expr, scope: Scope, block: int) -> Expr:
+    order = call.agg_order[0].sort_by
+    value = known(bind(order.node, scope))
+    literal = call.args[0].a_const if call.args else pb.A_Const()
+    valid = (literal.HasField("fval") or literal.HasField("ival")) and 0 <= float(
+        literal.fval.fval or literal.ival.ival
+    ) <= 1
+    kinds = {"percentile_cont": NUMBERS, "percentile_disc": _ORDERED}.get(name, ())
+    if not valid or value.type.kind not in kinds or call.HasField("agg_filter"):
+        raise Unsupported(
+            f"this use of {name} is not supported on private rows",
+            hint="Within one person, give percentile_cont or percentile_disc a plain fraction and no FILTER.",
+        )
+    value = cast(value, FLOAT8) if name == "percentile_cont" else value
+    sql = f"pg_catalog.{name}({{0}}) WITHIN GROUP (ORDER BY {{1}} {direction(order)})"
+    return Fold(sql, (cast(fraction, FLOAT8), value), replace(value.type, modifiers=()), block)
+
+
+def _positional(name: str, call: pb.FuncCall, arguments: list[Expr], over: Over) -> Fold | None:
+    """The window functions that are not aggregates."""
+    if name in _RANKS:
+        return Fold(f"pg_catalog.{name}()", (), _RANKS[name], over=over, minds_ties=name == "row_number")
+    if name not in ("ntile", "lag", "lead", "first_value", "last_value", "nth_value"):
+        return None
+    if not all((integer(node) or 0) > 0 for node in call.args[name != "ntile" :][:1]):
+        raise Unsupported(f"the number in {name} must be a positive literal", hint="Write it out.")
+    # Breaking ties would move the edges of any other frame.
+    steady = (
+        "ROWS",
+        "RANGE BETWEEN UNBOUNDED PRECEDING" + (" AND UNBOUNDED" if name != "first_value" else ""),
+    )
+    if name.endswith("_value") and not over.frame.startswith(steady):
+        raise Unsupported(
+            f"{name} over this frame is not supported on private rows", hint="Use a ROWS frame."
+        )
+    if len(arguments) == 3:
+        arguments[0], arguments[2] = unify(name, arguments[::2])[0]
+    values = tuple(map(known, arguments))
+    sql = f"pg_catalog.{name}({placeholders(len(values))})"
+    return Fold(sql, values, replace(values[0].type, modifiers=()), over=over, minds_ties=True)
+
+
+def _over(window: pb.WindowDef, windows: Sequence[pb.WindowDef], scope: Scope) -> Over:
+    named = {each.name: each for each in windows}
+    chain = [named[window.name] if window.name else window]
+    while chain[-1].refname:
+        chain.append(named[chain[-1].refname])
+    partition = tuple(known(bind(node, scope)) for each in chain for node in each.partition_clause)
+    sorts = [node.sort_by for each in chain for node in each.order_clause]
+    order = tuple(Sort(known(bind(sort.node, scope)), direction(sort)) for sort in sorts)
+    check_orderable(*partition, *(sort.value for sort in order))
+    return Over(partition, order, _frame(chain[0]))
+
+
+def _frame(window: pb.WindowDef) -> str:
+    mode, start, end = (
+        next(text for bit, text in table.items() if window.frame_options & bit)
+        for table in (_MODES, _STARTS, _ENDS)
+    )
+    offsets = [
+        integer(getattr(window, side)) for side in ("start_offset", "end_offset") if window.HasField(side)
+    ]
+    if (
+        window.frame_options & _EXCLUSIONS
+        or (offsets and mode == "RANGE")
+        or any(n is None or n < 0 for n in offsets)
+    ):
+        raise Unsupported(
+            "this window frame is not supported on private rows",
+            hint="Use ROWS or GROUPS with literal offsets, or RANGE without offsets, and no EXCLUDE.",
+        )
+    return f"{mode} BETWEEN {start} AND {end}".format(*offsets)
+
+
+def check_orderable(*values: Expr) -> None:
+    """On the stage such a column is text. Its own comparison could be anyone's code, or fail on a value."""
+    for value in values:
+        if value.type.kind == "opaque":
+            raise Unsupported(
+                f"private rows cannot be grouped or sorted by this {value.type.name} column",
+                hint="Use a column of a built-in scalar type.",
+            )

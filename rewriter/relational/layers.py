@@ -1,0 +1,192 @@
+"""Steps that put rows inside a subquery, and carry out what is known about them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from pgveil.model.errors import Unsupported
+from pgveil.rewriter.plan import (
+    ColumnValue,
+    Constant,
+    Derived,
+    Expr,
+    Fold,
+    Injected,
+    Over,
+    Scan,
+    Select,
+    Sort,
+    columns_in,
+    nodes,
+    substitute,
+    written,
+)
+from pgveil.rewriter.relational.dependencies import Unit
+from pgveil.rewriter.relational.rows import Leaf, Rows
+from pgveil.rewriter.relational.scanner import Scanner
+from pgveil.rewriter.scalar.expressions import known
+from pgveil.rewriter.types import INT8, TEXT
+
+# Whatever holds the expressions that will read the new rows. Each step returns it pointed at them.
+_Above = TypeVar("_Above")
+
+
+def project(rows: Rows, scanner: Scanner, *, lateral: bool = False) -> Rows:
+    """A block's rows, as an item in another block's FROM."""
+    carried = _carried(rows, (known(value) for _, value in rows.columns))
+    return _derive(rows, Select(rows.relation, carried), rows.unique_keys, scanner, lateral=lateral)[0]
+
+
+def group(
+    rows: Rows, keys: Sequence[Expr], block: int, above: _Above, scanner: Scanner
+) -> tuple[Rows, _Above]:
+    """Requires: `rows.confined_by(keys)`."""
+    folds = [each for each in _folds(above, block) if not each.over]
+    fixed = rows.given(keys)
+    loose = rows.own_columns(substitute(above, dict.fromkeys([*keys, *folds], Constant("", TEXT))))
+    if not all(keys and column in fixed for column in loose):
+        raise not_grouped()
+    anchored = [value for anchor in rows.party for value in anchor.values if value in fixed]
+    all_keys = tuple(dict.fromkeys([*keys, *loose, *anchored]))
+    secrets = tuple(
+        each
+        if each.column in all_keys
+        else replace(each, column=Fold("min({0})", (as_text(each.column),), TEXT))
+        for each in rows.secrets
+    )
+    select = Select(
+        rows.relation, _distinct([*all_keys, *folds, *(each.column for each in secrets)]), len(all_keys)
+    )
+    derived, outputs = _derive(replace(rows, secrets=secrets), select, [keys], scanner)
+    return derived, substitute(above, outputs)
+
+
+def not_grouped() -> Unsupported:
+    return Unsupported(
+        "a column outside the aggregates is not one of the group keys",
+        hint="Add it to GROUP BY, or write the key the same way in both places.",
+    )
+
+
+def window(rows: Rows, block: int, above: _Above, scanner: Scanner) -> tuple[Rows, _Above]:
+    """Left to the plan, the order of one person's rows could depend on other people's. So ties are broken."""
+    if not (folds := _folds(above, block)):
+        return rows, above
+    if not all(rows.confined_by(fold.over.partition) for fold in folds if fold.over):
+        raise Unsupported(
+            "a window over the rows of several people is not supported",
+            hint="Put the person in its PARTITION BY, or apply the window to the aggregated answer.",
+        )
+    carried, keys = _carried(rows, rows.own_columns(above)), rows.unique_keys
+    tie_breaks = tuple(_sortable(value) for value in carried if not keys or value in keys[0])
+    if not keys and len({fold.over for fold in folds if fold.minds_ties}) > 1:
+        # Two windows must agree on which of two identical rows comes first, so number the copies.
+        columns = (*carried, Fold("row_number()", (), INT8, over=Over(tie_breaks, (), "")))
+        numbered, outputs = _derive(rows, Select(rows.relation, columns), [columns], scanner)
+        return window(numbered, block, substitute(above, outputs), scanner)
+    settled = {
+        fold: replace(fold, over=replace(fold.over, order=(*fold.over.order, *map(Sort, tie_breaks))))
+        for fold in folds
+        if fold.over and fold.minds_ties
+    }
+    above = substitute(above, settled)
+    derived, outputs = _derive(rows, Select(rows.relation, (*carried, *_folds(above, block))), keys, scanner)
+    return derived, substitute(above, outputs)
+
+
+def pick(
+    rows: Rows,
+    distinct_on: Sequence[Expr],
+    order: Sequence[Sort],
+    limit: Expr | None,
+    offset: Expr | None,
+    scanner: Scanner,
+) -> Rows:
+    """DISTINCT ON, LIMIT and OFFSET. Ties are broken as for a window."""
+    if rows.party and (limit or offset):
+        raise Unsupported(
+            "LIMIT or OFFSET over the rows of several people is not supported: one could push out another",
+            hint="Filter with WHERE, or limit the answer. For each person's first rows, use row_number().",
+        )
+    if not rows.confined_by(distinct_on):
+        raise Unsupported(
+            "DISTINCT ON over the rows of several people is not supported",
+            hint="Put the person among its expressions, or use GROUP BY.",
+        )
+    carried = _carried(rows, (known(value) for _, value in rows.columns))
+    sorts = [*order, *map(Sort, distinct_on), *(Sort(_sortable(value)) for value in carried)]
+    columns = _distinct([*distinct_on, *carried, *(sort.value for sort in sorts)])
+    positions = tuple((columns.index(sort.value), sort.direction) for sort in sorts)
+    select = Select(rows.relation, columns, None, len(set(distinct_on)), positions, limit, offset)
+    keys: list[Iterable[Expr]] = [*rows.unique_keys, *filter(None, [distinct_on])]
+    if isinstance(limit, Constant) and limit.sql == "1":
+        keys.append(())
+    return _derive(rows, select, keys, scanner)[0]
+
+
+def as_text(value: Expr) -> Expr:
+    """Equal where the values are, and ordered whatever their type."""
+    printed = "trim_scale({0})" if value.type.kind == "numeric" else "{0}"
+    sql = f'CASE WHEN num_nonnulls({{0}}) = 1 THEN left(concat({printed}), 1000) END COLLATE "C"'
+    return written("as text", sql, (value,), TEXT)
+
+
+def _sortable(value: Expr) -> Expr:
+    return written("as text", "concat({0})", (value,), TEXT) if value.type.kind == "opaque" else value
+
+
+def _folds(root: object, block: int) -> tuple[Fold, ...]:
+    return tuple(
+        dict.fromkeys(node for node in nodes(root) if isinstance(node, Fold) and node.block == block)
+    )
+
+
+def _distinct(values: Iterable[Expr]) -> tuple[Expr, ...]:
+    return tuple(dict.fromkeys(values))
+
+
+def _carried(rows: Rows, wanted: Iterable[Expr]) -> tuple[Expr, ...]:
+    """With what names the owner, keys and sensitive columns. The planner drops those that nothing reads."""
+    keys = sorted(
+        (column for key in rows.unique_keys for column in key), key=lambda each: (each.scan, each.name)
+    )
+    anchored = (value for anchor in rows.party for value in anchor.values)
+    return _distinct([*wanted, *anchored, *keys, *(each.column for each in rows.secrets)])
+
+
+def _derive(
+    rows: Rows, select: Select, keys: Sequence[Iterable[Expr]], scanner: Scanner, *, lateral: bool = False
+) -> tuple[Rows, dict[Expr, ColumnValue]]:
+    """Requires: no two rows of `select` agree on one of `keys`, counting NULL as a value."""
+    number = scanner.number()
+    outputs = {value: _output(number, at, value) for at, value in enumerate(select.columns)}
+    party = tuple(
+        replace(anchor, values=tuple(outputs[value] for value in anchor.values))
+        for anchor in rows.party
+        if all(value in outputs for value in anchor.values)
+    )
+    inside = {node.number for node in nodes(select) if isinstance(node, Scan | Derived | Injected)}
+    of_person = rows.given(person=True)
+    unit = Unit(
+        frozenset({number}),
+        tuple(frozenset(replace(outputs[value], nullable=False) for value in key) for key in keys),
+        needs=frozenset(column for column in columns_in(select) if lateral and column.scan not in inside),
+        per_person=bool(party)
+        and (of_person.everything or any(all(v in of_person for v in key) for key in keys)),
+    )
+    relation = Derived(number, select, lateral)
+    derived = Rows(
+        relation,
+        [(name, outputs[known(value)]) for name, value in rows.columns if known(value) in outputs],
+        (unit,),
+        parties=(party,) if party else (),
+        leaves=(Leaf(relation, unit, party, rows.row_limit),) if party else (),
+        secrets=tuple(replace(each, column=outputs[each.column]) for each in rows.secrets),
+    )
+    return derived, {value: output for value, output in outputs.items() if not isinstance(value, Constant)}
+
+
+def _output(number: int, at: int, value: Expr) -> ColumnValue:
+    if isinstance(value, ColumnValue):
+        return replace(value, scan=number, name=f"c{at}")
+    return ColumnValue(number, f"c{at}", value.type, definition=value)

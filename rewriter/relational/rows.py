@@ -1,0 +1,86 @@
+"""A relation, with what is known of its rows: their columns, their owners and their keys."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from pgveil.rewriter.ownership import Equality, Party, equalities
+from pgveil.rewriter.plan import ColumnValue, Constant, Expr, Filter, Relation, Secret, columns_in
+from pgveil.rewriter.relational.dependencies import Determined, Unit
+from pgveil.rewriter.scope import Columns
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf:
+    """One private table or subquery of a join."""
+
+    relation: Relation
+    unit: Unit
+    party: Party
+    row_limit: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    relation: Relation
+    columns: Columns
+    units: tuple[Unit, ...]
+    tables: Mapping[str, Columns] = field(default_factory=dict)
+    # Until its WHERE is read, a join can hold several people's rows. After that there is at most one party.
+    parties: tuple[Party, ...] = ()
+    tied: tuple[Party, ...] = ()  # Proven to be the person of a row in a block around this one.
+    equalities: tuple[Equality, ...] = ()
+    matches: tuple[Equality, ...] = ()  # Those of outer joins, which hold only where a row was found.
+    leaves: tuple[Leaf, ...] = ()
+    secrets: tuple[Secret, ...] = ()
+
+    @property
+    def party(self) -> Party:
+        """Requires: at most one. Empty if these rows are public, or all one outer person's."""
+        (party,) = self.parties or ((),)
+        return party
+
+    @property
+    def scans(self) -> set[int]:
+        return {scan for unit in self.units for scan in unit.scans}
+
+    def own_columns(self, root: object) -> list[ColumnValue]:
+        scans = self.scans
+        return [column for column in columns_in(root) if column.scan in scans]
+
+    def where(self, *conditions: Expr) -> "Rows":
+        relation = self.relation
+        for condition in conditions:
+            relation = Filter(relation, condition)
+        found = (pair for condition in conditions for pair in equalities(condition))
+        return replace(self, relation=relation, equalities=(*self.equalities, *found))
+
+    def named(self, alias: str, names: Sequence[str] = ()) -> "Rows":
+        columns = [
+            (names[at] if at < len(names) else name, value) for at, (name, value) in enumerate(self.columns)
+        ]
+        columns = [(name, replace(v, label=name) if isinstance(v, ColumnValue) else v) for name, v in columns]
+        return replace(self, columns=columns, tables={alias: columns})
+
+    def given(
+        self, values: Iterable[Expr] = (), *, scans: Iterable[int] = (), person: bool = False
+    ) -> Determined:
+        return Determined(self.units, self.equalities, self.party, values=values, scans=scans, person=person)
+
+    def confined_by(self, keys: Sequence[Expr]) -> bool:
+        """Whether rows that agree on the keys are all one person's. `WHERE id = 7` does not make them so."""
+        joining = [pair for pair in self.equalities if not any(isinstance(side, Constant) for side in pair)]
+        return not self.party or Determined(self.units, joining, self.party, values=keys).person
+
+    @property
+    def one_row_each(self) -> bool:
+        return bool(self.party) and self.given(person=True).everything
+
+    @property
+    def row_limit(self) -> int | None:
+        """That of a table whose rows the join does not multiply."""
+        limits = [leaf.row_limit for leaf in self.leaves if self.given(scans=leaf.unit.scans).everything]
+        return min(filter(None, limits), default=None)
+
+    @property
+    def unique_keys(self) -> list[frozenset[ColumnValue]]:
+        return [key for unit in self.units for key in unit.keys if self.given(key).everything]

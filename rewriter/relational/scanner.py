@@ -1,0 +1,187 @@
+"""Read declared tables, and follow their keys to the person."""
+
+import itertools
+from dataclasses import replace
+
+from pgveil.model.errors import ClientError, TooLarge
+from pgveil.model.policy import Link, Name, Table
+from pgveil.rewriter.catalog import Context
+from pgveil.rewriter.ownership import Anchor, Party, Trust, sure
+from pgveil.rewriter.plan import (
+    ColumnValue,
+    Expr,
+    Filter,
+    Join,
+    Relation,
+    Scan,
+    Secret,
+    Select,
+    Subquery,
+    written,
+)
+from pgveil.rewriter.quoting import identifier
+from pgveil.rewriter.relational.dependencies import Unit
+from pgveil.rewriter.relational.rows import Leaf, Rows
+from pgveil.rewriter.scalar.calls import placeholders
+from pgveil.rewriter.scalar.expressions import bind_condition
+from pgveil.rewriter.scope import Scope
+from pgveil.rewriter.syntax import parse_one
+from pgveil.rewriter.types import BOOL, Type, column_type
+
+MAX_RELATIONS = 200
+
+_INTERNAL = Type("internal", opaque=True)
+
+
+class Scanner:
+    """Serves one input. Numbers start again for each, so that two inputs that ask the same are equal."""
+
+    def __init__(self, context: Context) -> None:
+        self._catalog = context.catalog
+        self._numbers = itertools.count(1)
+
+    def number(self) -> int:
+        if (number := next(self._numbers)) > MAX_RELATIONS:
+            raise TooLarge(
+                f"an aggregate reads over {MAX_RELATIONS} tables and subqueries", hint="Split it up."
+            )
+        return number
+
+    def scan(self, table: Table, only: bool = False) -> Rows:
+        check_usable(table)
+        scan = Scan(self.number(), table.name, only)
+        stored = (*table.columns, *table.hidden_columns)
+        values = {
+            each.name: ColumnValue(
+                scan.number, each.name, column_type(each), not each.not_null, range=each.range
+            )
+            for each in stored
+        }
+        keys = tuple(
+            frozenset(map(values.__getitem__, key)) for key in (table.primary_key, *table.unique_keys) if key
+        )
+        unit = Unit(
+            frozenset({scan.number}), keys, per_person=bool(table.ownership and table.ownership.one_row_each)
+        )
+        rows = Rows(scan, [(each.name, values[each.name]) for each in table.columns], (unit,)).named(
+            table.name.name
+        )
+        if table.row_filter:
+            condition = parse_one(f"SELECT WHERE {table.row_filter}").select_stmt.where_clause
+            rows = rows.where(
+                bind_condition(condition, Scope(list(values.items()), {}, (), self._catalog.enums))
+            )
+        if table.ownership is None:
+            return rows
+        party = self._anchors(table, scan.number, values)
+        secrets = tuple(
+            Secret(identifier(*table.name, each.name), values[each.name], each.diversity)
+            for each in stored
+            if each.diversity
+        )
+        return replace(
+            rows, parties=(party,), leaves=(Leaf(scan, unit, party, table.row_limit),), secrets=secrets
+        )
+
+    def _anchors(self, table: Table, number: int, values: dict[str, ColumnValue]) -> Party:
+        ownership = table.ownership
+        assert ownership is not None
+        anchors = [anchor for link in ownership.path[:1] for anchor in self._link(link, values, Trust.SURE)]
+        anchors += [
+            anchor for link in table.agreeing_links for anchor in self._link(link, values, Trust.CLAIMED)
+        ]
+        rows_are_people = not ownership.path and not ownership.person
+        for key in filter(None, (table.primary_key, *table.unique_keys)):
+            columns = tuple(values[name] for name in sorted(key))
+            trust = Trust.WHERE_PRESENT if any(column.nullable for column in columns) else Trust.SURE
+            anchors.append(Anchor(table.name, tuple(sorted(key)), columns, trust, final=rows_are_people))
+        if rows_are_people:
+            place = tuple(
+                ColumnValue(number, name, _INTERNAL, nullable=False) for name in ("tableoid", "ctid")
+            )
+            anchors.append(Anchor(ownership.people, (), (_as_one(place),), final=True))
+        elif not ownership.path and ownership.person:
+            anchors.append(Anchor(ownership.people, (), (values[ownership.person],), final=True))
+        return tuple(anchors)
+
+    def _link(self, link: Link, values: dict[str, ColumnValue], trust: Trust) -> list[Anchor]:
+        parent = self._catalog.tables[link.table]
+        assert parent.ownership is not None
+        key, columns, schemas = zip(
+            *sorted(zip(link.referenced, link.columns, link.operator_schemas, strict=True)), strict=True
+        )
+        pointers = tuple(values[name] for name in columns)
+        exists = link.validated and not parent.row_filter and not parent.ownership.path
+        anchors = [Anchor(link.table, key, pointers, trust, exists and not parent.ownership.person, schemas)]
+        if not parent.ownership.path and key == (parent.ownership.person,):
+            anchors.append(Anchor(parent.ownership.people, (), pointers, trust, exists))
+        return anchors
+
+    def with_person(self, relation: Relation, party: Party, *, by_id: bool = False) -> tuple[Relation, Expr]:
+        """The rows that have an owner, and that owner. With `by_id` it is comparable between queries."""
+        while (person := _person(party, by_id)) is None:
+            parent, condition = self._step(party)
+            relation, party = Join(relation, parent.relation, condition), parent.party
+        if not isinstance(person, ColumnValue) or person.nullable:
+            relation = Filter(relation, written("owned", "{0} IS NOT NULL", (person,), BOOL))
+        return relation, person
+
+    def people(self, party: Party) -> Name:
+        anchor = sure(party)[0]
+        ownership = self._catalog.tables[anchor.table].ownership
+        return ownership.people if ownership else anchor.table
+
+    def person(self, party: Party) -> Expr:
+        """The owner's id as an expression, for where no join can be added."""
+        if (person := _person(party, by_id=True)) is not None:
+            return person
+        parent, condition = self._step(party)
+        person = self.person(parent.party)
+        return Subquery(Select(Filter(parent.relation, condition), (person,)), person.type)
+
+    def _step(self, party: Party) -> tuple[Rows, Expr]:
+        """The table that is nearest to the person, and the condition that finds the one row in it."""
+        tables = self._catalog.tables
+
+        def distance(anchor: Anchor) -> int:
+            ownership = tables[anchor.table].ownership
+            return len(ownership.path) if ownership else 0
+
+        anchor = min((each for each in sure(party) if each.key), key=distance)
+        parent = self.scan(tables[anchor.table])
+        (number,) = parent.scans
+        schemas = anchor.operator_schemas or ["pg_catalog"] * len(anchor.key)
+        tests = [
+            written(
+                "link",
+                f"{{0}} {_equals(schema)} {{1}}",
+                (value, ColumnValue(number, name, replace(value.type, collation=None))),
+                BOOL,
+            )
+            for name, value, schema in zip(anchor.key, anchor.values, schemas, strict=True)
+        ]
+        return parent, written("AND", placeholders(len(tests), " AND "), tuple(tests), BOOL)
+
+
+def check_usable(table: Table) -> None:
+    if table.problem:
+        message = f'"{table.name.name}" cannot be queried: {table.problem}'
+        raise ClientError(message, hint="Ask the steward to declare it again.", sqlstate="55000")
+
+
+def _person(party: Party, by_id: bool) -> Expr | None:
+    found = (anchor for anchor in sure(party) if anchor.final and not (by_id and anchor.key))
+    anchor = next(found, None)
+    return _as_one(anchor.values) if anchor else None
+
+
+def _as_one(values: tuple[Expr, ...]) -> Expr:
+    return (
+        values[0]
+        if len(values) == 1
+        else written("ROW", f"ROW({placeholders(len(values))})", values, _INTERNAL)
+    )
+
+
+def _equals(schema: str) -> str:
+    return f"OPERATOR({identifier(schema)}.=)".replace("{", "{{").replace("}", "}}")

@@ -1,0 +1,91 @@
+"""EXISTS, IN, ANY, ALL and scalar subqueries. Private ones must read the same person's rows."""
+
+from postgast import pg_query_pb2 as pb
+
+from pgveil.model.errors import Unsupported
+from pgveil.rewriter.ownership import sure, uncast
+from pgveil.rewriter.plan import Call, ColumnValue, Derived, Expr, Fold, Select, Subquery, written
+from pgveil.rewriter.relational.folds import check_orderable
+from pgveil.rewriter.relational.joins import DifferentPeople, settle_owner
+from pgveil.rewriter.relational.rows import Rows
+from pgveil.rewriter.relational.scanner import Scanner
+from pgveil.rewriter.scalar.calls import call, placeholders
+from pgveil.rewriter.scalar.expressions import bind, known
+from pgveil.rewriter.scalar.functions import COMPARISONS
+from pgveil.rewriter.scope import Scope
+from pgveil.rewriter.syntax import builtin_name
+from pgveil.rewriter.types import BOOL, INT8
+
+
+def bind_sublink(link: pb.SubLink, rows: Rows, scope: Scope, scanner: Scanner, *, guarded: bool) -> Expr:
+    operator = builtin_name(link.oper_name) or "="
+    if link.sub_link_type in (pb.ANY_SUBLINK, pb.ALL_SUBLINK) and operator in COMPARISONS:
+        left = link.testexpr.row_expr.args or [link.testexpr]
+        values, is_any = [bind(node, scope) for node in left], link.sub_link_type == pb.ANY_SUBLINK
+        if (operator, is_any) == ("<>", False):
+            return written("NOT", "NOT {0}", (_in(values, rows, scope, scanner),), BOOL)
+        if (operator, is_any) == ("=", True):
+            return _in(values, rows, scope, scanner)
+        return _quantified(operator, "ANY" if is_any else "ALL", values, _confined(rows))
+    if link.sub_link_type == pb.EXISTS_SUBLINK:
+        return _exists(rows)
+    if link.sub_link_type == pb.EXPR_SUBLINK and len(rows.columns) == 1:
+        return _scalar(_confined(rows), scanner, guarded)
+    raise Unsupported("this kind of subquery is not supported on private rows", hint="Use EXISTS or a join.")
+
+
+def _confined(rows: Rows) -> Rows:
+    if rows.party:
+        raise DifferentPeople("this subquery")
+    return rows
+
+
+def _exists(rows: Rows) -> Expr:
+    return written("EXISTS", "EXISTS {0}", (Subquery(Select(_confined(rows).relation, ()), BOOL),), BOOL)
+
+
+def _in(values: list[Expr], rows: Rows, scope: Scope, scanner: Scanner) -> Expr:
+    """Over everyone's rows, IN must compare owners. It is then EXISTS, so that no one else's NULL counts."""
+    if not rows.party:
+        return _quantified("=", "ANY", values, rows)
+    pairs = list(zip(values, (column for _, column in rows.columns), strict=True))
+    owned = {value for anchor in sure(rows.party) for value in anchor.values}
+    nullable = [column for _, column in pairs if uncast(column) not in owned and _may_be_null(column)]
+    if nullable:
+        raise DifferentPeople("IN with this subquery")
+    matching = settle_owner(rows.where(*(call("=", *pair) for pair in pairs)), scope.parties, scanner)
+    ours = {value for party in scope.parties for anchor in sure(party) for value in anchor.values}
+    if unsure := tuple(value for value in values if uncast(value) not in ours and _may_be_null(value)):
+        sql = f"CASE WHEN num_nulls({placeholders(len(unsure))}) = 0 THEN {{{len(unsure)}}} END"
+        return written("IN", sql, (*unsure, _exists(matching)), BOOL)
+    return _exists(matching)
+
+
+def _may_be_null(value: Expr) -> bool:
+    column = uncast(value)
+    return not isinstance(column, ColumnValue) or column.nullable
+
+
+def _quantified(operator: str, quantifier: str, values: list[Expr], rows: Rows) -> Expr:
+    # Compared with a column of its own, each side gets the casts that PostgreSQL would give it.
+    stand_ins = [written("column", "{0}", (known(column),), known(column).type) for _, column in rows.columns]
+    tests = [call(operator, value, column) for value, column in zip(values, stand_ins, strict=True)]
+    lefts, rights = zip(*(test.arguments for test in tests if isinstance(test, Call)), strict=True)
+    sql = f"({placeholders(len(lefts))}) {operator} {quantifier} {{{len(lefts)}}}"
+    return written(quantifier, sql, (*lefts, Subquery(Select(rows.relation, rights), BOOL)), BOOL)
+
+
+def _scalar(rows: Rows, scanner: Scanner, guarded: bool) -> Expr:
+    """A second row is an error in PostgreSQL, and so NULL here."""
+    value = known(rows.columns[0][1])
+    if not guarded or rows.given().everything:
+        return Subquery(Select(rows.relation, (value,)), value.type)
+    number = scanner.number()
+    two = Derived(number, Select(rows.relation, (value,), limit=written("two", "2", (), INT8)))
+    only = Fold(
+        "CASE WHEN count(*) = 1 THEN (array_agg({0}))[1] END",
+        (ColumnValue(number, "c0", value.type),),
+        value.type,
+    )
+    check_orderable(value)  # Arrays of unlike shapes cannot be gathered.
+    return Subquery(Select(two, (only,)), value.type)

@@ -1,0 +1,1 @@
+"""Typed expressions that cannot fail, and the allow-list that they come from."""

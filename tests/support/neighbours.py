@@ -1,0 +1,82 @@
+"""Run the generated SQL with and without one person, and measure how far each mechanism's input moves."""
+
+import itertools
+import math
+from fractions import Fraction
+
+from pgveil.accountant.quantiles import Histogram
+from pgveil.accountant.totals import CLIPPED_SENSITIVITY, clip, count_kept
+from pgveil.model.policy import Policy
+from pgveil.model.release import SENSITIVITY, UNIT, ZERO_CELL, DistinctValues, Quantiles, Resolution
+from pgveil.rewriter.bounded.pooled import BoundedQuery
+from pgveil.rewriter.catalog import Catalog, Context
+from pgveil.rewriter.constants import constants
+from pgveil.rewriter.plan import Release
+from pgveil.rewriter.query import compile_query
+from pgveil.rewriter.render import printed
+from pgveil.rewriter.statements import split
+
+_CELLS = (ZERO_CELL, -20, 0, 1, 6, 20, 21, 90, 260)
+
+
+def compile_releases(steward, sql, k, spread=1):
+    """Of a query whose releases need nothing from the stage."""
+    catalog = Catalog(Policy.from_json(steward.execute("SELECT pgveil.policy()::text").fetchone()[0]))
+    context = Context(catalog, dict.fromkeys(catalog.bare_names, "public"), ())
+    origins = [each.origin for each in compile_query(split(sql)[0].tree, context).inputs.values()]
+    values = {c: steward.execute(f"SELECT {printed(f'({c.sql})')}").fetchone()[0] for c in constants(origins)}
+    resolution = Resolution(spread, fine=False)
+    return [BoundedQuery(each, values, k, resolution) for each in origins if isinstance(each, Release)]
+
+
+def neighbours(steward, bounded, add_person, sql=None):
+    """The exact totals without the person and with them."""
+    sql = sql or bounded.sql({})
+    before = bounded.totals(steward.execute(sql))
+    with steward.transaction(force_rollback=True):
+        steward.execute(add_person)
+        return before, bounded.totals(steward.execute(sql))
+
+
+def shared_groups(before, after):
+    new = {tuple(group.key): group for group in after.groups}
+    return [(group, new[tuple(group.key)]) for group in before.groups]  # Nobody changes a key's spelling.
+
+
+def largest_move(spec, before, after):
+    """Over every measure and many choices of bounds, as a multiple of the sensitivity."""
+    squares = [0]
+    for at, measure in enumerate(spec.measures):
+        pairs = [(old.entries[at], new.entries[at]) for old, new in shared_groups(before, after)]
+        for cell, other in itertools.product(_CELLS, (None, 0, 40)):
+            wanted = [cell, *[cell if other is None else other] * len(measure.parts)]
+            bounds = [wanted[n] if spec.parts[part].grid else 0 for n, part in enumerate(measure.parts)]
+            moves = [_move(measure, *pair, bounds, spec.parts[measure.parts[0]].bound) for pair in pairs]
+            by_part = [sum(move**2 for move in part) for part in zip(*moves, strict=True)]
+            squares += [sum(by_part)] if getattr(measure, "as_vector", False) else by_part
+    return Fraction(max(squares)) / CLIPPED_SENSITIVITY**2
+
+
+def _move(measure, old, new, bounds, unit):
+    if isinstance(measure, DistinctValues):
+        return [(count_kept(new, bounds[0]) - count_kept(old, bounds[0])) / Fraction(unit)]
+    if isinstance(measure, Quantiles):
+        was, now = Histogram(old, bounds[0]), Histogram(new, bounds[0])
+        questions = itertools.product({entry[2] for entry in (*old, *new)} | {2**30}, (False, True))
+        return [max(abs(now.count(*question) - was.count(*question)) for question in questions)]
+    return [now - was for was, now in zip(clip(old, bounds), clip(new, bounds), strict=True)]
+
+
+def assert_within_sensitivity(spec, before, after):
+    assert largest_move(spec, before, after) <= 1
+    for part in range(len(spec.parts)):
+        cells = {key for key in (*before.census, *after.census) if key[0] == part}
+        assert sum(abs(after.census[cell] - before.census[cell]) for cell in cells) <= 1
+    if spec.min_group_size:
+        gains = [new.weight - old.weight for old, new in shared_groups(before, after)]
+        known = {tuple(group.key) for group in before.groups}
+        floor = (spec.min_group_size - 1) * UNIT
+        firsts = [group.weight - floor for group in after.groups if tuple(group.key) not in known]
+        assert math.hypot(*gains) <= SENSITIVITY
+        assert sum(gain > 0 for gain in gains) + len(firsts) <= spec.max_groups
+        assert all(first <= UNIT / math.sqrt(len(firsts)) for first in firsts)
