@@ -20,6 +20,7 @@ lint: .venv/.dev
 	PYTHONPATH=tests/typing $(BIN)/lint-imports
 
 bench: .venv/.dev postgres
+	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 # Keeps the pins that still fit pyproject.toml; ARGS=--upgrade moves them all.

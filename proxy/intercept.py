@@ -39,7 +39,8 @@ class Interceptor:
 
     def wants(self, statement: Statement) -> bool:
         """Not a security boundary: a statement that wrongly goes to the stage finds no data there."""
-        return statement.reads_now and not statement.relations.isdisjoint(self._follower.catalog.bare_names)
+        names_one = not statement.relations.isdisjoint(self._follower.catalog.bare_names)
+        return bool(statement.executes) or (names_one and not statement.prepares)
 
     def cancel(self) -> bool:
         """Stop waiting for the source. False if it is the stage that is working."""
@@ -52,6 +53,8 @@ class Interceptor:
     async def bind(self, statement: Statement, bind: wire.Bind, *, keep: bytes = b"") -> None:
         policy, catalog = self._follower.current()
         probe = Probe(self._relay, bind)
+        if statement.executes and (prepared := await probe.prepared(statement.executes)):
+            statement = statement.written_out(*prepared) or statement
         state = await probe.session_state(statement.relations, ["TimeZone", *_ASSUMED])
         context = Context(catalog, state.schemas, [parameter_type(oid) for oid in probe.parameter_types])
         if not context.tables_in(statement.tree):

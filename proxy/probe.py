@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from pgveil.model.errors import Unsupported
 from pgveil.model.release import Row, Value
@@ -33,14 +34,24 @@ class Probe:
 
     async def session_state(self, names: Iterable[str], settings: Iterable[str]) -> SessionState:
         description = self._relay.send_hidden(wire.describe(b"S", self._bind.statement))
-        arrays = (f"ARRAY[{', '.join(map(literal, each))}]" for each in (names, [*DEFAULTS, *settings]))
-        self._prepare(f"SELECT pgveil.session_state({', '.join(arrays)})", _NO_PARAMETERS, ())
+        arrays = (
+            f"ARRAY[{', '.join(map(literal, each))}]::text[]" for each in (names, [*DEFAULTS, *settings])
+        )
+        state = await self._fetch(f"pgveil.session_state({', '.join(arrays)})")
+        self.parameter_types, self._columns = wire.parameter_types(_only(b"t", description)), description[-1]
+        return SessionState(**state)
+
+    async def prepared(self, name: str) -> tuple[str, list[str]] | None:
+        """The text and the parameter types of the session's prepared statement."""
+        found = await self._fetch(f"pgveil.prepared({literal(name)})")
+        return (found[0], found[1]) if found else None
+
+    async def _fetch(self, call: str) -> Any:
+        """What a function of the stage returns, in JSON."""
+        self._prepare(f"SELECT {call}", _NO_PARAMETERS, ())
         reply = self._finish(wire.execute(HIDDEN))
         await self._relay.confirm()
-        self.parameter_types, self._columns = wire.parameter_types(_only(b"t", description)), description[-1]
-        return SessionState(
-            **json.loads((wire.values(_only(b"D", reply))[0] or b"").decode(self._relay.codec))
-        )
+        return json.loads((wire.values(_only(b"D", reply))[0] or b"null").decode(self._relay.codec))
 
     async def check(self, query: str) -> None:
         """Have PostgreSQL check the query inside a larger statement, and note its columns."""
@@ -64,15 +75,10 @@ class Probe:
 
     async def evaluate(self, query: str, columns: int, most_rows: int) -> list[Row]:
         names = [f"c{at}" for at in range(columns)]
-        printed, aliases = (
-            ", ".join(f"pgveil.printed({name})" for name in names),
-            f"({', '.join(names)})" * bool(names),
-        )
-        self._prepare(
-            f"SELECT {printed} FROM ({query}) q{aliases} LIMIT {most_rows}",
-            self._hidden,
-            self.parameter_types,
-        )
+        printed = ", ".join(f"pgveil.printed({name})" for name in names)
+        aliases = f"({', '.join(names)})" if names else ""
+        sql = f"SELECT {printed} FROM ({query}) q{aliases} LIMIT {most_rows}"
+        self._prepare(sql, self._hidden, self.parameter_types)
         reply = self._finish(wire.execute(HIDDEN))
         await self._relay.confirm()
         return _printed_rows(reply)

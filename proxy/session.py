@@ -101,7 +101,9 @@ class Session:
             statements = self._admit(sql := wire.Reader(message).string())
             if not statements:
                 message = wire.query(b"")
-            if not statements or (_splits_alike(sql) and not any(map(self._interceptor.wants, statements))):
+            # The stage remembers a PREPARE by the whole text that it came in.
+            apart = any(each.prepares or self._interceptor.wants(each) for each in statements)
+            if not statements or (_splits_alike(sql) and not apart):
                 self._relay.send(message)
                 return
             controlled = self._relay.in_transaction or any(each.controls_transaction for each in statements)

@@ -10,6 +10,7 @@ from pgveil.rewriter.types import column_type
 
 MAX_CONNECTIONS_PER_ANALYST = 400
 
+_NAME_BYTES = 64
 _BUILT_IN_SCHEMAS = ("public", "pgveil")
 
 
@@ -31,7 +32,7 @@ def stage_objects(
     schemas = sorted({name.schema for name in (*tables, *enums)}.difference(_BUILT_IN_SCHEMAS))
     created = {name: _table(table, enums, collations) for name, table in tables.items()}
     links = [
-        StageObject(*_foreign_key(name, link, at), stands_on=(created[name], created[link.table]))
+        StageObject(*_foreign_key(table, at), stands_on=(created[name], created[link.table]))
         for name, table in tables.items()
         for at, link in enumerate(table.foreign_keys)
         if _can_mirror(link, table, tables[link.table])
@@ -92,8 +93,14 @@ def _can_mirror(link: Link, child: Table, parent: Table) -> bool:
     return not any(column_type(c).opaque for table, names in ends for c in table.columns if c.name in names)
 
 
-def _foreign_key(table: Name, link: Link, at: int) -> tuple[str, str]:
-    alter, name = f"ALTER TABLE {identifier(*table)}", identifier(f"fkey{at + 1}_{table.name}")
+def _foreign_key(table: Table, at: int) -> tuple[str, str]:
+    names = [f"{table.name.name}_{'_'.join(each.columns)}_fkey" for each in table.foreign_keys]
+    usable = names.count(names[at]) == 1 and len(names[at].encode()) < _NAME_BYTES
+    alter, name = (
+        f"ALTER TABLE {identifier(*table.name)}",
+        identifier(names[at] if usable else f"fkey{at + 1}"),
+    )
+    link = table.foreign_keys[at]
     target = f"{identifier(*link.table)} ({_names(link.referenced)})"
     return (
         f"{alter} ADD CONSTRAINT {name} FOREIGN KEY ({_names(link.columns)}) REFERENCES {target}",

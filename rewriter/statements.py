@@ -1,25 +1,19 @@
 """Split a client's text into statements, and allow them by kind."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from google.protobuf.message import Message
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Forbidden
-from pgveil.rewriter.syntax import parse, unwrap, walk
+from pgveil.rewriter.syntax import children, clone, deparse, output_name, parse, parse_one, unwrap, walk
 
-_ALLOWED = (
-    *(
-        pb.SelectStmt,
-        pb.ExplainStmt,
-        pb.CopyStmt,
-        pb.VariableSetStmt,
-        pb.VariableShowStmt,
-        pb.TransactionStmt,
-    ),
-    *(pb.DeclareCursorStmt, pb.FetchStmt, pb.ClosePortalStmt, pb.DiscardStmt, pb.UnlistenStmt),
-    *(pb.PrepareStmt, pb.ExecuteStmt, pb.DeallocateStmt),
-)
+_QUERIES = (pb.SelectStmt, pb.ExplainStmt, pb.CopyStmt)
+_SESSION = (pb.VariableSetStmt, pb.VariableShowStmt, pb.TransactionStmt, pb.DiscardStmt, pb.UnlistenStmt)
+_CURSORS = (pb.DeclareCursorStmt, pb.FetchStmt, pb.ClosePortalStmt)
+_ALLOWED = (*_QUERIES, *_SESSION, *_CURSORS, pb.PrepareStmt, pb.ExecuteStmt, pb.DeallocateStmt)
 _LONGEST_REMEMBERED = 4000
 
 
@@ -39,9 +33,30 @@ class Statement:
             )
 
     @property
-    def reads_now(self) -> bool:
+    def prepares(self) -> bool:
         """PREPARE names tables without reading them."""
-        return not self.tree.HasField("prepare_stmt")
+        return isinstance(unwrap(self.tree), pb.PrepareStmt)
+
+    @property
+    def executes(self) -> str:
+        """The name in an EXECUTE, or nothing."""
+        return str(self.tree.execute_stmt.name)
+
+    def written_out(self, prepared: str, types: Sequence[str]) -> "Statement | None":
+        """For an EXECUTE, the query that it runs, with its arguments in place. None if they do not fit."""
+        (definition,) = (each.tree for each in split(prepared))
+        query = clone(definition.prepare_stmt.query if definition.HasField("prepare_stmt") else definition)
+        arguments = self.tree.execute_stmt.params
+        if len(arguments) != len(types) or not query.HasField("select_stmt"):
+            return None
+        for target in walk(query):  # Or a cast would name the column.
+            if isinstance(target, pb.ResTarget) and any(_parameters(target.val)):
+                target.name = output_name(target)
+        for node in list(_parameters(query)):
+            at = node.param_ref.number - 1
+            node.CopyFrom(parse_one(f"SELECT NULL::{types[at]}").select_stmt.target_list[0].res_target.val)
+            node.type_cast.arg.CopyFrom(arguments[at])
+        return split(deparse(query))[0]
 
     @property
     def controls_transaction(self) -> bool:
@@ -88,6 +103,13 @@ def _split(sql: str) -> tuple[Statement, ...]:
 
 
 _split_remembered = lru_cache(maxsize=512)(_split)
+
+
+def _parameters(message: Message) -> Iterator[pb.Node]:
+    if isinstance(message, pb.Node) and message.HasField("param_ref"):
+        yield message
+    for child in children(message):
+        yield from _parameters(child)
 
 
 def _writes(message: object) -> bool:

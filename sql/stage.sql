@@ -9,7 +9,7 @@ CREATE FUNCTION pgveil.no_rows_here() RETURNS boolean LANGUAGE plpgsql IMMUTABLE
 BEGIN
     RAISE feature_not_supported USING
         MESSAGE = 'pgveil cannot read a declared table through this kind of statement',
-        HINT = 'Send the SELECT itself, with parameters if you like.';
+        HINT = 'Send the SELECT itself.';
 END $$;
 
 -- No SET clause: it reports the caller's own settings, and finds tables by the caller's search_path.
@@ -25,6 +25,9 @@ BEGIN
                 WHERE c.oid = to_regclass(quote_ident(name))))
             FROM unnest(tables) AS name));
 END $$;
+
+CREATE FUNCTION pgveil.prepared(text) RETURNS json LANGUAGE sql STABLE
+RETURN (SELECT json_build_array(statement, parameter_types::text[]) FROM pg_prepared_statements WHERE name = $1);
 
 -- A constant as the source will read it, whatever the session's formats and encoding.
 CREATE FUNCTION pgveil.printed(value anyelement) RETURNS text LANGUAGE plpgsql STRICT

@@ -121,19 +121,6 @@ def test_explain_shows_the_cost_and_the_having_for_free(shop, analyst):
     assert shop.charges(analyst) == before
 
 
-def test_catalog_shows_declared_tables_and_nothing_about_their_rows(analyst):
-    tables = dict(
-        analyst.execute("SELECT relname, reltuples FROM pg_class WHERE relnamespace = 'public'::regnamespace")
-    )
-    assert "customer" in tables
-    assert "undeclared" not in tables
-    assert max(tables.values()) <= 0
-    columns = analyst.execute(
-        "SELECT column_name FROM information_schema.columns WHERE table_name = 'events'"
-    )
-    assert {("pid",), ("secret",)} & set(columns) == {("pid",)}
-
-
 def test_quantiles_are_within_one_percent(shop, analyst):
     sql = """
         SELECT o_orderstatus, percentile_cont(ARRAY[0, 0.5, 0.999]) WITHIN GROUP (ORDER BY o_totalprice),

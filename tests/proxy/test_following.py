@@ -31,6 +31,24 @@ def test_open_connections_follow_hide_show_and_undeclare(served):
             eventually(lambda expected=expected: sqlstate(analyst, TEAMS) == expected)
 
 
+def test_a_prepared_statement_follows_the_policy_too(served):
+    with served.connect() as analyst:
+        analyst.pgconn.prepare(b"teams", TEAMS.encode())
+
+        def run():
+            result = analyst.pgconn.exec_prepared(b"teams", [])
+            return result.error_field(ord("C")) or result.ntuples
+
+        assert run() == 4
+        for change, expected in [
+            ("configure('min_group_size', '250')", 0),
+            ("hide('staff', 'team')", b"42703"),
+            ("show('staff', 'team'), pgveil.configure('min_group_size', '5')", 4),
+        ]:
+            served.steward.execute(f"SELECT pgveil.{change}")
+            eventually(lambda expected=expected: run() == expected)
+
+
 def test_a_larger_k_withholds_groups(served):
     with served.connect() as analyst:
         assert len(analyst.execute(TEAMS).fetchall()) == 4

@@ -89,9 +89,20 @@ def test_a_statement_keeps_its_meaning_when_a_second_of_that_name_is_rejected(an
     assert connection.exec_prepared(b"named", []).get_value(0, 0) == b"7"
 
 
-def test_execute_of_a_private_query_fails_and_does_not_return_an_empty_answer(analyst):
-    analyst.execute(f"PREPARE mine AS {COUNT}")
-    assert sqlstate(analyst, "EXECUTE mine") == "0A000"
+def test_prepare_is_free_and_each_execute_is_one_answer(shop, analyst):
+    before = shop.charges(analyst)
+    analyst.execute(
+        "SELECT 1; PREPARE mine (int) AS SELECT count(*) + $1, $2 FROM customer WHERE c_custkey <= $1"
+    )
+    analyst.execute("PREPARE plain AS SELECT $1::int + 1")
+    assert analyst.execute("EXECUTE plain(1)").fetchall() == [(2,)]
+    assert shop.charges(analyst) == before
+    assert analyst.execute("EXECUTE mine('100', 'it''s')").fetchall() == [(200, "it's")]
+    assert shop.charges(analyst) == before + 1
+    assert sqlstate(analyst, "EXECUTE mine(1)") == "42601"
+    assert sqlstate(analyst, "EXECUTE missing") == "26000"
+    assert sqlstate(analyst, "PREPARE rows AS TABLE customer; EXECUTE rows") == "42501"
+    assert sqlstate(analyst, "EXPLAIN ANALYZE EXECUTE mine(1, '')") == "0A000"
 
 
 def test_a_pipeline_stops_at_its_first_error_and_pays_for_nothing_after_it(shop, analyst):
