@@ -89,7 +89,7 @@ def _moment(function: str, sums: Mapping[str, Estimate]) -> float | None:
     }
     xx, yy, xy = (about_mean.get(name, 0.0) for name in ("xx", "yy", "xy"))
     # Where PostgreSQL tests a spread for zero, we test whether noise could explain it.
-    varies = {name: about_mean[name] > 3 * sums[name].sigma for name in ("xx", "yy") if name in sums}
+    varies = {name: about_mean[name] > 6 * _spread_noise(sums, name) for name in ("xx", "yy") if name in sums}
     divisor = n if function.endswith("_pop") else n - 1
     match function:
         case "regr_sxx" | "regr_syy" | "regr_sxy":
@@ -108,6 +108,13 @@ def _moment(function: str, sums: Mapping[str, Estimate]) -> float | None:
         case "covar_pop" | "covar_samp":
             return xy / divisor
     return sqrt(max(0, xx) / divisor) if function.startswith("stddev") else max(0, xx) / divisor
+
+
+def _spread_noise(sums: Mapping[str, Estimate], squares: str) -> float:
+    """The σ of Σx² - (Σx)² / n, with what rounding can add."""
+    values, count = sums[squares[0]], sums["n"]
+    mean, rounding = values.value / count.value, 1e-8 * sums[squares].value
+    return hypot(sums[squares].sigma, 2 * mean * values.sigma, mean**2 * count.sigma, rounding)
 
 
 def _decimals(sigma: float) -> int:

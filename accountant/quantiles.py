@@ -6,7 +6,7 @@ from itertools import accumulate
 from math import ceil, floor
 
 from pgveil.accountant.noise import Gaussian
-from pgveil.accountant.totals import Entries, Estimate, Limit, add_noise, clip
+from pgveil.accountant.totals import Entries, Estimate, Limit, add_noise, worth
 from pgveil.model.release import BUCKETS_PER_OCTAVE, LEAST_OCTAVE, Quantiles, Search
 
 # In σ. A search for a rank nearer to either end could be led astray into empty buckets.
@@ -16,10 +16,10 @@ _LEAST_RANK = 4.5
 class Histogram:
     """One group's clipped counts. A person adds no more to any range of it than to the whole."""
 
-    def __init__(self, entries: Entries, bound: int) -> None:
+    def __init__(self, entries: Entries, limit: Limit) -> None:
         entries = sorted(entries, key=lambda entry: entry[2])
         self._buckets = [bucket for _, _, bucket in entries]
-        self._sums = [0, *accumulate(clip([entry], [bound])[0] for entry in entries)]
+        self._sums = [0, *accumulate(count * worth(cell, limit) for cell, count, _ in entries)]
 
     @property
     def total(self) -> int:
@@ -34,7 +34,7 @@ def estimate_quantiles(
     groups: Sequence[Entries], measure: Quantiles, limit: Limit, noise: Gaussian, fine: bool
 ) -> list[Sequence[Estimate]]:
     """Ensures: `noise.rho`-zCDP, as a sequence of counts that each have the bound of the whole count."""
-    histograms = [Histogram(entries, limit.cell) for entries in groups]
+    histograms = [Histogram(entries, limit) for entries in groups]
     sides = [2 if fine and search.interpolate else 1 for search in measure.searches]
     step = noise.split(1 + sum(sides) * measure.bits)
     sizes = [max(0, round(each.value)) for each in add_noise([h.total for h in histograms], limit, step)]

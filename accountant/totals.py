@@ -55,13 +55,17 @@ def _factor(cells_below: int) -> int:
     return isqrt((1 << 2 * _FACTOR_BITS) >> cells_below)
 
 
-def count_kept(entries: Entries, bound: int) -> int:
+def worth(cell: int, limit: Limit) -> int:
+    """What one counted value adds, on the scale of `clip`, for someone whose norm is in that cell."""
+    return int(UNIT * _factor(max(0, cell, limit.cell)) / Fraction(limit.unit))
+
+
+def count_kept(entries: Entries, limit: Limit) -> int:
     """One group's distinct values, once each person keeps only as many as the bound allows.
 
     Ensures: what one person keeps has an L2 norm of at most the bound, and only that can be new.
     """
-    kept = sum(values for cell, values in entries if cell <= bound)
-    return isqrt(((kept * UNIT << _FACTOR_BITS) ** 2) >> max(0, bound))
+    return sum(values for cell, values in entries if cell <= limit.cell) * worth(limit.cell, limit)
 
 
 def add_noise(exact: Sequence[int], limit: Limit, noise: Gaussian, trusted: bool = True) -> list[Estimate]:
@@ -91,5 +95,5 @@ def estimate_vectors(
 
 
 def estimate_distinct(groups: Sequence[Entries], limit: Limit, noise: Gaussian) -> list[Sequence[Estimate]]:
-    exact = [int(count_kept(entries, limit.cell) / Fraction(limit.unit)) for entries in groups]
+    exact = [count_kept(entries, limit) for entries in groups]
     return [[estimate] for estimate in add_noise(exact, limit, noise, not limit.guessed)]

@@ -89,7 +89,7 @@ class Search:
 
 @dataclass(frozen=True, slots=True)
 class Quantiles:
-    """An entry is a cell, a total and a bucket: the count of values, split up by their size."""
+    """An entry is a cell, a count and a bucket: the values of the people in that cell, by size."""
 
     parts: tuple[int]
     searches: tuple[Search, ...]

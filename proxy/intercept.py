@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from pgveil.model.errors import Cancelled, Unsupported
+from pgveil.model.policy import Name
 from pgveil.proxy import settings, wire
 from pgveil.proxy.answer import Question, answer, plan
 from pgveil.proxy.explain import explain
@@ -18,7 +19,7 @@ from pgveil.rewriter.catalog import Context, Undescribed
 from pgveil.rewriter.constants import constants
 from pgveil.rewriter.query import Query, Request, compile_query, open_request
 from pgveil.rewriter.statements import Statement
-from pgveil.rewriter.types import CATEGORIES, TEXT, Type, parameter_type
+from pgveil.rewriter.types import CATEGORIES, STRINGS, TEXT, Type, parameter_type
 
 # Set otherwise, these change what SQL means in ways that the rewriter does not follow.
 _ASSUMED = {
@@ -77,14 +78,20 @@ class Interceptor:
             try:
                 return compile_query(request.query, context)
             except Undescribed as needed:
-                columns = [
-                    (name, self._type(oid, context)) for name, oid in await probe.columns_of(needed.sql)
-                ]
+                columns = await self._columns_of(needed.sql, context, probe)
                 context = replace(context, descriptions={**context.descriptions, needed.sql: columns})
 
-    def _type(self, oid: int, context: Context) -> Type:
-        kind = context.catalog.enums.get(self._follower.stage.enums.get(oid, ())) or parameter_type(oid)
-        return kind if kind.kind in CATEGORIES else replace(TEXT, opaque=True)
+    async def _columns_of(self, sql: str, context: Context, probe: Probe) -> list[tuple[str, Type]]:
+        described = await probe.columns_of(sql)
+        enums = self._follower.stage.enums
+        types = [context.catalog.enums.get(enums.get(oid, ())) or parameter_type(oid) for _, oid in described]
+        types = [each if each.kind in CATEGORIES else replace(TEXT, opaque=True) for each in types]
+        if strings := [at for at, each in enumerate(types) if each.kind in STRINGS]:
+            for at, name in zip(strings, await probe.collations_of(sql, len(types), strings), strict=True):
+                types[at] = replace(
+                    types[at], collation=None if name == "default" else Name("pg_catalog", name)
+                )
+        return [(name, kind) for (name, _), kind in zip(described, types, strict=True)]
 
     async def _final_sql(self, request: Request, question: Question, probe: Probe) -> str:
         with hiding_errors():

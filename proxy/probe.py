@@ -66,6 +66,14 @@ class Probe:
         columns = wire.column_names_and_types(await self._describe(subquery, refusal))
         return [(name.decode(self._relay.codec), oid) for name, oid in columns]
 
+    async def collations_of(self, subquery: str, columns: int, wanted: Sequence[int]) -> list[str]:
+        """A description leaves them out. Joined to one row, the query need not give any."""
+        names = ", ".join(f"c{at}" for at in range(columns))
+        asked = ", ".join(f"COLLATION FOR (c{at})" for at in wanted)
+        sql = f"SELECT {asked} FROM (SELECT) one LEFT JOIN ({subquery}) q({names}) ON false"
+        (row,) = await self.evaluate(sql, len(wanted), 1)
+        return [(name or b"default").decode().strip('"') for name in row]
+
     async def _describe(self, query: str, refusal: Unsupported | None) -> bytes:
         self._relay.send_hidden(wire.close(b"S", HIDDEN))
         self._relay.send_hidden(wire.parse(HIDDEN, self._encode(query), self.parameter_types), refusal)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 from pgveil.model.policy import Name
 from pgveil.model.release import Value
 from pgveil.rewriter.template import Template
-from pgveil.rewriter.types import Type
+from pgveil.rewriter.types import Type, collated
 
 _T = TypeVar("_T")
 
@@ -41,6 +41,7 @@ class ColumnValue(Node):
     range: tuple[Decimal, Decimal] | None = field(default=None, compare=False)  # As the steward declared.
 
     label: str = field(default="", compare=False)  # What the analyst knows it as.
+    sensitive: bool = field(default=False, compare=False)  # Or made from a column that is.
 
     @property
     def size(self) -> int:
@@ -253,6 +254,20 @@ def columns_in(root: object) -> list[ColumnValue]:
     return list(dict.fromkeys(node for node in nodes(root) if isinstance(node, ColumnValue)))
 
 
+def output_column(scan: int, at: int, value: Expr) -> ColumnValue:
+    """How a column of a subquery looks from outside."""
+    if isinstance(value, ColumnValue):
+        return replace(value, scan=scan, name=f"c{at}")
+    sensitive = any(column.sensitive for column in columns_in(value))
+    return ColumnValue(scan, f"c{at}", value.type, definition=value, sensitive=sensitive)
+
+
+def outside_columns(root: object) -> list[ColumnValue]:
+    """Those that refer to a table which is not itself in the tree."""
+    inside = {node.number for node in nodes(root) if isinstance(node, Scan | Derived | Injected)}
+    return [column for column in columns_in(root) if column.scan not in inside]
+
+
 def substitute(root: _T, replacements: Mapping[Any, Node]) -> _T:
     """The largest parts that have a replacement get it."""
     new: Any = root
@@ -268,4 +283,9 @@ def substitute(root: _T, replacements: Mapping[Any, Node]) -> _T:
 def written(name: str, sql: str, arguments: tuple[Expr, ...], result: Type) -> Call:
     """SQL of our own that cannot fail. It is left for the source to evaluate, even on constants."""
     function = Function(name, tuple(each.type.kind for each in arguments), result.kind, sql, sql)
-    return Call(function, arguments, result, 1 + sum(each.size for each in arguments))
+    return Call(
+        function,
+        arguments,
+        collated(result, (each.type for each in arguments)),
+        1 + sum(each.size for each in arguments),
+    )

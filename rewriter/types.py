@@ -152,3 +152,8 @@ def common_collation(types: Iterable[Type]) -> Name | None:
             "one expression mixes columns of different collations", hint="Use these columns separately."
         )
     return collations.pop() if collations else None
+
+
+def collated(result: Type, arguments: Iterable[Type]) -> Type:
+    """A string takes its collation from what it is made of."""
+    return replace(result, collation=common_collation(arguments)) if result.kind in STRINGS else result

@@ -69,7 +69,7 @@ class _Writer:
         self._keys, self._totals = list(people.keys), people.totals
         self._learned = [at for at, part in enumerate(spec.parts) if part.grid]
         # The others are at most their bound by now: proven to be, or scaled down to it.
-        self._celled = [at for at in people.normed if at in self._learned or self._totals[at].keeps_values]
+        self._celled = [at for at in people.normed if at in self._learned or not self._factor(at)]
 
     def sql(self) -> str:
         reread = any(total.keeps_values for total in self._totals)
@@ -156,7 +156,7 @@ class _Writer:
                 [*self._keys, f"{self._cell_of(at)} AS cell", f"unnest(values{at}) AS bucket"], "FROM norms"
             )
             return (
-                ["cell", self._in_units("count(*)", at, "cell"), "bucket"],
+                ["cell", "count(*)", "bucket"],
                 f"FROM {nested(values)} v",
                 ["cell", "bucket"],
             )

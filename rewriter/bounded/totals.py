@@ -8,7 +8,7 @@ from pgveil.rewriter.plan import Call, ColumnValue, Expr, Values, written
 from pgveil.rewriter.quoting import literal
 from pgveil.rewriter.scalar.guards import strictly_between
 from pgveil.rewriter.scalar.precision import Precision, precision
-from pgveil.rewriter.types import FLOATS, INTEGERS, NUMERIC, Type
+from pgveil.rewriter.types import FLOATS, INTEGERS, NUMERIC, Type, coerces
 
 # A summed value of 10 to this power, or more, counts as NULL.
 MAX_MEASURE_DIGITS = 30
@@ -48,6 +48,8 @@ class Total:
 
 def declared_range(value: Expr) -> tuple[float, float] | None:
     while isinstance(value, Call) and value.function.name in ("FILTER", "cast"):
+        if not coerces(value.arguments[0].type.kind, value.type.kind):
+            break
         value = value.arguments[0]
     return (
         (float(value.range[0]), float(value.range[1]))

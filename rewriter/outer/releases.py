@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from postgast import pg_query_pb2 as pb
 
-from pgveil.model.errors import Forbidden, TooLarge
+from pgveil.model.errors import Forbidden, TooLarge, Unsupported
 from pgveil.model.release import MAX_FIGURES
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.aggregates import Figures
@@ -92,6 +92,11 @@ class Releaser:
         named = (anchor for anchor in rows.party if anchor.trust is not Trust.CLAIMED)
         if keys and (rows.confined_by(keys) or any(set(anchor.values) <= bare for anchor in named)):
             raise single_people()
+        if keys and self._binder.hides_sensitive:
+            raise Unsupported(
+                "a subquery reads a sensitive column, of which each group needs several values",
+                hint="Join its table instead, or ask without GROUP BY.",
+            )
         of_person = rows.given(person=True)
         caps = [
             f"People with over {cap:,} rows on one side of a many-to-many join are left out."

@@ -24,7 +24,7 @@ from pgveil.rewriter.relational.folds import bind_fold, check_orderable
 from pgveil.rewriter.relational.names import Ctes, Definition, look_up, with_ctes
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.relational.scanner import Scanner
-from pgveil.rewriter.relational.subqueries import bind_sublink
+from pgveil.rewriter.relational.subqueries import bind_sublink, reads_sensitive
 from pgveil.rewriter.relational.unions import combine
 from pgveil.rewriter.scalar.calls import call, cast, construct, placeholders, unify
 from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
@@ -50,6 +50,7 @@ class Binder:
         self._context, self._stager = context, stager
         self.scanner = Scanner(context)
         self.caps: set[int] = set()
+        self.hides_sensitive = False  # In a subquery, where its diversity cannot be counted.
 
     def scope(self, rows: Rows, ctes: Ctes, parent: Scope | None = None) -> Scope:
         parties = (*rows.parties, *rows.tied, *(parent.parties if parent else ()))
@@ -171,7 +172,9 @@ class Binder:
         if not node.HasField("sub_link"):
             return None
         rows = self.subquery(node.sub_link.subselect.select_stmt, ctes, scope)
-        return bind_sublink(node.sub_link, rows, scope, self.scanner, guarded=self._stager is not None)
+        sublink = bind_sublink(node.sub_link, rows, scope, self.scanner, guarded=self._stager is not None)
+        self.hides_sensitive |= reads_sensitive(sublink)
+        return sublink
 
     def _item(self, item: pb.Node, ctes: Ctes, parent: Scope | None, lateral: Scope | None) -> Rows:
         """`lateral` also sees the items to the left."""

@@ -6,14 +6,25 @@ from dataclasses import replace
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
-from pgveil.rewriter.plan import Call, Expr, Fold, Function, Over, Sort, columns_in, written
+from pgveil.rewriter.plan import Call, Expr, Fold, Function, Over, Sort, written
 from pgveil.rewriter.relational.clauses import direction
 from pgveil.rewriter.scalar.calls import apply, cast, placeholders, unify
 from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
 from pgveil.rewriter.scalar.guards import fit_float, modest, when
 from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax import builtin_name, integer
-from pgveil.rewriter.types import BOOL, CATEGORIES, FLOAT8, FLOATS, INT8, NUMBERS, NUMERIC, STRINGS, Type
+from pgveil.rewriter.types import (
+    BOOL,
+    CATEGORIES,
+    FLOAT8,
+    FLOATS,
+    INT8,
+    NUMBERS,
+    NUMERIC,
+    STRINGS,
+    Type,
+    collated,
+)
 
 SPREADS = ("variance", "var_samp", "var_pop", "stddev", "stddev_samp", "stddev_pop")
 _RANKS = {"row_number": INT8, "rank": INT8, "dense_rank": INT8, "percent_rank": FLOAT8, "cume_dist": FLOAT8}
@@ -58,11 +69,6 @@ def bind_fold(call: pb.FuncCall, scope: Scope, block: int, windows: Sequence[pb.
         value = filtered(value, bind_condition(call.agg_filter, scope))
     if call.agg_within_group:
         return _percentile(name, call, value, scope, block)
-    own = {column.scan for _, each in scope.columns for column in columns_in(each)}
-    if not over and (used := columns_in(value)) and not any(column.scan in own for column in used):
-        raise Unsupported(
-            f"{name} in a subquery takes only columns of the query around it", hint="Move it out."
-        )
     template = f"pg_catalog.{name}({'DISTINCT ' * call.agg_distinct}{{0}})"
     fold = Fold(
         template, (value,), BOOL, block, over, minds_ties=bool(over and over.frame.startswith("ROWS"))
@@ -135,7 +141,8 @@ def _positional(name: str, call: pb.FuncCall, arguments: list[Expr], over: Over)
         arguments[0], arguments[2] = unify(name, arguments[::2])[0]
     values = tuple(map(known, arguments))
     sql = f"pg_catalog.{name}({placeholders(len(values))})"
-    return Fold(sql, values, replace(values[0].type, modifiers=()), over=over, minds_ties=True)
+    result = collated(values[0].type.bare, (value.type for value in values))
+    return Fold(sql, values, result, over=over, minds_ties=True)
 
 
 def _over(window: pb.WindowDef, windows: Sequence[pb.WindowDef], scope: Scope) -> Over:

@@ -15,6 +15,7 @@ from pgveil.rewriter.plan import (
     Join,
     Select,
     Subquery,
+    outside_columns,
     substitute,
     written,
 )
@@ -70,7 +71,7 @@ def outer(kept: Rows, optional: Rows, condition: Expr, scanner: Scanner) -> Rows
         parties[at] += _where_present(party)
     matches = (*optional.equalities, *equalities(condition))
     single = Determined(optional.units, matches, (), person=bool(optional.parties)).everything
-    needs = frozenset[Expr](kept.own_columns((condition, optional.relation)))
+    needs = frozenset[Expr](outside_columns((condition, optional.relation)))
     return replace(
         inner(kept, _nullable(optional)),
         relation=Join(kept.relation, optional.relation, condition, "LEFT"),

@@ -11,13 +11,12 @@ from pgveil.rewriter.plan import (
     Derived,
     Expr,
     Fold,
-    Injected,
     Over,
-    Scan,
     Select,
     Sort,
-    columns_in,
     nodes,
+    output_column,
+    outside_columns,
     substitute,
     written,
 )
@@ -42,6 +41,11 @@ def group(
 ) -> tuple[Rows, _Above]:
     """Requires: `rows.confined_by(keys)`."""
     folds = [each for each in _folds(above, block) if not each.over]
+    if any(outside_columns(fold) and not rows.own_columns(fold) for fold in folds):
+        # PostgreSQL would compute it over the rows of that query, whoever's they are.
+        raise Unsupported(
+            "an aggregate in a subquery takes only columns of the query around it", hint="Move it out."
+        )
     fixed = rows.given(keys)
     loose = rows.own_columns(substitute(above, dict.fromkeys([*keys, *folds], Constant("", TEXT))))
     if not all(keys and column in fixed for column in loose):
@@ -132,7 +136,11 @@ def as_text(value: Expr) -> Expr:
 
 
 def _sortable(value: Expr) -> Expr:
-    return written("as text", "concat({0})", (value,), TEXT) if value.type.kind == "opaque" else value
+    return (
+        written("as text", 'concat({0}) COLLATE "C"', (value,), TEXT)
+        if value.type.kind == "opaque"
+        else value
+    )
 
 
 def _folds(root: object, block: int) -> tuple[Fold, ...]:
@@ -159,18 +167,17 @@ def _derive(
 ) -> tuple[Rows, dict[Expr, ColumnValue]]:
     """Requires: no two rows of `select` agree on one of `keys`, counting NULL as a value."""
     number = scanner.number()
-    outputs = {value: _output(number, at, value) for at, value in enumerate(select.columns)}
+    outputs = {value: output_column(number, at, value) for at, value in enumerate(select.columns)}
     party = tuple(
         replace(anchor, values=tuple(outputs[value] for value in anchor.values))
         for anchor in rows.party
         if all(value in outputs for value in anchor.values)
     )
-    inside = {node.number for node in nodes(select) if isinstance(node, Scan | Derived | Injected)}
     of_person = rows.given(person=True)
     unit = Unit(
         frozenset({number}),
         tuple(frozenset(replace(outputs[value], nullable=False) for value in key) for key in keys),
-        needs=frozenset(column for column in columns_in(select) if lateral and column.scan not in inside),
+        needs=frozenset(outside_columns(select) if lateral else ()),
         per_person=bool(party)
         and (of_person.everything or any(all(v in of_person for v in key) for key in keys)),
     )
@@ -184,9 +191,3 @@ def _derive(
         secrets=tuple(replace(each, column=outputs[each.column]) for each in rows.secrets),
     )
     return derived, {value: output for value, output in outputs.items() if not isinstance(value, Constant)}
-
-
-def _output(number: int, at: int, value: Expr) -> ColumnValue:
-    if isinstance(value, ColumnValue):
-        return replace(value, scan=number, name=f"c{at}")
-    return ColumnValue(number, f"c{at}", value.type, definition=value)

@@ -53,7 +53,12 @@ class Scanner:
         stored = (*table.columns, *table.hidden_columns)
         values = {
             each.name: ColumnValue(
-                scan.number, each.name, column_type(each), not each.not_null, range=each.range
+                scan.number,
+                each.name,
+                column_type(each),
+                not each.not_null,
+                range=each.range,
+                sensitive=bool(each.diversity),
             )
             for each in stored
         }
@@ -74,6 +79,9 @@ class Scanner:
         if table.ownership is None:
             return rows
         party = self._anchors(table, scan.number, values)
+        if any(self._catalog.tables[link.table].row_filter for link in table.ownership.path):
+            parent, found = self._follow(self._link(table.ownership.path[0], values, Trust.SURE)[0])
+            rows = rows.where(exists(Filter(parent.relation, found)))
         secrets = tuple(
             Secret(identifier(*table.name, each.name), values[each.name], each.diversity)
             for each in stored
@@ -111,10 +119,10 @@ class Scanner:
             *sorted(zip(link.referenced, link.columns, link.operator_schemas, strict=True)), strict=True
         )
         pointers = tuple(values[name] for name in columns)
-        exists = link.validated and not parent.row_filter and not parent.ownership.path
-        anchors = [Anchor(link.table, key, pointers, trust, exists and not parent.ownership.person, schemas)]
+        present = link.validated and not parent.ownership.path
+        anchors = [Anchor(link.table, key, pointers, trust, present and not parent.ownership.person, schemas)]
         if not parent.ownership.path and key == (parent.ownership.person,):
-            anchors.append(Anchor(parent.ownership.people, (), pointers, trust, exists))
+            anchors.append(Anchor(parent.ownership.people, (), pointers, trust, present))
         return anchors
 
     def with_person(self, relation: Relation, party: Party, *, by_id: bool = False) -> tuple[Relation, Expr]:
@@ -147,8 +155,10 @@ class Scanner:
             ownership = tables[anchor.table].ownership
             return len(ownership.path) if ownership else 0
 
-        anchor = min((each for each in sure(party) if each.key), key=distance)
-        parent = self.scan(tables[anchor.table])
+        return self._follow(min((each for each in sure(party) if each.key), key=distance))
+
+    def _follow(self, anchor: Anchor) -> tuple[Rows, Expr]:
+        parent = self.scan(self._catalog.tables[anchor.table])
         (number,) = parent.scans
         schemas = anchor.operator_schemas or ["pg_catalog"] * len(anchor.key)
         tests = [
@@ -161,6 +171,10 @@ class Scanner:
             for name, value, schema in zip(anchor.key, anchor.values, schemas, strict=True)
         ]
         return parent, written("AND", placeholders(len(tests), " AND "), tuple(tests), BOOL)
+
+
+def exists(relation: Relation) -> Expr:
+    return written("EXISTS", "EXISTS {0}", (Subquery(Select(relation, ()), BOOL),), BOOL)
 
 
 def check_usable(table: Table) -> None:

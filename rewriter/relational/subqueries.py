@@ -1,14 +1,31 @@
 """EXISTS, IN, ANY, ALL and scalar subqueries. Private ones must read the same person's rows."""
 
+from collections.abc import Iterable
+
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.ownership import sure, uncast
-from pgveil.rewriter.plan import Call, ColumnValue, Derived, Expr, Fold, Select, Subquery, written
+from pgveil.rewriter.plan import (
+    Call,
+    ColumnValue,
+    Derived,
+    Expr,
+    Filter,
+    Fold,
+    Join,
+    Select,
+    Subquery,
+    columns_in,
+    nodes,
+    output_column,
+    outside_columns,
+    written,
+)
 from pgveil.rewriter.relational.folds import check_orderable
 from pgveil.rewriter.relational.joins import DifferentPeople, settle_owner
 from pgveil.rewriter.relational.rows import Rows
-from pgveil.rewriter.relational.scanner import Scanner
+from pgveil.rewriter.relational.scanner import Scanner, exists
 from pgveil.rewriter.scalar.calls import call, placeholders
 from pgveil.rewriter.scalar.expressions import bind, known
 from pgveil.rewriter.scalar.functions import COMPARISONS
@@ -28,7 +45,7 @@ def bind_sublink(link: pb.SubLink, rows: Rows, scope: Scope, scanner: Scanner, *
             return _in(values, rows, scope, scanner)
         return _quantified(operator, "ANY" if is_any else "ALL", values, _confined(rows))
     if link.sub_link_type == pb.EXISTS_SUBLINK:
-        return _exists(rows)
+        return exists(_confined(rows).relation)
     if link.sub_link_type == pb.EXPR_SUBLINK and len(rows.columns) == 1:
         return _scalar(_confined(rows), scanner, guarded)
     raise Unsupported("this kind of subquery is not supported on private rows", hint="Use EXISTS or a join.")
@@ -40,25 +57,54 @@ def _confined(rows: Rows) -> Rows:
     return rows
 
 
-def _exists(rows: Rows) -> Expr:
-    return written("EXISTS", "EXISTS {0}", (Subquery(Select(_confined(rows).relation, ()), BOOL),), BOOL)
-
-
 def _in(values: list[Expr], rows: Rows, scope: Scope, scanner: Scanner) -> Expr:
     """Over everyone's rows, IN must compare owners. It is then EXISTS, so that no one else's NULL counts."""
     if not rows.party:
         return _quantified("=", "ANY", values, rows)
+    # A row in which one of these is NULL has no owner, and is left out.
+    owners = {
+        value for party in (rows.party, *scope.parties) for anchor in sure(party) for value in anchor.values
+    }
+
+    def nullable(value: Expr) -> bool:
+        return uncast(value) not in owners and _may_be_null(value)
+
+    def any_row(tests: Iterable[Expr]) -> Expr:
+        return exists(_confined(settle_owner(rows.where(*tests), scope.parties, scanner)).relation)
+
     pairs = list(zip(values, (column for _, column in rows.columns), strict=True))
-    owned = {value for anchor in sure(rows.party) for value in anchor.values}
-    nullable = [column for _, column in pairs if uncast(column) not in owned and _may_be_null(column)]
-    if nullable:
-        raise DifferentPeople("IN with this subquery")
-    matching = settle_owner(rows.where(*(call("=", *pair) for pair in pairs)), scope.parties, scanner)
-    ours = {value for party in scope.parties for anchor in sure(party) for value in anchor.values}
-    if unsure := tuple(value for value in values if uncast(value) not in ours and _may_be_null(value)):
-        sql = f"CASE WHEN num_nulls({placeholders(len(unsure))}) = 0 THEN {{{len(unsure)}}} END"
-        return written("IN", sql, (*unsure, _exists(matching)), BOOL)
-    return _exists(matching)
+    tests = {call("=", *pair): any(map(nullable, pair)) for pair in pairs}
+    if not any(tests.values()):
+        return any_row(tests)
+    try:
+        unknown = any_row(
+            written("maybe", "{0} IS NOT FALSE", (test,), BOOL) if loose else test
+            for test, loose in tests.items()
+        )
+    except DifferentPeople:  # The owner's key is missing from this row, as after an outer join.
+        if len(pairs) > 1 or nullable(pairs[0][1]):
+            raise
+        unknown = written("IS NULL", "{0} IS NULL", (values[0],), BOOL)
+    return written(
+        "IN", "CASE WHEN {0} THEN true WHEN {1} THEN NULL ELSE false END", (any_row(tests), unknown), BOOL
+    )
+
+
+def reads_sensitive(sublink: Expr) -> bool:
+    """Whether a subquery's result depends on a sensitive column of its own tables."""
+    used = [node.condition for node in nodes(sublink) if isinstance(node, Filter | Join)]
+    used += [
+        column for node in nodes(sublink) if isinstance(node, Subquery) for column in node.select.columns
+    ]
+    used += [
+        node.columns[at]
+        for node in nodes(sublink)
+        if isinstance(node, Select)
+        for at, way in node.order
+        if way
+    ]
+    outside = outside_columns(sublink)
+    return any(column.sensitive and column not in outside for column in columns_in(tuple(used)))
 
 
 def _may_be_null(value: Expr) -> bool:
@@ -84,7 +130,7 @@ def _scalar(rows: Rows, scanner: Scanner, guarded: bool) -> Expr:
     two = Derived(number, Select(rows.relation, (value,), limit=written("two", "2", (), INT8)))
     only = Fold(
         "CASE WHEN count(*) = 1 THEN (array_agg({0}))[1] END",
-        (ColumnValue(number, "c0", value.type),),
+        (output_column(number, 0, value),),
         value.type,
     )
     check_orderable(value)  # Arrays of unlike shapes cannot be gathered.

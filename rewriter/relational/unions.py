@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.ownership import Anchor, Party, sure, uncast
-from pgveil.rewriter.plan import ColumnValue, Derived, Expr, Secret, Select, SetOperation, written
+from pgveil.rewriter.plan import ColumnValue, Derived, Expr, Secret, Select, SetOperation, columns_in, written
 from pgveil.rewriter.relational.dependencies import Unit
 from pgveil.rewriter.relational.layers import as_text
 from pgveil.rewriter.relational.rows import Leaf, Rows
@@ -28,7 +28,10 @@ def combine(operator: str, left: Rows, right: Rows, scanner: Scanner) -> Rows:
         pairs.append((one, other))
         kind = one.type if one.type == other.type else one.type.bare
         collation = common_collation([one.type, other.type])
-        outputs.append(ColumnValue(number, f"c{len(outputs)}", replace(kind, collation=collation)))
+        sensitive = any(column.sensitive for column in columns_in((one, other)))
+        outputs.append(
+            ColumnValue(number, f"c{len(outputs)}", replace(kind, collation=collation), sensitive=sensitive)
+        )
         return outputs[-1]
 
     def output(one: Expr, other: Expr) -> ColumnValue | None:

@@ -1,7 +1,6 @@
 """Build typed calls: choose an overload as PostgreSQL would, convert the arguments, fold constants."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from pgveil.model.errors import TooLarge, Unsupported
 from pgveil.rewriter.plan import Call, Constant, Expr, Function
@@ -15,6 +14,7 @@ from pgveil.rewriter.types import (
     TEXT,
     Type,
     coerces,
+    collated,
     common_collation,
     common_type,
 )
@@ -54,9 +54,9 @@ def apply(function: Function, arguments: Sequence[Expr], result: Type) -> Expr:
             f"argument {varying[0] + 1} of {_spelling(function.name)} must be a constant",
             hint="Give a literal or a parameter there.",
         )
-    collation = common_collation(argument.type for argument in arguments)
-    collated = replace(result, collation=collation) if result.kind in STRINGS else result
-    return Call(function, tuple(arguments), collated, size)
+    types = [argument.type for argument in arguments]
+    common_collation(types)
+    return Call(function, tuple(arguments), collated(result, types), size)
 
 
 def resolve(name: str, types: Sequence[Type]) -> Function:

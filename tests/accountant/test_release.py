@@ -67,7 +67,7 @@ def test_a_release_runs_mechanisms_that_cost_its_charge_and_no_more(monkeypatch,
     spec = replace(SPEC, measures=SPEC.measures + more, resolution=Resolution(1, fine))
     exact = totals(a=5000, b=3000)
     for group in exact.groups:
-        group.entries.extend([[[0, 0, UNIT, UNIT]], [[0, 7]], [[0, 900 * UNIT, 3]]])
+        group.entries.extend([[[0, 0, UNIT, UNIT]], [[0, 7]], [[0, 900, 3]]])
     spent, real = [], noise.Gaussian.release
     monkeypatch.setattr(
         noise.Gaussian, "release", lambda self, *rest: spent.append(self.rho) or real(self, *rest)

@@ -297,3 +297,18 @@ SELECT percentile_cont(1.5) WITHIN GROUP (ORDER BY c_acctbal) FROM customer;
 
 -- 22023 a bound of zero
 SELECT pgveil.bounded(sum(c_acctbal), 0) FROM customer;
+
+-- 0A000 a window over everyone, with a LATERAL that makes the person look constant
+SELECT avg(m) FROM (SELECT max(c_acctbal) OVER () AS m
+FROM customer, (SELECT) one LEFT JOIN LATERAL (SELECT c_custkey AS who) x ON true WHERE who = c_custkey) t;
+
+-- 0A000 a collation that comes in through a default
+SELECT count(*) FROM (SELECT posix, lag(word, 1, plain) OVER (PARTITION BY pid) AS l FROM events) t WHERE l < posix;
+
+-- 0A000 a collation that comes in through USING
+SELECT count(*) FROM (SELECT pid, posix, word FROM events) a FULL JOIN (SELECT pid, plain AS word FROM events) b
+USING (pid, word) WHERE word < posix;
+
+-- 0A000 a percentile that PostgreSQL would compute over the query around it
+SELECT sum((SELECT percentile_disc(1) WITHIN GROUP (ORDER BY CASE WHEN EXISTS (SELECT z) THEN c_acctbal END)
+            FROM (SELECT 1 AS z) t)) FROM customer;

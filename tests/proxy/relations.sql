@@ -143,3 +143,13 @@ SELECT count(*) FROM customer WHERE c_nationkey IN (SELECT n_nationkey FROM nati
 
 -- distinct values, counted as groups
 SELECT count(*) FROM (SELECT DISTINCT c_nationkey FROM customer) t;
+
+-- IN with NULL beside the person
+SELECT (pid, small) IN (SELECT pid, whole FROM events WHERE word = 'ant' AND day > '2024-01-05'), count(*) FROM events GROUP BY 1 ORDER BY 1;
+
+-- IN with a key that an outer join left NULL
+SELECT o_orderkey IN (SELECT l_orderkey FROM lineitem WHERE l_quantity > 49), count(*)
+FROM customer LEFT JOIN orders ON o_custkey = c_custkey GROUP BY 1 ORDER BY 1;
+
+-- a collation that the stage computed
+SELECT count(*) FROM events WHERE word < (SELECT 'B' COLLATE "und-x-icu");

@@ -110,7 +110,10 @@ QUERIES = [
     "SELECT ward, pgveil.vector_sum(ARRAY[cost, score, units], 0.3) FROM visits GROUP BY 1",
     """SELECT ward, pgveil.bounded(avg(cost), 7), pgveil.bounded(count(DISTINCT units), 2.5),
               pgveil.bounded(max(fee), 3), pgveil.bounded(avg(score), 1e-9, 2) FROM visits GROUP BY 1""",
+    """SELECT w, count(*) FROM visits v, (SELECT) one LEFT JOIN LATERAL (SELECT v.ward AS w) x ON true
+       GROUP BY 1""",
     # Declared limits, and diversity.
+    "SELECT mode() WITHIN GROUP (ORDER BY result), max(units), count(DISTINCT ward) FROM tests",
     "SELECT ward, count(*), sum(units), avg(units), variance(units) FROM tests GROUP BY 1",
     "SELECT n, count(*) FROM (SELECT count(DISTINCT ward) n FROM tests GROUP BY person) t GROUP BY 1",
 ]

@@ -5,7 +5,7 @@ import math
 from fractions import Fraction
 
 from pgveil.accountant.quantiles import Histogram
-from pgveil.accountant.totals import CLIPPED_SENSITIVITY, clip, count_kept
+from pgveil.accountant.totals import CLIPPED_SENSITIVITY, Limit, clip, count_kept
 from pgveil.model.policy import Policy
 from pgveil.model.release import SENSITIVITY, UNIT, ZERO_CELL, DistinctValues, Quantiles, Resolution
 from pgveil.rewriter.bounded.pooled import BoundedQuery
@@ -58,10 +58,11 @@ def largest_move(spec, before, after):
 
 
 def _move(measure, old, new, bounds, unit):
+    limit = Limit(bounds[0], unit)
     if isinstance(measure, DistinctValues):
-        return [(count_kept(new, bounds[0]) - count_kept(old, bounds[0])) / Fraction(unit)]
+        return [count_kept(new, limit) - count_kept(old, limit)]
     if isinstance(measure, Quantiles):
-        was, now = Histogram(old, bounds[0]), Histogram(new, bounds[0])
+        was, now = Histogram(old, limit), Histogram(new, limit)
         questions = itertools.product({entry[2] for entry in (*old, *new)} | {2**30}, (False, True))
         return [max(abs(now.count(*question) - was.count(*question)) for question in questions)]
     return [now - was for was, now in zip(clip(old, bounds), clip(new, bounds), strict=True)]
