@@ -84,14 +84,20 @@ class Interceptor:
     async def _columns_of(self, sql: str, context: Context, probe: Probe) -> list[tuple[str, Type]]:
         described = await probe.columns_of(sql)
         enums = self._follower.stage.enums
-        types = [context.catalog.enums.get(enums.get(oid, ())) or parameter_type(oid) for _, oid in described]
+        types = [
+            context.catalog.enums.get(enums.get(oid, ())) or parameter_type(oid, typmod)
+            for _, oid, typmod in described
+        ]
         types = [each if each.kind in CATEGORIES else replace(TEXT, opaque=True) for each in types]
         if strings := [at for at, each in enumerate(types) if each.kind in STRINGS]:
             for at, name in zip(strings, await probe.collations_of(sql, len(types), strings), strict=True):
                 types[at] = replace(
                     types[at], collation=None if name == "default" else Name("pg_catalog", name)
                 )
-        return [(name, kind) for (name, _), kind in zip(described, types, strict=True)]
+        return [
+            (column.name.decode(self._relay.codec), kind)
+            for column, kind in zip(described, types, strict=True)
+        ]
 
     async def _final_sql(self, request: Request, question: Question, probe: Probe) -> str:
         with hiding_errors():

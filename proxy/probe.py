@@ -57,14 +57,13 @@ class Probe:
         """Have PostgreSQL check the query inside a larger statement, and note its columns."""
         self._columns = await self._describe(query, None)
 
-    async def columns_of(self, subquery: str) -> list[tuple[str, int]]:
-        """The names and type OIDs. The statement is valid, so a subquery can fail only for being alone."""
+    async def columns_of(self, subquery: str) -> list[wire.Column]:
+        """The statement is valid, so a subquery can fail only for being alone."""
         refusal = Unsupported(
             "a subquery that pgveil must compute first refers to the query around it",
             hint="In place of a correlated aggregate, GROUP BY the key and join to that.",
         )
-        columns = wire.column_names_and_types(await self._describe(subquery, refusal))
-        return [(name.decode(self._relay.codec), oid) for name, oid in columns]
+        return wire.columns(await self._describe(subquery, refusal))
 
     async def collations_of(self, subquery: str, columns: int, wanted: Sequence[int]) -> list[str]:
         """A description leaves them out. Joined to one row, the query need not give any."""
@@ -100,7 +99,10 @@ class Probe:
             self._prepare(f"SELECT pg_catalog.unnest(ARRAY[{values}])", self._hidden, self.parameter_types)
             reply = self._finish(wire.execute(HIDDEN))
         await self._relay.confirm()
-        if wire.column_names_and_types(description[-1]) != wire.column_names_and_types(self._columns):
+        ours, theirs = (
+            [column[:2] for column in wire.columns(each)] for each in (description[-1], self._columns)
+        )
+        if ours != theirs:
             raise Unsupported(
                 "pgveil cannot give this query the columns that PostgreSQL would",
                 hint="Give each output column a name with AS, and an explicit cast.",

@@ -105,9 +105,17 @@ def parameter_types(description: bytes) -> list[int]:
     return [reader.uint(4) for _ in range(reader.uint(2))]
 
 
-def column_names_and_types(description: bytes) -> list[tuple[bytes, int]]:
+class Column(NamedTuple):
+    name: bytes
+    type: int
+    typmod: int
+
+
+def columns(description: bytes) -> list[Column]:
     reader = Reader(description)
-    return [(reader.string(), int.from_bytes(reader.take(18)[6:10])) for _ in range(reader.uint(2))]
+    return [
+        Column(reader.string(), *struct.unpack("!6xI2xi2x", reader.take(18))) for _ in range(reader.uint(2))
+    ]
 
 
 def values(data_row: bytes) -> list[bytes | None]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from pgveil.model.policy import Name
-from pgveil.rewriter.plan import Call, Expr
+from pgveil.rewriter.plan import Call, Expr, written
 from pgveil.rewriter.types import INTEGERS, NUMBERS, coerces
 
 Equality = tuple[Expr, Expr]
@@ -58,7 +58,17 @@ def uncast(value: Expr) -> Expr:
         if narrows or _family(inner) != _family(value):
             break
         value = inner
+    if isinstance(value, Call) and value.function.name == "COALESCE" and len(value.arguments) == 2:
+        return coalesce(*map(uncast, value.arguments))
     return value
+
+
+def coalesce(one: Expr, other: Expr) -> Expr:
+    """Requires: their types are of one family."""
+    wider = max(one.type, other.type, key=lambda each: (each.kind in ("numeric", "text"), each.name))
+    return written(
+        "COALESCE", "COALESCE({0}, {1})", (one, other), wider if one.type == other.type else wider.bare
+    )
 
 
 def equalities(condition: Expr | None) -> Iterator[Equality]:

@@ -1,6 +1,7 @@
 """Syntax trees, from PostgreSQL's own grammar (libpg_query), and the limits on their size."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 import postgast
@@ -57,12 +58,15 @@ def deparse_unchecked(statement: pb.Node) -> str:
 def deparse(statement: pb.Node) -> str:
     """Ensures: the text parses back to the same tree, so it cannot have changed its meaning."""
     sql = deparse_unchecked(statement)
-    if [without_positions(again.stmt) for again in parse(sql)] != [without_positions(statement)]:
-        raise Unsupported(
-            "this statement uses syntax that pgveil cannot rewrite faithfully",
-            hint="Write the part above the aggregates more plainly, or add parentheses.",
-        )
-    return sql
+    with suppress(postgast.PgQueryError):
+        if [without_positions(again.stmt) for again in postgast.parse(sql).stmts] == [
+            without_positions(statement)
+        ]:
+            return sql
+    raise Unsupported(
+        "this statement uses syntax that pgveil cannot rewrite faithfully",
+        hint="Write the part above the aggregates more plainly, with subqueries in place of nested tests.",
+    )
 
 
 def without_positions(node: pb.Node) -> pb.Node:

@@ -115,10 +115,10 @@ def _modifiers(name: str, typmod: int) -> tuple[int, ...]:
     return ()
 
 
-def parameter_type(oid: int) -> Type:
+def parameter_type(oid: int, typmod: int = -1) -> Type:
     for name, oids in _OIDS.items():
         if oid in oids:
-            return Type(name) if oid == oids[0] else Type(name).array
+            return Type(name, _modifiers(name, typmod)) if oid == oids[0] else Type(name).array
     # The stage's only own types are enums, and PostgreSQL has checked that the parameter fits its place.
     return UNKNOWN if oid >= _FIRST_USER_OID else Type(f"with OID {oid}", opaque=True)
 

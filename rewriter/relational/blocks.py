@@ -8,6 +8,7 @@ from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.catalog import MY_BUDGET, Context
+from pgveil.rewriter.ownership import coalesce
 from pgveil.rewriter.plan import ColumnValue, Constant, Derived, Expr, Injected, Sort, written
 from pgveil.rewriter.relational import joins, layers
 from pgveil.rewriter.relational.clauses import (
@@ -248,7 +249,7 @@ def crosses_people(rows: Rows, by: GroupBy) -> bool:
 def _merge(kind: int, left: Expr, right: Expr) -> Expr:
     """The one column that USING makes of two."""
     (left, right), _ = unify("USING", [left, right])
-    return joins.coalesce(left, right) if kind == pb.JOIN_FULL else right if kind == pb.JOIN_RIGHT else left
+    return coalesce(left, right) if kind == pb.JOIN_FULL else right if kind == pb.JOIN_RIGHT else left
 
 
 def _count(select: pb.SelectStmt, clause: str, scope: Scope) -> Expr | None:

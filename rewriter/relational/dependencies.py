@@ -36,7 +36,7 @@ class Determined:
         person: bool = False,
     ) -> None:
         self._local = {scan for unit in units for scan in unit.scans}
-        self._values = {each for value in values for each in (value, uncast(value))}
+        self._values = set(map(uncast, values))
         self._never_null = {side for pair in equalities for side in pair}
         self.scans, self.person = set(scans), person
         size = None
@@ -44,7 +44,7 @@ class Determined:
             self._values.update(b for pair in equalities for a, b in (pair, pair[::-1]) if a in self)
             self.person |= any(all(value in self for value in anchor.values) for anchor in sure(party))
             if self.person:
-                self._values.update(anchor.values[0] for anchor in sure(party) if not anchor.key)
+                self._values.update(uncast(anchor.values[0]) for anchor in sure(party) if not anchor.key)
             self.scans.update(scan for unit in units if self._fixes(unit) for scan in unit.scans)
 
     @property
@@ -53,10 +53,12 @@ class Determined:
 
     def __contains__(self, value: Expr) -> bool:
         """Whether the two rows have equal values of it, or both NULL."""
-        return value in self._values or self.is_identical(value)
+        return uncast(value) in self._values or self.is_identical(value)
 
     def is_identical(self, value: Expr) -> bool:
-        if isinstance(value, Constant) or (value.type.kind in _ONE_SPELLING and value in self._values):
+        if isinstance(value, Constant) or (
+            value.type.kind in _ONE_SPELLING and uncast(value) in self._values
+        ):
             return True
         if isinstance(value, ColumnValue):
             return value.scan in self.scans or value.scan not in self._local

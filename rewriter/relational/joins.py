@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from pgveil.model.errors import Unsupported
-from pgveil.rewriter.ownership import Anchor, Party, Proof, Trust, equalities
+from pgveil.rewriter.ownership import Anchor, Party, Proof, Trust, coalesce, equalities
 from pgveil.rewriter.plan import (
     ColumnValue,
     Derived,
@@ -95,10 +95,11 @@ def full(left: Rows, right: Rows, condition: Expr, scanner: Scanner) -> Rows:
         if not tie or any(anchor.trust is not Trust.SURE for anchor in tie):
             raise DifferentPeople("this full join")
         either = [
-            replace(a, values=tuple(map(coalesce, a.values, b.values)), final=a.final and b.final)
+            replace(a, values=tuple(map(coalesce, *order)), final=a.final and b.final)
             for a in left.party
             for b in right.party
             if a.trust is b.trust is Trust.SURE and Proof(both.equalities).tie((a,), (b,))
+            for order in ((a.values, b.values), (b.values, a.values))
         ]
         parties = ((*either, *_where_present(left.party + right.party)),)
     return replace(
@@ -108,13 +109,6 @@ def full(left: Rows, right: Rows, condition: Expr, scanner: Scanner) -> Rows:
         parties=parties,
         equalities=(),
         matches=both.matches + both.equalities,
-    )
-
-
-def coalesce(one: Expr, other: Expr) -> Expr:
-    wider = max(one.type, other.type, key=lambda each: (each.kind in ("numeric", "text"), each.name))
-    return written(
-        "COALESCE", "COALESCE({0}, {1})", (one, other), one.type if one.type == other.type else wider.bare
     )
 
 

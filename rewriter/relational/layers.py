@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import TypeVar
 
 from pgveil.model.errors import Unsupported
+from pgveil.rewriter.ownership import uncast
 from pgveil.rewriter.plan import (
     ColumnValue,
     Constant,
@@ -168,10 +170,16 @@ def _derive(
     """Requires: no two rows of `select` agree on one of `keys`, counting NULL as a value."""
     number = scanner.number()
     outputs = {value: output_column(number, at, value) for at, value in enumerate(select.columns)}
+    # A key that was widened, as by USING, names its owner too.
+    spellings = [(uncast(value), output) for value, output in outputs.items()]
     party = tuple(
-        replace(anchor, values=tuple(outputs[value] for value in anchor.values))
-        for anchor in rows.party
-        if all(value in outputs for value in anchor.values)
+        dict.fromkeys(
+            replace(anchor, values=values)
+            for anchor in rows.party
+            for values in product(
+                *([new for old, new in spellings if old == uncast(each)] for each in anchor.values)
+            )
+        )
     )
     of_person = rows.given(person=True)
     unit = Unit(

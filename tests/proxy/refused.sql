@@ -312,3 +312,6 @@ USING (pid, word) WHERE word < posix;
 -- 0A000 a percentile that PostgreSQL would compute over the query around it
 SELECT sum((SELECT percentile_disc(1) WITHIN GROUP (ORDER BY CASE WHEN EXISTS (SELECT z) THEN c_acctbal END)
             FROM (SELECT 1 AS z) t)) FROM customer;
+
+-- 0A000 an outer query that would lose its parentheses
+SELECT (count(*) IS DISTINCT FROM 1) IS NULL FROM customer;

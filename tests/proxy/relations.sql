@@ -153,3 +153,15 @@ FROM customer LEFT JOIN orders ON o_custkey = c_custkey GROUP BY 1 ORDER BY 1;
 
 -- a collation that the stage computed
 SELECT count(*) FROM events WHERE word < (SELECT 'B' COLLATE "und-x-icu");
+
+-- keys of different widths still name the person
+WITH wide AS (SELECT o_custkey::int8 AS c_custkey FROM orders WHERE o_orderstatus = 'P')
+SELECT (SELECT count(*) FROM (SELECT c_custkey FROM customer FULL JOIN wide USING (c_custkey) GROUP BY 1) t),
+       (SELECT count(*) FROM (SELECT c_custkey FROM (SELECT c_custkey FROM customer JOIN wide USING (c_custkey)) s GROUP BY 1) t),
+       (SELECT count(*) FROM (SELECT DISTINCT coalesce(w.c_custkey, c.c_custkey) FROM customer c FULL JOIN wide w ON c.c_custkey = w.c_custkey) t);
+
+-- an earlier answer's key keeps its length
+SELECT p, count(*) FROM events JOIN (SELECT padded AS p FROM events GROUP BY 1) t ON p = padded GROUP BY 1 ORDER BY 1;
+
+-- an aggregate of a subquery that stands alone
+SELECT sum(m) FROM (SELECT min((SELECT max(n_regionkey) FROM nation)) AS m FROM orders GROUP BY o_custkey) t;
