@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
 
-from pgveil.model.errors import ClientError
+from pgveil.model.errors import ClientError, TooLarge
 from pgveil.model.release import (
     MAX_GROUPS_PER_PERSON,
     Commonest,
@@ -30,7 +30,9 @@ from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, Total, bucket, de
 from pgveil.rewriter.plan import Aggregate, ColumnValue, Constant, Expr, Release, Values, written
 from pgveil.rewriter.relational.folds import filtered
 from pgveil.rewriter.scalar.precision import Precision, precision
-from pgveil.rewriter.types import BOOL, MOMENTS, NUMERIC
+from pgveil.rewriter.types import BOOL, MOMENTS, NUMBERS, NUMERIC
+
+MAX_PARTS = 200
 
 _LARGEST = {"int8": 9e18, "float4": 3e38}
 _MOMENTS_NEEDED = {
@@ -54,7 +56,7 @@ class Decomposition:
         if release.mode:
             self._measure(Commonest((self._part(self._count(None, "the values of mode()")),)))
         diversity = [
-            f"It also needs {each.diversity} values of {each.name}, well spread." for each in release.secrets
+            f"It also needs {each.diversity} values of a sensitive column." for each in release.secrets
         ]
         self.spec = ReleaseSpec(
             min_group_size if release.keys else None,
@@ -66,14 +68,14 @@ class Decomposition:
             (*diversity, *release.remarks),
         )
 
-    def is_proven(self, total: Total) -> bool:
+    def _is_proven(self, total: Total) -> bool:
         """Whether keys prove that nobody's norm is above 1."""
         if total.function == "people":
             return self._release.one_group_each
         return total.function != "sum" and self._release.one_row_each
 
     def _describe(self, total: Total) -> Part:
-        learned = total.bound is None and not self.is_proven(total)
+        learned = total.bound is None and not self._is_proven(total)
         return Part(
             total.label, total.grid(self._release.one_row_each) if learned else None, total.bound or 1
         )
@@ -112,12 +114,23 @@ class Decomposition:
         total = self._count(
             aggregate.arguments[0], aggregate.label, aggregate.function, self._bound(aggregate, 0)
         )
-        if self._release.keys and not self._release.secrets and total.value is None and self.is_proven(total):
+        if (
+            self._release.keys
+            and not self._release.secrets
+            and total.value is None
+            and self._is_proven(total)
+        ):
             return People()
-        if total.value and total not in self._shared:  # Carry a flag through the sort, not the value.
-            total = replace(
-                total, value=written("present", "NULLIF(num_nonnulls({0}) = 1, false)", (total.value,), BOOL)
-            )
+        numbers = (
+            summable(total.value, self._values)[0]
+            if total.value and total.value.type.kind in NUMBERS
+            else None
+        )
+        if numbers and (averaged := self._shared.get(replace(total, value=numbers))):
+            return Count(averaged[0])
+        if total.value:  # Carry a flag through the sort, not the value.
+            flag = written("present", "NULLIF(num_nonnulls({0}) = 1, false)", (total.value,), BOOL)
+            total = replace(total, value=flag)
         return Count((self._shared.get(total) or self._totals(total))[0])
 
     def _summing(self, aggregate: Aggregate) -> Figure:
@@ -151,7 +164,7 @@ class Decomposition:
             each for each in aggregate.parameters if isinstance(each, Constant) and self._values[each]
         ]
         if aggregate.function != "first":
-            constants.sort(key=lambda each: self._number(each), reverse=aggregate.function == "max")
+            constants.sort(key=self._number, reverse=aggregate.function == "max")
         candidates = []
         for each in constants:
             has_it = written("has it", "NULLIF({0} = {1}, false)", (*aggregate.arguments, each), BOOL)
@@ -250,6 +263,8 @@ class Decomposition:
 
     def _part(self, total: Total) -> int:
         self.totals += [total] * (total not in self.totals)
+        if len(self.totals) > MAX_PARTS:
+            raise TooLarge(f"a query may need {MAX_PARTS} counts and sums", hint="Split it up.")
         return self.totals.index(total)
 
     def _measure(self, measure: Measure) -> int:

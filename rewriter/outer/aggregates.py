@@ -20,6 +20,7 @@ from pgveil.rewriter.types import BOOL, FLOAT8, INT8, INTEGERS, MOMENTS, NUMBERS
 PAIRED = ("covar_pop", "covar_samp", "corr", "regr_slope", "regr_r2", "regr_sxx", "regr_syy", "regr_sxy")
 
 _BOUNDABLE = ("count", "sum", "avg", "min", "max", "percentile_cont", "percentile_disc")
+_MOST_CANDIDATES = 8  # Each takes a share of the cost.
 _TRUE, _FALSE = Constant("true", BOOL), Constant("false", BOOL)
 _INT4 = Type("int4")
 
@@ -126,7 +127,7 @@ class Figures:
     def _extreme(self, asked: Aggregate) -> str:
         (value,) = asked.arguments
         result = result_type(asked.function, value.type)
-        if candidates := _few_constants(value):
+        if 0 < len(candidates := _few_constants(value)) <= _MOST_CANDIDATES:
             return self._figure(replace(asked, type=result, parameters=candidates))
         self.remarks.add("min and max are extreme quantiles here: the true ones are single people's values.")
         function = "percentile_disc" + " descending" * (asked.function == "max")

@@ -243,5 +243,7 @@ def test_a_count_without_a_bound_is_zero_only_if_it_looks_empty(shop):
 
 def test_aggregates_that_share_parts_pay_for_them_once(shop):
     with shop.connect(epsilon=1) as analyst:
-        total, count, mean = analyst.execute("SELECT sum(age), count(age), avg(age) FROM census").fetchone()
+        total, count, mean = analyst.execute(
+            "SELECT sum(income), count(income), avg(income) FROM census"
+        ).fetchone()
     assert total / count == pytest.approx(float(mean), rel=1e-3)
