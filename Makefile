@@ -35,6 +35,7 @@ postgres: .venv/.runtime
 .venv/.dev: .venv/.runtime
 	@echo "Installing the development tools..."
 	@$(INSTALL) --constraint $(LOCK) --editable '.[dev]'
+	@$(INSTALL) --no-deps pycanon==1.3.6
 	@rm -rf pgveil.egg-info
 	@touch $@
 

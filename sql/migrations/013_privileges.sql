@@ -67,12 +67,18 @@ BEGIN
 END $$;
 
 CREATE FUNCTION pgveil._set_privileges() RETURNS void SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    relation regclass;
 BEGIN
     PERFORM pgveil._create_role('pgveil_admin'), pgveil._create_role('pgveil_proxy');
     PERFORM pgveil._set_up_reader(), pgveil._revoke_all();
 
     GRANT USAGE ON SCHEMA pgveil TO pgveil_admin, pg_database_owner, pgveil_proxy;
-    GRANT SELECT ON pgveil.budgets, pgveil.ledger, pgveil.settings, pgveil.tables TO pgveil_admin, pg_database_owner;
+    FOR relation IN
+        SELECT oid FROM pg_class WHERE relnamespace = 'pgveil'::regnamespace AND relkind IN ('r', 'v') AND relname !~ '^_'
+    LOOP
+        EXECUTE format('GRANT SELECT ON %s TO pgveil_admin, pg_database_owner', relation);
+    END LOOP;
     -- The views call internal functions as their user. Those that are not SECURITY DEFINER confer nothing.
     GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgveil TO pgveil_admin, pg_database_owner;
     GRANT EXECUTE ON FUNCTION pgveil.schema_version, pgveil.policy, pgveil.policy_version, pgveil.rho,

@@ -246,4 +246,4 @@ def test_aggregates_that_share_parts_pay_for_them_once(shop):
         total, count, mean = analyst.execute(
             "SELECT sum(income), count(income), avg(income) FROM census"
         ).fetchone()
-    assert total / count == pytest.approx(float(mean), rel=1e-3)
+    assert float(total / count) == pytest.approx(float(mean), rel=1e-3)

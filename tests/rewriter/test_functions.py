@@ -9,8 +9,8 @@ import psycopg
 import pytest
 
 from pgveil.model.errors import ClientError, Unsupported
-from pgveil.rewriter.outer.aggregates import AGGREGATE_NAMES
 from pgveil.rewriter.quoting import literal
+from pgveil.rewriter.relational.clauses import AGGREGATE_NAMES
 from pgveil.rewriter.scalar.calls import resolve
 from pgveil.rewriter.scalar.functions import CASTS, FUNCTIONS
 from pgveil.rewriter.scalar.patterns import check_regex

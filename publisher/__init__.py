@@ -1,0 +1,1 @@
+"""k-anonymous copies of a table: specification, search and verification."""
