@@ -4,14 +4,20 @@ BIN := .venv/bin
 LOCK := requirements.lock
 INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check
 
-.PHONY: demo test lint bench lock postgres
+.PHONY: demo test audit superset lint bench lock postgres clients
 
 # With `exec`, the SIGTERM that make passes on reaches pgveil and not a shell.
 demo: postgres
 	@exec $(BIN)/pgveil demo $(ARGS)
 
-test: .venv/.dev postgres
-	$(BIN)/pytest $(ARGS)
+test: .venv/.dev postgres clients
+	$(BIN)/pytest -n auto --maxprocesses 4 -rfEs $(ARGS)
+
+audit: .venv/.dev postgres
+	$(BIN)/pytest tests/audit --full $(ARGS)
+
+superset: .venv/.dev postgres
+	$(BIN)/python tests/superset/run.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -31,6 +37,9 @@ lock: | $(BIN)/pip
 
 postgres: .venv/.runtime
 	@$(BIN)/python scripts/install_postgres.py
+
+clients: postgres
+	@$(BIN)/python scripts/install_clients.py
 
 .venv/.dev: .venv/.runtime
 	@echo "Installing the development tools..."

@@ -8,47 +8,23 @@ import os
 import re
 import shutil
 import stat
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from install_common import apt_packages, install_with_apt, run
 
 from pgveil.model.errors import SetupError
 from pgveil.proxy.cluster import OLDEST_VERSION, find_binaries
 
 PREFIX = Path(sys.prefix, "postgresql")
-CLUSTER_SETTINGS = Path("/etc/postgresql-common/createcluster.d/pgveil.conf")
-
-
-def run(*command: str) -> str:
-    """The command's output, which is shown only if it fails."""
-    environment = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
-    done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    if done.returncode:
-        raise SetupError(f"`{' '.join(command)}` failed:\n{done.stdout}{done.stderr}")
-    return done.stdout
 
 
 def apt_package() -> str | None:
     """The newest server that we can install with apt, if it is recent enough."""
-    if os.geteuid() != 0 or not shutil.which("apt-get"):
-        return None
-    # One broken source fails the update, and the others may still have the package.
-    subprocess.run(["apt-get", "update"], capture_output=True)
-    names = run("apt-cache", "pkgnames", "postgresql-")
-    newest = max(map(int, re.findall(r"^postgresql-(\d+)$", names, re.MULTILINE)), default=0)
+    servers = (re.fullmatch(r"postgresql-(\d+)", name) for name in apt_packages())
+    newest = max((int(server[1]) for server in servers if server), default=0)
     return f"postgresql-{newest}" if newest >= OLDEST_VERSION else None
-
-
-def install_with_apt(package: str) -> None:
-    print(f"Installing {package} with apt...", flush=True)
-    # Left to itself, the package creates a system cluster and starts it at every boot.
-    CLUSTER_SETTINGS.parent.mkdir(parents=True, exist_ok=True)
-    CLUSTER_SETTINGS.write_text("create_main_cluster = false\n")
-    try:
-        run("apt-get", "install", "--yes", "--no-install-recommends", package)
-    finally:
-        CLUSTER_SETTINGS.unlink()
 
 
 def install_from_conda_forge() -> None:
