@@ -7,7 +7,16 @@ from math import isqrt
 
 from pgveil.accountant.noise import Gaussian
 from pgveil.accountant.selection import Selection
-from pgveil.model.release import MAX_GROUPS_PER_PERSON, Measure, Quantiles, ReleaseSpec, Resolution, Totals
+from pgveil.model.release import (
+    MAX_GROUPS_PER_PERSON,
+    Commonest,
+    Measure,
+    Mechanism,
+    Quantiles,
+    ReleaseSpec,
+    Resolution,
+    Totals,
+)
 
 _SELECTION_SHARE = Fraction(2, 5)
 _CENSUS_WEIGHT = Fraction(1, 3)  # Beside 1 for each total.
@@ -34,10 +43,10 @@ class Mechanisms:
         )
 
 
-def resolution(rho: Fraction) -> Resolution:
+def resolution(rho: Fraction, mechanism: Mechanism) -> Resolution:
     """Weights grow only once selection's noise is a small fraction of a person, and all reach 1."""
     spread = min(max(1, isqrt(int(rho)) // 32), isqrt(MAX_GROUPS_PER_PERSON) + 1)
-    return Resolution(spread, fine=rho >= 500)
+    return Resolution(spread, fine=rho >= 500, mechanism=mechanism)
 
 
 def calibrate(spec: ReleaseSpec, cost: Cost) -> Mechanisms:
@@ -55,6 +64,19 @@ def calibrate(spec: ReleaseSpec, cost: Cost) -> Mechanisms:
         {part: Gaussian(left * _CENSUS_WEIGHT / weight) for part in learned},
         tuple(Gaussian(left * _weight(measure) / weight) for measure in spec.measures),
     )
+
+
+def mechanism_names(spec: ReleaseSpec) -> list[str]:
+    """Each kind of mechanism that the release runs, once."""
+    names = ["gaussian threshold"] * (spec.min_group_size is not None)
+    names += ["gaussian census" for part in spec.parts if part.grid]
+    return list(dict.fromkeys([*names, *map(_name, spec.measures)]))
+
+
+def _name(measure: Measure) -> str:
+    if isinstance(measure, Commonest):
+        return "exponential choice"
+    return "gaussian search" if isinstance(measure, Quantiles) else "gaussian noise"
 
 
 def _weight(measure: Measure) -> int:

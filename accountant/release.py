@@ -39,7 +39,7 @@ class NoisyRelease:
     """Safe to show: every field is a function of the mechanisms' outputs."""
 
     spec: ReleaseSpec
-    rows: list[Row]
+    rows: list[Row]  # The keys, the figures, and then a margin for each figure.
     bounds: list[Bound | None]  # By part. None: too few people to learn it.
     threshold: float | None
 
@@ -74,7 +74,7 @@ def release(spec: ReleaseSpec, mechanisms: Mechanisms, exact: ExactTotals) -> No
             for at, index in enumerate(chosen)
         )
         rows = [
-            [*group.key, *(present(figure, each) for figure in spec.figures)]
+            [*group.key, *(present(figure, each) for figure in spec.figures), *[None] * len(spec.figures)]
             for group, each in zip(groups, noisy, strict=True)
         ]
     return NoisyRelease(spec, rows, bounds, selection.threshold if selection else None)

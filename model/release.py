@@ -7,6 +7,7 @@ docs/guarantee.md has the argument.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple
 
 # People in more groups than this are left out.
@@ -40,12 +41,18 @@ def edge(cell: int) -> float:
     return float(2 ** (cell / 2))
 
 
+class Mechanism(StrEnum):
+    GAUSSIAN = "gaussian"
+    LAPLACE = "laplace"
+
+
 @dataclass(frozen=True, slots=True)
 class Resolution:
-    """What the statement's cost allows the SQL to ask for. Public, like the cost."""
+    """What the statement's cost and settings allow the SQL to ask for. Public, like them."""
 
     spread: int  # Someone in t groups gives each the weight min(1, spread / sqrt(t)).
     fine: bool  # The noise is small enough to tell one row from none.
+    mechanism: Mechanism = Mechanism.GAUSSIAN  # As the analyst asked.
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from pgveil.accountant.notice import describe
 from pgveil.accountant.release import NoisyRelease, release
 from pgveil.model.errors import TooLarge
 from pgveil.model.policy import Policy
-from pgveil.model.release import Row
+from pgveil.model.release import Mechanism, Row
 from pgveil.proxy.source import Source
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.constants import trials
@@ -33,6 +33,7 @@ class Question:
     values: Values
     policy: Policy
     epsilon: Decimal
+    mechanism: Mechanism
     timezone: str
 
 
@@ -61,8 +62,8 @@ async def plan(question: Question, source: Source) -> Work:
     public, private = {}, {}
     for at, each in inputs.items():
         if isinstance(each.origin, Release):
-            k = question.policy.min_group_size
-            private[at] = BoundedQuery(each.origin, question.values, k, resolution(Fraction(rho)))
+            k, allowed = question.policy.min_group_size, resolution(Fraction(rho), question.mechanism)
+            private[at] = BoundedQuery(each.origin, question.values, k, allowed)
         elif isinstance(each.origin, Public):
             exact = Renderer(question.values, guarded=False).query(each.origin.select)
             public[at] = printing(exact, len(each.types), MAX_INPUT_ROWS + 1)
@@ -85,7 +86,7 @@ async def answer(
     for at, each in question.query.inputs.items():
         if bounded := work.private.get(at):
             releases.append(await _release(bounded, work.share(bounded, cost), rows, source, question))
-            rows[at] = _within_limit(releases[-1].rows)
+            rows[at] = _within_limit(_columns(bounded.release, releases[-1].rows))
         elif isinstance(each.origin, Staged):
             sql = question.query.fill(each.origin.query, rows)
             rows[at] = _within_limit(await evaluate(sql, len(each.types), MAX_INPUT_ROWS + 1))
@@ -109,6 +110,12 @@ async def _release(
     mechanisms = calibrate(bounded.spec, cost)
     records = await source.read_private(bounded.sql(earlier), question.timezone)
     return await asyncio.to_thread(lambda: release(bounded.spec, mechanisms, bounded.totals(records)))
+
+
+def _columns(asked: Release, rows: Sequence[Row]) -> Sequence[Row]:
+    """A noisy row has every margin. The input has those that the query reads."""
+    width = len(asked.keys or ()) + len(asked.aggregates)
+    return [[*row[:width], *(row[width + at] for at in asked.margins)] for row in rows]
 
 
 def _within_limit(rows: Sequence[Row]) -> Sequence[Row]:

@@ -69,7 +69,8 @@ class Interceptor:
         needed = constants(each.origin for each in query.inputs.values())
         values = await probe.rehearse(query.fill(query.outer, {}), needed)
         epsilon, timezone = settings.epsilon(state.settings["pgveil.epsilon"]), state.settings["TimeZone"]
-        question = Question(self._analyst, statement.text.strip(), query, values, policy, epsilon, timezone)
+        text, mechanism = statement.text.strip(), settings.mechanism(state.settings["pgveil.mechanism"])
+        question = Question(self._analyst, text, query, values, policy, epsilon, mechanism, timezone)
         sql = await self._interruptible(self._final_sql(request, question, probe), state.timeout)
         probe.bind_to(sql, keep=keep)
 

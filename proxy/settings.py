@@ -4,6 +4,7 @@ from contextlib import suppress
 from decimal import Decimal
 
 from pgveil.model.errors import ClientError, InvalidSetting, Unsupported
+from pgveil.model.release import Mechanism
 
 DEFAULTS = {"pgveil.epsilon": "0.5", "pgveil.reuse": "on", "pgveil.mechanism": "gaussian"}
 LEAST_EPSILON, GREATEST_EPSILON = Decimal("0.05"), Decimal("1e100")
@@ -21,14 +22,20 @@ def epsilon(text: str) -> Decimal:
     )
 
 
+def mechanism(text: str) -> Mechanism:
+    if text.lower() != Mechanism.GAUSSIAN:
+        refusal = Unsupported if text.lower() == Mechanism.LAPLACE else InvalidSetting
+        raise refusal(f'mechanism "{text}" is not available', hint="Use gaussian.")
+    return Mechanism.GAUSSIAN
+
+
 def check(name: str, value: str) -> None:
     if name == "pgveil.epsilon":
         epsilon(value)
     elif name == "pgveil.reuse" and value.lower() not in _BOOLEANS:
         raise InvalidSetting('parameter "pgveil.reuse" requires a Boolean value', hint="Use on or off.")
-    elif name == "pgveil.mechanism" and value.lower() != "gaussian":
-        refusal = Unsupported if value.lower() == "laplace" else InvalidSetting
-        raise refusal(f'mechanism "{value}" is not available', hint="Use gaussian.")
+    elif name == "pgveil.mechanism":
+        mechanism(value)
     elif name.startswith("pgveil.") and name not in DEFAULTS:
         raise ClientError(
             f'unrecognized configuration parameter "{name}"',

@@ -187,7 +187,10 @@ class Secret(Node):
 
 @dataclass(frozen=True, slots=True)
 class Release(Node):
-    """An aggregation across people, the only way out for private rows. It yields keys, then aggregates."""
+    """An aggregation across people, the only way out for private rows.
+
+    It yields keys, then aggregates, then margins.
+    """
 
     rows: Relation
     person: Expr
@@ -200,6 +203,7 @@ class Release(Node):
     remarks: tuple[str, ...] = ()
     mode: bool = False  # Keep only the commonest value of the last key, for each value of the others.
     share: Fraction = Fraction(1)  # Of the statement's cost, beside its other releases.
+    margins: tuple[int, ...] = ()  # The aggregates whose margins it yields. They cost nothing.
 
 
 @dataclass(frozen=True, slots=True)

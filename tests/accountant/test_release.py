@@ -95,7 +95,7 @@ def test_rows_are_in_the_order_of_their_keys_and_not_the_sources():
 
 
 def test_figures_are_the_exact_ones_when_noise_is_negligible():
-    ((_, total, mean, count),) = released(totals(a=50), 10**12).rows
+    ((_, total, mean, count, *_),) = released(totals(a=50), 10**12).rows
     assert (total, count) == (b"400.00", b"50")
     assert float(mean) == pytest.approx(8, abs=1e-4)
 
