@@ -12,7 +12,7 @@ HIDDEN = b"pgveil hidden"  # The name of our own statement and portal.
 
 # By the kind of a message, the kinds that can end its reply.
 _ENDINGS = {b"P": b"1", b"B": b"2", b"C": b"3", b"D": b"Tn", b"E": b"CIs", b"S": b"Z", b"Q": b"Z"}
-_ALL_BUT_ERRORS = b"123tTnDCIsN"
+_ALL_BUT_ERRORS = b"123tTnDCIsNHdc"
 
 
 class AlreadyReported(Exception):
@@ -82,6 +82,16 @@ class Relay:
         kept = self.send(message, keep=_ALL_BUT_ERRORS, offset=None)
         self._replies[-1].refusal = refusal
         return kept
+
+    def run_hidden(self, sql: bytes) -> None:
+        for message in (
+            wire.close(b"S", HIDDEN),
+            wire.parse(HIDDEN, sql),
+            wire.Bind(HIDDEN, HIDDEN).encode(),
+            wire.execute(HIDDEN),
+            wire.close(b"P", HIDDEN),
+        ):
+            self.send_hidden(message)
 
     def refuse(self, refusal: ClientError) -> None:
         """Make the stage fail, so that the transaction does too, and put our words on its error."""

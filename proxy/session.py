@@ -85,9 +85,15 @@ class Session:
         reader.string()
         statement = self._prepared.get(reader.string()[:_NAME_BYTES])
         if statement and self._interceptor.wants(statement):
-            await self._interceptor.bind(statement, wire.Bind.decode(message))
+            await self._intercept(statement, wire.Bind.decode(message))
         else:
-            self._relay.send(message)
+            self._relay.send(message, undo=self._forget(statement) if statement else None)
+
+    async def _intercept(self, statement: Statement, bind: wire.Bind, *, keep: bytes = b"") -> None:
+        # The charge is made at Bind, but PostgreSQL checks a DECLARE or a COPY only when it runs.
+        for sql in statement.rehearsal():
+            self._relay.run_hidden(sql.encode(self._relay.codec))
+        await self._interceptor.bind(statement, bind, keep=keep)
 
     async def _query(self, message: bytes) -> None:
         await self._relay.settle()
@@ -101,8 +107,8 @@ class Session:
             statements = self._admit(sql := wire.Reader(message).string())
             if not statements:
                 message = wire.query(b"")
-            # The stage remembers a PREPARE by the whole text that it came in.
-            apart = any(each.prepares or self._interceptor.wants(each) for each in statements)
+            # The stage remembers a PREPARE by the whole text that it came in, and we must see if it fails.
+            apart = any(each.manages_prepared or self._interceptor.wants(each) for each in statements)
             if not statements or (_splits_alike(sql) and not apart):
                 self._relay.send(message)
                 return
@@ -120,11 +126,11 @@ class Session:
         """Part of a simple query, through the extended protocol, with only a simple query's replies."""
         self._relay.send(wire.parse(b"", text), keep=b"1", offset=statement.offset)
         if self._interceptor.wants(statement):
-            await self._interceptor.bind(statement, _UNNAMED, keep=b"2")
+            await self._intercept(statement, _UNNAMED, keep=b"2")
         else:
             self._relay.send(_UNNAMED.encode(), keep=b"2", offset=statement.offset)
         self._relay.send(wire.describe(b"P", b""), keep=b"n")
-        self._relay.send(wire.execute(b""), offset=statement.offset)
+        self._relay.send(wire.execute(b""), offset=statement.offset, undo=self._forget(statement))
 
     def _admit(self, sql: bytes) -> Sequence[Statement]:
         """The statements, if all of them are allowed."""
@@ -140,14 +146,15 @@ class Session:
             statement.check_allowed()
             if assignment := statement.assignment:
                 settings.check(*assignment)
-            if statement.manages_prepared:
-                self._forget(statement)
         return statements
 
-    def _forget(self, statement: Statement) -> None:
+    def _forget(self, statement: Statement) -> Callable[[], object] | None:
+        """Drop the prepared statements that running this one drops. Returns the way back."""
+        if not statement.manages_prepared:
+            return None
         codec = self._relay.codec
-        for name in [name for name in self._prepared if statement.forgets(name.decode(codec, "replace"))]:
-            del self._prepared[name]
+        names = [name for name in self._prepared if statement.forgets(name.decode(codec, "replace"))]
+        return partial(self._prepared.update, {name: self._prepared.pop(name) for name in names})
 
     def _remember(self, name: bytes, statement: Statement | None) -> Callable[[], object]:
         """Returns the way back, for when the stage does not follow."""

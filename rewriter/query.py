@@ -12,20 +12,11 @@ from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.cutter import Cutter, RowsRequested
 from pgveil.rewriter.plan import Injected, Input, Release, Staged, nodes
 from pgveil.rewriter.quoting import identifier
-from pgveil.rewriter.relational.clauses import is_aggregate
+from pgveil.rewriter.relational.clauses import is_aggregate, output_clauses
 from pgveil.rewriter.render import constant_rows
 from pgveil.rewriter.statements import Statement
-from pgveil.rewriter.syntax import (
-    clone,
-    deparse,
-    deparse_unchecked,
-    integer,
-    parse_one,
-    strings,
-    unwrap,
-    walk,
-)
-from pgveil.rewriter.template import Template, hole
+from pgveil.rewriter.syntax import clone, deparse, integer, parse_one, strings, unwrap, walk
+from pgveil.rewriter.template import Template
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,43 +37,40 @@ class Request:
 
     query: pb.Node
     text: str | None  # The query alone, if the statement is more than that.
-    wrapper: Template | None = None
+    frame: tuple[str, str] = ("", "")
     explain: bool = False
 
     def wrap(self, sql: str) -> str:
-        return self.wrapper.fill(lambda _: sql) if self.wrapper else sql
+        return sql.join(self.frame)
 
 
 def open_request(statement: Statement) -> Request:
     if statement.tree.HasField("select_stmt"):
         return Request(statement.tree, None)
-    tree = clone(statement.tree)
-    match wrapper := unwrap(tree):
+    match wrapper := unwrap(statement.tree):
         case pb.CopyStmt() if wrapper.HasField("relation"):
             columns = ", ".join(identifier(column.string.sval) for column in wrapper.attlist) or "*"
             table = identifier(*filter(None, (wrapper.relation.schemaname, wrapper.relation.relname)))
             query = parse_one(f"SELECT {columns} FROM {table}")
-            wrapper.ClearField("relation")
-            wrapper.ClearField("attlist")
         case pb.CopyStmt() | pb.DeclareCursorStmt():
-            query = clone(wrapper.query)
+            query = wrapper.query
         case pb.ExplainStmt() if not wrapper.options and wrapper.query.HasField("select_stmt"):
             return Request(wrapper.query, deparse(wrapper.query), explain=True)
         case _:
             raise Unsupported(
                 "EXPLAIN of a declared table takes a SELECT and no options", hint="Remove them."
             )
-    wrapper.query.CopyFrom(parse_one(hole(0)))
-    return Request(query, deparse(query), Template.of(deparse_unchecked(tree)))
+    return Request(query, deparse(query), statement.frame())
 
 
 def compile_query(original: pb.Node, context: Context) -> Query:
     """Requires: PostgreSQL accepts the query."""
     select = (query := _without_schemas(original, context)).select_stmt
-    limit = integer(select.limit_count)
-    probe = limit in (0, 1) or _never_true(select.where_clause)
+    limit, unmatched = integer(select.limit_count), _never_true(select.where_clause)
+    probe = limit in (0, 1) or unmatched
     withheld = probe and isinstance(Cutter(context).private_rows(select, {}), RowsRequested)
-    cutter = Cutter(context, without_rows=withheld or limit == 0)
+    empty = limit == 0 or (unmatched and not _may_total_nothing(select))
+    cutter = Cutter(context, without_rows=withheld or empty)
     cutter.cut(select, {})
     if withheld:
         select.limit_option = pb.LIMIT_OPTION_COUNT
@@ -125,11 +113,21 @@ def _without_schemas(original: pb.Node, context: Context) -> pb.Node:
     return query
 
 
+def _may_total_nothing(select: pb.SelectStmt) -> bool:
+    """Whether it could give a row though WHERE keeps none. A subquery can hold this block's aggregate."""
+    if select.group_clause:
+        return any(key.HasField("grouping_set") for key in select.group_clause)
+    outputs = (message for clause in output_clauses(select) for message in walk(clause))
+    return select.HasField("having_clause") or any(map(is_aggregate, outputs))
+
+
 def _never_true(condition: pb.Node) -> bool:
     """The ways in which tools write a WHERE that asks for the columns alone."""
     match unwrap(condition):
         case pb.A_Const() as constant:
             return constant.HasField("boolval") and not constant.boolval.boolval
+        case pb.BoolExpr(boolop=pb.AND_EXPR, args=conditions):
+            return any(map(_never_true, conditions))
         case pb.A_Expr(kind=pb.AEXPR_OP, name=[operator], lexpr=left, rexpr=right):
             numbers = integer(left), integer(right)
             return None not in numbers and operator.string.sval == ("<>" if numbers[0] == numbers[1] else "=")

@@ -4,11 +4,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+import postgast
 from google.protobuf.message import Message
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Forbidden
-from pgveil.rewriter.syntax import children, clone, deparse, output_name, parse, parse_one, unwrap, walk
+from pgveil.rewriter.quoting import identifier
+from pgveil.rewriter.syntax import (
+    children,
+    clone,
+    deparse,
+    output_name,
+    parse,
+    parse_one,
+    strings,
+    unwrap,
+    walk,
+)
 
 _QUERIES = (pb.SelectStmt, pb.ExplainStmt, pb.CopyStmt)
 _SESSION = (pb.VariableSetStmt, pb.VariableShowStmt, pb.TransactionStmt, pb.DiscardStmt, pb.UnlistenStmt)
@@ -58,6 +70,30 @@ class Statement:
             node.type_cast.arg.CopyFrom(arguments[at])
         return split(deparse(query))[0]
 
+    def frame(self) -> tuple[str, str]:
+        """For a DECLARE or a COPY, the text to put before and after a query in place of its own.
+
+        It is cut from the client's text: the deparser drops some of COPY's options and crashes on others.
+        """
+        text, tokens = self.text.encode(), list(_outermost_tokens(self.text))
+        if self.tree.HasField("declare_cursor_stmt"):
+            end = next(token.end for token in tokens if token.token == pb.FOR)
+            return f"{text[:end].decode()} ", ""
+        start = next(token.start for token in tokens if token.token == pb.TO)
+        binary = "\nBINARY" if tokens[1].token == pb.BINARY else ""  # As in COPY BINARY name TO STDOUT.
+        return "COPY (", f") {text[start:].decode()}{binary}"
+
+    def rehearsal(self) -> list[str]:
+        """Statements without effect, which fail if the DECLARE or COPY around a query would."""
+        match unwrap(self.tree):
+            case pb.DeclareCursorStmt(portalname=name):
+                return ["SELECT".join(self.frame()), f"CLOSE {identifier(name)}"]
+            case pb.CopyStmt(options=options):
+                named = {name for option in options for name in strings(option.def_elem.arg.list.items)}
+                columns = ", ".join(f"NULL AS {identifier(name)}" for name in named)
+                return [f"SELECT {columns} WHERE false".join(self.frame())]
+        return []
+
     @property
     def controls_transaction(self) -> bool:
         return isinstance(unwrap(self.tree), pb.TransactionStmt)
@@ -103,6 +139,14 @@ def _split(sql: str) -> tuple[Statement, ...]:
 
 
 _split_remembered = lru_cache(maxsize=512)(_split)
+
+
+def _outermost_tokens(sql: str) -> Iterator[pb.ScanToken]:
+    depth = 0
+    for token in postgast.scan(sql).tokens:
+        depth += (token.token == ord("(")) - (token.token == ord(")"))
+        if not depth and token.token not in (pb.SQL_COMMENT, pb.C_COMMENT):
+            yield token
 
 
 def _parameters(message: Message) -> Iterator[pb.Node]:
