@@ -12,7 +12,9 @@ import click
 import psycopg
 import uvloop
 
+from pgveil.cli import options
 from pgveil.cli.demo import demo_database, welcome
+from pgveil.cli.publish import publish
 from pgveil.model.errors import SetupError
 from pgveil.proxy import server
 from pgveil.proxy.login import Tls
@@ -20,20 +22,6 @@ from pgveil.proxy.source import parse_dsn
 from pgveil.sql.migrate import migrate
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-
-_database = click.option(
-    "--database", envvar="PGVEIL_DATABASE", show_envvar=True, required=True, metavar="DSN", help="The source."
-)
-_listen = click.option(
-    "--listen",
-    envvar="PGVEIL_LISTEN",
-    show_envvar=True,
-    default="127.0.0.1:6543",
-    show_default=True,
-    metavar="HOST:PORT",
-    help="Where analysts connect.",
-)
 
 
 @click.group()
@@ -42,8 +30,11 @@ def pgveil() -> None:
     """Answer ordinary SQL about people, with differential privacy."""
 
 
+pgveil.add_command(publish)
+
+
 @pgveil.command()
-@_database
+@options.database
 def init(database: str) -> None:
     """Install or upgrade schema pgveil. Safe to repeat."""
     try:
@@ -59,12 +50,14 @@ def init(database: str) -> None:
 
 
 @pgveil.command()
-@_database
-@_listen
+@options.database
+@options.listen
 @click.option(
-    "--tls-cert", envvar="PGVEIL_TLS_CERT", show_envvar=True, type=_FILE, help="PEM certificate chain."
+    "--tls-cert", envvar="PGVEIL_TLS_CERT", show_envvar=True, type=options.FILE, help="PEM certificate chain."
 )
-@click.option("--tls-key", envvar="PGVEIL_TLS_KEY", show_envvar=True, type=_FILE, help="Its private key.")
+@click.option(
+    "--tls-key", envvar="PGVEIL_TLS_KEY", show_envvar=True, type=options.FILE, help="Its private key."
+)
 def serve(database: str, listen: str, tls_cert: Path | None, tls_key: Path | None) -> None:
     """Run the proxy."""
     if bool(tls_cert) != bool(tls_key):
@@ -74,7 +67,7 @@ def serve(database: str, listen: str, tls_cert: Path | None, tls_key: Path | Non
 
 
 @pgveil.command()
-@_listen
+@options.listen
 def demo(listen: str) -> None:
     """Run the proxy in front of a sample clinic, which is thrown away on exit."""
     listener = _listener(listen, None)
