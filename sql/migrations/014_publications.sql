@@ -1,0 +1,69 @@
+-- The record of k-anonymous copies, and what `pgveil publish` needs to know beyond the policy.
+
+CREATE TABLE pgveil.publications (
+    id bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
+    at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    published_by text NOT NULL DEFAULT session_user,
+    source text NOT NULL,  -- Both as they were named at the time.
+    copy text NOT NULL,
+    method text NOT NULL,
+    k int NOT NULL,
+    l int,
+    t numeric,
+    rows bigint NOT NULL,  -- In the copy.
+    suppressed bigint NOT NULL,
+    classes bigint NOT NULL,
+    ncp float8 NOT NULL,
+    specification jsonb NOT NULL,
+    source_relation regclass NOT NULL,  -- These follow a rename, and tell a table from a later one of its name.
+    copy_relation regclass NOT NULL
+);
+
+CREATE FUNCTION pgveil._keep_publications() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE insufficient_privilege USING
+        MESSAGE = 'the record of publications is append-only',
+        HINT = 'To withdraw a copy, drop its table.';
+END $$;
+
+CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON pgveil.publications
+EXECUTE FUNCTION pgveil._keep_publications();
+ALTER TABLE pgveil.publications ENABLE ALWAYS TRIGGER append_only;
+
+CREATE FUNCTION pgveil._record_publication(
+    source regclass, copy regclass, specification jsonb, rows bigint, suppressed bigint, classes bigint, ncp float8
+) RETURNS void SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
+    INSERT INTO pgveil.publications (source, copy, method, k, l, t, rows, suppressed, classes, ncp, specification,
+                                     source_relation, copy_relation)
+    VALUES (source::text, copy::text, specification ->> 'method', (specification ->> 'k')::int,
+            (specification ->> 'l')::int, (specification ->> 't')::numeric, rows, suppressed, classes, ncp,
+            specification, source, copy)
+$$;
+
+-- The columns that would tie a row of a copy to its person or to its source row.
+CREATE FUNCTION pgveil._identifiers(target regclass) RETURNS TABLE (name text, reason text)
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE sql AS $$
+    WITH defaults AS (
+        SELECT (pgveil._column_names(target, ARRAY[adnum]))[1] AS name, refobjid, refobjsubid
+        FROM pg_attrdef d JOIN pg_depend ON classid = 'pg_attrdef'::regclass AND objid = d.oid
+        WHERE adrelid = target AND refclassid = 'pg_class'::regclass
+    ), direct (rank, name, reason) AS (
+        SELECT 1, person, 'it is the person column' FROM pgveil._declarations
+        WHERE relation = target AND person IS NOT NULL
+        UNION ALL
+        SELECT 2, name, 'it is a key that leads to people' FROM pgveil._columns WHERE relation = target AND to_people
+        UNION ALL
+        SELECT 3, columns[1], 'it is a unique key' FROM pgveil._unique_keys
+        WHERE relation = target AND cardinality(columns) = 1
+        UNION ALL
+        SELECT 4, attname, 'it numbers the rows' FROM pg_attribute WHERE attrelid = target AND attidentity <> ''
+        UNION ALL
+        SELECT 4, name, 'it numbers the rows' FROM defaults JOIN pg_class ON oid = refobjid WHERE relkind = 'S'
+    )
+    SELECT DISTINCT ON (name) name, reason FROM (
+        TABLE direct
+        UNION ALL
+        SELECT 5, d.name, format('it is generated from %I', direct.name) FROM defaults d JOIN direct
+            ON refobjid = target AND ARRAY[direct.name] = pgveil._column_names(target, ARRAY[refobjsubid::int2])
+    ) AS found ORDER BY name, rank
+$$;
