@@ -1,16 +1,17 @@
 """Clients must not be able to tell the proxy from `plain`: a PostgreSQL that holds just what is declared."""
 
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from subprocess import PIPE, run
 from urllib.parse import quote
 
 import pytest
+import trustme
 
 from pgveil.proxy.cluster import SUPERUSER
 from support.programs import require_file, require_program
-from support.proxy import deploy
+from support.proxy import Proxy, deploy
 from support.source import PASSWORD
 
 HERE = Path(__file__).parent
@@ -29,11 +30,16 @@ class Login:
     user: str
     password: str = PASSWORD
     options: str = "-c pgveil.reuse=off -c pgveil.epsilon=1e14"
+    sslmode: str = "prefer"
 
     @property
     def url(self):
         address = f"{self.user}:{self.password}@127.0.0.1:{self.port}/{self.database}"
-        return f"postgresql://{address}?options={quote(self.options)}"
+        return f"postgresql://{address}?{self.parameters}"
+
+    @property
+    def parameters(self):
+        return f"options={quote(self.options)}&sslmode={self.sslmode}"
 
 
 @pytest.fixture(scope="session")
@@ -48,6 +54,13 @@ def library(server):
 @pytest.fixture(scope="session")
 def veiled(library):
     return Login(library.proxy.port, library.database, library.create_analyst())
+
+
+@pytest.fixture
+def encrypted(library, veiled, tmp_path):
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "pem")
+    with Proxy(library.dsn, "--tls-cert", pem, "--tls-key", pem) as proxy:
+        yield replace(veiled, port=proxy.port, sslmode="require")
 
 
 @pytest.fixture(scope="session")
@@ -91,7 +104,7 @@ def jdbc(tmp_path_factory):
     java = [require_program("java"), quick, "-Dfile.encoding=UTF-8", "-cp", f"{driver}:{classes}"]
 
     def scenario(name, login, statements=()):
-        url = f"jdbc:postgresql://127.0.0.1:{login.port}/{login.database}?options={quote(login.options)}"
+        url = f"jdbc:postgresql://127.0.0.1:{login.port}/{login.database}?{login.parameters}"
         command = [*java, "Scenarios", name, url, login.user, login.password]
         done = run(
             command, input="\0".join(statements), stdout=PIPE, encoding="utf-8", check=True, timeout=120

@@ -29,6 +29,10 @@ def test_the_notice_is_the_statements_warning(jdbc, veiled):
     assert "This answer cost epsilon" in jdbc("notice", veiled)[0][0]
 
 
+def test_the_driver_connects_over_tls(jdbc, encrypted):
+    assert jdbc("replay", encrypted, ["SELECT count(*) FROM members"]) == [["600"], ["END"]]
+
+
 def test_a_query_timeout_cancels_the_wait_for_the_source(jdbc, veiled, stalled_source):
     with stalled_source():
         assert jdbc("timeOut", veiled) == [["ERROR", "57014"], ["600"]]

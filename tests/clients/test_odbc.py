@@ -34,7 +34,9 @@ def connect(pyodbc):
     def cursor(login, mode="", **options):
         address = f"Driver={driver};Server=127.0.0.1;Port={login.port};Database={login.database}"
         settings = f"UID={login.user};PWD={login.password};pqopt={{options='{login.options}'}};{mode}"
-        with closing(pyodbc.connect(f"{address};{settings}", **options)) as connection:
+        with closing(
+            pyodbc.connect(f"{address};SSLmode={login.sslmode};{settings}", **options)
+        ) as connection:
             yield connection.cursor()
 
     return cursor
@@ -88,6 +90,11 @@ def test_the_drivers_savepoint_keeps_the_transaction_through_a_refusal(
         assert cursor.execute("SELECT count(*) FROM members").fetchval() == 600
         assert cursor.execute("SHOW application_name").fetchval() == "kept"
     assert charges() == 1
+
+
+def test_the_driver_connects_over_tls(connect, encrypted):
+    with connect(encrypted) as cursor:
+        assert cursor.execute("SELECT count(*) FROM members").fetchval() == 600
 
 
 def test_the_notice_is_among_the_cursors_messages(connect, veiled):
