@@ -1,5 +1,6 @@
 """Which declared table a name stands for."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ from postgast import pg_query_pb2 as pb
 
 from pgveil.model.policy import Column, Name, Policy, Table
 from pgveil.rewriter.plan import Input
+from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.render import constant_rows
 from pgveil.rewriter.syntax import walk
 from pgveil.rewriter.template import Template
@@ -26,10 +28,14 @@ MY_BUDGET = Table(
 
 def typed_columns(table: Table) -> list[Column]:
     """Those whose types the stage needs: the visible ones, and hidden enums that the row filter names."""
-    return [
-        *table.columns,
-        *(each for each in table.hidden_columns if each.type.name in (table.row_filter or "")),
-    ]
+    condition = table.row_filter or ""
+    return [*table.columns, *(each for each in table.hidden_columns if _casts_to(condition, each.type))]
+
+
+def _casts_to(sql: str, name: Name) -> bool:
+    """`sql` is as PostgreSQL prints it. It is not parsed here, where a failure would close every table."""
+    schema, bare = (f"({re.escape(part)}|{re.escape(identifier(part))})" for part in name)
+    return bool(re.search(rf"::{schema}\.{bare}(?![\w$])", sql))
 
 
 class Undescribed(Exception):
