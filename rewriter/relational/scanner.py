@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import replace
 
-from pgveil.model.errors import ClientError, TooLarge
+from pgveil.model.errors import ClientError, TooLarge, Unsupported
 from pgveil.model.policy import Link, Name, Table
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.ownership import Anchor, Party, Trust, sure
@@ -72,10 +72,7 @@ class Scanner:
             table.name.name
         )
         if table.row_filter:
-            condition = parse_one(f"SELECT WHERE {table.row_filter}").select_stmt.where_clause
-            rows = rows.where(
-                bind_condition(condition, Scope(list(values.items()), {}, (), self._catalog.enums))
-            )
+            rows = rows.where(self._filter(table, values))
         if table.ownership is None:
             return rows
         party = self._anchors(table, scan.number, values)
@@ -90,6 +87,16 @@ class Scanner:
         return replace(
             rows, parties=(party,), leaves=(Leaf(scan, unit, party, table.row_limit),), secrets=secrets
         )
+
+    def _filter(self, table: Table, values: dict[str, ColumnValue]) -> Expr:
+        condition = parse_one(f"SELECT WHERE {table.row_filter}").select_stmt.where_clause
+        try:
+            return bind_condition(condition, Scope(list(values.items()), {}, (), self._catalog.enums))
+        except Unsupported as refusal:
+            raise Unsupported(
+                f'the row filter of "{table.name.name}" cannot be applied: {refusal}',
+                hint="Ask the steward to rewrite it.",
+            ) from None
 
     def _anchors(self, table: Table, number: int, values: dict[str, ColumnValue]) -> Party:
         ownership = table.ownership
@@ -113,16 +120,22 @@ class Scanner:
         return tuple(anchors)
 
     def _link(self, link: Link, values: dict[str, ColumnValue], trust: Trust) -> list[Anchor]:
-        parent = self._catalog.tables[link.table]
-        assert parent.ownership is not None
+        """The parent's row first. Then the rows nearer to the person whose keys are part of this one."""
+        parent = self._catalog.tables[link.table].ownership
+        assert parent is not None
         key, columns, schemas = zip(
             *sorted(zip(link.referenced, link.columns, link.operator_schemas, strict=True)), strict=True
         )
-        pointers = tuple(values[name] for name in columns)
-        present = link.validated and not parent.ownership.path
-        anchors = [Anchor(link.table, key, pointers, trust, present and not parent.ownership.person, schemas)]
-        if not parent.ownership.path and key == (parent.ownership.person,):
-            anchors.append(Anchor(parent.ownership.people, (), pointers, trust, present))
+        pointers = {name: values[column] for name, column in zip(key, columns, strict=True)}
+        is_person = link.validated and not parent.path and not parent.person
+        anchors = [Anchor(link.table, key, tuple(pointers.values()), trust, is_person, schemas)]
+        if parent.path:
+            if _implies_parent(link, pointers, parent.path[0].columns):
+                anchors += self._link(parent.path[0], pointers, trust)
+        elif parent.person:
+            present = _implies_parent(link, pointers, (parent.person,))
+            if present or key == (parent.person,):
+                anchors.append(Anchor(parent.people, (), (pointers[parent.person],), trust, present))
         return anchors
 
     def with_person(self, relation: Relation, party: Party, *, by_id: bool = False) -> tuple[Relation, Expr]:
@@ -181,6 +194,12 @@ def check_usable(table: Table) -> None:
     if table.problem:
         message = f'"{table.name.name}" cannot be queried: {table.problem}'
         raise ClientError(message, hint="Ask the steward to declare it again.", sqlstate="55000")
+
+
+def _implies_parent(link: Link, pointers: dict[str, ColumnValue], part: tuple[str, ...]) -> bool:
+    """Whether every row that has this part of the key has a parent. A key with a NULL goes unchecked."""
+    rest = (pointer for name, pointer in pointers.items() if name not in part)
+    return link.validated and pointers.keys() >= set(part) and not any(each.nullable for each in rest)
 
 
 def _person(party: Party, by_id: bool) -> Expr | None:
