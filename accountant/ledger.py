@@ -1,17 +1,20 @@
 """The client of the ledger, which lives in the source database and does the arithmetic itself."""
 
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
+from typing import Any
 
 import asyncpg
 
 from pgveil.accountant.calibration import Cost
-from pgveil.model.errors import ClientError
+from pgveil.model.errors import BudgetExhausted, ClientError
 
-# The ledger writes these errors for the analyst: a budget that is too small, an analyst who is gone.
-_FOR_THE_ANALYST = (asyncpg.ConfigurationLimitExceededError, asyncpg.InvalidAuthorizationSpecificationError)
 _REMEMBERED_PRICES = 1000
+_FOR_THE_ANALYST = ("28000", "42501", "53400", "55000")  # With a hint, these are the ledger's own words.
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,10 +24,44 @@ class Balance:
     queries_left: int
 
 
+@dataclass(frozen=True, slots=True)
+class Bill:
+    """What the ledger records of a statement."""
+
+    analyst: str
+    query: str
+    rho: Decimal
+    thresholds: bool
+    epsilon: Decimal
+    kind: str
+    address: str
+    tables: Sequence[str]
+    mechanisms: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredAnswer:
+    at: datetime
+    body: bytes
+    balance: Balance
+    is_current: bool = True  # From the analyst's running refresh period.
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    id: int
+    cost: Cost
+    balance: Balance
+    stored: StoredAnswer | None  # Someone else's answer, which the charge bought in place of a fresh one.
+
+
 class Ledger:
     def __init__(self, pool: "asyncpg.Pool[asyncpg.Record]") -> None:
         self._pool = pool
         self._prices: dict[tuple[Decimal, Decimal], Decimal] = {}
+        # How far the ledger had come, and each analyst's lifetime ρ, so that going backwards shows.
+        self._mark: Mapping[str, Any] = {"charges": 0}
+        self._lifetimes: dict[str, Decimal] = {}
 
     async def price(self, epsilon: Decimal, delta: Decimal) -> Decimal:
         """The ρ of a statement that is (epsilon, delta)-DP when taken alone."""
@@ -34,17 +71,54 @@ class Ledger:
                 self._prices[epsilon, delta] = rho
         return rho
 
-    async def charge(self, analyst: str, query: str, rho: Decimal, thresholds: bool) -> tuple[Cost, Balance]:
-        """Ensures: the cost is durably in the ledger when this returns."""
-        delta, *balance = await self._call("pgveil.charge($1, $2, $3, $4)", analyst, query, rho, thresholds)
-        return Cost(Fraction(rho), Fraction(delta)), Balance(*balance)
+    async def charge(self, bill: Bill, question: bytes | None, zone: str) -> Receipt:
+        """Ensures: the cost is durably in the ledger when this returns. A question allows a stored answer."""
+        ((delta, limit, spent, left, mark, answered_at, body),) = await self._call(
+            "charge",
+            *(bill.analyst, bill.query, bill.rho, bill.thresholds, bill.epsilon, bill.kind, bill.address),
+            *(bill.tables, bill.mechanisms, question, zone, json.dumps(self._mark)),
+        )
+        mark, balance = json.loads(mark), Balance(limit, spent, left)
+        self._remember(mark)
+        stored = StoredAnswer(answered_at, body, balance) if answered_at else None
+        return Receipt(mark["charges"], Cost(Fraction(bill.rho), Fraction(delta)), balance, stored)
 
-    async def balance(self, analyst: str, rho: Decimal) -> Balance:
-        return Balance(*await self._call("pgveil.balance($1, $2)", analyst, rho))
+    async def recall(self, analyst: str, rho: Decimal, question: bytes, zone: str) -> StoredAnswer | None:
+        """The newest answer that the analyst has paid for."""
+        found = await self._call("recall", analyst, rho, question, zone, json.dumps(self._mark))
+        for limit, spent, left, answered_at, body, is_current in found:
+            return StoredAnswer(answered_at, body, Balance(limit, spent, left), is_current)
+        return None
 
-    async def _call(self, function: str, *arguments: object) -> asyncpg.Record:
+    async def store(self, receipt: Receipt, question: bytes, body: bytes) -> None:
+        await self._call("store_answer", receipt.id, question, body)
+
+    async def quote(self, analyst: str, rho: Decimal) -> Cost:
+        """What a charge of `rho` would buy now."""
+        (balance,) = await self._call("balance", analyst, rho)
+        return Cost(Fraction(rho), Fraction(balance["delta"]))
+
+    async def witness(self) -> None:
+        """Learn of other proxies' charges. If the ledger has lost some, tell it what they came to."""
+        sent = self._mark
+        seen = json.dumps({**sent, "analysts": self._lifetimes}, default=str)
+        ((mark,),) = await self._call("witness", seen)
+        if self._mark is sent:  # After a restore, the new mark can be the lower one.
+            self._mark = {"charges": -1}
+        self._remember(json.loads(mark))
+
+    def _remember(self, mark: Mapping[str, Any]) -> None:
+        for analyst, rho in mark["analysts"].items():
+            self._lifetimes[analyst] = max(Decimal(rho), self._lifetimes.get(analyst, Decimal()))
+        if mark["charges"] > self._mark["charges"]:
+            self._mark = {**mark, "analysts": {}}
+
+    async def _call(self, function: str, *arguments: object) -> list[asyncpg.Record]:
+        places = ", ".join(f"${at + 1}" for at in range(len(arguments)))
         try:
-            (row,) = await self._pool.fetch(f"SELECT * FROM {function}", *arguments)
-        except _FOR_THE_ANALYST as error:
-            raise ClientError(error.args[0], hint=error.hint or "", sqlstate=error.sqlstate) from None
-        return row
+            return await self._pool.fetch(f"SELECT * FROM pgveil.{function}({places})", *arguments)
+        except asyncpg.PostgresError as error:
+            if error.sqlstate not in _FOR_THE_ANALYST or not error.hint:
+                raise
+            refusal = BudgetExhausted if error.sqlstate == BudgetExhausted.sqlstate else ClientError
+            raise refusal(error.args[0], hint=error.hint, sqlstate=error.sqlstate) from None

@@ -1,28 +1,42 @@
 """The notice that goes with each private answer. It reads only noisy and public values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC
 from decimal import Decimal
 from math import ceil
 
-from pgveil.accountant.ledger import Balance
+from pgveil.accountant.ledger import Balance, StoredAnswer
 from pgveil.accountant.release import NoisyRelease
 from pgveil.model.release import ZERO_CELL, edge
 
 _NOTABLE_LOSS = 0.01
 
 
-def describe(
-    epsilon: Decimal, balance: Balance, releases: Sequence[NoisyRelease], totals_groups: bool
+def describe(epsilon: Decimal, balance: Balance, remarks: Sequence[str], totals_groups: bool) -> str:
+    return _notice(f"This answer cost epsilon {_number(epsilon)}.", balance, remarks, totals_groups)
+
+
+def describe_stored(
+    stored: StoredAnswer, cost: Decimal | None, remarks: Sequence[str], totals_groups: bool
 ) -> str:
-    lines = [
-        f"This answer cost epsilon {_number(epsilon)}. You have spent {_number(balance.epsilon_spent)} of "
-        f"{_number(balance.epsilon_limit)}; {balance.queries_left:,} more like it would fit."
-    ]
-    for release in releases:
-        lines += _explain(release)
+    opening = f"This answer was stored at {stored.at.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC, and "
+    opening += f"cost you epsilon {_number(cost)}." if cost else "is free."
+    if not stored.is_current:
+        opening = f"Warning: the budget is too small for a fresh answer. {opening}"
+    return _notice(opening, stored.balance, remarks, totals_groups)
+
+
+def remarks(releases: Iterable[NoisyRelease]) -> list[str]:
+    """The part of the notice that is stored with the answer."""
+    return list(dict.fromkeys(line for release in releases for line in _explain(release)))
+
+
+def _notice(opening: str, balance: Balance, remarks: Sequence[str], totals_groups: bool) -> str:
+    spent = f"You have spent {_number(balance.epsilon_spent)} of {_number(balance.epsilon_limit)}"
+    lines = [f"{opening} {spent}; {balance.queries_left:,} more like it would fit.", *remarks]
     if totals_groups:
         lines.append("Warning: the query totals or ranks groups, and some groups may be withheld.")
-    return "\n".join(dict.fromkeys(lines))
+    return "\n".join(lines)
 
 
 def _explain(release: NoisyRelease) -> Iterator[str]:

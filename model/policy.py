@@ -78,6 +78,14 @@ class Table:
 
 
 @dataclass(frozen=True, slots=True)
+class Preferences:
+    """What the steward has set for one analyst's sessions."""
+
+    epsilon: Decimal = Decimal("0.5")  # Unless the session sets its own.
+    round_seconds: Decimal | None = None  # Time limits are rounded down to whole periods of this length.
+
+
+@dataclass(frozen=True, slots=True)
 class Policy:
     version: str
     reader: str  # The role that reads the declared tables.
@@ -85,12 +93,16 @@ class Policy:
     delta: Decimal
     tables: Mapping[Name, Table]
     verifiers: Mapping[str, str] = field(repr=False)  # Each analyst's SCRAM verifier.
+    preferences: Mapping[str, Preferences] = field(default_factory=dict)  # Of those who have any.
 
     @staticmethod
     def from_json(text: str) -> "Policy":
         fields = json.loads(text, parse_float=Decimal, object_hook=_freeze_lists)
         tables = map(_table, fields["tables"])
         fields.update(tables={table.name: table for table in tables})
+        fields.update(
+            preferences={name: Preferences(**each) for name, each in fields.get("preferences", {}).items()}
+        )
         return Policy(**fields)
 
 

@@ -1,127 +1,110 @@
-"""Compute a query's inputs. The order that protects privacy is here: plan, charge, read, add noise."""
+"""Answer a question. The order that protects privacy is here: charge, read, add noise, wait."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
-from decimal import Decimal
-from fractions import Fraction
+from collections.abc import Mapping, Sequence
 
-from pgveil.accountant.calibration import Cost, calibrate, resolution
-from pgveil.accountant.notice import describe
+from pgveil.accountant.calibration import Cost, calibrate
+from pgveil.accountant.ledger import StoredAnswer
+from pgveil.accountant.notice import describe, describe_stored, remarks
 from pgveil.accountant.release import NoisyRelease, release
-from pgveil.model.errors import TooLarge
-from pgveil.model.policy import Policy
-from pgveil.model.release import Mechanism, Row
-from pgveil.proxy.source import Source
+from pgveil.model.errors import BudgetExhausted
+from pgveil.model.release import Row
+from pgveil.proxy.inputs import Evaluate, Inputs
+from pgveil.proxy.pace import Pace
+from pgveil.proxy.question import Question, Work, bill
+from pgveil.proxy.source import Reader, Source
+from pgveil.proxy.stored import Answer, Shelf
 from pgveil.rewriter.bounded.pooled import BoundedQuery
-from pgveil.rewriter.constants import trials
-from pgveil.rewriter.plan import OwnBudget, Public, Release, Staged, Values
-from pgveil.rewriter.query import Query
-from pgveil.rewriter.render import Renderer, printing
-
-MAX_INPUT_ROWS = 200_000
-
-# Runs a query of so many columns on the stage, and gives at most so many rows.
-Evaluate = Callable[[str, int, int], Awaitable[Sequence[Row]]]
-
-
-@dataclass(frozen=True, slots=True)
-class Question:
-    analyst: str
-    text: str
-    query: Query
-    values: Values
-    policy: Policy
-    epsilon: Decimal
-    mechanism: Mechanism
-    timezone: str
-
-
-@dataclass(frozen=True, slots=True)
-class Work:
-    """The SQL for the source, by input. Every refusal has been raised by the time that this exists."""
-
-    rho: Decimal
-    public: Mapping[int, str]
-    private: Mapping[int, BoundedQuery]
-
-    @property
-    def thresholds(self) -> int:
-        return sum(each.spec.min_group_size is not None for each in self.private.values())
-
-    def share(self, bounded: BoundedQuery, cost: Cost) -> Cost:
-        """One release's part of the statement's cost. Only those with a threshold use δ."""
-        shares = sum(each.release.share for each in self.private.values())
-        return Cost(cost.rho * bounded.release.share / shares, cost.delta / max(1, self.thresholds))
-
-
-async def plan(question: Question, source: Source) -> Work:
-    rho, inputs = await source.ledger.price(question.epsilon, question.policy.delta), question.query.inputs
-    if trial := trials((each.origin for each in inputs.values()), question.values):
-        await source.read_public(trial, question.timezone)
-    public, private = {}, {}
-    for at, each in inputs.items():
-        if isinstance(each.origin, Release):
-            k, allowed = question.policy.min_group_size, resolution(Fraction(rho), question.mechanism)
-            private[at] = BoundedQuery(each.origin, question.values, k, allowed)
-        elif isinstance(each.origin, Public):
-            exact = Renderer(question.values, guarded=False).query(each.origin.select)
-            public[at] = printing(exact, len(each.types), MAX_INPUT_ROWS + 1)
-    return Work(rho, public, private)
+from pgveil.rewriter.fingerprint import rows_digest
+from pgveil.rewriter.plan import Staged
 
 
 async def answer(
     question: Question, work: Work, source: Source, evaluate: Evaluate
 ) -> tuple[Mapping[int, Sequence[Row]], str | None]:
     """The rows of each input, and the notice if any were private."""
-    rows = {
-        at: _within_limit(await source.read_public(sql, question.timezone)) for at, sql in work.public.items()
-    }
+    inputs = Inputs(question, work, source, evaluate)
+    await inputs.read_public()
     if work.private:
+        return inputs.rows, await _Private(question, work, source, inputs).answer()
+    for at in inputs.pending:
+        await inputs.derive(at)
+    return inputs.rows, None
+
+
+class _Private:
+    """Its methods fill the inputs and return the notice."""
+
+    def __init__(self, question: Question, work: Work, source: Source, inputs: Inputs) -> None:
+        self._question, self._work, self._source, self._inputs = question, work, source, inputs
+        self._shelf = Shelf(question, work, inputs.public)
+
+    async def answer(self) -> str:
+        question = self._question
+        if question.reuse and (notice := await self._replay_current(await self._recall())):
+            return notice
+        async with self._source.reader(question.analyst, question.timezone) as reader:
+            if not question.reuse:
+                return await self._buy(reader, reuse=False)
+            await reader.lock(self._shelf.key)  # Whoever held it may have paid for this very answer.
+            stored = await self._recall()
+            try:
+                return await self._replay_current(stored) or await self._buy(
+                    reader, reuse=not _is_current(stored)
+                )
+            except BudgetExhausted:
+                if stored and (notice := await self._replay(stored, paid_now=False)):
+                    return notice
+                raise
+
+    async def _buy(self, reader: Reader, *, reuse: bool) -> str:
+        question, ledger, key = self._question, self._source.ledger, self._shelf.key
         # Committed first and never refunded: a failure or a timeout can depend on the data too.
-        cost, balance = await source.ledger.charge(
-            question.analyst, question.text, work.rho, work.thresholds > 0
+        receipt = await ledger.charge(bill(question, self._work), key if reuse else None, question.timezone)
+        if receipt.stored:
+            return await self._replay(receipt.stored, paid_now=True) or await self._buy(reader, reuse=False)
+        releases, staged = dict[int, NoisyRelease](), []
+        for at, each in self._inputs.pending.items():
+            if bounded := self._work.private.get(at):
+                releases[at] = await self._release(bounded, self._work.share(bounded, receipt.cost), reader)
+                self._inputs.keep_release(at, bounded.release, releases[at].rows)
+            else:
+                rows = await self._inputs.derive(at)
+                staged += [rows_digest(rows)] * isinstance(each.origin, Staged)
+        fresh = Answer({at: each.rows for at, each in releases.items()}, staged, remarks(releases.values()))
+        await ledger.store(receipt, key, self._shelf.pack(fresh))
+        return describe(question.epsilon, receipt.balance, fresh.remarks, question.query.totals_groups)
+
+    async def _release(self, bounded: BoundedQuery, cost: Cost, reader: Reader) -> NoisyRelease:
+        mechanisms = calibrate(bounded.spec, cost)
+        pace = Pace(bounded.release, self._question, self._inputs.rows, reader)
+        records = await pace.read(bounded.sql(self._inputs.rows))
+        noisy = await asyncio.to_thread(lambda: release(bounded.spec, mechanisms, bounded.totals(records)))
+        await pace.wait(noisy)
+        return noisy
+
+    async def _recall(self) -> StoredAnswer | None:
+        question = self._question
+        return await self._source.ledger.recall(
+            question.analyst, self._work.rho, self._shelf.key, question.timezone
         )
-    releases = []
-    for at, each in question.query.inputs.items():
-        if bounded := work.private.get(at):
-            releases.append(await _release(bounded, work.share(bounded, cost), rows, source, question))
-            rows[at] = _within_limit(_columns(bounded.release, releases[-1].rows))
-        elif isinstance(each.origin, Staged):
-            sql = question.query.fill(each.origin.query, rows)
-            rows[at] = _within_limit(await evaluate(sql, len(each.types), MAX_INPUT_ROWS + 1))
-        elif isinstance(each.origin, OwnBudget):
-            left = await source.ledger.balance(question.analyst, work.rho)
-            rows[at] = [
-                [str(n).encode() for n in (left.epsilon_limit, left.epsilon_spent, left.queries_left)]
-            ]
-    return rows, describe(
-        question.epsilon, balance, releases, question.query.totals_groups
-    ) if releases else None
+
+    async def _replay_current(self, stored: StoredAnswer | None) -> str | None:
+        return await self._replay(stored, paid_now=False) if stored and stored.is_current else None
+
+    async def _replay(self, stored: StoredAnswer, *, paid_now: bool) -> str | None:
+        """None if a step between releases now gives other rows, as one with random() would."""
+        kept = self._shelf.unpack(stored.body)
+        for at, each in self._inputs.pending.items():
+            if bounded := self._work.private.get(at):
+                self._inputs.keep_release(at, bounded.release, kept.releases[at])
+            elif rows_digest(await self._inputs.derive(at)) not in kept.staged and isinstance(
+                each.origin, Staged
+            ):
+                return None
+        cost = self._question.epsilon if paid_now else None
+        return describe_stored(stored, cost, kept.remarks, self._question.query.totals_groups)
 
 
-async def _release(
-    bounded: BoundedQuery,
-    cost: Cost,
-    earlier: Mapping[int, Sequence[Row]],
-    source: Source,
-    question: Question,
-) -> NoisyRelease:
-    mechanisms = calibrate(bounded.spec, cost)
-    records = await source.read_private(bounded.sql(earlier), question.timezone)
-    return await asyncio.to_thread(lambda: release(bounded.spec, mechanisms, bounded.totals(records)))
-
-
-def _columns(asked: Release, rows: Sequence[Row]) -> Sequence[Row]:
-    """A noisy row has every margin. The input has those that the query reads."""
-    width = len(asked.keys or ()) + len(asked.aggregates)
-    return [[*row[:width], *(row[width + at] for at in asked.margins)] for row in rows]
-
-
-def _within_limit(rows: Sequence[Row]) -> Sequence[Row]:
-    if len(rows) > MAX_INPUT_ROWS:
-        raise TooLarge(
-            f"the query needs more than {MAX_INPUT_ROWS:,} public rows or released groups at once",
-            hint="Narrow it with WHERE, or use coarser groups.",
-        )
-    return rows
+def _is_current(stored: StoredAnswer | None) -> bool:
+    return bool(stored and stored.is_current)

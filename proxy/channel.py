@@ -23,6 +23,11 @@ class Channel(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._on_open(self)
 
+    @property
+    def peer(self) -> str:
+        """The other side's IP address."""
+        return str((self._transport.get_extra_info("peername") or [""])[0])
+
     def data_received(self, data: bytes) -> None:
         self._received += data
         if len(self._received) > _READ_AHEAD and not self._paused:

@@ -4,24 +4,24 @@ from collections.abc import Iterator
 from fractions import Fraction
 
 from pgveil.accountant.calibration import Cost, calibrate
-from pgveil.proxy.answer import Question, Work
+from pgveil.proxy.question import Question, Work
 from pgveil.rewriter.quoting import literal
 
 
-def explain(question: Question, work: Work) -> str:
+def explain(question: Question, work: Work, cost: Cost) -> str:
     """SQL that yields the explanation."""
-    lines = ", ".join(map(literal, _lines(question, work)))
+    lines = ", ".join(map(literal, _lines(question, work, cost)))
     return f'SELECT pg_catalog.unnest(ARRAY[{lines}]) AS "QUERY PLAN"'
 
 
-def _lines(question: Question, work: Work) -> Iterator[str]:
+def _lines(question: Question, work: Work, cost: Cost) -> Iterator[str]:
     yield f"Cost: epsilon {question.epsilon:g} (rho {work.rho:.4g})" if work.private else "Cost: nothing"
     for sql in work.public.values():
         yield "Public, exact:"
         yield from _indented(sql)
     for bounded in work.private.values():
         spec = bounded.spec
-        mechanisms = calibrate(spec, work.share(bounded, Cost(Fraction(work.rho), Fraction())))
+        mechanisms = calibrate(spec, work.share(bounded, cost))
         noises = [("choosing groups", mechanisms.selection.noise)] if mechanisms.selection else []
         noises += [
             (f"the bound on {spec.parts[at].label}", noise) for at, noise in mechanisms.censuses.items()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 from pgveil.model.errors import SetupError, SourceUnavailable
 from pgveil.model.policy import Policy
@@ -37,6 +38,8 @@ class Follower:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             await self.refresh()
+            with suppress(*DRIVER_ERRORS):  # `refresh` reports a source that is down.
+                await self._source.keep_books()
 
     async def refresh(self) -> None:
         """Shielded, so that a client who leaves while logging in does not interrupt a rebuild."""

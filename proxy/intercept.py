@@ -4,21 +4,28 @@ import asyncio
 import re
 from collections.abc import Coroutine
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
-from pgveil.model.errors import Cancelled, Unsupported
-from pgveil.model.policy import Name
+from cachetools import LRUCache
+
+from pgveil.model.errors import Cancelled, ClientError, Unsupported
+from pgveil.model.policy import Name, Preferences
 from pgveil.proxy import settings, wire
-from pgveil.proxy.answer import Question, answer, plan
+from pgveil.proxy.answer import answer
 from pgveil.proxy.explain import explain
 from pgveil.proxy.follower import Follower
 from pgveil.proxy.probe import Probe, SessionState
+from pgveil.proxy.question import Question, plan
 from pgveil.proxy.relay import Relay
 from pgveil.proxy.source import Source, hiding_errors
 from pgveil.rewriter.catalog import Context, Undescribed
 from pgveil.rewriter.constants import constants
+from pgveil.rewriter.fingerprint import digest
+from pgveil.rewriter.plan import Constant, Values
 from pgveil.rewriter.query import Query, Request, compile_query, open_request
 from pgveil.rewriter.statements import Statement
+from pgveil.rewriter.time_limits import round_time_limits
 from pgveil.rewriter.types import CATEGORIES, STRINGS, TEXT, Type, parameter_type
 
 # Set otherwise, these change what SQL means in ways that the rewriter does not follow.
@@ -29,13 +36,20 @@ _ASSUMED = {
     "timezone_abbreviations": "Default",
 }
 
+# These decide what names and literals mean.
+_READING = ("search_path", "DateStyle", "IntervalStyle", "client_encoding")
+
+_LONGEST_REMEMBERED = 4000
+_compiled: LRUCache[str, tuple[Request, Query]] = LRUCache(maxsize=512)
+
 # A zone of the analyst's own making could have a name that breaks to_char, and in summer only.
 _OFFSET = re.compile(r"(<[-+][0-9:]{1,6}>|UTC|GMT)?[-+]?[0-9:]+")
 
 
 class Interceptor:
-    def __init__(self, analyst: str, relay: Relay, source: Source, follower: Follower) -> None:
-        self._analyst, self._relay, self._source, self._follower = analyst, relay, source, follower
+    def __init__(self, analyst: str, address: str, relay: Relay, source: Source, follower: Follower) -> None:
+        self._analyst, self._address = analyst, address
+        self._relay, self._source, self._follower = relay, source, follower
         self._cancelled: asyncio.Future[None] | None = None
 
     def wants(self, statement: Statement) -> bool:
@@ -51,27 +65,53 @@ class Interceptor:
             self._cancelled.set_result(None)
         return True
 
+    def note_refusal(self, sql: str, refusal: ClientError) -> None:
+        self._source.refusals.note(self._analyst, self._address, sql, refusal)
+
     async def bind(self, statement: Statement, bind: wire.Bind, *, keep: bytes = b"") -> None:
+        try:
+            await self._bind(statement, bind, keep)
+        except ClientError as refusal:
+            self.note_refusal(statement.text.strip(), refusal)
+            raise
+
+    async def _bind(self, statement: Statement, bind: wire.Bind, keep: bytes) -> None:
         policy, catalog = self._follower.current()
         probe = Probe(self._relay, bind)
         if statement.executes and (prepared := await probe.prepared(statement.executes)):
             statement = statement.written_out(*prepared) or statement
-        state = await probe.session_state(statement.relations, ["TimeZone", *_ASSUMED])
+        state = await probe.session_state(statement.relations, ["TimeZone", *_READING, *_ASSUMED])
         context = Context(catalog, state.schemas, [parameter_type(oid) for oid in probe.parameter_types])
-        if not context.tables_in(statement.tree):
+        reading = (*probe.parameter_types, *(state.settings[name] for name in _READING))
+        key = digest(policy.version, self._analyst, statement.text, state.schemas, reading)
+        if key not in _compiled and not context.tables_in(statement.tree):
             self._relay.send(bind.encode(), keep=keep)
             return
         _check_settings(state, self._source.database.time_zones)
-        request = open_request(statement)
+        request, query = _compiled.get(key) or (open_request(statement), None)
         if request.text:
             await probe.check(request.text)
-        query = await self._compile(request, context, probe)
+        if query is None:
+            query = await self._compile(request, context, probe)
+            if len(statement.text) <= _LONGEST_REMEMBERED:
+                _compiled[key] = request, query
         needed = constants(each.origin for each in query.inputs.values())
         values = await probe.rehearse(query.fill(query.outer, {}), needed)
-        epsilon, timezone = settings.epsilon(state.settings["pgveil.epsilon"]), state.settings["TimeZone"]
-        text, mechanism = statement.text.strip(), settings.mechanism(state.settings["pgveil.mechanism"])
-        question = Question(self._analyst, text, query, values, policy, epsilon, mechanism, timezone)
-        sql = await self._interruptible(self._final_sql(request, question, probe), state.timeout)
+        rounded, remark = _rounded(query, values, policy.preferences.get(self._analyst, Preferences()))
+        question = Question(
+            self._analyst,
+            self._address,
+            statement.text.strip(),
+            query,
+            values | rounded,
+            policy,
+            settings.epsilon(state.settings["pgveil.epsilon"]),
+            settings.mechanism(state.settings["pgveil.mechanism"]),
+            reuse=state.settings["pgveil.reuse"].lower() in ("on", "true", "yes", "1"),
+            timezone=state.settings["TimeZone"],
+            session=digest(reading, bind.parameters),
+        )
+        sql = await self._interruptible(self._final_sql(request, question, probe, remark), state.timeout)
         probe.bind_to(sql, keep=keep)
 
     async def _compile(self, request: Request, context: Context, probe: Probe) -> Query:
@@ -100,16 +140,16 @@ class Interceptor:
             for column, kind in zip(described, types, strict=True)
         ]
 
-    async def _final_sql(self, request: Request, question: Question, probe: Probe) -> str:
+    async def _final_sql(self, request: Request, question: Question, probe: Probe, remark: str) -> str:
         with hiding_errors():
             work = await plan(question, self._source)
             if request.explain:
-                return explain(question, work)
+                return explain(question, work, await self._source.ledger.quote(self._analyst, work.rho))
             rows, notice = await answer(question, work, self._source, probe.evaluate)
         if question.query.rows_withheld:
             notice = "The rows are private, so this shows only the columns. Ask for aggregates to see data."
         if notice:
-            self._relay.notify(notice)
+            self._relay.notify(notice + remark)
         return request.wrap(question.query.fill(question.query.outer, rows))
 
     async def _interruptible(self, work: Coroutine[None, None, str], seconds: float | None) -> str:
@@ -127,6 +167,19 @@ class Interceptor:
             self._cancelled = None
             task.cancel()
             await asyncio.sleep(0)  # Lets it stop using the stage. It can finish with the source by itself.
+
+
+def _rounded(query: Query, values: Values, preferences: Preferences) -> tuple[dict[Constant, bytes], str]:
+    """The time limits that the steward has rounded for this analyst, and the line that says so."""
+    if not preferences.round_seconds:
+        return {}, ""
+    period = timedelta(seconds=float(preferences.round_seconds))
+    rounded = round_time_limits((each.origin for each in query.inputs.values()), values, period)
+    limits = ", ".join(sorted({each.decode() for each in rounded.values()}))
+    return (
+        rounded,
+        limits and f"\nTime limits are rounded down to the start of their refresh period: {limits}.",
+    )
 
 
 def _check_settings(state: SessionState, time_zones: frozenset[str]) -> None:

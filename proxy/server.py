@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pgveil.model.errors import ClientError, SetupError
-from pgveil.model.policy import Policy
+from pgveil.model.policy import Policy, Preferences
 from pgveil.proxy import wire
 from pgveil.proxy.channel import Channel
 from pgveil.proxy.cluster import SUPERUSER
@@ -119,9 +119,9 @@ class _Server:
     async def _serve(self, client: Channel, startup: Startup) -> None:
         stage, secret, key = await self._stage.connect(), secrets.token_bytes(4), b""
         relay = Relay(client, stage)
-        interceptor = Interceptor(startup.user, relay, self._source, self._follower)
+        interceptor = Interceptor(startup.user, client.peer, relay, self._source, self._follower)
         try:
-            stage_key = await relay.open(wire.startup(startup.parameters), secret)
+            stage_key = await relay.open(wire.startup(self._with_defaults(startup)), secret)
             key = stage_key[:4] + secret
             self._cancel_keys[key], stage.on_close = (
                 (interceptor, stage_key),
@@ -132,6 +132,12 @@ class _Server:
             self._cancel_keys.pop(key, None)
             relay.pass_on_last_words()
             stage.close()
+
+    def _with_defaults(self, startup: Startup) -> dict[bytes, bytes]:
+        """Ours come first, so that the client's own win. RESET goes back to them."""
+        epsilon = self._follower.policy.preferences.get(startup.user, Preferences()).epsilon
+        options = f"-c pgveil.epsilon={epsilon} ".encode() + startup.parameters.get(b"options", b"")
+        return {**startup.parameters, b"options": options}
 
     async def _cancel(self, key: bytes) -> None:
         if key in self._cancel_keys:

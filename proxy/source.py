@@ -1,27 +1,38 @@
 """The source database: its policy, its ledger, and read-only access to the declared tables."""
 
+import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator, Mapping, MutableMapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from decimal import Decimal
+from time import perf_counter
+from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 import asyncpg
 import psycopg
+from cachetools import TTLCache
 from psycopg.conninfo import conninfo_to_dict
 
 from pgveil.accountant.ledger import Ledger
 from pgveil.model.errors import ClientError, SetupError, SourceUnavailable
-from pgveil.model.policy import Policy
+from pgveil.model.policy import Policy, Table
+from pgveil.proxy.refusals import Refusals
+from pgveil.rewriter.render import printing
 from pgveil.sql.migrate import latest_version
 
 log = logging.getLogger(__name__)
 
 DRIVER_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 
-_READERS, _BOOKKEEPERS = 16, 4
+_Measured = MutableMapping[int, "Measurement"]
+
+_READERS, _READERS_PER_ANALYST, _BOOKKEEPERS = 16, 8, 4
+_MEASUREMENT_SECONDS = 300
+_LONGEST_HISTORY = 1000
 _CONNECT_SECONDS = 10
 _DSN_KEYS = {
     *("host", "port", "dbname", "user", "password", "passfile", "service", "options", "application_name"),
@@ -44,6 +55,8 @@ _READER_SETTINGS = {
     "parallel_tuple_cost": "0.001",
     "hash_mem_multiplier": "16",
     "jit": "off",
+    # A merge join stops at the end of its shorter side, and the time would tell where that is.
+    "enable_mergejoin": "off",
     # Every join is written out in the analyst's order, which must not bind the planner.
     "join_collapse_limit": "20",
     "from_collapse_limit": "20",
@@ -70,16 +83,65 @@ FROM pg_database d WHERE datname = current_database()
 """
 
 
+class Measurement(NamedTuple):
+    number: int
+    seconds: float
+
+
+class Reader:
+    """One connection, which can read the declared tables and nothing else."""
+
+    def __init__(
+        self, connection: "asyncpg.pool.PoolConnectionProxy[asyncpg.Record]", measured: "_Measured"
+    ) -> None:
+        self._connection, self._measured = connection, measured
+        self._nested_loops = True
+        self.is_changed = False  # It must be reset before it serves anyone else.
+
+    async def read_private(self, sql: str) -> list[asyncpg.Record]:
+        return await self._connection.fetch(sql)
+
+    async def read_public(self, sql: str) -> list[tuple[Any, ...]]:
+        try:
+            return [tuple(record) for record in await self.read_private(sql)]
+        except (
+            asyncpg.DataError,
+            asyncpg.FeatureNotSupportedError,
+        ) as error:  # It can only be about public values.
+            raise ClientError(error.args[0], sqlstate=error.sqlstate) from None
+
+    async def measure(self, sql: str) -> Measurement:
+        """The number that a query gives and the time that it takes, as of the last few minutes."""
+        if (found := self._measured.get(key := hash(sql))) is None:
+            started = perf_counter()
+            number = await self._connection.fetchval(sql)
+            found = self._measured[key] = Measurement(number, perf_counter() - started)
+        return found
+
+    async def lock(self, key: bytes) -> None:
+        """Wait for any other reader of any proxy that holds the key, and hold it."""
+        self.is_changed = True
+        await self._connection.execute("SELECT pg_advisory_lock($1)", int.from_bytes(key[:8], signed=True))
+
+    async def allow_nested_loops(self, allowed: bool) -> None:
+        if allowed != self._nested_loops:
+            self.is_changed, self._nested_loops = True, allowed
+            await self._connection.execute(f"SET enable_nestloop = {allowed}")
+
+
 class Source:
     def __init__(
         self,
         books: "asyncpg.Pool[asyncpg.Record]",
         readers: "asyncpg.Pool[asyncpg.Record]",
+        lent: dict[int, Reader],
         database: Database,
     ) -> None:
-        self._books, self._readers = books, readers
+        self._books, self._readers, self._lent = books, readers, lent
         self.database = database
-        self.ledger = Ledger(books)
+        self.ledger, self.refusals = Ledger(books), Refusals()
+        self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_READERS_PER_ANALYST))
+        self._measured: _Measured = TTLCache(maxsize=1000, ttl=_MEASUREMENT_SECONDS)
 
     async def policy_version(self) -> str:
         return str(await self._books.fetchval("SELECT pgveil.policy_version()", timeout=_CONNECT_SECONDS))
@@ -87,20 +149,33 @@ class Source:
     async def policy(self) -> Policy:
         return Policy.from_json(await self._books.fetchval("SELECT pgveil.policy()::text"))
 
-    async def read_private(self, sql: str, timezone: str) -> list[asyncpg.Record]:
-        async with self._readers.acquire() as connection:
+    async def keep_books(self) -> None:
+        """What is done in passing: watching the ledger, and recording refusals."""
+        await self.ledger.witness()
+        if refusals := self.refusals.take():
+            await self._books.execute("SELECT pgveil.record_refusals($1)", json.dumps(refusals))
+
+    async def read_own(self, view: Table, analyst: str, rho: Decimal) -> list[tuple[Any, ...]]:
+        # JSON spells a time in one way, whatever the database's DateStyle.
+        columns = ", ".join(
+            f"to_json({column.name}) #>> '{{}}' AS c{at}" for at, column in enumerate(view.columns)
+        )
+        function, argument = (
+            ("balance", rho) if view.name.name == "my_budget" else ("history", _LONGEST_HISTORY)
+        )
+        sql = printing(
+            f"SELECT {columns} FROM pgveil.{function}($1, $2)", len(view.columns), _LONGEST_HISTORY
+        )
+        return list(map(tuple, await self._books.fetch(sql, analyst, argument)))
+
+    @asynccontextmanager
+    async def reader(self, analyst: str, timezone: str) -> AsyncIterator[Reader]:
+        """One analyst's queries, however slow, leave half of the connections to the others."""
+        async with self._turns[analyst], self._readers.acquire() as connection:
             if connection.get_settings().TimeZone != timezone:
                 await connection.execute("SELECT set_config('TimeZone', $1, false)", timezone)
-            return await connection.fetch(sql)
-
-    async def read_public(self, sql: str, timezone: str) -> list[tuple[Any, ...]]:
-        try:
-            return [tuple(record) for record in await self.read_private(sql, timezone)]
-        except (
-            asyncpg.DataError,
-            asyncpg.FeatureNotSupportedError,
-        ) as error:  # It can only be about public values.
-            raise ClientError(error.args[0], sqlstate=error.sqlstate) from None
+            reader = self._lent[connection.get_server_pid()] = Reader(connection, self._measured)
+            yield reader
 
 
 @contextmanager
@@ -127,9 +202,16 @@ async def open_source(dsn: str) -> AsyncIterator[Source]:
     async def keep_settings(_: object) -> None:
         pass
 
-    options: dict[str, Any] = {"min_size": 1, "timeout": seconds, "reset": keep_settings}
-    books = asyncpg.create_pool(url, max_size=_BOOKKEEPERS, server_settings=_BOOKKEEPER_SETTINGS, **options)
-    readers = asyncpg.create_pool(url, max_size=_READERS, init=become_reader, **options)
+    async def take_back(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+        if (last := lent.pop(connection.get_server_pid(), None)) and last.is_changed:
+            await connection.execute("SELECT pg_advisory_unlock_all(); RESET enable_nestloop")
+
+    lent: dict[int, Reader] = {}  # By their connections' process ids.
+    options: dict[str, Any] = {"min_size": 1, "timeout": seconds}
+    books = asyncpg.create_pool(
+        url, max_size=_BOOKKEEPERS, server_settings=_BOOKKEEPER_SETTINGS, reset=keep_settings, **options
+    )
+    readers = asyncpg.create_pool(url, max_size=_READERS, init=become_reader, reset=take_back, **options)
     opened = []
     try:
         try:
@@ -143,7 +225,10 @@ async def open_source(dsn: str) -> AsyncIterator[Source]:
                 f"cannot use the database: {str(error) or 'it did not answer in time'}"
             ) from None
         yield Source(
-            books, readers, Database(name, json.loads(row), encoding, json.loads(settings), frozenset(zones))
+            books,
+            readers,
+            lent,
+            Database(name, json.loads(row), encoding, json.loads(settings), frozenset(zones)),
         )
     finally:
         for pool in opened:

@@ -14,6 +14,10 @@ from pgveil.rewriter.types import MOMENTS, NUMBERS
 MAX_FIXED_BYTES = 1000
 MAX_REGEXES = 16  # PostgreSQL keeps 32 compiled, ours among them. With more it compiles for every row.
 
+_CLOCK = re.compile(
+    r"\b(now|\w+_timestamp)\(\)|\b(current_(date|timestamp)|localtime)|' *(now|today|tomorrow|yesterday)\b",
+    re.IGNORECASE,
+)
 _SAMPLES = {**dict.fromkeys(MOMENTS, "2000-01-01"), "time": "00:00"}
 
 # Values of the session's settings under which it prints as the source's reader does, and one to suggest.
@@ -33,6 +37,10 @@ _FORMATS = {
 
 def constants(origins: Iterable[Origin]) -> list[Constant]:
     return list(dict.fromkeys(node for node in nodes(tuple(origins)) if isinstance(node, Constant)))
+
+
+def reads_clock(constant: Constant) -> bool:
+    return bool(_CLOCK.search(constant.sql))
 
 
 def trials(origins: Iterable[Origin], values: Values) -> str | None:

@@ -6,7 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, ClassVar, TypeVar
 
-from pgveil.model.policy import Name
+from pgveil.model.policy import Name, Table
 from pgveil.model.release import Value
 from pgveil.rewriter.template import Template
 from pgveil.rewriter.types import Type, collated
@@ -219,8 +219,10 @@ class Staged:
 
 
 @dataclass(frozen=True, slots=True)
-class OwnBudget:
-    pass
+class OwnView:
+    """The analyst's own budget or history."""
+
+    table: Table
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,7 +231,7 @@ class NoRows:
 
 
 # Where the rows of one input come from.
-Origin = Release | Public | Staged | OwnBudget | NoRows
+Origin = Release | Public | Staged | OwnView | NoRows
 
 
 @dataclass(frozen=True, slots=True)
@@ -256,6 +258,17 @@ def nodes(root: object) -> Iterator[Node]:
 
 def columns_in(root: object) -> list[ColumnValue]:
     return list(dict.fromkeys(node for node in nodes(root) if isinstance(node, ColumnValue)))
+
+
+def is_call(node: object, name: str) -> bool:
+    return isinstance(node, Call) and node.function.name == name
+
+
+def operands(connective: str, condition: Expr) -> list[Expr]:
+    """Of an AND or an OR, however it is nested."""
+    if isinstance(condition, Call) and condition.function.name == connective:
+        return [each for argument in condition.arguments for each in operands(connective, argument)]
+    return [condition]
 
 
 def output_column(scan: int, at: int, value: Expr) -> ColumnValue:

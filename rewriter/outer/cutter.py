@@ -8,10 +8,10 @@ from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Forbidden, TooLarge, Unsupported
 from pgveil.model.policy import Table
-from pgveil.rewriter.catalog import MY_BUDGET, Context
+from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.public import push_down
 from pgveil.rewriter.outer.releases import Releaser, single_people
-from pgveil.rewriter.plan import Input, NoRows, Origin, OwnBudget, Public, Select, Staged
+from pgveil.rewriter.plan import Input, NoRows, Origin, OwnView, Public, Select, Staged
 from pgveil.rewriter.relational.blocks import Binder, crosses_people
 from pgveil.rewriter.relational.clauses import GroupBy, groups_rows, is_plain_distinct, targets
 from pgveil.rewriter.relational.names import Ctes, Definition, look_up, with_ctes
@@ -155,8 +155,8 @@ class Cutter:
             self._visit([item], ctes)
 
     def _whole_table(self, table: Table, *, only: bool) -> pb.Node:
-        origin: Origin = NoRows() if self._without_rows else OwnBudget()
-        if not self._without_rows and table is not MY_BUDGET:
+        origin: Origin = NoRows() if self._without_rows else OwnView(table)
+        if not self._without_rows and table.name.schema != "pgveil":
             rows = Scanner(self._context).scan(table, only)
             origin = Public(Select(rows.relation, tuple(value for _, value in rows.columns)))
         return parse_one(hole(self._add(Input(origin, tuple(map(column_type, table.columns))))))

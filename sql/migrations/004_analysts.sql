@@ -22,14 +22,6 @@ BEGIN
     UPDATE pgveil._analysts a SET verifier = pgveil._verifier(password) WHERE a.name = set_password.name;
 END $$;
 
-CREATE FUNCTION pgveil.set_budget(name text, epsilon float8) RETURNS void
-SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM pgveil._check_analyst(name), pgveil._check_epsilon(epsilon::numeric);
-    UPDATE pgveil._analysts a SET epsilon_limit = epsilon, rho_limit = pgveil.rho(epsilon::numeric, c.delta)
-    FROM pgveil._config c WHERE a.name = set_budget.name;
-END $$;
-
 -- A new schedule starts now, and takes over what the running period has spent. NULL: never renews.
 CREATE FUNCTION pgveil.set_budget(name text, epsilon float8, renews interval) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
@@ -42,13 +34,19 @@ BEGIN
             MESSAGE = 'renews must be between 1 second and 100 years, with no negative part',
             HINT = 'For example renews => ''30 days'', or NULL for a budget that never renews.';
     END IF;
-    PERFORM pgveil.set_budget(name, epsilon);
+    PERFORM pgveil._check_analyst(name), pgveil._check_epsilon(epsilon::numeric);
+    UPDATE pgveil._analysts a SET epsilon_limit = epsilon, rho_limit = pgveil.rho(epsilon::numeric, c.delta)
+    FROM pgveil._config c WHERE a.name = set_budget.name;
     UPDATE pgveil._analysts a
-    SET renews = set_budget.renews, renews_from = statement_timestamp(),
-        renewed_earlier = coalesce(pgveil._renewal(a.renews_from, a.renews, 0), a.renewed_earlier)
+    SET renews = set_budget.renews, renews_from = pgveil._now(), renewed_earlier = pgveil._period_start(a)
     -- As text, because '1 month' = '30 days'.
     WHERE a.name = set_budget.name AND a.renews::text IS DISTINCT FROM set_budget.renews::text;
+    PERFORM pgveil._check_cap(is_reserving => reserved) FROM pgveil._analysts a WHERE a.name = set_budget.name;
 END $$;
+
+CREATE FUNCTION pgveil.set_budget(name text, epsilon float8) RETURNS void
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql
+RETURN pgveil.set_budget(name, epsilon, (SELECT renews FROM pgveil._analysts a WHERE a.name = set_budget.name));
 
 CREATE FUNCTION pgveil.create_analyst(name text, password text, epsilon float8 DEFAULT 4, renews interval DEFAULT NULL)
 RETURNS void SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
@@ -75,8 +73,78 @@ CREATE FUNCTION pgveil.drop_analyst(name text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._check_analyst(name);
-    UPDATE pgveil._analysts a SET verifier = NULL WHERE a.name = drop_analyst.name;
+    UPDATE pgveil._analysts a
+    SET verifier = NULL, expires = DEFAULT, suspended = DEFAULT, reserved = DEFAULT, default_epsilon = DEFAULT,
+        max_epsilon = DEFAULT, refresh = DEFAULT, round_times = DEFAULT, shares = DEFAULT
+    WHERE a.name = drop_analyst.name;
 END $$;
+
+CREATE FUNCTION pgveil._check_statement_epsilon(setting text, epsilon numeric) RETURNS void IMMUTABLE LANGUAGE plpgsql AS $$
+BEGIN
+    IF (epsilon BETWEEN 0.05 AND 1e100) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('%s must be from 0.05 to 1e100', setting), HINT = 'It is for one statement. 0.5 is usual.';
+    END IF;
+END $$;
+
+CREATE FUNCTION pgveil._check_refresh(refresh interval) RETURNS void IMMUTABLE LANGUAGE plpgsql AS $$
+BEGIN
+    IF (refresh BETWEEN '1 second' AND '3650 days' AND date_trunc('month', refresh) = '0') IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'refresh must be from 1 second to 3650 days, without months or years',
+            HINT = 'For example ''1 hour'', ''1 day'' or ''30 days''.';
+    END IF;
+END $$;
+
+CREATE FUNCTION pgveil.configure_analyst(name text, setting text, value text) RETURNS void
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    a pgveil._analysts;
+BEGIN
+    PERFORM pgveil._check_analyst(name);
+    SELECT * INTO a FROM pgveil._analysts old WHERE old.name = configure_analyst.name;
+    IF value IS NULL AND setting NOT IN ('expires', 'max_epsilon') THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('%s cannot be NULL', setting), HINT = 'Only expires and max_epsilon can.';
+    END IF;
+    CASE setting
+    WHEN 'expires' THEN
+        a.expires := nullif(greatest(value::timestamptz, CASE WHEN value IS NOT NULL THEN to_timestamp(0) END), 'infinity');
+    WHEN 'suspended' THEN a.suspended := value;
+    WHEN 'reserved' THEN a.reserved := value;
+    WHEN 'round_times' THEN a.round_times := value;
+    WHEN 'refresh' THEN
+        a.refresh := value;
+        PERFORM pgveil._check_refresh(a.refresh);
+    WHEN 'default_epsilon' THEN
+        a.default_epsilon := value;
+        PERFORM pgveil._check_statement_epsilon(setting, a.default_epsilon);
+        IF a.default_epsilon > a.max_epsilon THEN
+            RAISE invalid_parameter_value USING
+                MESSAGE = format('default_epsilon cannot be above max_epsilon, which is %s', a.max_epsilon),
+                HINT = 'Raise max_epsilon first.';
+        END IF;
+    WHEN 'max_epsilon' THEN
+        a.max_epsilon := value;
+        PERFORM pgveil._check_statement_epsilon(setting, a.max_epsilon) WHERE value IS NOT NULL;
+        a.default_epsilon := least(a.default_epsilon, a.max_epsilon);
+    ELSE
+        RAISE undefined_object USING
+            MESSAGE = format('analysts have no setting called %L', setting),
+            HINT = 'Theirs are expires, suspended, reserved, default_epsilon, max_epsilon, refresh and round_times.';
+    END CASE;
+    UPDATE pgveil._analysts old
+    SET (expires, suspended, reserved, round_times, refresh, default_epsilon, max_epsilon)
+        = (a.expires, a.suspended, a.reserved, a.round_times, a.refresh, a.default_epsilon, a.max_epsilon)
+    WHERE old.name = a.name;
+    PERFORM pgveil._check_cap(is_reserving => a.reserved) WHERE setting IN ('expires', 'reserved');
+END $$;
+
+CREATE FUNCTION pgveil.configure_analyst(name text, setting text, value float8) RETURNS void LANGUAGE sql
+RETURN pgveil.configure_analyst(name, setting, value::numeric::text);
+
+CREATE FUNCTION pgveil.configure_analyst(name text, setting text, value boolean) RETURNS void LANGUAGE sql
+RETURN pgveil.configure_analyst(name, setting, value::text);
 
 CREATE FUNCTION pgveil._set_delta(wanted numeric) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -116,6 +184,7 @@ BEGIN
     WHEN 'total_epsilon' THEN
         PERFORM pgveil._check_epsilon(number);
         UPDATE pgveil._config SET total_epsilon = number;
+        PERFORM pgveil._check_cap(is_reserving => false);
     WHEN 'delta' THEN
         PERFORM pgveil._set_delta(number);
     ELSE

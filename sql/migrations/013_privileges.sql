@@ -82,5 +82,6 @@ BEGIN
     -- The views call internal functions as their user. Those that are not SECURITY DEFINER confer nothing.
     GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgveil TO pgveil_admin, pg_database_owner;
     GRANT EXECUTE ON FUNCTION pgveil.schema_version, pgveil.policy, pgveil.policy_version, pgveil.rho,
-                              pgveil.epsilon, pgveil.charge, pgveil.balance TO pgveil_proxy;
+                              pgveil.epsilon, pgveil.charge, pgveil.balance, pgveil.history, pgveil.recall,
+                              pgveil.store_answer, pgveil.witness, pgveil.record_refusals TO pgveil_proxy;
 END $$;

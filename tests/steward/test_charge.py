@@ -8,8 +8,9 @@ import psycopg
 import pytest
 
 RHO = "pgveil.rho(%s::numeric, 1e-6)"
-CHARGE = f"SELECT * FROM pgveil.charge(%s, 'the query', {RHO}, true)"
-BALANCE = f"SELECT * FROM pgveil.balance(%s, {RHO})"
+LEFT = "epsilon_limit, epsilon_spent, queries_left"
+CHARGE = f"SELECT delta, {LEFT} FROM pgveil.charge(%s, 'the query', {RHO}, true)"
+BALANCE = f"SELECT {LEFT} FROM pgveil.balance(%s, {RHO})"
 
 
 def create(steward, name, epsilon, renews=None):
@@ -75,8 +76,8 @@ def test_delta_outlasts_a_cap_that_is_spent_and_raised_again_and_again(steward):
 def test_a_tiny_charge_under_a_vast_cap_gets_some_delta_and_a_saturated_count(steward):
     steward.run("SELECT pgveil.configure('total_epsilon', '1e100'), pgveil.configure('delta', '1e-100')")
     create(steward, "ana", 1e100)
-    delta, _, _, left = steward.row(
-        "SELECT * FROM pgveil.charge('ana', 'q', pgveil.rho(1e-300, 1e-100), true)"
+    delta, left = steward.row(
+        "SELECT delta, queries_left FROM pgveil.charge('ana', 'q', pgveil.rho(1e-300, 1e-100), true)"
     )
     assert (delta > 0, left) == (True, 2**63 - 1)
 

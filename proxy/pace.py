@@ -1,0 +1,48 @@
+"""Keep a release's response time from telling whether one person matched. See docs/timing.md."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from time import perf_counter
+
+import asyncpg
+
+from pgveil.accountant.release import NoisyRelease
+from pgveil.accountant.timing import delay, is_nearly_empty
+from pgveil.model.release import Row
+from pgveil.proxy.question import Question
+from pgveil.proxy.source import Reader
+from pgveil.rewriter.effort import effort
+from pgveil.rewriter.plan import Release
+from pgveil.rewriter.quoting import identifier
+from pgveil.rewriter.render import Renderer
+
+_SCANS_PER_TABLE = 3  # One may be the measurement itself. Another is room for a slower or serial plan.
+
+
+class Pace:
+    def __init__(
+        self, release: Release, question: Question, inputs: Mapping[int, Sequence[Row]], reader: Reader
+    ) -> None:
+        self._effort = effort(release, question.values, question.policy.tables)
+        self._render, self._reader = Renderer(question.values, guarded=True, inputs=inputs), reader
+        self._one_person, self._started = self._effort.person_seconds, 0.0
+
+    async def read(self, sql: str) -> list[asyncpg.Record]:
+        for fan_out in self._effort.fan_outs:
+            self._one_person *= (await self._reader.measure(self._render.query(fan_out))).number
+        # A nested loop would repeat the optional part's few rows, or none, for each row of the large part.
+        await self._reader.allow_nested_loops(self._effort.hides_skips or not self._effort.has_optional_part)
+        self._started = perf_counter()
+        return await self._reader.read_private(sql)
+
+    async def wait(self, noisy: NoisyRelease) -> None:
+        may_have_skipped = self._effort.hides_skips or (self._effort.can_skip and is_nearly_empty(noisy))
+        deadline = await self._full_work() if may_have_skipped else 0
+        await asyncio.sleep(delay(perf_counter() - self._started, deadline, self._one_person))
+
+    async def _full_work(self) -> float:
+        """From the time that reading each table takes, which one ordinary person hardly moves."""
+        tables = (identifier(*scan.table) for scan in self._effort.scans)
+        scans = [await self._reader.measure(f"SELECT count(ctid) FROM {table}") for table in tables]
+        most_rows = max(scan.number for scan in scans)
+        return _SCANS_PER_TABLE * sum(scan.seconds for scan in scans) + most_rows * self._effort.below_seconds

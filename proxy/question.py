@@ -1,0 +1,94 @@
+"""A statement on declared tables, and the work that answering it takes. All of this is free."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
+
+from pgveil.accountant.calibration import Cost, mechanism_names, resolution
+from pgveil.accountant.ledger import Bill
+from pgveil.model.policy import Policy
+from pgveil.model.release import Mechanism
+from pgveil.proxy.source import Source
+from pgveil.rewriter.bounded.pooled import BoundedQuery
+from pgveil.rewriter.constants import trials
+from pgveil.rewriter.plan import Public, Release, Scan, Values, nodes
+from pgveil.rewriter.query import Query
+from pgveil.rewriter.render import Renderer, printing
+
+MAX_INPUT_ROWS = 200_000
+
+# By aggregate function. A statement is of the last kind that any of its figures has.
+_KINDS = {
+    "counts": ("count", "people", "distinct", "first", "min", "max"),
+    "sums": (),
+    "quantiles": ("percentile_cont", "percentile_disc"),
+    "vectors": ("vector",),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    analyst: str
+    address: str
+    text: str
+    query: Query
+    values: Values
+    policy: Policy
+    epsilon: Decimal
+    mechanism: Mechanism
+    reuse: bool
+    timezone: str
+    session: str  # Stands for the parameters, and the settings by which literals are read.
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """The SQL for the source, by input. Every refusal has been raised by the time that this exists."""
+
+    rho: Decimal
+    public: Mapping[int, str]
+    private: Mapping[int, BoundedQuery]
+
+    @property
+    def thresholds(self) -> int:
+        return sum(each.spec.min_group_size is not None for each in self.private.values())
+
+    def share(self, bounded: BoundedQuery, cost: Cost) -> Cost:
+        """One release's part of the statement's cost. Only those with a threshold use δ."""
+        shares = sum(each.release.share for each in self.private.values())
+        return Cost(cost.rho * bounded.release.share / shares, cost.delta / max(1, self.thresholds))
+
+
+async def plan(question: Question, source: Source) -> Work:
+    rho, inputs = await source.ledger.price(question.epsilon, question.policy.delta), question.query.inputs
+    if trial := trials((each.origin for each in inputs.values()), question.values):
+        async with source.reader(question.analyst, question.timezone) as reader:
+            await reader.read_public(trial)
+    public, private = {}, {}
+    for at, each in inputs.items():
+        if isinstance(each.origin, Release):
+            k, allowed = question.policy.min_group_size, resolution(Fraction(rho), question.mechanism)
+            private[at] = BoundedQuery(each.origin, question.values, k, allowed)
+        elif isinstance(each.origin, Public):
+            exact = Renderer(question.values, guarded=False).query(each.origin.select)
+            public[at] = printing(exact, len(each.types), MAX_INPUT_ROWS + 1)
+    return Work(rho, public, private)
+
+
+def bill(question: Question, work: Work) -> Bill:
+    releases = tuple(each.release for each in work.private.values())
+    tables = {".".join(node.table) for node in nodes(releases) if isinstance(node, Scan)}
+    functions = {each.function.partition(" ")[0] for release in releases for each in release.aggregates}
+    kinds = {next((kind for kind, names in _KINDS.items() if name in names), "sums") for name in functions}
+    return Bill(
+        question.analyst,
+        question.text,
+        work.rho,
+        work.thresholds > 0,
+        question.epsilon,
+        max(kinds, key=list(_KINDS).index, default="counts"),
+        question.address,
+        sorted(tables),
+        sorted({name for each in work.private.values() for name in mechanism_names(each.spec)}),
+    )

@@ -1,0 +1,77 @@
+"""Stored answers: the key of a question, and its noisy rows in a form that any spelling of it can read."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pgveil.model.policy import Name, Ownership
+from pgveil.model.release import Row
+from pgveil.proxy.question import Question, Work
+from pgveil.rewriter.fingerprint import Fingerprints, digest
+from pgveil.rewriter.plan import Release, Scan, nodes
+
+_FORMAT = 1  # Raise it when the body, or what a plan means, changes. Older answers then match no question.
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    releases: Mapping[int, Sequence[Row]]  # By input.
+    staged: Sequence[str]  # Digests of the rows that the stage computed from releases, for later ones.
+    remarks: Sequence[str]
+
+
+class Shelf:
+    """Where one question's answer is kept."""
+
+    def __init__(self, question: Question, work: Work, public: Mapping[int, Sequence[Row]]) -> None:
+        found = Fingerprints(question.query.inputs, question.values, public, question.session).releases
+        self._prints = dict(sorted(found.items(), key=lambda pair: pair[1].digest))
+        releases = [work.private[at].release for at in self._prints]
+        terms = (
+            work.rho.normalize(),
+            question.mechanism.value,
+            question.policy.min_group_size,
+            question.timezone,
+        )
+        digests = [each.digest for each in self._prints.values()]
+        self.key = bytes.fromhex(
+            digest(_FORMAT, terms, _paths(releases, question), _enum_labels(releases, question), digests)
+        )
+
+    def pack(self, answer: Answer) -> bytes:
+        columns = [
+            [
+                [
+                    None if (value := row[column]) is None else value.decode("latin-1")
+                    for column in each.layout
+                ]
+                for row in answer.releases[at]
+            ]
+            for at, each in self._prints.items()
+        ]
+        return json.dumps([columns, answer.staged, answer.remarks], separators=(",", ":")).encode()
+
+    def unpack(self, body: bytes) -> Answer:
+        tables, staged, remarks = json.loads(body)
+        releases = {}
+        for (at, each), rows in zip(self._prints.items(), tables, strict=True):
+            places = sorted(range(len(each.layout)), key=each.layout.__getitem__)
+            releases[at] = [
+                [None if row[at] is None else row[at].encode("latin-1") for at in places] for row in rows
+            ]
+        return Answer(releases, staged, remarks)
+
+
+def _paths(releases: Sequence[Release], question: Question) -> list[Ownership | None]:
+    names = {node.table for node in nodes(tuple(releases)) if isinstance(node, Scan)}
+    return [question.policy.tables[name].ownership for name in sorted(names)]
+
+
+def _enum_labels(releases: Sequence[Release], question: Question) -> list[tuple[Name, tuple[str, ...]]]:
+    """A stored key is a label, which the steward may since have renamed."""
+    keys = (key.type for release in releases for key in release.keys or ())
+    enums = {Name(each.enum_schema, each.name) for each in keys if each.enum_schema}
+    columns = (
+        (column for table in question.policy.tables.values() for column in table.columns) if enums else ()
+    )
+    return sorted({(column.type, column.labels or ()) for column in columns if column.type in enums})

@@ -1,0 +1,158 @@
+"""What makes two statements the same question: equal releases, however they are spelt.
+
+Ensures: releases with one digest compute the same figures, in the order of their `layout`. Some that are
+alike have different digests, which only costs budget.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from hashlib import sha256
+
+from pgveil.model.release import Row
+from pgveil.rewriter.constants import reads_clock
+from pgveil.rewriter.plan import (
+    Call,
+    ColumnValue,
+    Constant,
+    Derived,
+    Expr,
+    Filter,
+    Injected,
+    Input,
+    Join,
+    Node,
+    Public,
+    Relation,
+    Release,
+    Scan,
+    Staged,
+    Values,
+    is_call,
+    nodes,
+    operands,
+)
+from pgveil.rewriter.types import INTEGERS, UNKNOWN
+
+_ARRAY_ELEMENT = re.compile(rb'"(?:[^"\\]|\\.)*"|[^,{}]+', re.DOTALL)
+_ANYONE = ColumnValue(-1, "", UNKNOWN)
+_MIRRORED = {"=": "=", "<>": "<>", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
+
+
+def digest(*parts: object) -> str:
+    return sha256(repr(parts).encode()).hexdigest()
+
+
+def rows_digest(rows: Iterable[Row]) -> str:
+    return digest(sorted(repr(tuple(row)) for row in rows))
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    digest: str
+    layout: tuple[int, ...]  # The columns of its noisy rows, in an order that spelling cannot change.
+
+
+class Fingerprints:
+    """`known` has the rows of inputs that need no release. `session` stands for the parameters."""
+
+    def __init__(
+        self, inputs: Mapping[int, Input], values: Values, known: Mapping[int, Sequence[Row]], session: str
+    ) -> None:
+        self._inputs, self._values, self._known, self._session = inputs, values, known, session
+        self._labels: dict[int, str] = {}
+        self.releases: dict[int, Fingerprint] = {}
+        for at, each in inputs.items():
+            if isinstance(each.origin, Release):
+                self.releases[at] = self._release(each.origin)
+
+    def _release(self, release: Release) -> Fingerprint:
+        self._labels = _labels(release)
+        keys = [self._of(key) for key in release.keys or ()]
+        figures = [] if release.mode else [self._of(each) for each in release.aggregates]
+        # The last key of a mode is the value that it chooses.
+        key_order = sorted(range(len(keys)), key=lambda at: (release.mode and at == len(keys) - 1, keys[at]))
+        figure_order = sorted(range(len(figures)), key=figures.__getitem__)
+        # Which column names the owner depends on the order of FROM. The tables' paths say who it is.
+        rest = replace(release, person=_ANYONE, keys=None, aggregates=(), margins=())
+        return Fingerprint(
+            digest([keys[at] for at in key_order], sorted(figures), self._of(rest)),
+            (*key_order, *(len(keys) + shift + at for shift in (0, len(figures)) for at in figure_order)),
+        )
+
+    def _of(self, part: object) -> str:
+        match part:
+            case tuple():
+                return digest(*map(self._of, part))
+            case ColumnValue(scan, name, kind):
+                return digest(self._labels.get(scan, scan), name, kind, part.range)
+            case Constant(sql, kind) if reads_clock(part):
+                return digest("clock", sql, kind, "$" in sql and self._session)
+            case Constant(_, kind):
+                return digest("constant", "integer" if kind.kind in INTEGERS else kind, self._values[part])
+            case Call():
+                return self._call(part)
+            case Filter() | Join(kind="INNER"):
+                tables, conditions = _flatten(part)
+                tests = {self._of(each) for each in conditions if not is_call(each, "owned")}
+                return digest("rows", sorted(map(self._of, tables)), sorted(tests))
+            case Scan(number) | Derived(number):
+                return digest(self._labels[number], self._fields(replace(part, number=0)))
+            case Injected(number, at, types):
+                return digest(self._labels[number], self._input(at), types)
+            case Node():
+                return self._fields(part)
+        return repr(part)
+
+    def _fields(self, node: Node) -> str:
+        compared = (each.name for each in fields(node) if each.compare and each.name != "block")
+        return digest(type(node).__name__, *(self._of(getattr(node, name)) for name in compared))
+
+    def _call(self, call: Call) -> str:
+        function, name = call.function, call.function.name
+        if name in ("AND", "OR"):
+            return digest(name, sorted(set(map(self._of, operands(name, call)))))
+        arguments = [self._of(each) for each in call.arguments]
+        if name in _MIRRORED and len(arguments) == 2:
+            return digest(min((name, arguments), (_MIRRORED[name], arguments[::-1])))
+        if name in ("ANY", "ALL") and isinstance(array := call.arguments[-1], Constant):
+            text = self._values[array]
+            if text and not reads_clock(array):
+                arguments[-1] = digest(array.type, sorted(set(_ARRAY_ELEMENT.findall(text))))
+        return digest(name, function.sql, function.total, call.type, arguments)
+
+    def _input(self, at: int) -> str:
+        if at in self._known:
+            return rows_digest(self._known[at])
+        match origin := self._inputs[at].origin:
+            case Release():
+                return digest(self.releases[at], origin.margins)
+            case Staged(query):
+                pieces = [each if isinstance(each, str) else self._input(each) for each in query.pieces]
+                return digest(pieces, any("$" in each for each in pieces) and self._session)
+        assert not isinstance(origin, Public), "public rows are read first"
+        return repr(origin)
+
+
+def _labels(release: Release) -> dict[int, str]:
+    """A name for each table's number that does not depend on where in FROM it stands."""
+    labels, seen = dict[int, str](), Counter[str]()
+    for node in nodes(release):
+        if isinstance(node, Scan | Derived | Injected) and node.number not in labels:
+            kind = repr(node.table) if isinstance(node, Scan) else type(node).__name__
+            seen[kind] += 1
+            labels[node.number] = f"{kind} {seen[kind]}"
+    return labels
+
+
+def _flatten(relation: Relation) -> tuple[list[Relation], list[Expr]]:
+    """Inner joins and filters, as tables and conditions in no particular order."""
+    match relation:
+        case Filter(inner, condition):
+            tables, conditions = _flatten(inner)
+            return tables, conditions + operands("AND", condition)
+        case Join(left, right, on, "INNER"):
+            (tables, conditions), (more_tables, more) = _flatten(left), _flatten(right)
+            return tables + more_tables, conditions + more + (operands("AND", on) if on else [])
+    return [relation], []

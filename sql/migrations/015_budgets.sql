@@ -1,0 +1,162 @@
+-- What each analyst and the whole database have left.
+
+-- The latest renewal (NULL before the first) or, with `ahead` = 1, the next.
+-- In UTC, so that the session's time zone cannot move it.
+CREATE FUNCTION pgveil._renewal(renews_from timestamptz, renews interval, ahead int) RETURNS timestamptz
+STABLE STRICT LANGUAGE plpgsql AS $$
+DECLARE
+    origin timestamp := renews_from AT TIME ZONE 'UTC';
+    moment timestamp := pgveil._now() AT TIME ZONE 'UTC';
+    periods bigint := greatest(0, floor(extract(epoch FROM moment - origin) / extract(epoch FROM renews)));
+BEGIN
+    -- Months differ in length, so that was an estimate.
+    WHILE periods > 0 AND origin + periods * renews > moment LOOP
+        periods := periods - 1;
+    END LOOP;
+    WHILE origin + (periods + 1) * renews <= moment LOOP
+        periods := periods + 1;
+    END LOOP;
+    RETURN (origin + nullif(periods + ahead, 0) * renews) AT TIME ZONE 'UTC';
+END $$;
+
+CREATE FUNCTION pgveil._period_start(a pgveil._analysts) RETURNS timestamptz STABLE LANGUAGE sql
+RETURN coalesce(pgveil._renewal(a.renews_from, a.renews, 0), a.renewed_earlier);
+
+-- What an analyst could still spend up to a moment, renewals included.
+CREATE FUNCTION pgveil._rho_promised(a pgveil._analysts, until timestamptz) RETURNS numeric STABLE LANGUAGE plpgsql AS $$
+DECLARE
+    spent numeric := (SELECT period_rho FROM pgveil._analyst_spend
+                      WHERE analyst = a.name AND charged_at >= pgveil._period_start(a));
+    renewals numeric := ceil(extract(epoch FROM until - pgveil._renewal(a.renews_from, a.renews, 1))
+                             / extract(epoch FROM a.renews));
+BEGIN
+    RETURN CASE WHEN a.verifier IS NULL OR a.expires <= pgveil._now() THEN 0
+                ELSE greatest(0, a.rho_limit - coalesce(spent, 0)) + a.rho_limit * greatest(0, renewals) END;
+END $$;
+
+-- Without an expiry, only the running period can be set aside.
+CREATE FUNCTION pgveil._rho_reserved() RETURNS numeric STABLE LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT coalesce(sum(pgveil._rho_promised(a, a.expires)), 0) FROM pgveil._analysts a WHERE reserved);
+END $$;
+
+CREATE VIEW pgveil._accounts AS
+SELECT a.name AS analyst, a.epsilon_limit, a.rho_limit, a.renews, a.renews_from, a.expires, a.suspended, a.reserved,
+       a.default_epsilon, a.max_epsilon, a.refresh, a.round_times, a.shares,
+       CASE WHEN s.charged_at >= pgveil._period_start(a) THEN s.period_rho ELSE 0 END AS rho_spent,
+       CASE WHEN s.charged_at >= pgveil._period_start(a) THEN s.period_kinds ELSE '{}' END AS rho_by_kind,
+       coalesce(s.lifetime_rho, 0) AS lifetime_rho,
+       c.delta,
+       c.rho_limit - t.rho AS database_rho_left,
+       CASE WHEN a.reserved THEN 0 ELSE pgveil._rho_reserved() END AS reserved_for_others,
+       c.delta * 0.5 - t.delta AS database_delta_left
+FROM pgveil._analysts a
+LEFT JOIN pgveil._analyst_spend s ON s.analyst = a.name
+-- The limits tell the planner what these tables' statistics may not.
+CROSS JOIN (SELECT * FROM pgveil._config LIMIT 1) c
+CROSS JOIN (SELECT * FROM pgveil._total_spend LIMIT 1) t
+WHERE a.verifier IS NOT NULL;
+
+-- Rounding up must not make a budget that was kept look overspent.
+CREATE FUNCTION pgveil._epsilon_spent(rho numeric, rho_limit numeric, epsilon_limit numeric, delta numeric)
+RETURNS numeric IMMUTABLE LANGUAGE sql
+RETURN least(pgveil.epsilon(rho, delta), CASE WHEN rho <= rho_limit THEN epsilon_limit END);
+
+-- As its owner: a view calls functions as its user, and these read the internal tables.
+CREATE FUNCTION pgveil._all_accounts() RETURNS SETOF pgveil._accounts
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 20 LANGUAGE sql AS 'TABLE pgveil._accounts';
+
+CREATE VIEW pgveil.budgets AS
+SELECT analyst, epsilon_limit,
+       pgveil._epsilon_spent(rho_spent, rho_limit, epsilon_limit, delta) AS epsilon_spent,
+       renews, pgveil._renewal(renews_from, renews, 1) AS renews_at,
+       pgveil._epsilon_spent(lifetime_rho, rho_limit, epsilon_limit, delta) AS lifetime_epsilon,
+       rho_limit, rho_spent, lifetime_rho,
+       expires, suspended, reserved, default_epsilon, max_epsilon, refresh, round_times, shares, rho_by_kind
+FROM pgveil._all_accounts();
+
+CREATE VIEW pgveil.settings AS
+SELECT c.min_group_size, c.total_epsilon, c.delta,
+       pgveil._epsilon_spent(t.rho, c.rho_limit, c.total_epsilon, c.delta) AS epsilon_spent,
+       c.rho_limit, t.rho AS rho_spent, t.delta AS delta_spent, c.reader
+FROM pgveil._config c, pgveil._total_spend t;
+
+CREATE FUNCTION pgveil._account(name text, rho numeric) RETURNS pgveil._accounts STABLE LANGUAGE plpgsql AS $$
+DECLARE
+    account pgveil._accounts;
+BEGIN
+    -- Below this, a share of delta could round to zero. pgveil.rho stays well above it.
+    IF (rho >= 1e-250 AND rho < 'Infinity') IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'rho must be positive and finite', HINT = 'Compute it with pgveil.rho.';
+    END IF;
+    SELECT * INTO account FROM pgveil._accounts WHERE analyst = name;
+    IF NOT FOUND THEN
+        RAISE invalid_authorization_specification USING
+            MESSAGE = format('analyst "%s" does not exist', name), HINT = 'Ask the steward for an account.';
+    END IF;
+    RETURN account;
+END $$;
+
+-- Three limits stand between an analyst and a charge. NULL is none.
+CREATE FUNCTION pgveil._left_of_cap(account pgveil._accounts) RETURNS numeric IMMUTABLE LANGUAGE sql
+RETURN account.database_rho_left - account.reserved_for_others;
+
+CREATE FUNCTION pgveil._left_of_budget(account pgveil._accounts) RETURNS numeric IMMUTABLE LANGUAGE sql
+RETURN account.rho_limit - account.rho_spent;
+
+CREATE FUNCTION pgveil._left_of_share(account pgveil._accounts, kind text) RETURNS numeric IMMUTABLE LANGUAGE sql
+RETURN account.rho_limit * (account.shares -> kind)::numeric - coalesce((account.rho_by_kind -> kind)::numeric, 0);
+
+CREATE FUNCTION pgveil._rho_left(account pgveil._accounts, kind text DEFAULT NULL) RETURNS numeric STABLE LANGUAGE sql
+RETURN CASE WHEN account.suspended OR account.expires <= pgveil._now() THEN 0 ELSE greatest(0, least(
+    pgveil._left_of_cap(account), pgveil._left_of_budget(account), pgveil._left_of_share(account, kind))) END;
+
+CREATE FUNCTION pgveil._how_many_fit(rho numeric, rho_left numeric) RETURNS bigint IMMUTABLE LANGUAGE sql
+RETURN least(div(rho_left, rho), 9223372036854775807);
+
+-- The largest epsilon of three digits that costs at most `rho_left`, if an analyst may set one so small.
+CREATE FUNCTION pgveil._largest_epsilon(rho_left numeric, delta numeric) RETURNS numeric
+IMMUTABLE LANGUAGE plpgsql AS $$
+DECLARE
+    least_epsilon CONSTANT numeric := 0.05;
+    epsilon numeric := pgveil.epsilon(rho_left, delta);
+BEGIN
+    WHILE epsilon >= least_epsilon LOOP
+        epsilon := trunc(epsilon, 2 - floor(log(epsilon))::int);
+        IF pgveil.rho(epsilon, delta) <= rho_left THEN
+            RETURN trim_scale(epsilon);
+        END IF;
+        epsilon := epsilon * 0.9999;
+    END LOOP;
+    RETURN NULL;
+END $$;
+
+-- What a statement's thresholds may use: at most half of what is left, so some always remains for a raised cap.
+CREATE FUNCTION pgveil._delta_for(account pgveil._accounts, rho numeric) RETURNS numeric STABLE LANGUAGE sql
+RETURN pgveil._twelve_digits(account.database_delta_left * rho / (2 * greatest(rho, account.database_rho_left)));
+
+-- `delta` is what a charge of `rho` would get now.
+CREATE FUNCTION pgveil.balance(analyst text, rho numeric)
+RETURNS TABLE (epsilon_limit numeric, epsilon_spent numeric, queries_left bigint, lifetime_epsilon numeric,
+               renews_at timestamptz, expires timestamptz, delta numeric)
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
+DECLARE
+    account pgveil._accounts := pgveil._account(analyst, rho);
+BEGIN
+    epsilon_limit := account.epsilon_limit;
+    epsilon_spent := pgveil._epsilon_spent(account.rho_spent, account.rho_limit, epsilon_limit, account.delta);
+    queries_left := pgveil._how_many_fit(rho, pgveil._rho_left(account));
+    lifetime_epsilon := pgveil._epsilon_spent(account.lifetime_rho, account.rho_limit, epsilon_limit, account.delta);
+    renews_at := pgveil._renewal(account.renews_from, account.renews, 1);
+    expires := account.expires;
+    delta := pgveil._delta_for(account, rho);
+    RETURN NEXT;
+END $$;
+
+CREATE FUNCTION pgveil.history(analyst text, most int)
+RETURNS TABLE (at timestamptz, query text, epsilon numeric, rho numeric, kind text, tables text, reused boolean)
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
+SELECT at, left(query, 10000), epsilon, rho, kind, array_to_string(tables, ', '), reused_from IS NOT NULL
+FROM pgveil.ledger WHERE analyst = history.analyst ORDER BY id DESC LIMIT most
+$$;

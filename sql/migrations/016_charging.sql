@@ -1,0 +1,252 @@
+-- The charge, and the answers that have been paid for.
+
+-- `body` holds only what the analyst was shown. It is the proxy's to read.
+CREATE TABLE pgveil._answers (
+    charge bigint PRIMARY KEY,
+    question bytea NOT NULL,
+    at timestamptz NOT NULL,  -- The charge's. When the source finished would tell how long it took.
+    delta numeric NOT NULL,
+    body bytea NOT NULL
+);
+CREATE INDEX ON pgveil._answers (question, charge);
+
+-- The newest answer to each question that an analyst has paid for.
+CREATE TABLE pgveil._receipts (
+    question bytea,
+    analyst text,
+    answer bigint NOT NULL REFERENCES pgveil._answers ON DELETE CASCADE,
+    PRIMARY KEY (question, analyst)
+);
+CREATE INDEX ON pgveil._receipts (answer);
+
+-- What a proxy had seen of a ledger that has since gone backwards.
+CREATE TABLE pgveil._rollbacks (
+    head bytea PRIMARY KEY,
+    seen jsonb NOT NULL,
+    noticed_at timestamptz NOT NULL DEFAULT pgveil._now(),
+    recorded boolean NOT NULL DEFAULT false
+);
+
+-- Whether the ledger still has a row that a proxy saw, or the steward has made up for its loss.
+CREATE FUNCTION pgveil._remembers(seen jsonb) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
+DECLARE
+    seen_head bytea := decode(seen ->> 'head', 'hex');
+BEGIN
+    IF coalesce(seen_head, '') = '' OR EXISTS (
+        SELECT FROM pgveil.ledger WHERE id = (seen -> 'charges')::bigint AND hash = seen_head) THEN
+        RETURN true;
+    END IF;
+    RETURN EXISTS (SELECT FROM pgveil._rollbacks WHERE head = seen_head AND recorded);
+END $$;
+
+CREATE FUNCTION pgveil._in_utc(moment timestamptz) RETURNS text STABLE LANGUAGE sql
+RETURN to_char(moment AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS "UTC"');
+
+-- Whether the analyst may have any private answer, even a stored one.
+CREATE FUNCTION pgveil._check_standing(account pgveil._accounts, seen jsonb) RETURNS void STABLE LANGUAGE plpgsql AS $$
+BEGIN
+    IF account.suspended THEN
+        RAISE insufficient_privilege USING
+            MESSAGE = format('analyst "%s" is suspended', account.analyst), HINT = 'Ask the steward.';
+    ELSIF account.expires <= pgveil._now() THEN
+        RAISE configuration_limit_exceeded USING
+            MESSAGE = format('the privacy budget of analyst "%s" expired at %s',
+                             account.analyst, pgveil._in_utc(account.expires)),
+            HINT = 'The steward can extend it.';
+    ELSIF EXISTS (SELECT FROM pgveil._rollbacks WHERE NOT recorded) OR NOT pgveil._remembers(seen) THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = 'the ledger has gone backwards, as it does when a backup is restored',
+            HINT = 'Private answers resume once the steward runs SELECT pgveil.record_missing_spend().';
+    END IF;
+END $$;
+
+-- Names the limit that is hardest to lift: neither a renewal nor a larger budget gets past the cap.
+CREATE FUNCTION pgveil._refuse_charge(account pgveil._accounts, rho numeric, kind text, on_cap boolean) RETURNS void
+STABLE LANGUAGE plpgsql AS $$
+DECLARE
+    fits numeric := pgveil._largest_epsilon(pgveil._rho_left(account, kind), account.delta);
+    advice text := coalesce('SET pgveil.epsilon = ' || fits || ' or less would still fit.',
+                            'No pgveil.epsilon is small enough for what is left.');
+    budget record;
+BEGIN
+    IF on_cap AND rho > pgveil._left_of_cap(account) THEN
+        SELECT * INTO budget FROM pgveil.settings;
+        RAISE configuration_limit_exceeded USING
+            MESSAGE = format('the whole database''s privacy budget is too small for this statement: '
+                             'epsilon %s of %s is spent%s', budget.epsilon_spent, budget.total_epsilon,
+                             CASE WHEN rho <= account.database_rho_left THEN ', and the rest is reserved' END),
+            HINT = advice || ' This budget does not renew; the steward can raise total_epsilon.';
+    ELSIF rho <= pgveil._left_of_budget(account) THEN
+        RAISE configuration_limit_exceeded USING
+            MESSAGE = format('the share of analyst "%s"''s budget that is for %s is too small for this statement',
+                             account.analyst, kind),
+            HINT = advice || ' The steward can move unused share to it, with pgveil.rebalance.';
+    END IF;
+    RAISE configuration_limit_exceeded USING
+        MESSAGE = format(
+            'the privacy budget of analyst "%s" is too small for this statement: epsilon %s of %s is spent',
+            account.analyst,
+            pgveil._epsilon_spent(account.rho_spent, account.rho_limit, account.epsilon_limit, account.delta),
+            account.epsilon_limit),
+        HINT = advice || coalesce(
+            ' The budget renews at ' || pgveil._in_utc(pgveil._renewal(account.renews_from, account.renews, 1))
+                || ', or the steward can raise it.',
+            ' The budget does not renew; the steward can raise it.');
+END $$;
+
+-- Locks the running totals until the transaction ends, and makes its commit durable.
+CREATE FUNCTION pgveil._lock_spend() RETURNS pgveil._total_spend LANGUAGE plpgsql AS $$
+DECLARE
+    total pgveil._total_spend;
+BEGIN
+    -- Not a SET clause, which would be undone before the commit.
+    IF current_setting('synchronous_commit') = 'off' THEN
+        SET LOCAL synchronous_commit = on;
+    END IF;
+    SELECT * INTO total FROM pgveil._total_spend FOR UPDATE;
+    RETURN total;
+END $$;
+
+-- The only writer of the ledger and its running totals. `total` is what `_lock_spend` gave.
+CREATE FUNCTION pgveil._append(entry pgveil.ledger, total pgveil._total_spend, account pgveil._accounts)
+RETURNS pgveil._total_spend LANGUAGE plpgsql AS $$
+DECLARE
+    kinds jsonb := coalesce(account.rho_by_kind, '{}');
+    on_cap int := (entry.reused_from IS NULL)::int;
+BEGIN
+    entry.id := total.charges + 1;
+    entry.at := greatest(pgveil._now(), total.charged_at);
+    entry.hash := pgveil._chained(total.head, entry);
+    kinds := kinds || jsonb_build_object(entry.kind, coalesce((kinds -> entry.kind)::numeric, 0) + entry.rho);
+    WITH entered AS (
+        INSERT INTO pgveil.ledger SELECT entry.*
+    ), own AS (
+        INSERT INTO pgveil._analyst_spend AS s
+        VALUES (entry.analyst, entry.at, coalesce(account.rho_spent, 0) + entry.rho, kinds, entry.rho)
+        ON CONFLICT (analyst) DO UPDATE
+        SET charged_at = excluded.charged_at, period_rho = excluded.period_rho, period_kinds = excluded.period_kinds,
+            lifetime_rho = s.lifetime_rho + entry.rho
+    )
+    UPDATE pgveil._total_spend t
+    SET charges = entry.id, charged_at = entry.at, head = entry.hash,
+        rho = t.rho + entry.rho * on_cap, delta = t.delta + entry.delta * on_cap
+    RETURNING t.* INTO total;
+    RETURN total;
+END $$;
+
+-- How far the ledger has come, for a proxy to remember.
+CREATE FUNCTION pgveil._mark(total pgveil._total_spend, lifetimes jsonb) RETURNS jsonb STABLE LANGUAGE sql
+RETURN jsonb_build_object('charges', total.charges, 'at', total.charged_at, 'head', encode(total.head, 'hex'),
+                          'rho', total.rho::text, 'delta', total.delta::text, 'analysts', lifetimes);
+
+-- Periods are counted on the session's clock, so that a day starts at its midnight and a week on Monday.
+CREATE FUNCTION pgveil._is_current(answered timestamptz, refresh interval, zone text) RETURNS boolean STABLE LANGUAGE sql
+RETURN answered AT TIME ZONE zone >= date_bin(refresh, pgveil._now() AT TIME ZONE zone, '2001-01-01');
+
+CREATE FUNCTION pgveil._give_receipt(question bytea, analyst text, answer bigint) RETURNS void LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+DECLARE
+    superseded bigint := (SELECT answer FROM pgveil._receipts
+                          WHERE question = _give_receipt.question AND analyst = _give_receipt.analyst);
+BEGIN
+    INSERT INTO pgveil._receipts AS r VALUES (_give_receipt.question, _give_receipt.analyst, _give_receipt.answer)
+    ON CONFLICT (question, analyst) DO UPDATE SET answer = excluded.answer;
+    IF superseded IS NOT NULL THEN
+        DELETE FROM pgveil._answers WHERE charge = (
+            SELECT charge FROM pgveil._answers
+            WHERE charge = superseded AND NOT EXISTS (SELECT FROM pgveil._receipts WHERE answer = superseded)
+            FOR UPDATE SKIP LOCKED);  -- Someone may be paying for it right now.
+    END IF;
+END $$;
+
+-- Checks and charges the analyst and the whole database. `delta` is what the statement's thresholds may use.
+-- Given a question that someone else has a current answer to, it charges the analyst alone and returns that answer.
+-- Call it at READ COMMITTED: at stricter levels, concurrent callers get serialization failures.
+CREATE FUNCTION pgveil.charge(
+    analyst text, query text, rho numeric, thresholds boolean,
+    epsilon numeric DEFAULT NULL, kind text DEFAULT 'counts', address text DEFAULT NULL,
+    tables text[] DEFAULT '{}', mechanisms text[] DEFAULT '{}',
+    question bytea DEFAULT NULL, zone text DEFAULT 'UTC', seen jsonb DEFAULT NULL
+) RETURNS TABLE (delta numeric, epsilon_limit numeric, epsilon_spent numeric, queries_left bigint,
+                 mark jsonb, answered_at timestamptz, body bytea)
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
+DECLARE
+    total pgveil._total_spend := pgveil._lock_spend();
+    account pgveil._accounts := pgveil._account(analyst, rho);
+    stored pgveil._answers;
+BEGIN
+    IF query IS NULL OR thresholds IS NULL OR (kind = ANY (pgveil._kinds())) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'a charge needs a query, a kind, and thresholds or none';
+    END IF;
+    PERFORM pgveil._check_standing(account, seen);
+    IF account.max_epsilon IS NOT NULL AND rho > pgveil.rho(account.max_epsilon, account.delta) THEN
+        RAISE configuration_limit_exceeded USING
+            MESSAGE = format('analyst "%s" may spend at most epsilon %s on one statement', analyst, account.max_epsilon),
+            HINT = format('SET pgveil.epsilon = %s or less.', account.max_epsilon);
+    END IF;
+    IF question IS NOT NULL THEN
+        SELECT * INTO stored FROM pgveil._answers a
+        WHERE a.question = charge.question AND pgveil._is_current(a.at, account.refresh, zone)
+        ORDER BY a.charge DESC LIMIT 1 FOR KEY SHARE;
+    END IF;
+    IF rho > least(pgveil._left_of_budget(account), pgveil._left_of_share(account, kind),
+                   CASE WHEN stored.charge IS NULL THEN pgveil._left_of_cap(account) END) THEN
+        PERFORM pgveil._refuse_charge(account, rho, kind, on_cap => stored.charge IS NULL);
+    END IF;
+
+    delta := coalesce(stored.delta, CASE WHEN thresholds THEN pgveil._delta_for(account, rho) ELSE 0 END);
+    total := pgveil._append(
+        ROW(NULL, NULL, analyst, query, rho, delta, epsilon, kind, address, tables, mechanisms, stored.charge, NULL),
+        total, account);
+    IF stored.charge IS NOT NULL THEN
+        PERFORM pgveil._give_receipt(question, analyst, stored.charge);
+    END IF;
+
+    account.rho_spent := account.rho_spent + rho;
+    account.database_rho_left := account.database_rho_left - rho * (stored.charge IS NULL)::int;
+    epsilon_limit := account.epsilon_limit;
+    epsilon_spent := pgveil._epsilon_spent(account.rho_spent, account.rho_limit, epsilon_limit, account.delta);
+    queries_left := pgveil._how_many_fit(rho, pgveil._rho_left(account));
+    mark := pgveil._mark(total, jsonb_build_object(analyst, (account.lifetime_rho + rho)::text));
+    answered_at := stored.at;
+    body := stored.body;
+    RETURN NEXT;
+END $$;
+
+CREATE FUNCTION pgveil.store_answer(charge bigint, question bytea, body bytea) RETURNS void
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    entry pgveil.ledger;
+BEGIN
+    SET LOCAL synchronous_commit = off;  -- Losing it would cost budget, not privacy.
+    SELECT * INTO STRICT entry FROM pgveil.ledger WHERE id = charge;
+    INSERT INTO pgveil._answers VALUES (entry.id, question, entry.at, entry.delta, body);
+    PERFORM pgveil._give_receipt(question, entry.analyst, entry.id);
+END $$;
+
+-- The newest answer that the analyst has paid for, if any.
+CREATE FUNCTION pgveil.recall(analyst text, rho numeric, question bytea, zone text, seen jsonb)
+RETURNS TABLE (epsilon_limit numeric, epsilon_spent numeric, queries_left bigint,
+               answered_at timestamptz, body bytea, is_current boolean)
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
+DECLARE
+    account pgveil._accounts;
+BEGIN
+    SELECT a.at, a.body INTO answered_at, body FROM pgveil._receipts r JOIN pgveil._answers a ON a.charge = r.answer
+    WHERE r.question = recall.question AND r.analyst = recall.analyst;
+    IF FOUND THEN
+        account := pgveil._account(analyst, rho);
+        PERFORM pgveil._check_standing(account, seen);
+        epsilon_limit := account.epsilon_limit;
+        epsilon_spent := pgveil._epsilon_spent(account.rho_spent, account.rho_limit, epsilon_limit, account.delta);
+        queries_left := pgveil._how_many_fit(rho, pgveil._rho_left(account));
+        is_current := pgveil._is_current(answered_at, account.refresh, zone);
+        RETURN NEXT;
+    END IF;
+END $$;
+
+-- Returns how many it removed. Asking those questions again costs again.
+CREATE FUNCTION pgveil.forget_answers(older_than interval DEFAULT '0') RETURNS bigint
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
+WITH gone AS (DELETE FROM pgveil._answers WHERE at <= pgveil._now() - older_than RETURNING 1) SELECT count(*) FROM gone
+$$;

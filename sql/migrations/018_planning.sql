@@ -1,0 +1,125 @@
+-- Sizing budgets: what the cap must hold, what a dashboard needs, and shares by kind of query.
+
+-- The epsilon of three digits that buys at least `rho`.
+CREATE FUNCTION pgveil._epsilon_for(rho numeric) RETURNS numeric STABLE LANGUAGE sql AS $$
+SELECT trim_scale(trunc(least_epsilon * 1.000001, places) + ('1e' || -places)::numeric)
+FROM pgveil._config, greatest(pgveil.epsilon(rho, delta), 1e-3) AS least_epsilon,
+     CAST(2 - floor(log(least_epsilon)) AS int) AS places
+$$;
+
+-- Refuses reservations that the cap cannot hold, and warns of other budgets that it cannot.
+CREATE FUNCTION pgveil._check_cap(is_reserving boolean) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    cap pgveil.settings;
+    reserved numeric := pgveil._rho_reserved();
+    promised numeric := (SELECT sum(pgveil._rho_promised(a, coalesce(a.expires, pgveil._now() + '1 year')))
+                         FROM pgveil._analysts a);
+    remedy text := 'SELECT pgveil.configure(''total_epsilon'', %s) would hold them%s.';
+BEGIN
+    SELECT * INTO cap FROM pgveil.settings;
+    IF is_reserving AND reserved > greatest(0, cap.rho_limit - cap.rho_spent) THEN
+        RAISE configuration_limit_exceeded USING
+            MESSAGE = format('total_epsilon = %s cannot hold the reserved budgets', cap.total_epsilon),
+            HINT = format(remedy, pgveil._epsilon_for(cap.rho_spent + reserved), '');
+    ELSIF promised > greatest(0, cap.rho_limit - cap.rho_spent) THEN
+        RAISE WARNING USING
+            MESSAGE = format('the analysts'' budgets need total_epsilon = %s, and it is %s: some may be refused early',
+                             pgveil._epsilon_for(cap.rho_spent + promised), cap.total_epsilon),
+            HINT = format(remedy, pgveil._epsilon_for(cap.rho_spent + promised),
+                          ', with their renewals until they expire, or for a year');
+    END IF;
+END $$;
+
+-- The z beyond which the normal distribution has the small probability p.
+CREATE FUNCTION pgveil._normal_tail(p float8) RETURNS float8 IMMUTABLE LANGUAGE plpgsql AS $$
+DECLARE
+    z float8 := sqrt(-2 * ln(p));
+BEGIN
+    FOR step IN 1..4 LOOP
+        z := sqrt(-2 * ln(p * sqrt(2 * pi()) * (z + 1 / z)));
+    END LOOP;
+    RETURN z;
+END $$;
+
+-- What it takes for each analyst to keep a dashboard fresh, on top of what the database has spent.
+CREATE FUNCTION pgveil.plan(analysts int, charts int, refresh interval, days int, epsilon float8 DEFAULT 0.5,
+                            same_charts boolean DEFAULT false)
+RETURNS TABLE (statements bigint, analyst_epsilon numeric, total_epsilon numeric, count_noise numeric, least_group bigint)
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
+DECLARE
+    cap pgveil.settings;
+    rho numeric;
+    needed numeric;
+    sigma float8;
+BEGIN
+    IF (analysts > 0 AND charts > 0 AND days > 0 AND same_charts IS NOT NULL) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'analysts, charts and days must be at least 1',
+            HINT = 'For example: pgveil.plan(analysts => 3, charts => 12, refresh => ''1 day'', days => 365).';
+    END IF;
+    PERFORM pgveil._check_refresh(refresh), pgveil._check_statement_epsilon('epsilon', epsilon::numeric);
+    SELECT * INTO cap FROM pgveil.settings;
+    rho := pgveil.rho(epsilon::numeric, cap.delta);
+    -- The span can start and end inside a period.
+    statements := charts * (ceil(days * 86400.0 / extract(epoch FROM refresh)) + 1);
+    needed := rho * statements * CASE WHEN same_charts THEN 1 ELSE analysts END;
+    analyst_epsilon := pgveil._epsilon_for(rho * statements);
+    total_epsilon := pgveil._epsilon_for(cap.rho_spent + needed);
+    count_noise := round(1 / sqrt(2 * rho), 1);
+    -- As in accountant/selection.py, for a chart with figures and people who may be in many groups.
+    sigma := 1 / sqrt(2 * rho * 0.4);
+    least_group := ceil(cap.min_group_size - 1 + sigma * pgveil._normal_tail(
+        ((cap.delta / 2 - cap.delta_spent) * rho / (2 * needed))::float8 / 100000));
+    RETURN NEXT;
+END $$;
+
+CREATE FUNCTION pgveil._kinds() RETURNS text[] IMMUTABLE LANGUAGE sql RETURN ARRAY['counts', 'sums', 'quantiles', 'vectors'];
+
+-- Weights, which need not add up to 1. With none, the budget is undivided again.
+CREATE FUNCTION pgveil.set_shares(name text, counts float8 DEFAULT 0, sums float8 DEFAULT 0,
+                                  quantiles float8 DEFAULT 0, vectors float8 DEFAULT 0) RETURNS void
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    weights numeric[] := ARRAY[counts, sums, quantiles, vectors];
+    total numeric := (SELECT sum(weight) FROM unnest(weights) AS weight);
+BEGIN
+    PERFORM pgveil._check_analyst(name);
+    IF (0 <= ALL (weights) AND total < 'Infinity') IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'shares must be finite and not negative',
+            HINT = 'For example: pgveil.set_shares(''ana'', counts => 0.7, sums => 0.3).';
+    END IF;
+    UPDATE pgveil._analysts a
+    SET shares = (SELECT jsonb_object_agg(kind, trim_scale(round(weight / total, 6)))
+                  FROM unnest(pgveil._kinds(), weights) AS s (kind, weight) WHERE total > 0)
+    WHERE a.name = set_shares.name;
+END $$;
+
+-- Each kind keeps what it has spent and a quarter of what it has not. The rest goes to the kinds in proportion to
+-- how much of their share they have used.
+CREATE FUNCTION pgveil.rebalance(name text) RETURNS jsonb
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    account pgveil._accounts;
+    weights float8[];
+BEGIN
+    PERFORM pgveil._check_analyst(name);
+    SELECT * INTO account FROM pgveil._accounts WHERE analyst = name;
+    IF account.shares IS NULL THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('the budget of analyst "%s" has no shares', name), HINT = 'Give it some with pgveil.set_shares.';
+    END IF;
+    WITH kinds AS (
+        SELECT place, spent, greatest(0, share - spent) AS unused,
+               CASE WHEN share > 0 THEN least(1, spent / share) ELSE 0 END AS demand
+        FROM unnest(pgveil._kinds()) WITH ORDINALITY AS k (kind, place),
+             CAST(account.shares -> kind AS numeric) AS share,
+             coalesce((account.rho_by_kind -> kind)::numeric / account.rho_limit, 0) AS spent
+    ), totals AS (
+        SELECT sum(unused) AS all_unused, nullif(sum(demand), 0) AS all_demand FROM kinds
+    )
+    SELECT array_agg(spent + coalesce(unused / 4 + all_unused * 3 / 4 * demand / all_demand, unused) ORDER BY place)
+    INTO weights FROM kinds, totals;
+    PERFORM pgveil.set_shares(name, weights[1], weights[2], weights[3], weights[4]);
+    RETURN (SELECT shares FROM pgveil._analysts a WHERE a.name = rebalance.name);
+END $$;

@@ -1,0 +1,67 @@
+-- What goes into pgveil.events: changes of policy, and refusals.
+
+-- Triggers, so that no way of changing the policy escapes the record. The argument says what a row is.
+CREATE FUNCTION pgveil._log_change() RETURNS trigger
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    internal CONSTANT text[] := '{only_row, reader, rho_limit, renews_from, renewed_earlier, declared_oid,
+                                  declared_name, number, filter_columns, verifier}';
+    before jsonb := coalesce(to_jsonb(OLD), '{}');
+    after jsonb := coalesce(to_jsonb(NEW), '{}');
+    subject jsonb := before || after;
+    verb text := CASE WHEN TG_OP = 'DELETE' OR after -> 'verifier' = 'null' AND before ->> 'verifier' IS NOT NULL THEN 'removed'
+                      WHEN TG_OP = 'INSERT' OR before -> 'verifier' = 'null' AND after ->> 'verifier' IS NOT NULL THEN 'added'
+                      ELSE 'changed' END;
+    changes jsonb := (
+        SELECT jsonb_object_agg(key, value) FROM jsonb_each(subject - internal - '{relation, name}'::text[])
+        WHERE value <> CASE WHEN TG_OP = 'UPDATE' THEN before -> key ELSE 'null' END);
+BEGIN
+    IF verb = 'changed' AND before ->> 'verifier' <> after ->> 'verifier' THEN
+        changes := coalesce(changes, '{}') || '{"password": "replaced"}';
+    END IF;
+    INSERT INTO pgveil.events (kind, message, detail)
+    SELECT 'policy',
+           concat_ws(' ', verb, TG_ARGV[0], nullif(concat_ws('.', subject ->> 'relation', subject ->> 'name'), ''))
+               || coalesce(': ' || string_agg(key || ' = ' || coalesce(value, 'NULL'), ', ' ORDER BY key)
+                                   FILTER (WHERE verb = 'changed' OR subject ? 'relation'), ''),
+           jsonb_build_object('before', before - internal, 'after', after - internal)
+    FROM jsonb_each_text(changes) HAVING verb <> 'changed' OR changes IS NOT NULL;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER log_change AFTER UPDATE ON pgveil._config
+FOR EACH ROW EXECUTE FUNCTION pgveil._log_change('settings');
+CREATE TRIGGER log_change AFTER INSERT OR UPDATE OR DELETE ON pgveil._analysts
+FOR EACH ROW EXECUTE FUNCTION pgveil._log_change('analyst');
+CREATE TRIGGER log_change AFTER INSERT OR UPDATE OR DELETE ON pgveil._declarations
+FOR EACH ROW EXECUTE FUNCTION pgveil._log_change('table');
+CREATE TRIGGER log_change AFTER INSERT OR UPDATE OR DELETE ON pgveil._key_roles
+FOR EACH ROW EXECUTE FUNCTION pgveil._log_change('the role of a key of');
+CREATE TRIGGER log_change AFTER INSERT OR UPDATE OR DELETE ON pgveil._declared_links
+FOR EACH ROW EXECUTE FUNCTION pgveil._log_change('a link from');
+CREATE TRIGGER log_change AFTER UPDATE ON pgveil._declared_columns
+FOR EACH ROW EXECUTE FUNCTION pgveil._log_change('column');
+
+-- A table's columns come many at a time.
+CREATE FUNCTION pgveil._log_columns() RETURNS trigger
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO pgveil.events (kind, message, detail)
+    SELECT 'policy',
+           format('added columns of %s: %s', relation,
+                  string_agg(name || CASE WHEN hidden THEN ' (hidden)' ELSE '' END, ', ' ORDER BY number)),
+           jsonb_build_object('after', jsonb_agg(to_jsonb(added) - 'number' ORDER BY number))
+    FROM added GROUP BY relation;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER log_columns AFTER INSERT ON pgveil._declared_columns
+REFERENCING NEW TABLE AS added EXECUTE FUNCTION pgveil._log_columns();
+
+-- `times` is how many refusals the row stands for: past a rate, a proxy only counts them.
+CREATE FUNCTION pgveil.record_refusals(refusals jsonb) RETURNS void
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
+INSERT INTO pgveil.events (kind, actor, address, message, detail)
+SELECT 'refusal', analyst, address, message, jsonb_build_object('sqlstate', sqlstate, 'query', query, 'times', times)
+FROM jsonb_to_recordset(refusals) AS r (analyst text, address text, message text, sqlstate text, query text, times int)
+$$;
