@@ -65,3 +65,14 @@ INSERT INTO pgveil.events (kind, actor, address, message, detail)
 SELECT 'refusal', analyst, address, message, jsonb_build_object('sqlstate', sqlstate, 'query', query, 'times', times)
 FROM jsonb_to_recordset(refusals) AS r (analyst text, address text, message text, sqlstate text, query text, times int)
 $$;
+
+CREATE FUNCTION pgveil._log_publication() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO pgveil.events (kind, message, detail)
+    VALUES ('publication', format('published %s as %s, with k = %s', NEW.source, NEW.copy, NEW.k),
+            jsonb_build_object('publication', NEW.id));
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER log_publication AFTER INSERT ON pgveil.publications
+FOR EACH ROW EXECUTE FUNCTION pgveil._log_publication();
