@@ -4,6 +4,7 @@ A title starts with what to expect: PostgreSQL's own answer, `free` or `paid`, o
 """
 
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -65,3 +66,15 @@ def test_a_tool_connects_syncs_and_draws(replay, veiled, plain, charges, tool):
     expected |= {title: [["ERROR", title[:5]]] for title in steps.keys() - answered}
     assert outcomes(veiled, steps) == expected
     assert charges() == sum(title.startswith("paid:") for title in steps)
+
+
+def test_a_dashboard_that_is_opened_again_is_the_same_and_free(veiled, charges):
+    steps = (each.values for path in sorted(REPLAYS.glob("*.sql")) for each in titled(path))
+    charts = [sql for title, sql in steps if title.startswith("paid:")]
+    by_default = replace(veiled, options="")
+    first = through_python(psycopg, by_default, charts)
+    paid = charges()
+    assert paid > 0
+    assert not [rows for rows in first if rows and rows[0][0] == "ERROR"]
+    assert through_python(psycopg, by_default, [f"/* another visit */ {sql}" for sql in charts]) == first
+    assert charges() == paid
