@@ -74,7 +74,8 @@ def effort(release: Release, values: Values, tables: Mapping[Name, Table]) -> Ef
     private = {scan.number for scan in scans if tables[scan.table].ownership}
     optional = [part for node in parts for part in _optional_parts(node)]
     sides = sum(is_call(node, "cap") for node in parts)
-    levels = max(sides, not release.one_row_each) + _subquery_depth(release, private)
+    several = any(each and not each.one_row_each for each in (tables[scan.table].ownership for scan in scans))
+    levels = max(sides, several) + _subquery_depth(release, private)
     # Only nested loops can run a correlated join, and without an optional part they do no harm.
     looped = (n for n in parts if isinstance(n, Subquery) or (isinstance(n, Derived) and n.lateral))
     hides = (
