@@ -1,0 +1,115 @@
+"""Lines of cells, and what it would mean to cut each after any of its cells."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pgveil.publisher.arrays import Flags, Floats, Ints, renumber, run_starts
+from pgveil.publisher.cells import Cells, Tally
+from pgveil.publisher.criteria import Criteria, Distribution
+from pgveil.publisher.domains import Domain, total_penalty
+
+_BINS = 24
+
+
+class Lines:
+    """`members` are cells, line after line, and `line` numbers the line of each, from 0.
+
+    A head runs from the start of a line to one of its cells, and its tail is the rest.
+    """
+
+    def __init__(self, cells: Cells, members: Ints, line: Ints) -> None:
+        self._cells, self.members, self.line = cells, members, line
+        self.starts = run_starts(line)
+        self.ends = np.append(self.starts[1:], len(line)) - 1
+        self.head_rows, self.tail_rows = self._sums(cells.rows[members])
+
+    def losses(self, domains: Sequence[Domain]) -> tuple[Floats, Floats]:
+        """Of each head and tail, as a class."""
+        leaves = self._cells.leaves.take(self.members, axis=1)
+        # Lifting each line above the last makes a running maximum start afresh there.
+        lift = self.line * (int(leaves.max()) + 1)
+        rising, falling = leaves + lift, leaves - lift
+        heads = total_penalty(
+            domains,
+            np.minimum.accumulate(falling, axis=1) + lift,
+            np.maximum.accumulate(rising, axis=1) - lift,
+        )
+        tails = total_penalty(
+            domains,
+            np.minimum.accumulate(rising[:, ::-1], axis=1) - lift[::-1],
+            np.maximum.accumulate(falling[:, ::-1], axis=1) + lift[::-1],
+        )
+        return heads * self.head_rows, np.roll(tails[::-1], -1) * self.tail_rows
+
+    def large_and_diverse(self, criteria: Criteria) -> tuple[Flags, Flags]:
+        people, sensitive = self._cells.people, self._cells.sensitive
+        sizes = self._distinct(people) if people else (self.head_rows, self.tail_rows)
+        heads, tails = (size >= criteria.k for size in sizes)
+        if criteria.l and sensitive:
+            in_heads, in_tails = self._distinct(sensitive, ignoring=criteria.null)
+            return heads & (in_heads >= criteria.l), tails & (in_tails >= criteria.l)
+        return heads, tails
+
+    def distances(self, histograms: "Histograms") -> Floats:
+        """An estimate, for whichever of head and tail is further from the source."""
+        heads, tails = self._sums(histograms.counts.take(self.members, axis=1))
+        return np.maximum(
+            histograms.distances(heads, self.head_rows), histograms.distances(tails, self.tail_rows)
+        )
+
+    def best(self, losses: Floats) -> tuple[Floats, Flags]:
+        """Each line's least loss, and the cells that its cut leaves in the tail."""
+        least = np.minimum.reduceat(losses, self.starts)
+        places = np.arange(len(losses))
+        cuts = np.minimum.reduceat(np.where(losses == least[self.line], places, len(places)), self.starts)
+        return least, places > cuts[self.line]
+
+    def _sums(self, amounts: Ints) -> tuple[Ints, Ints]:
+        running = np.cumsum(amounts, axis=-1, dtype=amounts.dtype)
+        before = running[..., self.starts] - amounts[..., self.starts]
+        return running - before.take(self.line, axis=-1), running[..., self.ends].take(
+            self.line, axis=-1
+        ) - running
+
+    def _distinct(self, tally: Tally, ignoring: int = -1) -> tuple[Ints, Ints]:
+        """A head has a value from the first place where the line has it, and a tail until the last."""
+        count = len(self.members)
+        places = np.full(len(self._cells), -1)
+        places[self.members] = np.arange(count)
+        entries = np.flatnonzero((places[tally.group] >= 0) & (tally.value != ignoring))
+        places = places[tally.group[entries]]
+        pairs = renumber(self.line[places] * (int(tally.value.max()) + 1) + tally.value[entries])
+        first, last = np.full(pairs.max(initial=-1) + 1, count), np.zeros(pairs.max(initial=-1) + 1, int)
+        np.minimum.at(first, pairs, places)
+        np.maximum.at(last, pairs, places)
+        return self._sums(np.bincount(first, minlength=count))[0], self._sums(
+            np.bincount(last, minlength=count)
+        )[1]
+
+
+class Histograms:
+    """Each cell's sensitive values in a few bins. Distances are exact if every value has a bin to itself."""
+
+    def __init__(self, sensitive: Tally, source: Distribution) -> None:
+        values = len(source.shares)
+        count = min(values, _BINS)
+        self.resolution = count / values
+        bins = np.arange(values) * count // values
+        if not source.ordered:
+            bins[np.argsort(-source.shares, kind="stable")] = np.arange(values) % count
+        self.counts: Ints = np.zeros((count, sensitive.group[-1] + 1), np.int32)
+        np.add.at(self.counts, (bins[sensitive.value], sensitive.group), sensitive.rows)
+        self._shares: Floats = np.bincount(bins, source.shares).astype(np.float32)
+        self._weights: Floats = np.full(count, 0.5, np.float32)
+        if source.ordered:
+            self.counts, self._shares = (
+                np.cumsum(self.counts, axis=0, dtype=np.int32),
+                np.cumsum(self._shares),
+            )
+            self._weights = (np.bincount(bins) / max(values - 1, 1)).astype(np.float32)
+
+    def distances(self, counts: Ints, rows: Ints) -> Floats:
+        sizes = np.maximum(rows, 1).astype(np.float32)
+        gaps = np.abs(counts.astype(np.float32) / sizes - self._shares[:, None])
+        return np.where(rows > 0, np.einsum("i,ij", self._weights, gaps), 0)

@@ -1,0 +1,150 @@
+"""The point of the lattice that loses least, by branch and bound.
+
+A point's loss is its labels' penalties, with a full penalty for each row of a class that fails. Every point
+has a lower bound, and the search ends when no unvisited point's is below the best loss found. It starts as
+the loss without suppression. Visiting a point raises it for all points below, whose classes are parts of this
+one's and so must suppress at least:
+
+- all of a class with too few people or values, and
+- the share (d - t) / (1 - t) of a class at distance d > t: what stays is within t, and what goes within 1.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+
+from pgveil.publisher.arrays import Flags, Ints, renumber
+from pgveil.publisher.cells import Cells
+from pgveil.publisher.criteria import Criteria, Distribution
+from pgveil.publisher.domains import Domain
+from pgveil.publisher.errors import CannotPublish
+from pgveil.publisher.lattice import Lattice
+from pgveil.publisher.recoding import SUPPRESSED, Recoding
+
+MOST_POINTS = 5_000_000
+
+Point = tuple[int, ...]
+
+
+def full_domain(
+    domains: Sequence[Domain],
+    cells: Cells,
+    criteria: Criteria,
+    allowance: int,
+    advance: Callable[[float], None],
+) -> Recoding:
+    """`allowance` is how many rows may be suppressed. Requires: the whole table passes as one class."""
+    lattice = Lattice(domains, cells)
+    if (size := math.prod(lattice.shape)) > MOST_POINTS:
+        raise CannotPublish(
+            f"the lattice has {size:,} points, and full-domain searches {MOST_POINTS:,} at most: "
+            'use fewer levels or quasi-identifiers, or method = "local"'
+        )
+    point, kept = _Search(lattice, cells, criteria, allowance).run(advance)
+    classes = np.full(len(cells), SUPPRESSED)
+    classes[kept] = renumber(lattice.classes(point, cells)[kept])
+    examples = np.flatnonzero(kept)[_examples(classes[kept])]
+    columns = list(zip(lattice.trees, lattice.nodes(point, cells.leaves[:, examples]), strict=True))
+    return Recoding.of(
+        classes,
+        [tree.names(nodes) for tree, nodes in columns],
+        [tree.penalties[nodes] for tree, nodes in columns],
+    )
+
+
+class _Search:
+    def __init__(self, lattice: Lattice, cells: Cells, criteria: Criteria, allowance: int) -> None:
+        self._lattice, self._cells, self._criteria, self._allowance = lattice, cells, criteria, allowance
+        self._plain = reduce(np.add.outer, lattice.losses(cells.leaves, cells.rows))  # Nothing suppressed.
+        self._extra = np.zeros(lattice.shape)  # The least that suppression adds. Infinite: ruled out.
+        self._visited: set[Point] = set()
+        self._least = math.inf
+        self._best: tuple[Point, Flags] | None = None
+
+    def run(self, advance: Callable[[float], None]) -> tuple[Point, Flags]:
+        """The best point, and which cells it keeps."""
+        plain, extra = self._plain.ravel(), self._extra.ravel()
+        for done, index in enumerate(np.argsort(plain, kind="stable")):
+            if plain[index] >= self._least:
+                break
+            if plain[index] + extra[index] < self._least:
+                advance(done / len(plain))
+                self._settle(tuple(map(int, np.unravel_index(index, self._lattice.shape))))
+        assert self._best
+        return self._best
+
+    def _settle(self, point: Point) -> None:
+        """Rule it out from as high up as can be, which rules out the most with it, or else visit it."""
+        chain = self._chain(point)
+        low, high = 0, len(chain)
+        while low < high:
+            middle = (low + high) // 2
+            if self._plain[point] + self._visit(chain[middle]) >= self._least:
+                low = middle + 1
+            else:
+                high = middle
+
+    def _chain(self, point: Point) -> list[Point]:
+        """From the point to the top, by the steps that lose least."""
+        chain = [point]
+        while steps := [
+            (*point[:column], level + 1, *point[column + 1 :])
+            for column, level in enumerate(point)
+            if level + 1 < self._lattice.shape[column]
+        ]:
+            chain.append(point := min(steps, key=self._plain.__getitem__))
+        return chain
+
+    def _visit(self, point: Point) -> float:
+        """The least that suppression adds to the loss, here and at every point below."""
+        if point not in self._visited and self._extra[point] < math.inf:
+            self._visited.add(point)
+            below = self._extra[tuple(slice(level + 1) for level in point)]
+            np.maximum(below, self._evaluate(point), out=below)
+        return float(self._extra[point])
+
+    def _evaluate(self, point: Point) -> float:
+        cells, criteria = self._cells, self._criteria
+        classes = self._lattice.classes(point, cells)
+        excess = criteria.excess(cells, classes)
+        doomed = np.where(
+            criteria.large_and_diverse(cells, classes), excess / (1 - (criteria.t or 0) or 1), 1
+        )
+        rows = cells.rows_in(classes)
+        if doomed @ rows > self._allowance:
+            return math.inf
+        nodes = list(
+            zip(
+                self._lattice.trees,
+                self._lattice.nodes(point, cells.leaves[:, _examples(classes)]),
+                strict=True,
+            )
+        )
+        if (kept := self._kept(classes, rows, doomed == 0)) is not None:
+            penalties = sum(tree.penalties[each] for tree, each in nodes)
+            loss = float(np.where(kept, penalties, len(point)) @ rows)
+            if loss < self._least:
+                self._least, self._best = loss, (point, kept[classes])
+        return float((doomed * rows) @ sum(1 - tree.ceilings[each] for tree, each in nodes))
+
+    def _kept(self, classes: Ints, rows: Ints, passing: Flags) -> Flags | None:
+        """The classes that stay, or None if too few do. t must hold against what stays, too."""
+        source, sensitive = self._criteria.source, self._cells.sensitive
+        while passing.any() and rows[~passing].sum() <= self._allowance:
+            if source is None or sensitive is None or passing.all():
+                return passing
+            copy = Distribution(sensitive.regroup(np.where(passing[classes], 0, -1)).shares(), source.ordered)
+            too_far = self._criteria.excess(self._cells, np.where(passing[classes], classes, -1), copy) > 0
+            if not too_far.any():
+                return passing
+            passing[np.flatnonzero(too_far)] = False
+        return None
+
+
+def _examples(classes: Ints) -> Ints:
+    """One cell of each class."""
+    examples = np.empty(classes.max() + 1, int)
+    examples[classes] = np.arange(len(classes))
+    return examples

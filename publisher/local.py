@@ -1,0 +1,120 @@
+"""Local recoding: each class gets the tightest labels that cover its cells.
+
+It climbs the lattice from the least loss up, and sets aside each class as soon as it passes. Local search
+then improves on that. The effort is fixed by the number of cells, so the result does not depend on the clock.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from pgveil.publisher.arrays import Ints, renumber
+from pgveil.publisher.cells import Cells
+from pgveil.publisher.criteria import Criteria
+from pgveil.publisher.domains import Domain
+from pgveil.publisher.lattice import Lattice, Point
+from pgveil.publisher.moves import Search, extents
+from pgveil.publisher.recoding import SUPPRESSED, Recoding
+
+_BLOCK = 200_000  # Cells that are searched together. It bounds the memory, and keeps the time linear.
+_POINTS, _FEWEST_POINTS = 2500, 150
+_ROUNDS, _FEWEST_ROUNDS = 120, 12
+_FULL_EFFORT = 50_000  # With more cells than this, points and rounds shrink in proportion.
+
+
+def local(
+    domains: Sequence[Domain],
+    cells: Cells,
+    criteria: Criteria,
+    allowance: int,
+    advance: Callable[[float], None],
+) -> Recoding:
+    """`allowance` is how many rows may be suppressed. Requires: the whole table passes as one class."""
+    if criteria.t is not None:
+        # Suppression would shift the copy's distribution away from classes that are only just close enough.
+        # And a class at exactly t could be rounded past it by whoever checks the copy.
+        criteria, allowance = replace(criteria, t=criteria.t * (1 - 1e-6)), 0
+    effort = min(1, _FULL_EFFORT / len(cells))
+    points, rounds = max(int(_POINTS * effort), _FEWEST_POINTS), max(int(_ROUNDS * effort), _FEWEST_ROUNDS)
+    classes, done = np.full(len(cells), SUPPRESSED), 0
+    for members in _blocks(domains, cells, criteria, np.arange(len(cells))):
+        advance(done / len(cells))
+        block = cells.take(members)
+        lattice = Lattice(domains, block)
+        first = _climb(lattice, lattice.ascent(block, points), block, criteria)
+        share = allowance * int(block.rows.sum()) // int(cells.rows.sum())
+        kept, found = _improve(domains, block, criteria, first, share, rounds)
+        classes[members[kept]], done = done + found, done + len(block)
+    kept = np.flatnonzero(classes != SUPPRESSED)
+    classes[kept] = renumber(classes[kept])
+    columns = list(zip(domains, *extents(cells.leaves[:, kept], classes[kept]), strict=True))
+    return Recoding.of(
+        classes,
+        [domain.labels(first, last) for domain, first, last in columns],
+        [domain.penalty(first, last) for domain, first, last in columns],
+    )
+
+
+def _blocks(domains: Sequence[Domain], cells: Cells, criteria: Criteria, members: Ints) -> Iterator[Ints]:
+    """Parts of the table that each pass as a class."""
+    if len(members) > _BLOCK:
+        cuts = [
+            _best_cut(domain, leaves[members]) for domain, leaves in zip(domains, cells.leaves, strict=True)
+        ]
+        for column in sorted(range(len(cuts)), key=lambda column: -cuts[column][0]):
+            above = cells.leaves[column, members] > cuts[column][1]
+            if cuts[column][0] > 0 and criteria.met(cells.take(members), above.astype(int)).all():
+                yield from _blocks(domains, cells, criteria, members[~above])
+                yield from _blocks(domains, cells, criteria, members[above])
+                return
+    yield members
+
+
+def _best_cut(domain: Domain, leaves: Ints) -> tuple[float, int]:
+    """The most that a cut of this column saves, and the last leaf before it."""
+    counts = np.bincount(leaves)
+    present = np.flatnonzero(counts)
+    below = np.cumsum(counts[present])
+    losses = domain.penalty(np.full_like(present, present[0]), present) * below
+    losses[:-1] += domain.penalty(present[1:], np.full_like(present[1:], present[-1])) * (
+        len(leaves) - below[:-1]
+    )
+    return float(losses[-1] - losses.min()), int(present[losses.argmin()])
+
+
+def _climb(lattice: Lattice, points: Sequence[Point], cells: Cells, criteria: Criteria) -> Ints:
+    """Classes that all pass. Class 0 is what was left at the top, with the latest others if it needs them."""
+    classes, waiting, rest, count = np.zeros(len(cells), int), np.arange(len(cells)), cells, 1
+    for point in points:
+        groups = lattice.classes(point, rest)
+        passing = criteria.met(rest, groups)
+        if passing.any():
+            settled = passing[groups]
+            classes[waiting[settled]] = count + np.cumsum(passing)[groups[settled]] - 1
+            count += int(passing.sum())
+            if settled.all():
+                return classes - 1
+            waiting, rest = waiting[~settled], rest.take(np.flatnonzero(~settled))
+    latest = 1
+    while latest < 2 * count and not criteria.met(cells, classes)[0]:
+        classes[classes >= count - latest] = 0
+        latest *= 2
+    return classes
+
+
+def _improve(
+    domains: Sequence[Domain], cells: Cells, criteria: Criteria, classes: Ints, allowance: int, rounds: int
+) -> tuple[Ints, Ints]:
+    """The cells that stay, and their classes."""
+    kept, search = np.arange(len(cells)), Search(domains, cells, criteria, classes)
+    for turn in range(rounds):
+        if turn % 4 == 0:
+            search.dissolve()
+        search.recut()
+        # Late, because a suppressed row never comes back.
+        if allowance and turn % 2 and turn > rounds * 2 // 3 and len(gone := search.outliers(allowance)):
+            allowance -= int(cells.rows[kept[gone]].sum())
+            kept, classes = np.delete(kept, gone), np.delete(search.classes, gone)
+            search = Search(domains, cells.take(kept), criteria, classes)
+    return kept, search.classes

@@ -1,0 +1,169 @@
+"""Local search: moves that lower the loss of a set of classes, all of which pass before and after.
+
+Each move is tried at many places at once, no two of which share a class.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pgveil.publisher.arrays import Flags, Ints, combine, renumber, run_starts
+from pgveil.publisher.cells import Cells
+from pgveil.publisher.criteria import Criteria
+from pgveil.publisher.cuts import Histograms, Lines
+from pgveil.publisher.domains import Domain, total_penalty
+
+_ORDERS = 16
+_REACH = 4
+_TRIES = 16
+_SLACK = 1e-9  # A move that only ties is made too, since it may open the way for another.
+
+
+def extents(leaves: Ints, classes: Ints) -> tuple[Ints, Ints]:
+    """Each class's first and last leaf, in each domain."""
+    order = np.argsort(classes)
+    leaves, starts = leaves.take(order, axis=1), run_starts(classes[order])
+    return np.minimum.reduceat(leaves, starts, axis=1), np.maximum.reduceat(leaves, starts, axis=1)
+
+
+class Search:
+    def __init__(self, domains: Sequence[Domain], cells: Cells, criteria: Criteria, classes: Ints) -> None:
+        self._domains, self._cells, self._criteria = domains, cells, criteria
+        self._random = np.random.default_rng(0)  # So that a dry run foretells the real one.
+        # Cells that sort next to each other, under some order of the columns, are likely to be alike.
+        self._orders = np.array(
+            [
+                np.argsort(combine(cells.leaves[self._random.permutation(len(domains))]))
+                for _ in range(_ORDERS)
+            ]
+        )
+        self._places = np.argsort(self._orders, axis=1)
+        self._histograms = (
+            criteria.source and cells.sensitive and Histograms(cells.sensitive, criteria.source)
+        )
+        self._set(classes)
+
+    def recut(self) -> None:
+        """Pool two neighbouring classes, or take one alone, and cut the pool where that loses least."""
+        pools = self._pools()
+        if pools.max() < 0:
+            return
+        lines = self._line_up(pools)
+        allowed = np.logical_and(*lines.large_and_diverse(self._criteria))
+        if self._histograms and self._criteria.t is not None:
+            # Coarse bins flatter a class, by an amount that is not known.
+            caution = self._histograms.resolution ** (self._random.random(len(lines.starts)) ** 2 / 2)
+            allowed &= lines.distances(self._histograms) <= self._criteria.t * caution[lines.line]
+        allowed[lines.ends] = True
+        least, in_tail = lines.best(np.where(allowed, np.add(*lines.losses(self._domains)), np.inf))
+        gains = least <= np.bincount(pools + 1, self._loss)[1:] + _SLACK
+        proposal = self.classes.copy()
+        proposal[lines.members] = len(pools) + 2 * lines.line + in_tail
+        self._adopt(proposal, pools, gains)
+
+    def dissolve(self) -> None:
+        """Hand each cell of a class to the neighbouring class that takes it most cheaply."""
+        classes, count = self.classes, len(self._loss)
+        cells = np.flatnonzero(((self._loss > 0) & (self._random.random(count) < 0.5))[classes])
+        proposal, prices = classes.copy(), np.full(len(classes), np.inf)
+        leaves = self._cells.leaves.take(cells, axis=1)
+        for _ in range(_TRIES):
+            hosts = classes[self._near(cells)]
+            first, last = self._first.take(hosts, axis=1), self._last.take(hosts, axis=1)
+            penalty = total_penalty(self._domains, np.minimum(first, leaves), np.maximum(last, leaves))
+            price = penalty * (self._rows[hosts] + self._cells.rows[cells]) - self._loss[hosts]
+            better = (price < prices[cells]) & (hosts != classes[cells])
+            proposal[cells[better]], prices[cells[better]] = hosts[better], price[better]
+        gain = self._loss - np.bincount(classes, prices)
+        rank = np.where(gain > -_SLACK, np.argsort(np.argsort(-gain)), count)
+        claims = rank.copy()  # The best move that needs each class.
+        np.minimum.at(claims, proposal, rank[classes])
+        wins = (
+            (rank < count) & (claims == rank) & (np.bincount(classes, claims[proposal] != rank[classes]) == 0)
+        )
+        won = np.zeros(count + 1, bool)
+        won[rank[wins]] = True
+        self._adopt(np.where(wins[classes], proposal, classes), claims, won)
+
+    def outliers(self, allowance: int) -> Ints:
+        """Cells of at most that many rows, which lose less if suppressed than they cost their classes."""
+        lines = self._line_up(np.arange(len(self._loss)))
+        losses = lines.losses(self._domains)[0] + lines.tail_rows * len(self._domains)
+        allowed = lines.large_and_diverse(self._criteria)[0] & (lines.tail_rows <= allowance)
+        least, in_tail = lines.best(np.where(allowed, losses, np.inf))
+        rows = np.bincount(lines.line, self._cells.rows[lines.members] * in_tail)
+        order = np.argsort((least - self._loss) / np.maximum(rows, 1))
+        chosen = np.zeros(len(rows), bool)
+        chosen[order] = (np.cumsum(rows[order]) <= allowance) & (least < self._loss - _SLACK)[order]
+        return lines.members[in_tail & chosen[lines.line]]
+
+    def _set(self, classes: Ints) -> None:
+        self.classes = renumber(classes)
+        self._first, self._last = extents(self._cells.leaves, self.classes)
+        self._rows = self._cells.rows_in(self.classes)
+        self._penalty = total_penalty(self._domains, self._first, self._last)
+        self._loss = self._penalty * self._rows
+
+    def _adopt(self, proposal: Ints, places: Ints, wanted: Flags) -> None:
+        """Make the wanted moves whose classes all pass. `places` gives each present class's move, or -1."""
+        moves = places[self.classes]
+        wanted = np.append(wanted, False)
+        if self._criteria.t is not None:  # The moves see to k and l themselves.
+            numbered = renumber(proposal)
+            wanted[moves[~self._criteria.met(self._cells, numbered)[numbered]]] = False
+        self._set(np.where(wanted[moves], proposal, self.classes))
+
+    def _near(self, cells: Ints) -> Ints:
+        """A random neighbour of each."""
+        order = self._random.integers(_ORDERS, size=len(cells))
+        step = self._random.integers(-_REACH, _REACH, len(cells))
+        places = self._places[order, cells] + step + (step >= 0)
+        return np.asarray(self._orders[order, np.clip(places, 0, len(self._cells) - 1)])
+
+    def _pools(self) -> Ints:
+        """Each class's pool, or -1. Pairs that would lose little more as one class come first."""
+        count, penalty = len(self._loss), self._penalty
+        cells = self._random.integers(len(self._cells), size=4 * count)
+        one, other = self.classes[cells], self.classes[self._near(cells)]
+        worthwhile = (one != other) & (penalty[one] + penalty[other] > 0)
+        one, other = one[worthwhile], other[worthwhile]
+        joint = total_penalty(
+            self._domains,
+            np.minimum(self._first.take(one, axis=1), self._first.take(other, axis=1)),
+            np.maximum(self._last.take(one, axis=1), self._last.take(other, axis=1)),
+        )
+        order = np.argsort(
+            joint / (penalty[one] + penalty[other]) ** 2 * self._random.lognormal(0, 0.2, len(one))
+        )
+        pools = _matching(one[order], other[order], count)
+        alone = np.flatnonzero((pools < 0) & (self._rows >= 2 * self._criteria.k) & (penalty > 0))
+        pools[alone] = pools.max() + 1 + np.arange(len(alone))
+        return pools
+
+    def _line_up(self, pools: Ints) -> Lines:
+        """Each pool's cells by their distance from one of them, with the columns weighted at random."""
+        members = self._random.permutation(np.flatnonzero(pools[self.classes] >= 0))
+        line = pools[self.classes[members]]
+        seeds = np.empty(pools.max() + 1, int)
+        seeds[line] = members
+        distance = np.zeros(len(members))
+        for domain, leaves in zip(self._domains, self._cells.leaves, strict=True):
+            weights = self._random.lognormal(size=len(seeds))
+            distance += domain.penalty(leaves[seeds][line], leaves[members]) * weights[line]
+        order = np.argsort(line + distance / (2 * distance.max() or 1))
+        return Lines(self._cells, members[order], line[order])
+
+
+def _matching(one: Ints, other: Ints, count: int) -> Ints:
+    """Number pairs that share no member, preferring early ones. Each member's pair, or -1."""
+    pairs, open_pairs = np.full(count, -1), np.arange(len(one))
+    for _ in range(3):
+        earliest = np.full(count, len(one))
+        np.minimum.at(earliest, one[open_pairs], open_pairs)
+        np.minimum.at(earliest, other[open_pairs], open_pairs)
+        chosen = open_pairs[
+            (earliest[one[open_pairs]] == open_pairs) & (earliest[other[open_pairs]] == open_pairs)
+        ]
+        pairs[one[chosen]] = pairs[other[chosen]] = pairs.max() + 1 + np.arange(len(chosen))
+        open_pairs = open_pairs[(pairs[one[open_pairs]] < 0) & (pairs[other[open_pairs]] < 0)]
+    return pairs

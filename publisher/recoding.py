@@ -1,0 +1,29 @@
+"""What a search decides: the class of each cell, and the labels of each class."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pgveil.publisher.arrays import Floats, Ints
+from pgveil.publisher.domains import Label
+
+SUPPRESSED = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Recoding:
+    classes: Ints  # For each cell, or SUPPRESSED.
+    labels: list[tuple[Label, ...]]  # For each class. No two are the same.
+    penalties: Floats  # A line for each quasi-identifier, and a column for each class.
+
+    @staticmethod
+    def of(classes: Ints, labels: Sequence[Sequence[Label]], penalties: Sequence[Floats]) -> "Recoding":
+        """From each quasi-identifier's labels. Classes that read the same are one class."""
+        numbers: dict[tuple[Label, ...], int] = {}
+        merged = np.array([numbers.setdefault(each, len(numbers)) for each in zip(*labels, strict=True)])
+        return Recoding(
+            np.where(classes == SUPPRESSED, SUPPRESSED, merged[classes]),
+            list(numbers),
+            np.array(penalties)[:, np.unique(merged, return_index=True)[1]],
+        )

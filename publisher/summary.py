@@ -1,0 +1,55 @@
+"""What a copy loses, and what risk it leaves."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pgveil.publisher.arrays import Ints
+from pgveil.publisher.cells import Cells
+from pgveil.publisher.recoding import SUPPRESSED, Recoding
+
+
+@dataclass(frozen=True, slots=True)
+class Risk:
+    """The chance of naming a row's person, for someone who knows everybody's quasi-identifiers."""
+
+    highest: float
+    average: float
+    alone: float  # The share of rows whose class has one person.
+
+    @staticmethod
+    def of(cells: Cells, classes: Ints) -> "Risk":
+        rows, people = cells.rows_in(classes), cells.people_in(classes)
+        shares = rows / rows.sum()
+        return Risk(1 / int(people.min()), float(shares @ (1 / people)), float(shares[people == 1].sum()))
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    rows: int  # In the copy.
+    suppressed: int
+    classes: int
+    losses: tuple[float, ...]  # Each quasi-identifier's NCP. A suppressed row loses all.
+    discernibility: int
+    before: Risk
+    after: Risk
+
+    @property
+    def ncp(self) -> float:
+        return sum(self.losses) / len(self.losses)
+
+
+def summarise(cells: Cells, recoding: Recoding) -> Summary:
+    kept = np.flatnonzero(recoding.classes != SUPPRESSED)
+    copy, classes = cells.take(kept), recoding.classes[kept]
+    sizes, total = copy.rows_in(classes), int(cells.rows.sum())
+    suppressed = total - int(sizes.sum())
+    return Summary(
+        rows=total - suppressed,
+        suppressed=suppressed,
+        classes=len(sizes),
+        losses=tuple(((recoding.penalties @ sizes + suppressed) / total).tolist()),
+        discernibility=int(sizes @ sizes) + suppressed * total,
+        before=Risk.of(cells, np.arange(len(cells))),
+        after=Risk.of(copy, classes),
+    )
