@@ -1,14 +1,18 @@
 """A sample clinic in a PostgreSQL of its own, declared and ready to serve."""
 
+import os
 import secrets
+import shlex
 import shutil
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.resources import files
 
 import psycopg
+from psycopg.conninfo import make_conninfo
 from psycopg.sql import SQL, Identifier
 
 from pgveil.proxy.cluster import SUPERUSER, Cluster, find_binaries
@@ -19,6 +23,7 @@ QUERIES = (
     "SELECT diagnosis, count(DISTINCT patient_id) AS patients FROM visits GROUP BY 1 ORDER BY 2 DESC;",
     "SELECT extract(year FROM visited_at) AS year, count(*), sum(cost) FROM visits GROUP BY 1 ORDER BY 1;",
 )
+SPECIFICATION = files("pgveil.sql") / "demo" / "patients_k10.toml"
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +70,8 @@ def _fill(clinic: Clinic) -> None:
 def welcome(clinic: Clinic, address: str) -> str:
     psql = "psql" if shutil.which("psql") else find_binaries() / "psql"
     queries = "\n".join(f"  {query}" for query in QUERIES)
+    dsn = make_conninfo(clinic.steward_url, application_name="pgveil")
+    publish = shlex.join([os.path.abspath(sys.argv[0]), "publish", "--database", dsn, str(SPECIFICATION)])
     return f"""
 The clinic is ready: patients, visits and prescriptions are private, and clinics is public.
 
@@ -76,5 +83,8 @@ Or as the steward, straight to the database, to see pgveil.ledger, pgveil.budget
 
 Three queries for the analyst to try:
 {queries}
+
+A k-anonymous copy of the patients, for the steward to try:
+  {publish}
 
 Ctrl-C stops the demo and throws its data away."""
