@@ -19,7 +19,8 @@ from support.proxy import deploy
 from support.source import run_source_server
 
 TABLES = """
-CREATE TABLE people AS SELECT id, chr(65 + id % 5) AS segment, md5(id::text) AS note FROM generate_series(1, 10000) id;
+CREATE TABLE people AS
+SELECT id, chr(65 + id % 5) AS segment, md5(id::text) AS note FROM generate_series(1, 10000) id;
 CREATE TABLE orders AS SELECT id, 1 + id % 10000 AS pid, id % 97 AS price FROM generate_series(1, 100000) id;
 CREATE TABLE lines AS SELECT 1 + n % 100000 AS oid, n % 7 AS amount FROM generate_series(1, 200000) n;
 CREATE TABLE days AS SELECT n % 2 AS half, n FROM generate_series(1, 400) n;
@@ -34,24 +35,29 @@ FILTERS = {
     "CASE": "(CASE WHEN p.id = 7 AND p.segment = 'X' THEN true ELSE false END)",
 }
 COSTLY = "concat({})".format(", ".join(f"md5(lpad(p.note, 1000, '{n}'))" for n in range(100)))
-HIS_ORDERS = "FROM orders mine JOIN people p ON p.id = mine.pid WHERE {}"
+OWN_ORDERS = "FROM orders mine JOIN people p ON p.id = mine.pid WHERE {}"
 SHAPES = {
     "empty join side": "SELECT count(*) FROM people p JOIN orders ON pid = p.id WHERE {}",
     "the same, grouped": "SELECT price, count(*) FROM people p JOIN orders ON pid = p.id WHERE {} GROUP BY 1",
     "EXISTS": "SELECT count(*) FROM orders WHERE EXISTS (SELECT FROM people p WHERE p.id = pid AND {})",
-    "NOT EXISTS": "SELECT count(*) FROM orders WHERE NOT EXISTS (SELECT FROM people p WHERE p.id = pid AND {})",
-    "NOT EXISTS of a join": f"SELECT count(*) FROM people q WHERE NOT EXISTS (SELECT {HIS_ORDERS} AND p.id = q.id)",
+    "NOT EXISTS": """SELECT count(*) FROM orders
+        WHERE NOT EXISTS (SELECT FROM people p WHERE p.id = pid AND {})""",
+    "NOT EXISTS of a join": f"""SELECT count(*) FROM people q
+        WHERE NOT EXISTS (SELECT {OWN_ORDERS} AND p.id = q.id)""",
     "outer join": "SELECT count(p.id), count(*) FROM orders LEFT JOIN people p ON p.id = pid AND {}",
-    "UNION ALL": f"SELECT count(*) FROM (SELECT id FROM people UNION ALL SELECT p.id {HIS_ORDERS}) u",
+    "UNION ALL": f"SELECT count(*) FROM (SELECT id FROM people UNION ALL SELECT p.id {OWN_ORDERS}) u",
     "subquery in a CASE": """SELECT count(*) FROM people p
         WHERE CASE WHEN {} THEN EXISTS (SELECT FROM orders WHERE pid = p.id AND price > 100) ELSE true END""",
     "index": "SELECT count(*) FROM people p WHERE {}",
-    "index, then a join": "SELECT sum(amount) FROM people p, orders o, lines WHERE pid = p.id AND oid = o.id AND {}",
-    "costly expression": f"SELECT count(*) FROM people p WHERE CASE WHEN {{}} THEN {COSTLY} <> '' ELSE true END",
-    "join to public rows": """SELECT count(*) FROM people p LEFT JOIN days a ON a.half = CASE WHEN {} THEN 1 END
-        LEFT JOIN days b ON b.half = a.half""",
+    "index, then a join": """SELECT sum(amount) FROM people p, orders o, lines
+        WHERE pid = p.id AND oid = o.id AND {}""",
+    "costly expression": f"""SELECT count(*) FROM people p
+        WHERE CASE WHEN {{}} THEN {COSTLY} <> '' ELSE true END""",
+    "join to public rows": """SELECT count(*) FROM people p
+        LEFT JOIN days a ON a.half = CASE WHEN {} THEN 1 END LEFT JOIN days b ON b.half = a.half""",
     "join to own rows": """SELECT count(*) FROM people p, orders a, orders b, orders c
-        WHERE a.pid = p.id AND b.pid = p.id AND c.pid = p.id AND ({} OR p.id BETWEEN 100 AND 200 AND a.price = 1)""",
+        WHERE a.pid = p.id AND b.pid = p.id AND c.pid = p.id
+          AND ({} OR p.id BETWEEN 100 AND 200 AND a.price = 1)""",
 }
 
 

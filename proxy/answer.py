@@ -12,7 +12,8 @@ from pgveil.model.release import Row
 from pgveil.proxy.inputs import Evaluate, Inputs
 from pgveil.proxy.pace import Pace
 from pgveil.proxy.question import Question, Work, bill
-from pgveil.proxy.source import Reader, Source
+from pgveil.proxy.readers import Reader
+from pgveil.proxy.source import Source
 from pgveil.proxy.stored import Answer, Shelf
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.fingerprint import rows_digest
@@ -43,7 +44,7 @@ class _Private:
         question = self._question
         if question.reuse and (notice := await self._replay_current(await self._recall())):
             return notice
-        async with self._source.reader(question.analyst, question.timezone) as reader:
+        async with question.reader(self._source) as reader:
             if not question.reuse:
                 return await self._buy(reader, reuse=False)
             await reader.lock(self._shelf.key)  # Whoever held it may have paid for this very answer.

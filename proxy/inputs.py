@@ -21,9 +21,8 @@ class Inputs:
 
     async def read_public(self) -> None:
         """Everything that needs no charge."""
-        question = self._question
         if self._work.public:
-            async with self._source.reader(question.analyst, question.timezone) as reader:
+            async with self._question.reader(self._source) as reader:
                 for at, sql in self._work.public.items():
                     self._keep(at, await reader.read_public(sql))
         for at, each in self.pending.items():

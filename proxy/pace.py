@@ -10,7 +10,7 @@ from pgveil.accountant.release import NoisyRelease
 from pgveil.accountant.timing import delay, is_nearly_empty
 from pgveil.model.release import Row
 from pgveil.proxy.question import Question
-from pgveil.proxy.source import Reader
+from pgveil.proxy.readers import Reader
 from pgveil.rewriter.effort import effort
 from pgveil.rewriter.plan import Release
 from pgveil.rewriter.quoting import identifier
@@ -31,9 +31,9 @@ class Pace:
         for fan_out in self._effort.fan_outs:
             self._one_person *= (await self._reader.measure(self._render.query(fan_out))).number
         # A nested loop would repeat the optional part's few rows, or none, for each row of the large part.
-        await self._reader.allow_nested_loops(self._effort.hides_skips or not self._effort.has_optional_part)
+        loops = self._effort.hides_skips or not self._effort.has_optional_part
         self._started = perf_counter()
-        return await self._reader.read_private(sql)
+        return await self._reader.read_private(sql, nested_loops=loops)
 
     async def wait(self, noisy: NoisyRelease) -> None:
         may_have_skipped = self._effort.hides_skips or (self._effort.can_skip and is_nearly_empty(noisy))

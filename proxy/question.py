@@ -1,6 +1,7 @@
 """A statement on declared tables, and the work that answering it takes. All of this is free."""
 
 from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
@@ -9,6 +10,7 @@ from pgveil.accountant.calibration import Cost, mechanism_names, resolution
 from pgveil.accountant.ledger import Bill
 from pgveil.model.policy import Policy
 from pgveil.model.release import Mechanism
+from pgveil.proxy.readers import Reader
 from pgveil.proxy.source import Source
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.constants import trials
@@ -41,6 +43,9 @@ class Question:
     timezone: str
     session: str  # Stands for the parameters, and the settings by which literals are read.
 
+    def reader(self, source: Source) -> AbstractAsyncContextManager[Reader]:
+        return source.readers.lend(self.analyst, self.timezone, self.policy.version)
+
 
 @dataclass(frozen=True, slots=True)
 class Work:
@@ -63,7 +68,7 @@ class Work:
 async def plan(question: Question, source: Source) -> Work:
     rho, inputs = await source.ledger.price(question.epsilon, question.policy.delta), question.query.inputs
     if trial := trials((each.origin for each in inputs.values()), question.values):
-        async with source.reader(question.analyst, question.timezone) as reader:
+        async with question.reader(source) as reader:
             await reader.read_public(trial)
     public, private = {}, {}
     for at, each in inputs.items():

@@ -1,0 +1,86 @@
+"""What the timing defence concludes from a plan. benchmarks/timing.py measures whether it is enough."""
+
+import statistics
+
+import pytest
+
+from pgveil.accountant.timing import delay
+from pgveil.model.policy import Policy
+from pgveil.rewriter.effort import effort
+from pgveil.rewriter.render import Renderer
+from support.neighbours import compile_releases
+
+HAS_ORDER = "EXISTS (SELECT FROM orders WHERE o_custkey = c_custkey)"
+HAS_LINE = "EXISTS (SELECT FROM orders JOIN lineitem ON l_orderkey = o_orderkey WHERE o_custkey = c_custkey)"
+
+
+def effort_of(shop, rows):
+    (bounded,) = compile_releases(shop.steward, f"SELECT count(*) FROM {rows}", k=5)
+    policy = Policy.from_json(shop.steward.execute("SELECT pgveil.policy()::text").fetchone()[0])
+    found = effort(bounded.release, bounded.values, policy.tables)
+    render = Renderer(bounded.values, guarded=True)
+    return found, [shop.steward.execute(render.query(each)).fetchone()[0] for each in found.fan_outs]
+
+
+@pytest.mark.parametrize(
+    ("rows", "defence"),
+    [
+        ("orders WHERE o_totalprice > 5", "jitter"),
+        ("lineitem", "deadline if nearly empty"),
+        ("customer JOIN orders ON o_custkey = c_custkey", "deadline if nearly empty"),
+        (f"customer WHERE c_acctbal > 0 AND {HAS_LINE}", "deadline if nearly empty"),
+        (f"customer WHERE NOT {HAS_ORDER}", "no nested loops"),
+        ("customer LEFT JOIN orders ON o_custkey = c_custkey", "no nested loops"),
+        ("(SELECT c_custkey FROM customer UNION ALL SELECT o_custkey FROM orders) u", "no nested loops"),
+        (f"customer WHERE NOT {HAS_LINE}", "deadline"),
+        (f"customer WHERE c_custkey <> 7 OR {HAS_ORDER}", "deadline"),
+        (f"customer WHERE CASE WHEN c_custkey = 7 THEN {HAS_ORDER} ELSE true END", "deadline"),
+        (f"(SELECT c_custkey, {HAS_ORDER} AS has FROM customer) c WHERE c_custkey <> 7 OR has", "deadline"),
+        ("(SELECT c_custkey FROM customer UNION ALL SELECT l_linenumber FROM lineitem) u", "deadline"),
+    ],
+)
+def test_each_short_cut_of_the_planner_has_its_defence(shop, rows, defence):
+    found, _ = effort_of(shop, rows)
+    defences = {
+        "deadline": found.hides_skips,
+        "no nested loops": found.has_optional_part,
+        "deadline if nearly empty": found.can_skip,
+        "jitter": True,
+    }
+    assert next(name for name, applies in defences.items() if applies) == defence
+
+
+@pytest.mark.parametrize(
+    ("rows", "most"),
+    [
+        ("customer, nation, region WHERE r_regionkey = n_regionkey AND n_nationkey = c_nationkey", []),
+        ("customer JOIN nation ON n_regionkey = c_nationkey", [5]),
+        ("customer JOIN nation ON n_nationkey > c_nationkey", [25]),
+        ("customer, nation a, nation b WHERE a.n_nationkey = b.n_nationkey", [25]),
+        ("lineitem JOIN (SELECT * FROM partsupp WHERE ps_availqty > 0) s ON ps_partkey = l_partkey", [4]),
+    ],
+)
+def test_a_public_table_multiplies_a_person_by_its_largest_match(shop, rows, most):
+    assert effort_of(shop, rows)[1] == most
+
+
+def test_costly_expressions_and_joins_of_own_rows_widen_the_delay(shop):
+    plain, costly, joined = (
+        effort_of(shop, rows)[0].person_seconds
+        for rows in (
+            "orders WHERE o_clerk <> ''",
+            "orders WHERE md5(lpad(o_clerk, 1000) || lpad(o_comment, 1000)) <> ''",
+            "orders a JOIN orders b USING (o_custkey)",
+        )
+    )
+    assert plain < 1e-4
+    assert min(costly, joined) > 10 * plain
+
+
+def test_the_delay_reaches_the_deadline_and_hides_one_person_from_the_best_guess():
+    person = 0.01
+    without, with_them = ([taken + delay(taken, 0, person) for _ in range(20_000)] for taken in (0.005, 0.005 + person))
+    threshold = min(with_them)
+    right = statistics.mean([*(each < threshold for each in without), *(each >= threshold for each in with_them)])
+    assert 0.53 < right < 0.6
+    assert all(1 <= taken + delay(taken, 1, 0) <= 1.202 for taken in (0, 0.5, 1) * 100)
