@@ -89,7 +89,8 @@ def _pool(address: Address, role: str, least: int) -> Any:
     """Its connections have the methods of `_Connection`, which asyncpg's types cannot say."""
     options: dict[str, Any] = {
         "init": partial(_Connection.become_reader, role=role),
-        "reset": _Connection.unlock, "timeout": address.connect_seconds,
+        "reset": _Connection.unlock,
+        "timeout": address.connect_seconds,
     }
     return asyncpg.create_pool(
         address.url,

@@ -17,8 +17,8 @@ HAS_LINE = "EXISTS (SELECT FROM orders JOIN lineitem ON l_orderkey = o_orderkey 
 def effort_of(shop, rows):
     (bounded,) = compile_releases(shop.steward, f"SELECT count(*) FROM {rows}", k=5)
     policy = Policy.from_json(shop.steward.execute("SELECT pgveil.policy()::text").fetchone()[0])
-    found = effort(bounded.release, bounded.values, policy.tables)
-    render = Renderer(bounded.values, guarded=True)
+    found = effort(bounded.release, bounded._values, policy.tables)
+    render = Renderer(bounded._values, guarded=True)
     return found, [shop.steward.execute(render.query(each)).fetchone()[0] for each in found.fan_outs]
 
 
@@ -79,8 +79,12 @@ def test_costly_expressions_and_joins_of_own_rows_widen_the_delay(shop):
 
 def test_the_delay_reaches_the_deadline_and_hides_one_person_from_the_best_guess():
     person = 0.01
-    without, with_them = ([taken + delay(taken, 0, person) for _ in range(20_000)] for taken in (0.005, 0.005 + person))
+    without, with_them = (
+        [taken + delay(taken, 0, person) for _ in range(20_000)] for taken in (0.005, 0.005 + person)
+    )
     threshold = min(with_them)
-    right = statistics.mean([*(each < threshold for each in without), *(each >= threshold for each in with_them)])
+    right = statistics.mean(
+        [*(each < threshold for each in without), *(each >= threshold for each in with_them)]
+    )
     assert 0.53 < right < 0.6
     assert all(1 <= taken + delay(taken, 1, 0) <= 1.202 for taken in (0, 0.5, 1) * 100)
