@@ -8,14 +8,17 @@ from typing import TypeVar
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.ownership import uncast
 from pgveil.rewriter.plan import (
+    Call,
     ColumnValue,
     Constant,
     Derived,
     Expr,
     Fold,
+    Join,
     Over,
     Select,
     Sort,
+    Subquery,
     nodes,
     output_column,
     outside_columns,
@@ -31,11 +34,14 @@ from pgveil.rewriter.types import INT8, TEXT
 # Whatever holds the expressions that will read the new rows. Each step returns it pointed at them.
 _Above = TypeVar("_Above")
 
+_LARGEST_COPIED = 12  # Nodes. Up to here, copying costs less than a join.
+
 
 def project(rows: Rows, scanner: Scanner, *, lateral: bool = False) -> Rows:
     """A block's rows, as an item in another block's FROM."""
     carried = _carried(rows, (known(value) for _, value in rows.columns))
-    return _derive(rows, Select(rows.relation, carried), rows.unique_keys, scanner, lateral=lateral)[0]
+    select = Select(rows.relation, carried)
+    return _derive(rows, select, rows.unique_keys, scanner, lateral=lateral, mergeable=True)[0]
 
 
 def group(
@@ -164,8 +170,32 @@ def _carried(rows: Rows, wanted: Iterable[Expr]) -> tuple[Expr, ...]:
     return _distinct([*wanted, *anchored, *keys, *(each.column for each in rows.secrets)])
 
 
+def _computed_once(select: Select, scanner: Scanner) -> Select:
+    """PostgreSQL copies a merged subquery's column to each use, and every guard uses it several times.
+
+    So large ones go behind an OFFSET. That is in a join of its own, so that filters still reach the tables.
+    """
+    large = tuple(
+        each for each in select.columns if isinstance(each, Call | Subquery) and each.size > _LARGEST_COPIED
+    )
+    if not large:
+        return select
+    number, one_row = scanner.number(), Derived(scanner.number(), None)
+    fence = Derived(
+        number, Select(one_row, large, offset=written("zero", "'0'::int8", (), INT8)), lateral=True
+    )
+    outputs = {value: output_column(number, at, value) for at, value in enumerate(large)}
+    return Select(Join(select.rows, fence, None), substitute(select.columns, outputs))
+
+
 def _derive(
-    rows: Rows, select: Select, keys: Sequence[Iterable[Expr]], scanner: Scanner, *, lateral: bool = False
+    rows: Rows,
+    select: Select,
+    keys: Sequence[Iterable[Expr]],
+    scanner: Scanner,
+    *,
+    lateral: bool = False,
+    mergeable: bool = False,
 ) -> tuple[Rows, dict[Expr, ColumnValue]]:
     """Requires: no two rows of `select` agree on one of `keys`, counting NULL as a value."""
     number = scanner.number()
@@ -189,7 +219,7 @@ def _derive(
         per_person=bool(party)
         and (of_person.everything or any(all(v in of_person for v in key) for key in keys)),
     )
-    relation = Derived(number, select, lateral)
+    relation = Derived(number, _computed_once(select, scanner) if mergeable and party else select, lateral)
     derived = Rows(
         relation,
         [(name, outputs[known(value)]) for name, value in rows.columns if known(value) in outputs],

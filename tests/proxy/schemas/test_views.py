@@ -48,3 +48,23 @@ def test_hidden_columns_of_a_view_and_undeclared_views_do_not_exist(analyst):
     assert sqlstate(analyst, "SELECT count(phone) FROM contacts") == "42703"
     assert sqlstate(analyst, "SELECT first_hotel FROM regions") == "42703"
     assert sqlstate(analyst, "SELECT * FROM undeclared") == "42P01"
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT hotel_id, sum(score * score), count(*) FROM scores WHERE score > 2 GROUP BY 1 ORDER BY 1",
+        "SELECT count(*), count(score), avg(score) FROM guests LEFT JOIN scores ON guest_id = id",
+        "SELECT count(*) FROM guests WHERE EXISTS (SELECT FROM scores WHERE guest_id = id AND score > 2.5)",
+        "SELECT count(*), count(score) FROM guests FULL JOIN scores ON guest_id = id AND score > 2",
+    ],
+)
+def test_a_long_formula_in_a_view_answers_like_its_definition(check, sql):
+    check(sql)
+
+
+def test_a_formula_is_not_computed_again_for_each_use(analyst, check):
+    """Guards repeat their arguments. Merged into one expression, these take hundreds of times as long."""
+    sigmoid = "1 / (1 + exp(-score * score / 9)) + score / (2 + n)"
+    analyst.execute("SET statement_timeout = '10s'")
+    check(f"SELECT sum(p * p * p) FROM (SELECT {sigmoid} AS p FROM scores, generate_series(1, 20) n) t")

@@ -19,7 +19,9 @@ FROM stays ORDER BY guest_id, day DESC;
 CREATE VIEW takings AS SELECT hotel_id, count(*) AS nights, sum(total) AS taken FROM settled GROUP BY hotel_id;
 CREATE VIEW regions AS SELECT region, sum(beds) AS beds, min(id) AS first_hotel FROM hotels GROUP BY region;
 CREATE VIEW contacts AS SELECT id, phone, segment FROM guests;
+CREATE VIEW scores AS
+SELECT guest_id, hotel_id, cbrt(total * 0.3 + hotel_id * 1.5 + extract(month FROM day) - 2) AS score FROM stays;
 CREATE VIEW undeclared AS SELECT * FROM hotels;
 SELECT pgveil.declare_view(name)
-FROM unnest('{settled, bookings, spending, last_stays, takings, regions, contacts}'::regclass[]) name;
+FROM unnest('{settled, bookings, spending, last_stays, takings, regions, contacts, scores}'::regclass[]) name;
 SELECT pgveil.hide('contacts', 'phone'), pgveil.hide('regions', 'first_hotel');
