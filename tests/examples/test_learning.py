@@ -32,7 +32,8 @@ def clinic(server):
 
 def run(clinic, script, analyst):
     """What it printed: the SQL by name, and the text after that."""
-    command = [sys.executable, EXAMPLES / script, clinic.url(analyst)]
+    paying_in_full = f"{clinic.url(analyst)}?options=-cpgveil.reuse%3Doff"
+    command = [sys.executable, EXAMPLES / script, paying_in_full]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=240).stdout
     table, _, rest = output.partition("\n\n")
     return dict(line.split(maxsplit=1) for line in table.splitlines()), rest
