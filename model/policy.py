@@ -93,16 +93,14 @@ class Policy:
     delta: Decimal
     tables: Mapping[Name, Table]
     verifiers: Mapping[str, str] = field(repr=False)  # Each analyst's SCRAM verifier.
-    preferences: Mapping[str, Preferences] = field(default_factory=dict)  # Of those who have any.
+    preferences: Mapping[str, Preferences] = field(default_factory=dict)  # By analyst.
 
     @staticmethod
     def from_json(text: str) -> "Policy":
         fields = json.loads(text, parse_float=Decimal, object_hook=_freeze_lists)
         tables = map(_table, fields["tables"])
         fields.update(tables={table.name: table for table in tables})
-        fields.update(
-            preferences={name: Preferences(**each) for name, each in fields.get("preferences", {}).items()}
-        )
+        fields.update(preferences={name: Preferences(**each) for name, each in fields["preferences"].items()})
         return Policy(**fields)
 
 

@@ -14,15 +14,31 @@ from pgveil.rewriter.syntax import walk
 from pgveil.rewriter.template import Template
 from pgveil.rewriter.types import Type, column_type
 
-MY_BUDGET = Table(
-    Name("pgveil", "my_budget"),
-    (
-        Column("epsilon_limit", Name("pg_catalog", "numeric")),
-        Column("epsilon_spent", Name("pg_catalog", "numeric")),
-        Column("queries_left", Name("pg_catalog", "int8"), comment="At this session's pgveil.epsilon"),
+
+def _own_view(name: str, comment: str, **types: str) -> Table:
+    columns = tuple(Column(column, Name("pg_catalog", kind)) for column, kind in types.items())
+    return Table(Name("pgveil", name), columns, ownership=None, comment=f"{comment} Reading it is free.")
+
+
+_OWN_VIEWS = (
+    _own_view(
+        "my_budget",
+        "Your privacy budget. queries_left is at this session's pgveil.epsilon.",
+        epsilon_limit="numeric",
+        epsilon_spent="numeric",
+        queries_left="int8",
     ),
-    ownership=None,
-    comment="Your privacy budget. Reading it is free.",
+    _own_view(
+        "my_history",
+        "Your latest charges.",
+        at="timestamptz",
+        query="text",
+        epsilon="numeric",
+        rho="numeric",
+        kind="text",
+        tables="text",
+        reused="bool",
+    ),
 )
 
 
@@ -49,7 +65,7 @@ class Catalog:
     """The tables that exist for analysts."""
 
     def __init__(self, policy: Policy) -> None:
-        self.tables = {**policy.tables, MY_BUDGET.name: MY_BUDGET}
+        self.tables = {**policy.tables, **{view.name: view for view in _OWN_VIEWS}}
         self.bare_names = frozenset(name.name for name in self.tables)
         types = {column_type(column) for table in self.tables.values() for column in typed_columns(table)}
         enums = [(Name(each.enum_schema, each.name), each) for each in types if each.enum_schema]

@@ -7,7 +7,7 @@ from functools import partial
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
-from pgveil.rewriter.catalog import MY_BUDGET, Context
+from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.ownership import coalesce
 from pgveil.rewriter.plan import ColumnValue, Constant, Derived, Expr, Injected, Sort, written
 from pgveil.rewriter.relational import joins, layers
@@ -194,7 +194,7 @@ class Binder:
             rows = layers.project(
                 self.subquery(found.select, found.ctes, None).named("", found.columns), self.scanner
             )
-        elif found and found is not MY_BUDGET and (self._stager or not found.ownership):
+        elif found and found.name.schema != "pgveil" and (self._stager or not found.ownership):
             rows = self.scanner.scan(found, only=not item.range_var.inh)
         else:
             rows = self._computed_by_stage(item, ctes)

@@ -167,7 +167,8 @@ BEGIN
                       WHERE oid = ANY (ARRAY(SELECT DISTINCT attcollation FROM columns))
         ), facts (hash) AS (
             SELECT hash_record_extended((c.reader, min_group_size, delta), 0) FROM pgveil._config c
-            UNION ALL SELECT hash_record_extended((name, verifier), 0) FROM pgveil._analysts
+            UNION ALL SELECT hash_record_extended((name, verifier, default_epsilon, refresh, round_times), 0)
+                      FROM pgveil._analysts
             UNION ALL SELECT hash_record_extended(d, 0) FROM pgveil._declarations d
             UNION ALL SELECT hash_record_extended(c, 0) FROM pgveil._declared_columns c
             UNION ALL SELECT hash_record_extended(k, 0) FROM pgveil._key_roles k
@@ -215,6 +216,10 @@ SELECT jsonb_build_object(
     'version', pgveil.policy_version(), 'reader', reader, 'min_group_size', min_group_size, 'delta', delta,
     'verifiers', (SELECT coalesce(jsonb_object_agg(name, verifier), '{}') FROM pgveil._analysts
                   WHERE verifier IS NOT NULL),
+    'preferences', (SELECT coalesce(jsonb_object_agg(name, jsonb_build_object(
+                        'epsilon', default_epsilon,
+                        'round_seconds', CASE WHEN round_times THEN extract(epoch FROM refresh) END)), '{}')
+                    FROM pgveil._analysts WHERE verifier IS NOT NULL),
     'tables', ARRAY(
         SELECT jsonb_build_object(
             'name', pgveil._table_name(relation),
