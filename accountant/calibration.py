@@ -1,11 +1,11 @@
 """Divide a release's cost among its mechanisms. Nothing here sees data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from math import isqrt
 
-from pgveil.accountant.noise import Gaussian
+from pgveil.accountant.noise import Gaussian, Laplace, Noise
 from pgveil.accountant.selection import Selection
 from pgveil.model.release import (
     MAX_GROUPS_PER_PERSON,
@@ -19,8 +19,9 @@ from pgveil.model.release import (
 )
 
 _SELECTION_SHARE = Fraction(2, 5)
-_CENSUS_WEIGHT = Fraction(1, 3)  # Beside 1 for each total.
-_SEARCH_WEIGHT = 2
+# What each look at a part's census costs, of what one total gets. Only small tables need more than the first.
+_LOOKS = (Fraction(1, 10), Fraction(1, 5), Fraction(7, 20))
+_SEARCH_WEIGHT = 2  # Beside 1 for each total.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,14 +33,23 @@ class Cost:
 @dataclass(frozen=True, slots=True)
 class Mechanisms:
     selection: Selection | None
-    censuses: Mapping[int, Gaussian]  # By part.
-    measures: tuple[Gaussian, ...]  # Each measure splits its own.
+    censuses: Mapping[int, tuple[Gaussian, ...]]  # By part, each look that may be taken.
+    measures: tuple[Noise, ...]  # Each measure splits its own.
 
     @property
     def rho(self) -> Fraction:
-        noises = [*self.censuses.values(), *self.measures]
+        noises = [*(look for looks in self.censuses.values() for look in looks), *self.measures]
         return sum(
             (noise.rho for noise in noises), self.selection.noise.rho if self.selection else Fraction()
+        )
+
+    def after_looks(self, spec: ReleaseSpec, part: int, looks: int) -> "Mechanisms":
+        """With no more looks at that part, whose cost goes back to its measure. Ensures: the same `rho`."""
+        saved, measures = sum(look.rho for look in self.censuses[part][looks:]), list(self.measures)
+        payer = _payer(spec, part)
+        measures[payer] = replace(measures[payer], rho=measures[payer].rho + saved)
+        return replace(
+            self, censuses={**self.censuses, part: self.censuses[part][:looks]}, measures=tuple(measures)
         )
 
 
@@ -57,26 +67,43 @@ def calibrate(spec: ReleaseSpec, cost: Cost) -> Mechanisms:
         spread = spec.resolution.spread if spec.max_groups > 1 else 1
         selection = Selection(noise, float(cost.delta), spec.min_group_size, spec.max_groups, spread)
         left -= noise.rho
-    learned = [index for index, part in enumerate(spec.parts) if part.grid]
-    weight = sum(map(_weight, spec.measures)) + len(learned) * _CENSUS_WEIGHT
-    return Mechanisms(
-        selection,
-        {part: Gaussian(left * _CENSUS_WEIGHT / weight) for part in learned},
-        tuple(Gaussian(left * _weight(measure) / weight) for measure in spec.measures),
+    each = left / (sum(map(_weight, spec.measures)) or 1)
+    rhos = [each * _weight(measure) for measure in spec.measures]
+    learned = [at for measure in spec.measures for at in measure.parts if spec.parts[at].grid]
+    censuses = dict.fromkeys(learned, tuple(Gaussian(each * look) for look in _LOOKS))
+    for part in censuses:
+        rhos[_payer(spec, part)] -= each * sum(_LOOKS)
+    measures = (
+        Laplace(rho) if _is_laplace(spec, measure) else Gaussian(rho)
+        for measure, rho in zip(spec.measures, rhos, strict=True)
     )
+    return Mechanisms(selection, censuses, tuple(measures))
 
 
 def mechanism_names(spec: ReleaseSpec) -> list[str]:
     """Each kind of mechanism that the release runs, once."""
     names = ["gaussian threshold"] * (spec.min_group_size is not None)
     names += ["gaussian census" for part in spec.parts if part.grid]
-    return list(dict.fromkeys([*names, *map(_name, spec.measures)]))
+    return list(dict.fromkeys([*names, *(mechanism_name(spec, measure) for measure in spec.measures)]))
 
 
-def _name(measure: Measure) -> str:
-    if isinstance(measure, Commonest):
-        return "exponential choice"
-    return "gaussian search" if isinstance(measure, Quantiles) else "gaussian noise"
+def mechanism_name(spec: ReleaseSpec, measure: Measure) -> str:
+    match measure:
+        case Commonest():
+            return "exponential choice"
+        case Quantiles():
+            return "gaussian search"
+    return "laplace noise" if _is_laplace(spec, measure) else "gaussian noise"
+
+
+def _is_laplace(spec: ReleaseSpec, measure: Measure) -> bool:
+    """Only if the SQL bounds every part in L1. Gaussian noise is safe either way, as L2 is at most L1."""
+    return all(spec.parts[at].mechanism is Mechanism.LAPLACE for at in measure.parts)
+
+
+def _payer(spec: ReleaseSpec, part: int) -> int:
+    """The measure whose share pays for a part's census. Its weight is at least 1 for each such part."""
+    return next(at for at, measure in enumerate(spec.measures) if part in measure.parts)
 
 
 def _weight(measure: Measure) -> int:

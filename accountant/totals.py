@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import cache
-from math import isqrt
+from functools import cache, lru_cache
+from math import erfc, isqrt, log, sqrt
 from typing import NamedTuple
 
-from pgveil.accountant.noise import Gaussian
-from pgveil.model.release import SENSITIVITY, UNIT, ZERO_CELL, edge
+from pgveil.accountant.noise import Laplace, Noise
+from pgveil.model.release import L1_SENSITIVITY, SENSITIVITY, UNIT, ZERO_CELL, edge
 
 _FACTOR_BITS = 64
 CLIPPED_SENSITIVITY = SENSITIVITY << _FACTOR_BITS
+CLIPPED_L1_SENSITIVITY = L1_SENSITIVITY << _FACTOR_BITS
 
 Entries = Sequence[Sequence[int]]
 
@@ -24,21 +25,28 @@ class Limit(NamedTuple):
 
     @property
     def size(self) -> float:
-        """What a sensitivity of 1 comes to in the part's own terms."""
-        return 0.0 if self.cell == ZERO_CELL else edge(self.cell) * self.unit * SENSITIVITY / UNIT
+        """In the part's own terms."""
+        return 0.0 if self.cell == ZERO_CELL else edge(self.cell) * self.unit
 
 
 class Estimate(NamedTuple):
     value: float
     sigma: float
     trusted: bool = True
+    laplace: bool = False
+    loss: float = 0.0  # What clipping is thought to have taken off,
+    doubt: float = 0.0  # and the deviation of that.
+
+    def reach(self, sigmas: float) -> float:
+        """What its noise passes as rarely as Gaussian noise passes that many σ."""
+        return self.sigma * (-log(erfc(sigmas / sqrt(2))) / sqrt(2) if self.laplace else sigmas)
 
 
 def clip(entries: Entries, bounds: Sequence[int]) -> list[int]:
     """One group's totals, with everyone scaled by min(1, bound / edge) for the part where that is least.
 
     Ensures: over all groups, one person moves each total by at most CLIPPED_SENSITIVITY in L2 norm, since
-    they are in one cell of each part and no entry is multiplied by more than 2**_FACTOR_BITS.
+    they are in one cell of each part and no entry is multiplied by more than 2**_FACTOR_BITS. Likewise in L1.
     """
     totals = [0] * len(bounds)
     for entry in entries:
@@ -55,6 +63,7 @@ def _factor(cells_below: int) -> int:
     return isqrt((1 << 2 * _FACTOR_BITS) >> cells_below)
 
 
+@lru_cache(maxsize=1024)
 def worth(cell: int, limit: Limit) -> int:
     """What one counted value adds, on the scale of `clip`, for someone whose norm is in that cell."""
     return int(UNIT * _factor(max(0, cell, limit.cell)) / Fraction(limit.unit))
@@ -63,29 +72,30 @@ def worth(cell: int, limit: Limit) -> int:
 def count_kept(entries: Entries, limit: Limit) -> int:
     """One group's distinct values, once each person keeps only as many as the bound allows.
 
-    Ensures: what one person keeps has an L2 norm of at most the bound, and only that can be new.
+    Ensures: what one person keeps has a norm of at most the bound, and only that can be new.
     """
     return sum(values for cell, values in entries if cell <= limit.cell) * worth(limit.cell, limit)
 
 
-def add_noise(exact: Sequence[int], limit: Limit, noise: Gaussian, trusted: bool = True) -> list[Estimate]:
-    noisy = noise.release(exact, CLIPPED_SENSITIVITY)
-    return [Estimate(value * limit.size, noise.sigma * limit.size, trusted) for value in noisy]
+def add_noise(exact: Sequence[int], limit: Limit, noise: Noise, trusted: bool = True) -> list[Estimate]:
+    laplace = isinstance(noise, Laplace)
+    sensitivity = CLIPPED_L1_SENSITIVITY if laplace else CLIPPED_SENSITIVITY
+    size = limit.size * (sensitivity / (UNIT << _FACTOR_BITS))
+    sigma = noise.sigma * size
+    return [Estimate(value * size, sigma, trusted, laplace) for value in noise.release(exact, sensitivity)]
 
 
-def estimate_totals(
-    groups: Sequence[Entries], limits: Sequence[Limit], noise: Gaussian
-) -> list[Sequence[Estimate]]:
+def estimate_totals(groups: Sequence[Entries], limits: Sequence[Limit], noise: Noise) -> list[list[Estimate]]:
+    """By part, and then by group."""
     clipped = [clip(entries, [limit.cell for limit in limits]) for entries in groups]
     trusted, each = not any(limit.guessed for limit in limits), noise.split(len(limits))
-    parts = [
+    return [
         add_noise([totals[at] for totals in clipped], limit, each, trusted) for at, limit in enumerate(limits)
     ]
-    return list(zip(*parts, strict=True))
 
 
 def estimate_vectors(
-    groups: Sequence[Entries], limits: Sequence[Limit], noise: Gaussian
+    groups: Sequence[Entries], limits: Sequence[Limit], noise: Noise
 ) -> list[Sequence[Estimate]]:
     """Requires: the parts have one stated bound, which holds for their joint norm."""
     flat = add_noise(
@@ -94,6 +104,5 @@ def estimate_vectors(
     return [flat[start : start + len(limits)] for start in range(0, len(flat), len(limits))]
 
 
-def estimate_distinct(groups: Sequence[Entries], limit: Limit, noise: Gaussian) -> list[Sequence[Estimate]]:
-    exact = [count_kept(entries, limit) for entries in groups]
-    return [[estimate] for estimate in add_noise(exact, limit, noise, not limit.guessed)]
+def estimate_distinct(groups: Sequence[Entries], limit: Limit, noise: Noise) -> list[Estimate]:
+    return add_noise([count_kept(entries, limit) for entries in groups], limit, noise, not limit.guessed)

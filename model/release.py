@@ -1,8 +1,8 @@
 """What the bounded SQL and the accountant agree on: a release's specification and its exact totals.
 
 A person has one vector for each *part* (a count or a sum), with an entry for each group. The SQL puts that
-vector in the *cell* of a logarithmic grid that its L2 norm fits under, and divides it by the cell's edge.
-docs/guarantee.md has the argument.
+vector in the *cell* of a logarithmic grid that its norm fits under, and divides it by the cell's edge.
+The norm is L2, or L1 for Laplace noise. docs/guarantee.md has the argument.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,6 +22,9 @@ UNIT = 2**30
 # The most that one person moves a part's totals. The slack covers float error in the norm (under 2), and
 # rounding each of up to MAX_ENTRIES_PER_PERSON totals to an integer (under 3163).
 SENSITIVITY = UNIT + 4096
+
+# The same in the L1 norm, where rounding can add 1 for each of a person's groups.
+L1_SENSITIVITY = SENSITIVITY + MAX_GROUPS_PER_PERSON
 
 # The lowest cell, which holds the vectors that are zero or as good as.
 ZERO_CELL = -180
@@ -60,6 +63,7 @@ class Part:
     label: str
     grid: range | None  # The cells that its bound is learned from.
     bound: float = 1  # Without a grid: proven by keys, or stated. Cells are then multiples of it.
+    mechanism: Mechanism = Mechanism.GAUSSIAN  # Of every measure that it is in.
 
 
 @dataclass(frozen=True, slots=True)

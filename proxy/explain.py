@@ -1,37 +1,65 @@
 """EXPLAIN of a query on declared tables. It is free, and reads no data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
+from math import ceil
 
-from pgveil.accountant.calibration import Cost, calibrate
+from pgveil.accountant.calibration import Cost, Mechanisms, calibrate, mechanism_name
+from pgveil.accountant.noise import Laplace, Noise
+from pgveil.model.release import ReleaseSpec
 from pgveil.proxy.question import Question, Work
 from pgveil.rewriter.quoting import literal
 
 
 def explain(question: Question, work: Work, cost: Cost) -> str:
-    """SQL that yields the explanation."""
+    """SQL that yields the explanation. `cost` is what the statement would be charged now."""
     lines = ", ".join(map(literal, _lines(question, work, cost)))
     return f'SELECT pg_catalog.unnest(ARRAY[{lines}]) AS "QUERY PLAN"'
 
 
 def _lines(question: Question, work: Work, cost: Cost) -> Iterator[str]:
-    yield f"Cost: epsilon {question.epsilon:g} (rho {work.rho:.4g})" if work.private else "Cost: nothing"
+    delta = f", delta {float(cost.delta):.3g}" if work.thresholds and cost.delta else ""
+    yield (
+        f"Cost: epsilon {question.epsilon:g} (rho {work.rho:.4g}{delta})" if work.private else "Cost: nothing"
+    )
     for sql in work.public.values():
         yield "Public, exact:"
         yield from _indented(sql)
     for bounded in work.private.values():
-        spec = bounded.spec
-        mechanisms = calibrate(spec, work.share(bounded, cost))
-        noises = [("choosing groups", mechanisms.selection.noise)] if mechanisms.selection else []
-        noises += [
-            (f"the bound on {spec.parts[at].label}", noise) for at, noise in mechanisms.censuses.items()
-        ]
-        for measure, noise in zip(spec.measures, mechanisms.measures, strict=True):
-            noises.append((" and ".join(dict.fromkeys(spec.parts[at].label for at in measure.parts)), noise))
         yield "Private:"
-        for purpose, noise in noises:
-            yield f"  {float(noise.rho / Fraction(work.rho)):4.0%} of the cost for {purpose}"
+        yield from _mechanisms(bounded.spec, calibrate(bounded.spec, work.share(bounded, cost)), cost.rho)
         yield from _indented(bounded.sql({}))
+
+
+def _mechanisms(spec: ReleaseSpec, dearest: Mechanisms, rho: Fraction) -> Iterator[str]:
+    """Bounds cost more on small tables than on large ones, so some shares are ranges."""
+    cheapest = dearest
+    for part in dearest.censuses:
+        cheapest = cheapest.after_looks(spec, part, 1)
+
+    def share(purpose: str, *extremes: Iterable[Noise]) -> str:
+        shares = (float(100 * sum(noise.rho for noise in each) / rho) for each in extremes)
+        return f"  {_range(shares)}% of the cost for {purpose}"
+
+    if selection := dearest.selection:
+        yield share("choosing groups: gaussian threshold", [selection.noise])
+        if selection.delta:
+            several = ", more if they are also in other groups" * (spec.max_groups > 1)
+            yield f"    A group needs about {ceil(selection.threshold):,} people to appear{several}."
+    for part, looks in dearest.censuses.items():
+        yield share(f"the bound on {spec.parts[part].label}: gaussian census", cheapest.censuses[part], looks)
+    for measure, least, most in zip(spec.measures, dearest.measures, cheapest.measures, strict=True):
+        labels = " and ".join(dict.fromkeys(spec.parts[at].label for at in measure.parts))
+        name, runs = mechanism_name(spec, measure), len(measure.parts)
+        if isinstance(least, Laplace) and isinstance(most, Laplace):
+            name += f" at epsilon {_range(each.split(runs).epsilon for each in (least, most))}" + " each" * (
+                runs > 1
+            )
+        yield share(f"{labels}: {name}", [least], [most])
+
+
+def _range(ends: Iterable[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{end:.3g}" for end in ends))
 
 
 def _indented(sql: str) -> Iterator[str]:

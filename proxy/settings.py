@@ -3,7 +3,7 @@
 from contextlib import suppress
 from decimal import Decimal
 
-from pgveil.model.errors import ClientError, InvalidSetting, Unsupported
+from pgveil.model.errors import ClientError, InvalidSetting
 from pgveil.model.release import Mechanism
 
 DEFAULTS = {"pgveil.epsilon": "0.5", "pgveil.reuse": "on", "pgveil.mechanism": "gaussian"}
@@ -23,10 +23,11 @@ def epsilon(text: str) -> Decimal:
 
 
 def mechanism(text: str) -> Mechanism:
-    if text.lower() != Mechanism.GAUSSIAN:
-        refusal = Unsupported if text.lower() == Mechanism.LAPLACE else InvalidSetting
-        raise refusal(f'mechanism "{text}" is not available', hint="Use gaussian.")
-    return Mechanism.GAUSSIAN
+    with suppress(ValueError):
+        return Mechanism(text.lower())
+    raise InvalidSetting(
+        f'invalid value for parameter "pgveil.mechanism": "{text}"', hint=f"Use {' or '.join(Mechanism)}."
+    )
 
 
 def check(name: str, value: str) -> None:

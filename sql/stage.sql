@@ -40,6 +40,22 @@ END $$;
 CREATE FUNCTION pgveil.bounded(aggregate anyelement, total float8, rows float8 DEFAULT NULL) RETURNS anyelement
 LANGUAGE sql IMMUTABLE AS 'SELECT aggregate';
 
+-- As with no_rows_here, a margin that is left in a query fails at planning, and so before any charge.
+CREATE FUNCTION pgveil.no_margin_here() RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RAISE feature_not_supported USING
+        MESSAGE = 'pgveil.margin is for an aggregate of private rows',
+        HINT = 'Put it beside that aggregate, as in SELECT sum(x), pgveil.margin(sum(x)). Public figures are exact.';
+END $$;
+CREATE FUNCTION pgveil.margin(aggregate anyelement) RETURNS anyelement
+LANGUAGE sql AS 'SELECT CASE WHEN pgveil.no_margin_here() THEN aggregate END';
+CREATE FUNCTION pgveil.margin(aggregate date) RETURNS int
+RETURN CASE WHEN pgveil.no_margin_here() THEN 0 END;
+CREATE FUNCTION pgveil.margin(aggregate timestamp) RETURNS interval
+RETURN CASE WHEN pgveil.no_margin_here() THEN interval '0' END;
+CREATE FUNCTION pgveil.margin(aggregate timestamptz) RETURNS interval
+RETURN CASE WHEN pgveil.no_margin_here() THEN interval '0' END;
+
 CREATE FUNCTION pgveil.only_on_private_rows(float8[], float8[], float8) RETURNS float8[] LANGUAGE plpgsql AS $$
 BEGIN
     RAISE feature_not_supported USING

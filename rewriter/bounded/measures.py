@@ -14,6 +14,7 @@ from pgveil.model.release import (
     First,
     Mean,
     Measure,
+    Mechanism,
     Moment,
     Noisy,
     Part,
@@ -76,9 +77,8 @@ class Decomposition:
 
     def _describe(self, total: Total) -> Part:
         learned = total.bound is None and not self._is_proven(total)
-        return Part(
-            total.label, total.grid(self._release.one_row_each) if learned else None, total.bound or 1
-        )
+        grid = total.grid(self._release.one_row_each) if learned else None
+        return Part(total.label, grid, total.bound or 1, total.mechanism)
 
     def _figure(self, aggregate: Aggregate) -> Figure:
         match aggregate.function.partition(" ")[0]:
@@ -88,6 +88,7 @@ class Decomposition:
                 total = self._count(
                     aggregate.arguments[0], aggregate.label, "distinct", self._bound(aggregate, 0)
                 )
+                total = replace(total, mechanism=self._resolution.mechanism)
                 return Count(Noisy(self._measure(DistinctValues((self._part(total),)))))
             case "sum" | "avg":
                 return self._summing(aggregate)
@@ -117,6 +118,7 @@ class Decomposition:
         if (
             self._release.keys
             and not self._release.secrets
+            and self._resolution.mechanism is Mechanism.GAUSSIAN
             and total.value is None
             and self._is_proven(total)
         ):
@@ -171,7 +173,7 @@ class Decomposition:
             label = f"those with {(self._values[each] or b'').decode()} in {aggregate.label}"
             # Who has it matters, not in how many rows or groups, so no bound is worth learning.
             total = replace(self._count(has_it, label, "people"), bound=self._presence_bound())
-            candidates.append((self._values[each], self._totals(total)[0]))
+            candidates.append((self._values[each], self._totals(total, in_l2=True)[0]))
         return First(tuple(candidates))
 
     def _presence_bound(self) -> float | None:
@@ -209,7 +211,7 @@ class Decomposition:
             Total("sum", value, aggregate.label, size, bound, position=at)
             for at, (value, size) in enumerate(entries)
         ]
-        return Sum(self._totals(*totals, as_vector=True)[aggregate.position], None, None, 1e300)
+        return Sum(self._totals(*totals, in_l2=True, as_vector=True)[aggregate.position], None, None, 1e300)
 
     def _moment(self, aggregate: Aggregate) -> Figure:
         siblings = [each for each in self._release.aggregates if each.parameters == aggregate.parameters]
@@ -232,7 +234,8 @@ class Decomposition:
             factors = tuple(centred[letter] for letter in name)
             value = written("product", " * ".join(["{0}", "{1}"][: len(name)]), factors, NUMERIC)
             label = f"the {'deviations' if len(name) == 1 else 'products'} {name} of {inner}"
-            totals.append(Total("sum", value, label, Precision((MAX_MEASURE_DIGITS + 1) * len(name))))
+            size = Precision((MAX_MEASURE_DIGITS + 1) * len(name))
+            totals.append(Total("sum", value, label, size, degree=len(name)))
         return Moment(aggregate.function, dict(zip(["n", *needed], self._totals(*totals), strict=True)))
 
     def _number(self, constant: Expr) -> float:
@@ -255,7 +258,10 @@ class Decomposition:
             return self._values[value] is not None
         return value is None or (isinstance(value, ColumnValue) and not value.nullable)
 
-    def _totals(self, *totals: Total, as_vector: bool = False) -> Sequence[Noisy]:
+    def _totals(self, *totals: Total, in_l2: bool = False, as_vector: bool = False) -> Sequence[Noisy]:
+        """`in_l2`: their bound is meant in the L2 norm, so Laplace noise does not fit."""
+        mechanism = Mechanism.GAUSSIAN if in_l2 else self._resolution.mechanism
+        totals = tuple(replace(total, mechanism=mechanism) for total in totals)
         stated = tuple(total for total in totals if total.bound)
         parts = tuple(self._part(replace(total, scaled_with=stated)) for total in totals)
         measure = self._measure(Totals(parts, as_vector))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from pgveil.model.errors import Unsupported
-from pgveil.model.release import ReleaseSpec
+from pgveil.model.release import Mechanism, ReleaseSpec
 from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, Total
 from pgveil.rewriter.plan import Expr, Release
 from pgveil.rewriter.relational.layers import as_text
@@ -44,9 +44,10 @@ class PerPerson:
         source = f"FROM {nested(self._totals())} per_person"
         if self._release.one_group_each:
             return select(
-                [*columns, "1 AS groups", *(f"{self._square(at)} AS norm{at}" for at in self.normed)], source
+                [*columns, "1 AS groups", *(f"{self._size(at)} ^ 2 AS norm{at}" for at in self.normed)],
+                source,
             )
-        norms = [f"sum({self._square(at)}) OVER person AS norm{at}" for at in self.normed]
+        norms = [f"{self._squared_norm(at)} AS norm{at}" for at in self.normed]
         # The order fixes how the float sum rounds, so that no one else's rows can.
         frame = f"ORDER BY {', '.join(self.keys)} ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING"
         everyone = select([*columns, "count(*) OVER person AS groups", *norms], source)
@@ -110,11 +111,16 @@ class PerPerson:
             else self._render.expression(total.value)
         )
 
-    def _square(self, at: int) -> str:
+    def _squared_norm(self, at: int) -> str:
+        if self.totals[at].mechanism is Mechanism.LAPLACE:
+            return f"sum(abs({self._size(at)})) OVER person ^ 2"
+        return f"sum({self._size(at)} ^ 2) OVER person"
+
+    def _size(self, at: int) -> str:
         scale = self.totals[at].size.scale
-        if scale is None or scale > MAX_MEASURE_DIGITS:  # It could underflow a float8.
-            return f"GREATEST(abs(part{at}), 1e-{MAX_MEASURE_DIGITS})::float8 ^ 2"
-        return f"part{at}::float8 ^ 2"
+        if scale is None or scale > MAX_MEASURE_DIGITS:  # Its square could underflow a float8.
+            return f"GREATEST(abs(part{at}), 1e-{MAX_MEASURE_DIGITS})::float8"
+        return f"part{at}::float8"
 
     def _comparable(self, value: Expr, *, is_key: bool = False) -> str:
         sql, kind = self._render.expression(value), value.type

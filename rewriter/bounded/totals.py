@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from math import ceil, floor, log2
 
-from pgveil.model.release import BUCKETS_PER_OCTAVE, LEAST_OCTAVE, ZERO_CELL
+from pgveil.model.release import BUCKETS_PER_OCTAVE, LEAST_OCTAVE, ZERO_CELL, Mechanism
 from pgveil.rewriter.plan import Call, ColumnValue, Expr, Values, written
 from pgveil.rewriter.quoting import literal
 from pgveil.rewriter.scalar.guards import strictly_between
@@ -32,6 +32,8 @@ class Total:
     bound: float | None = None  # Stated by the analyst, or implied by what the steward declared.
     scaled_with: tuple["Total", ...] = ()  # Those in its measure that have a bound, which it shrinks with.
     position: int | None = None  # In a vector.
+    degree: int = 1  # Products of two values spread twice as far, so their cells are counted in pairs.
+    mechanism: Mechanism = Mechanism.GAUSSIAN  # Laplace noise needs the L1 norm.
 
     @property
     def keeps_values(self) -> bool:
@@ -43,7 +45,7 @@ class Total:
         largest = 10.0 ** (MAX_MEASURE_DIGITS if digits is None else max(0, digits)) * (
             1 if one_row else _MOST_ROWS
         )
-        return range(max(ZERO_CELL + 1, lowest), ceil(2 * log2(largest)) + 1)
+        return range(max(ZERO_CELL + 1, lowest), ceil(2 * log2(largest)) + self.degree, self.degree)
 
 
 def declared_range(value: Expr) -> tuple[float, float] | None:

@@ -20,19 +20,39 @@ from pgveil.rewriter.types import BOOL, FLOAT8, INT8, INTEGERS, MOMENTS, NUMBERS
 PAIRED = ("covar_pop", "covar_samp", "corr", "regr_slope", "regr_r2", "regr_sxx", "regr_syy", "regr_sxy")
 
 _BOUNDABLE = ("count", "sum", "avg", "min", "max", "percentile_cont", "percentile_disc")
+_WITH_MARGINS = ("count", "sum", "avg", "percentile_cont", "percentile_disc", *SPREADS, "pgveil.bounded")
 _MOST_CANDIDATES = 8  # Each takes a share of the cost.
 _TRUE, _FALSE = Constant("true", BOOL), Constant("false", BOOL)
 _INT4 = Type("int4")
 
 
 class Figures:
-    """Collects what one block asks for. `add` gives SQL for the stage, over columns a0, a1 and so on."""
+    """Collects what one block asks for.
+
+    `add` gives SQL for the stage, over columns a0, a1 and so on, and their margins e0, e1 and so on.
+    """
 
     def __init__(self, rows: Rows, scope: Scope, centre: Callable[[Expr], Expr]) -> None:
         self._rows, self._scope, self._centre = rows, scope, centre
-        self.aggregates: list[Aggregate] = []
+        self._numbers: dict[Aggregate, int] = {}
+        self._read: dict[str, list[Aggregate]] = {"a": [], "e": []}
+        self._reading = "a"
         self.modes: list[Expr] = []  # Each needs a release of its own, whose column is m0, m1 and so on.
         self.remarks: set[str] = set()
+
+    @property
+    def aggregates(self) -> tuple[Aggregate, ...]:
+        """Asking for the margin of one of them does not change their order."""
+        return tuple(dict.fromkeys([*self._read["a"], *self._read["e"]]))
+
+    @property
+    def margins(self) -> tuple[int, ...]:
+        return tuple(at for at, each in enumerate(self.aggregates) if each in self._read["e"])
+
+    @property
+    def columns(self) -> list[str]:
+        numbers = [self._numbers[each] for each in self.aggregates]
+        return [*(f"a{number}" for number in numbers), *(f"e{numbers[at]}" for at in self.margins)]
 
     def add(self, call: Message, bounds: tuple[Constant, ...] = ()) -> str:
         if not isinstance(call, pb.FuncCall):
@@ -42,6 +62,10 @@ class Figures:
             raise Unsupported(
                 f"pgveil.bounded does not take {name}", hint=f"It takes {', '.join(_BOUNDABLE)}."
             )
+        if self._reading == "e" and (name not in _WITH_MARGINS or call.HasField("over")):
+            raise _no_margin()
+        if name == "pgveil.margin":
+            return self._margin(call)
         if name == "pgveil.bounded":
             return self.add(
                 call.args[0].func_call if call.args[0].HasField("func_call") else _not_aggregate(),
@@ -91,9 +115,16 @@ class Figures:
                 return self._paired(asked)
         raise _refusal(name)
 
+    def _margin(self, call: pb.FuncCall) -> str:
+        self._reading = "e"
+        try:
+            return self.add(call.args[0].func_call)
+        finally:
+            self._reading = "a"
+
     def _figure(self, aggregate: Aggregate) -> str:
-        self.aggregates += [aggregate] * (aggregate not in self.aggregates)
-        return f"a{self.aggregates.index(aggregate)}"
+        self._read[self._reading].append(aggregate)
+        return f"{self._reading}{self._numbers.setdefault(aggregate, len(self._numbers))}"
 
     def _value(self, node: pb.Node | None, call: pb.FuncCall) -> Expr:
         value = _TRUE if node is None else known(bind(node, self._scope))
@@ -169,6 +200,9 @@ class Figures:
         if kind in INTEGERS:
             most = 2 ** (8 * int(kind[-1]) - 1) - 1
             return f"CASE WHEN abs({figure}) > {most} THEN sign({figure}) * {most} ELSE {figure} END::{kind}"
+        if self._reading == "e" and kind in MOMENTS:
+            # A timestamp's bucket is the hour in which it lies.
+            return f"{figure}::int" if kind == "date" else f"({figure} + 1) * interval '1 hour'"
         return {
             "date": f"date '2000-01-01' + {figure}::int",
             "timestamp": f"timestamp '2000-01-01' + {figure} * interval '1 hour'",
@@ -215,6 +249,13 @@ def _refusal(name: str) -> Unsupported:
     return Unsupported(
         f"{name} is not supported on private rows: it would show or depend on single people's values",
         hint="GROUP BY the value, and apply it to the groups that are shown. Or use count, sum, avg or mode.",
+    )
+
+
+def _no_margin() -> Unsupported:
+    return Unsupported(
+        "pgveil.margin takes one count, sum, avg, variance, stddev or percentile",
+        hint="Write the aggregate itself inside it, and any arithmetic outside: 100 * pgveil.margin(avg(x)).",
     )
 
 

@@ -65,13 +65,12 @@ class Releaser:
         split.read_from(" UNION ALL ".join(self._grouping_set(keys, split) for keys in sets))
 
     def _grouping_set(self, keys: tuple[Expr, ...], split: Split) -> str:
-        aggregates = tuple(self._figures.aggregates)
-        names = [*(f"k{at}" for at in range(len(keys))), *(f"a{at}" for at in range(len(aggregates)))]
-        source = (
-            f"({hole(self._input(self._release(keys, aggregates)))}) figures({', '.join(names)})"
-            if names
-            else "(SELECT) figures"
-        )
+        figures = self._figures
+        names = [*(f"k{at}" for at in range(len(keys))), *figures.columns]
+        source = "(SELECT) figures"
+        if names:
+            release = replace(self._release(keys, figures.aggregates), margins=figures.margins)
+            source = f"({hole(self._input(release))}) figures({', '.join(names)})"
         for at, value in enumerate(self._figures.modes):
             release = self._release((*keys, value), (Aggregate("count", (value,), NUMERIC, label="mode()"),))
             present = Filter(release.rows, written("present", "{0} IS NOT NULL", (value,), BOOL))
@@ -116,6 +115,7 @@ class Releaser:
 
     def _input(self, release: Release) -> int:
         figures = () if release.mode else release.aggregates
+        figures += tuple(figures[at] for at in release.margins)
         return self._add(Input(release, tuple(each.type for each in (*(release.keys or ()), *figures))))
 
     def _centre(self, value: Expr) -> Expr:

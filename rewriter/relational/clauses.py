@@ -23,7 +23,8 @@ AGGREGATE_NAMES = frozenset(
     jsonb_object_agg_strict jsonb_object_agg_unique jsonb_object_agg_unique_strict max min mode percent_rank
     percentile_cont percentile_disc range_agg range_intersect_agg rank regr_avgx regr_avgy regr_count
     regr_intercept regr_r2 regr_slope regr_sxx regr_sxy regr_syy stddev stddev_pop stddev_samp string_agg sum
-    var_pop var_samp variance xmlagg pgveil.vector_sum pgveil.bounded""".split()  # noqa: SIM905
+    var_pop var_samp variance xmlagg pgveil.vector_sum pgveil.bounded
+    pgveil.margin""".split()  # noqa: SIM905
 )
 
 

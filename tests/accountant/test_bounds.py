@@ -59,3 +59,19 @@ def test_every_cell_gets_noise_and_nobody_falls_off_the_grid():
     census = take_census(people, range(5), Gaussian(Fraction(1, 2)))
     assert census.people == pytest.approx([1000, 0, 2000, 0, 3000], abs=7)
     assert all(count != round(count) for count in census.people)
+
+
+@pytest.mark.parametrize("sigma", [1e-3, 1e-5, 1e-50])
+@pytest.mark.parametrize("largest", [[], [3e7], [1e3, 1e20]])
+def test_with_negligible_noise_nobody_is_clipped(sigma, largest):
+    random = np.random.default_rng(4)
+    cells = cells_of(np.concatenate([random.lognormal(0, 1.5, 5000), largest]))
+    people = np.bincount(cells - GRID[0], minlength=len(GRID)) + random.normal(0, sigma, len(GRID))
+    assert choose_bound(NoisyCensus(GRID, people, sigma), sigma, groups=1000).cell == cells.max()
+
+
+def test_a_grid_of_paired_cells_counts_each_person_once_in_the_cell_above_them():
+    census = take_census(
+        {-9: 100, 1: 200, 2: 300, 3: 400, 99: 500}, range(0, 7, 2), Gaussian(Fraction(10**6))
+    )
+    assert census.people == pytest.approx([100, 500, 400, 500], abs=0.1)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from pgveil.accountant import noise
-from pgveil.accountant.calibration import Cost, calibrate
+from pgveil.accountant.calibration import Cost, calibrate, mechanism_names
 from pgveil.accountant.release import release
 from pgveil.model.release import (
     UNIT,
@@ -17,6 +17,7 @@ from pgveil.model.release import (
     ExactGroup,
     ExactTotals,
     Mean,
+    Mechanism,
     Noisy,
     Part,
     Quantiles,
@@ -60,20 +61,41 @@ def test_the_mechanisms_add_up_to_exactly_the_charge(spec, rho):
     assert calibrate(spec, Cost(rho, Fraction(1, 10**9))).rho == rho
 
 
+def record_spending(monkeypatch):
+    """Each mechanism that runs, in order."""
+    ran = []
+    for kind in (noise.Gaussian, noise.Laplace):
+        monkeypatch.setattr(
+            kind, "release", lambda self, *rest, real=kind.release: ran.append(self) or real(self, *rest)
+        )
+    return ran
+
+
+@pytest.mark.parametrize("mechanism", Mechanism)
 @pytest.mark.parametrize("fine", [False, True])
-def test_a_release_runs_mechanisms_that_cost_its_charge_and_no_more(monkeypatch, fine):
+def test_a_release_runs_mechanisms_that_cost_its_charge_and_no_more(monkeypatch, fine, mechanism):
     searches = (Search(0.5, True, False), Search(0.9, False, True))
-    more = (Totals((1, 1), as_vector=True), DistinctValues((1,)), Quantiles((1,), searches, True))
-    spec = replace(SPEC, measures=SPEC.measures + more, resolution=Resolution(1, fine))
+    more = (Totals((2, 2), as_vector=True), DistinctValues((1,)), Quantiles((2,), searches, True))
+    parts = (*(replace(part, mechanism=mechanism) for part in SPEC.parts), PROVEN)
+    spec = replace(SPEC, parts=parts, measures=SPEC.measures + more, resolution=Resolution(1, fine))
     exact = totals(a=5000, b=3000)
     for group in exact.groups:
         group.entries.extend([[[0, 0, UNIT, UNIT]], [[0, 7]], [[0, 900, 3]]])
-    spent, real = [], noise.Gaussian.release
-    monkeypatch.setattr(
-        noise.Gaussian, "release", lambda self, *rest: spent.append(self.rho) or real(self, *rest)
-    )
+    ran = record_spending(monkeypatch)
     released(exact, "0.02", spec)
-    assert sum(spent) == Fraction("0.02")
+    assert sum(each.rho for each in ran) == Fraction("0.02")
+    laplace = mechanism is Mechanism.LAPLACE
+    assert sum(isinstance(each, noise.Laplace) for each in ran) == 4 * laplace
+    assert ("laplace noise" in mechanism_names(spec)) == laplace
+
+
+@pytest.mark.parametrize(("people", "looks"), [(100_000, 1), (1000, 2), (0, 3)])
+def test_fewer_people_take_more_looks_at_the_census_within_the_same_charge(monkeypatch, people, looks):
+    spec = ReleaseSpec(None, 1, COARSE, (Part("sum(x)", range(5, 9)), PROVEN), SPEC.measures[:1], ())
+    ran = record_spending(monkeypatch)
+    released(totals(a=people), "0.02", spec)
+    assert len(ran) == looks + 2
+    assert sum(each.rho for each in ran) == Fraction("0.02")
 
 
 def test_the_mode_is_chosen_as_the_exponential_mechanism_would_at_that_cost():

@@ -55,7 +55,7 @@ def test_a_sum_gets_noise_in_proportion_to_the_bound_that_the_notice_states(shop
         at_bound = [
             total for total, notice in zip(sums, analyst.notices, strict=True) if "most 1,020 to" in notice
         ]
-    errors, sigma = np.array(at_bound) - 1_500_000, 1024 / np.sqrt(2 * 0.02294 * 0.75)
+    errors, sigma = np.array(at_bound) - 1_500_000, 1024 / np.sqrt(2 * 0.02294 * 0.7)
     assert len(errors) > 400
     assert has_deviation(errors, sigma)
     assert not has_deviation(errors, sigma / 2)
@@ -199,7 +199,7 @@ def test_settings_have_their_defaults_and_misspelt_ones_are_refused(shop):
         assert analyst.execute("SHOW pgveil.epsilon").fetchall() == [("0.5",)]
         assert sqlstate(analyst, "SET pgveil.epsilom = 1") == "42704"
         assert sqlstate(analyst, "SET pgveil.reuse = maybe") == "22023"
-        assert sqlstate(analyst, "SET pgveil.mechanism = laplace") == "0A000"
+        assert sqlstate(analyst, "SET pgveil.mechanism = cauchy") == "22023"
 
 
 def test_the_sources_error_reaches_neither_the_analyst_nor_the_log(deployment):

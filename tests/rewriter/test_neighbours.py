@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from pgveil.model.release import MAX_GROUPS_PER_PERSON, UNIT
+from pgveil.model.release import MAX_GROUPS_PER_PERSON, UNIT, Mechanism
 from support.neighbours import (
     assert_within_sensitivity,
     compile_releases,
@@ -117,6 +117,14 @@ QUERIES = [
     "SELECT ward, count(*), sum(units), avg(units), variance(units) FROM tests GROUP BY 1",
     "SELECT n, count(*) FROM (SELECT count(DISTINCT ward) n FROM tests GROUP BY person) t GROUP BY 1",
 ]
+IN_L1 = [
+    QUERIES[2],
+    "SELECT team, count(*), avg(height) FROM people GROUP BY 1",
+    "SELECT ward, count(DISTINCT units), bool_or(cost > 3), max(fee), stddev(cost) FROM visits GROUP BY 1",
+    """SELECT ward, pgveil.bounded(avg(cost), 7), pgveil.bounded(count(DISTINCT units), 2.5),
+              pgveil.vector_sum(ARRAY[cost, units], 7) FROM visits GROUP BY 1""",
+    "SELECT ward, count(*), sum(units) FROM tests GROUP BY 1",
+]
 
 
 @pytest.fixture(scope="module")
@@ -126,8 +134,8 @@ def steward(server):
         yield deployed.steward
 
 
-def compile_release(steward, sql, spread=1):
-    (only,) = compile_releases(steward, sql, K, spread)
+def compile_release(steward, sql, spread=1, mechanism=Mechanism.GAUSSIAN):
+    (only,) = compile_releases(steward, sql, K, spread, mechanism)
     return only
 
 
@@ -140,6 +148,24 @@ def test_one_person_moves_each_mechanisms_input_by_at_most_its_sensitivity(stewa
         before, after = neighbours(steward, bounded, EXTREME_PEOPLE[person] + THEIR_OTHER_ROWS)
         assert before.groups
         assert_within_sensitivity(bounded.spec, before, after)
+
+
+@pytest.mark.parametrize("person", list(EXTREME_PEOPLE)[1:])
+@pytest.mark.parametrize("sql", IN_L1)
+def test_under_laplace_noise_the_sensitivity_holds_in_the_l1_norm(steward, sql, person):
+    releases = compile_releases(steward, sql, K, mechanism=Mechanism.LAPLACE)
+    for bounded in releases:
+        assert Mechanism.LAPLACE in {part.mechanism for part in bounded.spec.parts}
+        pair = neighbours(steward, bounded, EXTREME_PEOPLE[person] + THEIR_OTHER_ROWS)
+        assert_within_sensitivity(bounded.spec, *pair)
+
+
+def test_the_l1_sensitivity_is_reached_and_sql_that_scales_in_l2_passes_it(steward):
+    sql, person = "SELECT ward, sum(cost) FROM visits GROUP BY 1", EXTREME_PEOPLE["a norm on a cell's edge"]
+    bounded = compile_release(steward, sql, mechanism=Mechanism.LAPLACE)
+    assert largest_move(bounded.spec, *neighbours(steward, bounded, person)) > 0.999
+    in_l2 = compile_release(steward, sql).sql({})
+    assert largest_move(bounded.spec, *neighbours(steward, bounded, person, in_l2)) > 3.99
 
 
 def test_the_sensitivity_is_reached_so_the_check_above_has_no_room_to_hide_a_fault(steward):

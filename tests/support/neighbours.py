@@ -4,10 +4,20 @@ import itertools
 import math
 from fractions import Fraction
 
+from pgveil.accountant.calibration import Cost, calibrate
+from pgveil.accountant.noise import Laplace
 from pgveil.accountant.quantiles import Histogram
-from pgveil.accountant.totals import CLIPPED_SENSITIVITY, Limit, clip, count_kept
+from pgveil.accountant.totals import CLIPPED_L1_SENSITIVITY, CLIPPED_SENSITIVITY, Limit, clip, count_kept
 from pgveil.model.policy import Policy
-from pgveil.model.release import SENSITIVITY, UNIT, ZERO_CELL, DistinctValues, Quantiles, Resolution
+from pgveil.model.release import (
+    SENSITIVITY,
+    UNIT,
+    ZERO_CELL,
+    DistinctValues,
+    Mechanism,
+    Quantiles,
+    Resolution,
+)
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.catalog import Catalog, Context
 from pgveil.rewriter.constants import constants
@@ -19,13 +29,13 @@ from pgveil.rewriter.statements import split
 _CELLS = (ZERO_CELL, -20, 0, 1, 6, 20, 21, 90, 260)
 
 
-def compile_releases(steward, sql, k, spread=1):
+def compile_releases(steward, sql, k, spread=1, mechanism=Mechanism.GAUSSIAN):
     """Of a query whose releases need nothing from the stage."""
     catalog = Catalog(Policy.from_json(steward.execute("SELECT pgveil.policy()::text").fetchone()[0]))
     context = Context(catalog, dict.fromkeys(catalog.bare_names, "public"), ())
     origins = [each.origin for each in compile_query(split(sql)[0].tree, context).inputs.values()]
     values = {c: steward.execute(f"SELECT {printed(f'({c.sql})')}").fetchone()[0] for c in constants(origins)}
-    resolution = Resolution(spread, fine=False)
+    resolution = Resolution(spread, fine=False, mechanism=mechanism)
     return [BoundedQuery(each, values, k, resolution) for each in origins if isinstance(each, Release)]
 
 
@@ -44,17 +54,26 @@ def shared_groups(before, after):
 
 
 def largest_move(spec, before, after):
-    """Over every measure and many choices of bounds, as a multiple of the sensitivity."""
-    squares = [0]
+    """Over every measure and many choices of bounds, as a squared multiple of the sensitivity.
+
+    The norm is the one that the measure's noise needs.
+    """
+    squares, noises = [0], calibrate(spec, Cost(Fraction(1), Fraction())).measures
     for at, measure in enumerate(spec.measures):
         pairs = [(old.entries[at], new.entries[at]) for old, new in shared_groups(before, after)]
         for cell, other in itertools.product(_CELLS, (None, 0, 40)):
             wanted = [cell, *[cell if other is None else other] * len(measure.parts)]
             bounds = [wanted[n] if spec.parts[part].grid else 0 for n, part in enumerate(measure.parts)]
             moves = [_move(measure, *pair, bounds, spec.parts[measure.parts[0]].bound) for pair in pairs]
-            by_part = [sum(move**2 for move in part) for part in zip(*moves, strict=True)]
+            by_part = [_squared_norm(part, noises[at]) for part in zip(*moves, strict=True)]
             squares += [sum(by_part)] if getattr(measure, "as_vector", False) else by_part
-    return Fraction(max(squares)) / CLIPPED_SENSITIVITY**2
+    return max(squares)
+
+
+def _squared_norm(moves, noise):
+    if isinstance(noise, Laplace):
+        return Fraction(sum(map(abs, moves)), CLIPPED_L1_SENSITIVITY) ** 2
+    return Fraction(sum(move**2 for move in moves), CLIPPED_SENSITIVITY**2)
 
 
 def _move(measure, old, new, bounds, unit):

@@ -1,0 +1,45 @@
+"""Guess who lies at the top of a noisy census, where noise hides them. Post-processing, and so free."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+_GUESSES = 64
+_BODY_CELLS, _TAIL_CELLS = 12, 16
+_STEPS = np.arange(-_BODY_CELLS, _TAIL_CELLS + 1)
+
+# Parabolas in the logarithm of the count: a power law has no bend, a lognormal a little, a cliff a steep
+# slope. Those whose mass is still growing far out are left out.
+_CURVES = np.array(
+    [
+        np.exp(-slope * _STEPS - bend * _STEPS**2)
+        for slope in (*np.arange(0.05, 1, 0.04), *np.geomspace(1, 8, 20))
+        for bend in (0, 0.01, 0.02, 0.03, 0.045, 0.07, 0.1, 0.17, 0.3)
+        if slope + 20 * bend > 0.45
+    ]
+    + [_STEPS == 0]
+)
+
+# A curve may hold from any of these depths in the body. The smoother the data, the more they tell.
+_WINDOWS = np.array([[0], [2], [4], [8], [_BODY_CELLS]]) + _STEPS >= 0
+_ROUGHNESS = 0.05  # By which the counts of a smooth body still stray from their curve.
+
+
+def guess_tails(people: Floats, sigma: float, top: int) -> Floats:
+    """Equally likely guesses, given the census, at the people in each cell from `top` up."""
+    seen = np.pad(people, (_BODY_CELLS, _TAIL_CELLS))[top : top + len(_STEPS)]
+    variance = sigma**2 + (seen.clip(0) + (_ROUGHNESS * seen) ** 2) * (_STEPS <= 0)
+    weights = _WINDOWS / variance
+    overlap = (weights * seen) @ _CURVES.T
+    heights = overlap.clip(0) / (weights @ _CURVES.T**2)  # Least squares, by window and curve.
+    misfit = (weights @ seen**2)[:, None] - heights * overlap
+    # A count outside the window could have been anything up to its size, so explaining it earns that much.
+    explained = _WINDOWS @ np.log1p(seen.clip(0) / variance**0.5)
+    evidence = explained[:, None] - misfit / 2
+    chances = np.exp(evidence - evidence.max()).cumsum()
+    picks = np.searchsorted(chances, (np.arange(_GUESSES) + 0.5) / _GUESSES * chances[-1])
+    tails: Floats = heights.ravel()[picks, None] * _CURVES[picks % len(_CURVES), _BODY_CELLS:]
+    # The clearer the top cell's own count, the less a curve has to say about it.
+    tails[:, 0] += (people[top] - tails[:, 0]) * (1 - sigma**2 / variance[_BODY_CELLS])
+    return tails

@@ -1,0 +1,98 @@
+"""Margins are post-processing, so these tests release the real SQL's totals many times, with seeded noise."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from pgveil.accountant.margins import margin
+from pgveil.accountant.totals import Estimate
+from pgveil.model.release import Mechanism
+from support.proxy import deploy
+from support.replay import errors_and_margins, replay, seed_the_noise
+
+PEOPLE, DATA_SETS = 10_000, 4
+
+
+@pytest.fixture(scope="module")
+def steward(server):
+    """Tables one0, one1 and so on have a row for each person, and many0 and so on have several."""
+    random = np.random.default_rng(2027)
+    with deploy(server) as deployed:
+        for number in range(DATA_SETS):
+            rows, scale = random.geometric(0.5, PEOPLE), random.uniform(50, 100)
+            for name, ids in (("one", np.arange(PEOPLE)), ("many", np.repeat(np.arange(PEOPLE), rows))):
+                values = (
+                    random.integers(0, 8, len(ids)),
+                    scale * random.random(len(ids)),
+                    scale * random.lognormal(0, 1.5, len(ids)),
+                )
+                key = "PRIMARY KEY" * (name == "one")
+                columns = f"id int {key}, g int, even numeric(12, 2), skewed numeric(12, 2)"
+                deployed.steward.execute(f"CREATE TABLE {name}{number} ({columns})")
+                with deployed.steward.cursor().copy(f"COPY {name}{number} FROM STDIN") as copy:
+                    copy.write("".join(map("{}\t{}\t{}\t{}\n".format, ids, *values)))
+                deployed.steward.execute(f"SELECT pgveil.protect('{name}{number}', person => 'id')")
+        yield deployed.steward
+
+
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    seed_the_noise(monkeypatch, 1)
+
+
+def measure(steward, sql, runs, plain=None, **options):
+    pairs = [
+        errors_and_margins(steward, (plain or sql).format(n), replay(steward, sql.format(n), runs, **options))
+        for n in range(DATA_SETS)
+    ]
+    errors, margins = map(np.concatenate, zip(*pairs, strict=True))
+    return np.abs(errors), margins
+
+
+def assert_covers(errors, margins):
+    covered = (errors <= margins).mean(axis=0)
+    assert ((covered >= 0.9) & (covered <= 0.99)).all(), covered
+    assert ((errors <= margins / 2).mean(axis=0) < 0.9).all()
+
+
+@pytest.mark.parametrize(
+    ("sql", "runs"),
+    [
+        ("SELECT count(*), sum(even) FROM one{}", 100),
+        ("SELECT sum(skewed) FROM one{}", 100),
+        ("SELECT avg(skewed) FROM one{}", 100),
+        ("SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY skewed) FROM one{}", 100),
+        ("SELECT g, count(*), variance(even), stddev(even) FROM one{} GROUP BY 1", 12),
+        ("SELECT g, count(*), sum(skewed), avg(skewed) FROM many{} GROUP BY 1", 12),
+    ],
+)
+def test_a_margin_covers_the_truth_90_to_99_times_in_100_and_half_of_it_does_not(steward, sql, runs):
+    assert_covers(*measure(steward, sql, runs))
+
+
+def test_margins_cover_under_laplace_noise(steward):
+    sql = "SELECT g, count(*), sum(even), avg(skewed) FROM many{} GROUP BY 1"
+    assert_covers(*measure(steward, sql, 12, mechanism=Mechanism.LAPLACE))
+
+
+def test_margins_cover_under_a_stated_bound_that_clips_nobody(steward):
+    sql = "SELECT g, pgveil.bounded(sum(even), 100) FROM one{} GROUP BY 1"
+    assert_covers(*measure(steward, sql, 25, plain="SELECT g, sum(even) FROM one{} GROUP BY 1"))
+
+
+def test_the_margin_of_a_lognormal_sum_is_under_30_percent_of_it(steward):
+    answers = replay(steward, "SELECT sum(skewed) FROM one0", 100)
+    assert all(float(width) < 0.3 * float(total) for answer in answers for total, width in answer.rows)
+
+
+def test_a_margin_of_noise_alone_would_miss_what_clipping_takes(steward, monkeypatch):
+    sql = "SELECT sum(skewed) FROM one{}"
+    errors, margins = measure(steward, sql, 40, epsilon=0.1)
+    monkeypatch.setattr("pgveil.accountant.release.with_losses", lambda totals, *_: totals)
+    bare_errors, bare = measure(steward, sql, 40, epsilon=0.1)
+    assert (bare_errors <= bare).mean() < 0.9 <= (errors <= margins).mean()
+
+
+@pytest.mark.parametrize("loss", [0, 0.2, 0.5, 1, 5])
+def test_a_margin_is_the_95_percent_point_of_noise_and_bias_together(loss):
+    assert margin((1, Estimate(0, 1, loss=loss))) == pytest.approx(stats.foldnorm(loss).ppf(0.95), rel=0.01)
