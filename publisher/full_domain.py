@@ -11,6 +11,7 @@ one's and so must suppress at least:
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -18,7 +19,7 @@ import numpy as np
 from pgveil.publisher.arrays import Flags, Ints, renumber
 from pgveil.publisher.cells import Cells
 from pgveil.publisher.criteria import Criteria, Distribution
-from pgveil.publisher.domains import Domain
+from pgveil.publisher.domains import Domain, Ranges
 from pgveil.publisher.errors import CannotPublish
 from pgveil.publisher.lattice import Lattice
 from pgveil.publisher.recoding import SUPPRESSED, Recoding
@@ -36,7 +37,13 @@ def full_domain(
     advance: Callable[[float], None],
 ) -> Recoding:
     """`allowance` is how many rows may be suppressed. Requires: the whole table passes as one class."""
-    lattice = Lattice(domains, cells)
+    trees, leaves = [], cells.leaves.copy()
+    for domain, own in zip(domains, leaves, strict=True):
+        if isinstance(domain, Ranges):
+            domain = domain.halved(np.bincount(own, cells.rows))
+            own[:] = domain.leaves[own]
+        trees.append(domain)
+    lattice, cells = Lattice(trees), replace(cells, leaves=leaves)
     if (size := math.prod(lattice.shape)) > MOST_POINTS:
         raise CannotPublish(
             f"the lattice has {size:,} points, and full-domain searches {MOST_POINTS:,} at most: "
@@ -113,7 +120,7 @@ class _Search:
             criteria.large_and_diverse(cells, classes), excess / (1 - (criteria.t or 0) or 1), 1
         )
         rows = cells.rows_in(classes)
-        if doomed @ rows > self._allowance:
+        if np.sum(doomed * rows) > self._allowance:
             return math.inf
         nodes = list(
             zip(
@@ -124,10 +131,10 @@ class _Search:
         )
         if (kept := self._kept(classes, rows, doomed == 0)) is not None:
             penalties = sum(tree.penalties[each] for tree, each in nodes)
-            loss = float(np.where(kept, penalties, len(point)) @ rows)
+            loss = float(np.sum(np.where(kept, penalties, len(point)) * rows))
             if loss < self._least:
                 self._least, self._best = loss, (point, kept[classes])
-        return float((doomed * rows) @ sum(1 - tree.ceilings[each] for tree, each in nodes))
+        return float(np.sum(doomed * rows * sum(1 - tree.ceilings[each] for tree, each in nodes)))
 
     def _kept(self, classes: Ints, rows: Ints, passing: Flags) -> Flags | None:
         """The classes that stay, or None if too few do. t must hold against what stays, too."""

@@ -1,7 +1,7 @@
 """Local recoding: each class gets the tightest labels that cover its cells.
 
-It climbs the lattice from the least loss up, and sets aside each class as soon as it passes. Local search
-then improves on that. The effort is fixed by the number of cells, so the result does not depend on the clock.
+Hierarchies are settled from the bottom up, ranges are then cut from the top down, and local search improves
+on both. The effort is fixed by the number of cells, so the result does not depend on the clock.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,9 +11,9 @@ import numpy as np
 
 from pgveil.publisher.arrays import Ints, renumber
 from pgveil.publisher.cells import Cells
+from pgveil.publisher.climb import climb
 from pgveil.publisher.criteria import Criteria
 from pgveil.publisher.domains import Domain
-from pgveil.publisher.lattice import Lattice, Point
 from pgveil.publisher.moves import Search, extents
 from pgveil.publisher.recoding import SUPPRESSED, Recoding
 
@@ -41,8 +41,7 @@ def local(
     for members in _blocks(domains, cells, criteria, np.arange(len(cells))):
         advance(done / len(cells))
         block = cells.take(members)
-        lattice = Lattice(domains, block)
-        first = _climb(lattice, lattice.ascent(block, points), block, criteria)
+        first = climb(domains, block, criteria, points)
         share = allowance * int(block.rows.sum()) // int(cells.rows.sum())
         kept, found = _improve(domains, block, criteria, first, share, rounds)
         classes[members[kept]], done = done + found, done + len(block)
@@ -83,31 +82,12 @@ def _best_cut(domain: Domain, leaves: Ints) -> tuple[float, int]:
     return float(losses[-1] - losses.min()), int(present[losses.argmin()])
 
 
-def _climb(lattice: Lattice, points: Sequence[Point], cells: Cells, criteria: Criteria) -> Ints:
-    """Classes that all pass. Class 0 is what was left at the top, with the latest others if it needs them."""
-    classes, waiting, rest, count = np.zeros(len(cells), int), np.arange(len(cells)), cells, 1
-    for point in points:
-        groups = lattice.classes(point, rest)
-        passing = criteria.met(rest, groups)
-        if passing.any():
-            settled = passing[groups]
-            classes[waiting[settled]] = count + np.cumsum(passing)[groups[settled]] - 1
-            count += int(passing.sum())
-            if settled.all():
-                return classes - 1
-            waiting, rest = waiting[~settled], rest.take(np.flatnonzero(~settled))
-    latest = 1
-    while latest < 2 * count and not criteria.met(cells, classes)[0]:
-        classes[classes >= count - latest] = 0
-        latest *= 2
-    return classes
-
-
 def _improve(
     domains: Sequence[Domain], cells: Cells, criteria: Criteria, classes: Ints, allowance: int, rounds: int
 ) -> tuple[Ints, Ints]:
     """The cells that stay, and their classes."""
     kept, search = np.arange(len(cells)), Search(domains, cells, criteria, classes)
+    search.split_up()
     for turn in range(rounds):
         if turn % 4 == 0:
             search.dissolve()

@@ -11,11 +11,11 @@ from pgveil.publisher.arrays import Flags, Ints, combine, renumber, run_starts
 from pgveil.publisher.cells import Cells
 from pgveil.publisher.criteria import Criteria
 from pgveil.publisher.cuts import Histograms, Lines
-from pgveil.publisher.domains import Domain, total_penalty
+from pgveil.publisher.domains import Domain, Ranges, total_penalty
 
-_ORDERS = 16
-_REACH = 4
-_TRIES = 16
+_ORDERS, _REACH = 16, 4  # Neighbours are within this many places, in one of this many orders.
+_TRIES = 16  # Neighbours that each cell of a dissolving class looks at.
+_SPLITS = 60
 _SLACK = 1e-9  # A move that only ties is made too, since it may open the way for another.
 
 
@@ -43,23 +43,52 @@ class Search:
         )
         self._set(classes)
 
+    def split_up(self) -> None:
+        """Cut large classes until three tries in a row cut none."""
+        idle = 0
+        for _ in range(_SPLITS):
+            idle = 0 if self._split(at_random=idle > 0) else idle + 1
+            if idle == 3:
+                break
+
+    def _split(self, *, at_random: bool) -> bool:
+        """Cut each large class across its widest range, or a random column. False if none was cut."""
+        count, k = len(self._loss), self._criteria.k
+        widths = np.array(
+            [each.penalty(*ends) for each, *ends in zip(self._domains, self._first, self._last, strict=True)]
+        )
+        ranged = np.array([[isinstance(domain, Ranges)] for domain in self._domains])
+        widths *= self._random.random(widths.shape) ** 4 if at_random else ranged
+        large = (self._rows >= 2 * k) & widths.any(axis=0)
+        if not large.any():
+            return False
+        pools, columns = np.where(large, np.cumsum(large) - 1, -1), widths.argmax(axis=0)
+        members = np.flatnonzero(large[self.classes])
+        classes = self.classes[members]
+        order = np.lexsort((self._cells.leaves[columns[classes], members], classes))
+        lines = Lines(self._cells, members[order], pools[classes[order]])
+        # What counts is the loss once both parts are cut up too, which shrinks with the classes they hold.
+        shrinking = -1 / (np.count_nonzero(widths[:, large], axis=0)[lines.line] + 1)
+        foreseen = sum(
+            losses * np.maximum(rows // k, 1) ** shrinking
+            for losses, rows in zip(
+                lines.losses(self._domains), (lines.head_rows, lines.tail_rows), strict=True
+            )
+        )
+        least, in_tail = lines.best(np.where(self._allowed(lines), foreseen, np.inf))
+        self._cut(pools, lines, in_tail, least < np.inf)
+        return len(self._loss) > count
+
     def recut(self) -> None:
         """Pool two neighbouring classes, or take one alone, and cut the pool where that loses least."""
         pools = self._pools()
         if pools.max() < 0:
             return
         lines = self._line_up(pools)
-        allowed = np.logical_and(*lines.large_and_diverse(self._criteria))
-        if self._histograms and self._criteria.t is not None:
-            # Coarse bins flatter a class, by an amount that is not known.
-            caution = self._histograms.resolution ** (self._random.random(len(lines.starts)) ** 2 / 2)
-            allowed &= lines.distances(self._histograms) <= self._criteria.t * caution[lines.line]
+        allowed = self._allowed(lines)
         allowed[lines.ends] = True
         least, in_tail = lines.best(np.where(allowed, np.add(*lines.losses(self._domains)), np.inf))
-        gains = least <= np.bincount(pools + 1, self._loss)[1:] + _SLACK
-        proposal = self.classes.copy()
-        proposal[lines.members] = len(pools) + 2 * lines.line + in_tail
-        self._adopt(proposal, pools, gains)
+        self._cut(pools, lines, in_tail, least <= np.bincount(pools + 1, self._loss)[1:] + _SLACK)
 
     def dissolve(self) -> None:
         """Hand each cell of a class to the neighbouring class that takes it most cheaply."""
@@ -103,6 +132,20 @@ class Search:
         self._rows = self._cells.rows_in(self.classes)
         self._penalty = total_penalty(self._domains, self._first, self._last)
         self._loss = self._penalty * self._rows
+
+    def _allowed(self, lines: Lines) -> Flags:
+        """The cuts after which head and tail both pass."""
+        allowed: Flags = np.logical_and(*lines.large_and_diverse(self._criteria))
+        if self._histograms and self._criteria.t is not None:
+            # Coarse bins flatter a class, by an amount that is not known.
+            caution = self._histograms.resolution ** (self._random.random(len(lines.starts)) ** 2 / 2)
+            allowed &= lines.distances(self._histograms) <= self._criteria.t * caution[lines.line]
+        return allowed
+
+    def _cut(self, pools: Ints, lines: Lines, in_tail: Flags, wanted: Flags) -> None:
+        proposal = self.classes.copy()
+        proposal[lines.members] = len(pools) + 2 * lines.line + in_tail
+        self._adopt(proposal, pools, wanted)
 
     def _adopt(self, proposal: Ints, places: Ints, wanted: Flags) -> None:
         """Make the wanted moves whose classes all pass. `places` gives each present class's move, or -1."""
