@@ -60,9 +60,10 @@ def _values(connection: Connection, column: Column, text: Composable) -> tuple[V
     ordered = is_number(column) or is_date(column)
     typed = SQL("text::{}").format(Identifier(*column.type)) if ordered else SQL("text")
     place = SQL("extract(epoch FROM {})::float8 / 86400").format(typed) if is_date(column) else SQL("NULL")
+    # Values that no range can hold come last, side by side, and NULL is the very last.
     count = connection.execute(
         SQL("""CREATE TEMPORARY TABLE {} AS
-               SELECT row_number() OVER (ORDER BY {}, text)::int - 1 AS code, text
+               SELECT row_number() OVER (ORDER BY lower(text) = '-infinity', {}, text)::int - 1 AS code, text
                FROM (SELECT DISTINCT {} AS text FROM {} LIMIT {}) AS found
             """).format(_VALUES, typed, text, CELLS, MOST_VALUES + 1)
     ).rowcount
@@ -72,7 +73,7 @@ def _values(connection: Connection, column: Column, text: Composable) -> tuple[V
         )
     listing = SQL("SELECT text, {} FROM {} ORDER BY code").format(place, _VALUES)
     texts, places = zip(*connection.execute(listing), strict=True)
-    coding = SQL("SELECT id, coalesce(code, {}) FROM {} LEFT JOIN {} ON text = {}")  # NULL sorts last.
+    coding = SQL("SELECT id, coalesce(code, {}) FROM {} LEFT JOIN {} ON text = {}")
     ids, codes = _fetch(connection, coding.format(count - 1, CELLS, _VALUES, text), 2)
     connection.execute(SQL("DROP TABLE {}").format(_VALUES))
     if not ordered:
