@@ -10,12 +10,22 @@ from pgveil.model.errors import ProtocolViolation, TooLarge
 _READ_AHEAD = 2**18
 
 
+class Oversize(TooLarge):
+    """The channel passes over the message, and can go on with the next."""
+
+    def __init__(self, kind: bytes, limit: int) -> None:
+        what = "a row" if kind == b"D" else "a message"
+        super().__init__(f"{what} is longer than {limit:,} bytes", hint="Send or ask for less at once.")
+        self.kind = kind
+
+
 class Channel(asyncio.Protocol):
     def __init__(self, max_message: int, on_open: Callable[["Channel"], None] = lambda _: None) -> None:
         self.max_message = max_message
         self.on_close: Callable[[], object] = lambda: None
         self._on_open = on_open
         self._received, self._unsent = bytearray(), list[bytes]()
+        self._to_skip = 0
         self._closed = self._congested = self._paused = False
         self._change: asyncio.Future[None] | None = None
 
@@ -50,13 +60,18 @@ class Channel(asyncio.Protocol):
     def poll(self, header: int = 5) -> bytes | None:
         """The next message, if all of it has arrived. The first messages have no kind: their header is 4."""
         received = self._received
+        if self._to_skip:
+            skipped = min(self._to_skip, len(received))
+            del received[:skipped]
+            self._to_skip -= skipped
         if len(received) < header:
             return None
         length = int.from_bytes(received[header - 4 : header])
         if length < 4:
             raise ProtocolViolation("invalid message length")
         if length > self.max_message:
-            raise TooLarge(f"a message is longer than {self.max_message:,} bytes", hint="Send less at once.")
+            self._to_skip = header - 4 + length
+            raise Oversize(bytes(received[: header - 4]), self.max_message)
         if len(received) < (end := header - 4 + length):
             return None
         message = bytes(received[:end])
@@ -98,7 +113,9 @@ class Channel(asyncio.Protocol):
     def close(self) -> None:
         self.on_close = lambda: None
         self.flush()
-        if self._congested:
+        if self._transport.is_closing():
+            return
+        if self._congested or self._transport.get_write_buffer_size():  # It may never be read.
             self._transport.abort()
         else:
             self._transport.close()

@@ -4,8 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 
-from pgveil.model.errors import SetupError, SourceUnavailable
+from pgveil.model.errors import ClientError, SetupError, SourceUnavailable
 from pgveil.model.policy import Policy
 from pgveil.proxy.source import DRIVER_ERRORS, Source
 from pgveil.proxy.stage import Stage
@@ -13,7 +14,14 @@ from pgveil.rewriter.catalog import Catalog
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _STUCK_SECONDS = 0.2, 30
+_FAULTS = (
+    *DRIVER_ERRORS,
+    SetupError,
+    ValueError,
+    TypeError,
+    KeyError,
+)  # A half-restored policy has any shape.
 
 
 class Follower:
@@ -24,10 +32,12 @@ class Follower:
         self._mirrored: Policy | None = None
         self._trouble: str | None = None
         self._lock = asyncio.Lock()
+        self._looking_since: float | None = None
+        self._next: asyncio.Task[None] | None = None
 
     def current(self) -> tuple[Policy, Catalog]:
         """A policy that may be out of date is not used."""
-        if self._trouble:
+        if self._trouble or (self._looking_since and monotonic() - self._looking_since > _STUCK_SECONDS):
             raise SourceUnavailable(
                 "pgveil cannot read its policy from the source database",
                 hint="Try again, and tell the steward if it goes on.",
@@ -35,28 +45,34 @@ class Follower:
         return self.policy, self.catalog
 
     async def follow(self) -> None:
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            await self.refresh()
-            with suppress(*DRIVER_ERRORS):  # `refresh` reports a source that is down.
-                await self._source.keep_books()
+        """Two loops, since a stuck ledger must not hold up the policy."""
+        async with asyncio.TaskGroup() as loops:
+            loops.create_task(self._keep_books())
+            while True:
+                await asyncio.sleep(_POLL_SECONDS)
+                await self.refresh()
 
     async def refresh(self) -> None:
-        """Shielded, so that a client who leaves while logging in does not interrupt a rebuild."""
-        await asyncio.shield(self._refresh())
+        """Wait for a look at the source that begins after this call. Callers share it, so no queue forms.
+
+        Shielded, so that a client who leaves while logging in does not interrupt a rebuild.
+        """
+        self._next = self._next or asyncio.create_task(self._refresh())
+        await asyncio.shield(self._next)
 
     async def _refresh(self) -> None:
         async with self._lock:
+            self._next, self._looking_since = None, monotonic()
             try:
                 await self.catch_up()
                 trouble = None
-            except (*DRIVER_ERRORS, SetupError) as error:
+            except _FAULTS as error:
                 trouble = str(error) or type(error).__name__
             if trouble != self._trouble:
                 log.warning(
                     f"cannot follow the policy: {trouble}" if trouble else "following the policy again"
                 )
-            self._trouble = trouble
+            self._trouble, self._looking_since = trouble, None
 
     async def catch_up(self) -> None:
         if not self.stage.is_running:
@@ -71,3 +87,9 @@ class Follower:
         if self._mirrored is not self.policy:
             await self.stage.mirror(self.policy.verifiers, self.catalog.tables)
             self._mirrored = self.policy
+
+    async def _keep_books(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            with suppress(*DRIVER_ERRORS, ClientError):  # `refresh` reports a source that is down.
+                await self._source.keep_books()

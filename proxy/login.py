@@ -1,5 +1,6 @@
 """The start of a connection: TLS, the startup message and SCRAM."""
 
+import asyncio
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
 from pgveil.model.errors import ClientError, ProtocolViolation, SetupError, Unsupported
+from pgveil.model.policy import Policy
 from pgveil.proxy import scram, wire
 from pgveil.proxy.channel import Channel
+from pgveil.proxy.cluster import SUPERUSER
+from pgveil.proxy.throttle import Throttle
 
 
 class Tls:
@@ -71,7 +75,7 @@ async def greet(client: Channel, tls: Tls | None) -> Startup | CancelRequest:
     return Startup({name: value for name, value in parameters.items() if name not in extensions}, encrypted)
 
 
-async def authenticate(client: Channel, startup: Startup, verifier: str | None) -> None:
+async def authenticate(client: Channel, startup: Startup, policy: Policy, throttle: Throttle) -> None:
     """An unknown name goes through the same exchange, and fails as a wrong password does."""
     binding = startup.tls.binding if startup.tls else None
     offered = [scram.BOUND, scram.PLAIN] if binding else [scram.PLAIN]
@@ -79,14 +83,22 @@ async def authenticate(client: Channel, startup: Startup, verifier: str | None) 
     if (mechanism := first.string()) not in offered:
         raise ProtocolViolation("the client chose a SASL mechanism that was not offered")
     try:
-        secret = scram.Verifier.parse(verifier) if verifier else scram.Verifier.decoy(startup.user)
-        exchange = scram.Exchange(secret, mechanism, first.value() or b"", binding)
+        exchange = scram.Exchange(_verifier(startup.user, policy), mechanism, first.value() or b"", binding)
         final = await _exchange(client, wire.AUTH_SASL_CONTINUE, exchange.challenge)
-        client.send(wire.authentication(wire.AUTH_SASL_FINAL, exchange.finish(wire.Reader(final).rest())))
+        signature = exchange.finish(wire.Reader(final).rest())
     except ValueError:
-        raise ClientError(
-            f'password authentication failed for user "{startup.user}"', sqlstate="28P01"
-        ) from None
+        signature = None
+    await asyncio.sleep(throttle.delay(client.peer, startup.user, proven=signature is not None))
+    if signature is None:
+        raise ClientError(f'password authentication failed for user "{startup.user}"', sqlstate="28P01")
+    client.send(wire.authentication(wire.AUTH_SASL_FINAL, signature))
+
+
+def _verifier(user: str, policy: Policy) -> scram.Verifier:
+    # The reader's name is random, and no client learns it. The decoy is made for every name, to take as long.
+    decoy = scram.Verifier.decoy(user, policy.reader)
+    known = user != SUPERUSER and policy.verifiers.get(user)
+    return scram.Verifier.parse(known) if known else decoy
 
 
 async def _exchange(client: Channel, step: int, data: bytes) -> bytes:

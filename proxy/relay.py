@@ -2,21 +2,27 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from pgveil.model.errors import ClientError
-from pgveil.proxy import wire
-from pgveil.proxy.channel import Channel
+from pgveil.model.errors import Cancelled, ClientError, TooLarge
+from pgveil.proxy import limits, wire
+from pgveil.proxy.channel import Channel, Oversize
 
 HIDDEN = b"pgveil hidden"  # The name of our own statement and portal.
 
 # By the kind of a message, the kinds that can end its reply.
 _ENDINGS = {b"P": b"1", b"B": b"2", b"C": b"3", b"D": b"Tn", b"E": b"CIs", b"S": b"Z", b"Q": b"Z"}
 _ALL_BUT_ERRORS = b"123tTnDCIsNHdc"
+_SEND_AHEAD = 2**20
 
 
 class AlreadyReported(Exception):
     """The stage raised an error, and the client has it."""
+
+
+class Overflow(TooLarge):
+    """The stage has sent more than we will hold. It cannot be told to take it back, so the session ends."""
 
 
 @dataclass(slots=True)
@@ -27,6 +33,7 @@ class _Reply:
     undo: Callable[[], object] | None
     refusal: ClientError | None = None
     kept: list[bytes] = field(default_factory=list)
+    kept_bytes: int = 0
 
 
 class Relay:
@@ -34,6 +41,8 @@ class Relay:
         self._client, self._stage = client, stage
         self._replies: deque[_Reply] = deque()
         self._status: dict[bytes, bytes] = {}
+        self._unsettled_bytes = 0
+        self.cancelled_for: Cancelled | None = None  # Our own reason, for the next cancellation.
         self.failed = False  # After an error the stage skips everything up to the next Sync.
         self.in_transaction = False  # As of the last ReadyForQuery.
 
@@ -55,6 +64,10 @@ class Relay:
         return bool(self._replies)
 
     @property
+    def is_crowded(self) -> bool:
+        return self._unsettled_bytes > _SEND_AHEAD
+
+    @property
     def codec(self) -> str:
         """The encoding of the client's text. SQL_ASCII means that it is not converted."""
         encoding = self._status[b"client_encoding"]
@@ -73,6 +86,7 @@ class Relay:
         """Queue a message. The list fills with the kept parts of its reply. `undo` runs if it fails."""
         self._replies.append(reply := _Reply(_ENDINGS[message[:1]], keep, offset, undo))
         self._stage.send(message)
+        self._unsettled_bytes += len(message)
         if message == wire.SYNC:
             self.failed = False
         return reply.kept
@@ -83,15 +97,26 @@ class Relay:
         self._replies[-1].refusal = refusal
         return kept
 
-    def run_hidden(self, sql: bytes) -> None:
+    def run_hidden(self, sql: bytes) -> list[bytes]:
         for message in (
             wire.close(b"S", HIDDEN),
             wire.parse(HIDDEN, sql),
             wire.Bind(HIDDEN, HIDDEN).encode(),
-            wire.execute(HIDDEN),
-            wire.close(b"P", HIDDEN),
         ):
             self.send_hidden(message)
+        reply = self.send_hidden(wire.execute(HIDDEN))
+        self.send_hidden(wire.close(b"P", HIDDEN))
+        return reply
+
+    async def ask(self, sql: str) -> bytes | None:
+        """The first value that a hidden statement gives."""
+        reply = self.run_hidden(sql.encode(self.codec))
+        await self.confirm()
+        return next((wire.values(message)[0] for message in reply if message[:1] == b"D"), None)
+
+    async def reread_encoding(self) -> None:
+        """The stage reports a change only when it is next ready for a query."""
+        self._status[b"client_encoding"] = await self.ask("SHOW client_encoding") or b""
 
     def refuse(self, refusal: ClientError) -> None:
         """Make the stage fail, so that the transaction does too, and put our words on its error."""
@@ -106,11 +131,15 @@ class Relay:
         if self._replies and self._replies[-1].endings != b"Z":
             self._stage.send(wire.FLUSH)
         self._stage.flush()
-        while self._replies:
-            if (message := self._stage.poll()) is None:
-                await self._client.drain()
-                message = await self._stage.receive()
-            self._dispatch(message)
+        self._unsettled_bytes = 0
+        try:
+            while self._replies:
+                if (message := self._stage.poll()) is None:
+                    await self._client.drain()
+                    message = await self._stage.receive()
+                self._dispatch(message)
+        except Oversize as error:
+            raise Overflow(error.message, hint=error.hint) from None
 
     async def confirm(self) -> None:
         """Settle, and raise if anything since the last Sync has failed."""
@@ -120,9 +149,10 @@ class Relay:
 
     def pass_on_last_words(self) -> None:
         """The reason why the stage closed the connection, if it gave one."""
-        while message := self._stage.poll():
-            if message[:1] == b"E":
-                self._client.send(message)
+        with suppress(Oversize):
+            while message := self._stage.poll():
+                if message[:1] == b"E":
+                    self._client.send(message)
 
     def _dispatch(self, message: bytes) -> None:
         kind, reply = message[:1], self._replies[0]
@@ -133,6 +163,11 @@ class Relay:
             self._note(message)
         if kind in reply.keep:
             reply.kept.append(message)
+            reply.kept_bytes += len(message)
+            if reply.kept_bytes > limits.MAX_KEPT_BYTES:
+                raise Overflow(
+                    "a subquery that pgveil must compute first is too large", hint="Ask for less at once."
+                )
         else:
             self._client.send(message)
         if kind in reply.endings:
@@ -147,8 +182,11 @@ class Relay:
             self.in_transaction = message[5:] != b"I"
 
     def _fail(self, error: bytes, reply: _Reply) -> None:
-        if reply.refusal:
-            error = wire.error(reply.refusal, self._codec_for_errors())
+        refusal = reply.refusal
+        if self.cancelled_for and (isinstance(refusal, Cancelled) or b"\0C57014\0" in error):
+            refusal, self.cancelled_for = self.cancelled_for, None
+        if refusal:
+            error = wire.error(refusal, self._codec_for_errors())
         elif reply.offset != 0:
             error = wire.move_position(error, reply.offset)
         self._client.send(error)

@@ -5,10 +5,10 @@ import hmac
 import secrets
 from base64 import b64decode, b64encode
 from dataclasses import dataclass
+from functools import cache
+from uuid import UUID
 
 PLAIN, BOUND = b"SCRAM-SHA-256", b"SCRAM-SHA-256-PLUS"
-
-_DECOY_KEY = secrets.token_bytes()
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -24,11 +24,13 @@ class Verifier:
         return Verifier(int(iterations), *map(b64decode, keys))
 
     @staticmethod
-    def decoy(user: str) -> "Verifier":
-        """The same salt each time for one name, and keys that no password gives."""
-        return Verifier(
-            4096, _sign(_DECOY_KEY, user.encode())[:16], secrets.token_bytes(), secrets.token_bytes()
-        )
+    def decoy(user: str, secret: str) -> "Verifier":
+        """Keys that no password gives, and a salt that passes for an analyst's.
+
+        Theirs are random UUIDs, and the same on every proxy and after a restart. So `secret` must be too.
+        """
+        salt = UUID(bytes=_sign(_stretched(secret), user.encode())[:16], version=4).bytes
+        return Verifier(4096, salt, secrets.token_bytes(), secrets.token_bytes())
 
 
 class Exchange:
@@ -59,6 +61,11 @@ class Exchange:
         if not proven or claim != self._expected:
             raise ValueError("wrong proof")
         return b"v=" + b64encode(_sign(self._verifier.server_key, self._transcript))
+
+
+@cache
+def _stretched(secret: str) -> bytes:
+    return hashlib.pbkdf2_hmac("sha256", secret.encode(), b"pgveil decoy", 200_000)
 
 
 def _sign(key: bytes, message: bytes) -> bytes:

@@ -3,29 +3,32 @@
 import asyncio
 import ipaddress
 import logging
+import resource
 import secrets
 import socket
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pgveil.model.errors import ClientError, SetupError
 from pgveil.model.policy import Policy, Preferences
-from pgveil.proxy import wire
+from pgveil.proxy import limits, wire
 from pgveil.proxy.channel import Channel
-from pgveil.proxy.cluster import SUPERUSER
 from pgveil.proxy.follower import Follower
 from pgveil.proxy.intercept import Interceptor
 from pgveil.proxy.login import CancelRequest, Startup, Tls, authenticate, greet
+from pgveil.proxy.parser import isolated_parser
 from pgveil.proxy.relay import Relay
 from pgveil.proxy.session import Session
 from pgveil.proxy.source import DRIVER_ERRORS, Source, open_source
 from pgveil.proxy.stage import Stage
+from pgveil.proxy.throttle import Throttle
+from pgveil.proxy.watchdog import watch
 
 log = logging.getLogger(__name__)
 
-LOGIN_SECONDS = 60
-MAX_LOGIN_MESSAGE = 10_000
-MAX_MESSAGE = 2**24
+_REFRESH_PATIENCE = 5  # A stuck source must not keep analysts from logging in, to be told of it.
 
 
 class Listener:
@@ -39,6 +42,9 @@ class Listener:
             if self.needs_tls and not tls:
                 raise SetupError(f"listening on {host}, beyond this machine, needs --tls-cert and --tls-key")
             self.socket = socket.create_server(address, family=family, backlog=512)
+            self.socket.setsockopt(
+                socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1
+            )  # To notice clients that vanish.
         except OSError as error:
             reason = (error.strerror or str(error)).partition(" (")[0]
             raise SetupError(
@@ -57,25 +63,36 @@ class _Connection:
     task: "asyncio.Task[None]"
     analyst: str | None = None
 
-    def end(self, reason: str) -> None:
-        self.client.send(wire.error(ClientError(reason, sqlstate="57P01"), severity="FATAL"))
-        self.task.cancel()
+    def end(self, reason: str, sqlstate: str = "57P01") -> None:
+        if not self.task.cancelling():
+            error = ClientError(f"terminating connection because {reason}", sqlstate=sqlstate)
+            self.client.send(wire.error(error, severity="FATAL"))
+            self.task.cancel()
+
+    def hang_up(self) -> None:
+        if not self.task.cancelling():
+            self.task.cancel()
 
 
 class _Server:
     def __init__(self, listener: Listener, source: Source, stage: Stage, follower: Follower) -> None:
         self._listener, self._source, self._stage, self._follower = listener, source, stage, follower
         self._connections: dict[Channel, _Connection] = {}
-        self._cancel_keys: dict[bytes, tuple[Interceptor, bytes]] = {}
+        self._logging_in: dict[Channel, str] = {}  # Their addresses, oldest first.
+        self._cancel_keys: dict[bytes, Callable[[], Awaitable[None]]] = {}
+        self._throttle = Throttle()
         follower.on_change = self._end_dropped_analysts
 
     def accept(self, client: Channel) -> None:
+        if len(self._logging_in) >= limits.MAX_LOGGING_IN:
+            self._make_room()
         task = asyncio.create_task(self._attend(client))
-        self._connections[client] = _Connection(client, task)
-        client.on_close = task.cancel
+        connection = self._connections[client] = _Connection(client, task)
+        self._logging_in[client], client.on_close = client.peer, connection.hang_up
 
         def forget(_: object) -> None:
             del self._connections[client]
+            self._logging_in.pop(client, None)
             client.close()
 
         task.add_done_callback(forget)
@@ -83,55 +100,79 @@ class _Server:
     async def close(self) -> None:
         connections = list(self._connections.values())
         for connection in connections:
-            connection.end("terminating connection because pgveil is shutting down")
+            connection.end("pgveil is shutting down")
         await asyncio.gather(*(connection.task for connection in connections), return_exceptions=True)
+
+    def _make_room(self) -> None:
+        """Turning the newcomer away would let a stranger's idle sockets keep everyone out."""
+        ((busiest, _),) = Counter(self._logging_in.values()).most_common(1)
+        oldest = next(client for client, address in self._logging_in.items() if address == busiest)
+        del self._logging_in[oldest]
+        self._connections[oldest].end("too many connections are waiting to log in", "53300")
 
     def _end_dropped_analysts(self, policy: Policy) -> None:
         for connection in self._connections.values():
             if connection.analyst and connection.analyst not in policy.verifiers:
-                connection.end("terminating connection because the steward has dropped this analyst")
+                connection.end("the steward has dropped this analyst")
 
     async def _attend(self, client: Channel) -> None:
         try:
-            async with asyncio.timeout(LOGIN_SECONDS):
+            async with asyncio.timeout(limits.LOGIN_SECONDS):
                 greeting = await greet(client, self._listener.tls)
                 if isinstance(greeting, CancelRequest):
-                    await self._cancel(greeting.key)
+                    if cancel := self._cancel_keys.get(greeting.key):
+                        await cancel()
                     return
                 await self._log_in(client, greeting)
             await self._serve(client, greeting)
         except ClientError as error:
             client.send(wire.error(error, severity="FATAL"))
+        except TimeoutError:
+            late = ClientError(f"logging in took more than {limits.LOGIN_SECONDS} seconds", sqlstate="57014")
+            client.send(wire.error(late, severity="FATAL"))
         except OSError:
-            pass  # One side has gone, or took too long to log in.
+            pass  # One side has gone.
 
     async def _log_in(self, client: Channel, startup: Startup) -> None:
         if self._listener.needs_tls and not startup.tls:
             raise ClientError("this pgveil accepts only TLS", hint="Set sslmode=require.", sqlstate="28000")
-        await self._follower.refresh()  # A new analyst or password works at once.
-        verifier = None if startup.user == SUPERUSER else self._follower.policy.verifiers.get(startup.user)
-        await authenticate(client, startup, verifier)
+        with suppress(TimeoutError):  # A new analyst or password works at once.
+            async with asyncio.timeout(_REFRESH_PATIENCE):
+                await self._follower.refresh()
+        await authenticate(client, startup, self._follower.policy, self._throttle)
         if startup.database != (served := self._source.database.name):
             missing = f'database "{startup.database}" does not exist'
             raise ClientError(missing, hint=f'This pgveil serves "{served}".', sqlstate="3D000")
-        self._connections[client].analyst, client.max_message = startup.user, MAX_MESSAGE
+        del self._logging_in[client]
+        self._connections[client].analyst, client.max_message = startup.user, limits.MAX_MESSAGE
 
     async def _serve(self, client: Channel, startup: Startup) -> None:
-        stage, secret, key = await self._stage.connect(), secrets.token_bytes(4), b""
-        relay = Relay(client, stage)
+        connection, stage, secret = (
+            self._connections[client],
+            await self._stage.connect(),
+            secrets.token_bytes(4),
+        )
+        relay, stage_key, key = Relay(client, stage), b"", b""
         interceptor = Interceptor(startup.user, client.peer, relay, self._source, self._follower)
+        session = Session(startup.user, client, relay, interceptor)
+
+        async def cancel() -> None:
+            if not interceptor.cancel():
+                await self._stage.cancel(stage_key)
+
+        watchdog = asyncio.create_task(watch(session, relay, cancel, connection.end))
         try:
             stage_key = await relay.open(wire.startup(self._with_defaults(startup)), secret)
-            key = stage_key[:4] + secret
-            self._cancel_keys[key], stage.on_close = (
-                (interceptor, stage_key),
-                self._connections[client].task.cancel,
-            )
-            await Session(client, relay, interceptor).run()
+            key, stage.on_close = stage_key[:4] + secret, connection.hang_up
+            self._cancel_keys[key] = cancel
+            await session.run()
         finally:
+            watchdog.cancel()
             self._cancel_keys.pop(key, None)
             relay.pass_on_last_words()
             stage.close()
+            if relay.is_waiting:
+                await self._stage.terminate(stage_key)
 
     def _with_defaults(self, startup: Startup) -> dict[bytes, bytes]:
         """Ours come first, so that the client's own win. RESET goes back to them."""
@@ -139,28 +180,30 @@ class _Server:
         options = f"-c pgveil.epsilon={epsilon} ".encode() + startup.parameters.get(b"options", b"")
         return {**startup.parameters, b"options": options}
 
-    async def _cancel(self, key: bytes) -> None:
-        if key in self._cancel_keys:
-            interceptor, stage_key = self._cancel_keys[key]
-            if not interceptor.cancel():
-                await self._stage.cancel(stage_key)
-
 
 async def serve(dsn: str, listener: Listener, on_ready: Callable[[], None]) -> None:
     """Runs until cancelled, and then leaves nothing behind."""
-    async with open_source(dsn) as source, Stage(source.database) as stage:
-        try:
-            follower = Follower(source, stage, await source.policy())
-            await follower.catch_up()
-        except DRIVER_ERRORS as error:
-            raise SetupError(f"cannot load the policy: {error}") from None
-        server = _Server(listener, source, stage, follower)
-        accepting = await asyncio.get_running_loop().create_server(
-            lambda: Channel(MAX_LOGIN_MESSAGE, server.accept), sock=listener.socket, backlog=512
-        )
-        try:
-            on_ready()
-            await follower.follow()
-        finally:
-            accepting.close()
-            await server.close()
+    _allow_many_sockets()
+    with isolated_parser():
+        async with open_source(dsn) as source, Stage(source.database) as stage:
+            try:
+                follower = Follower(source, stage, await source.policy())
+                await follower.catch_up()
+            except DRIVER_ERRORS as error:
+                raise SetupError(f"cannot load the policy: {error}") from None
+            server = _Server(listener, source, stage, follower)
+            accepting = await asyncio.get_running_loop().create_server(
+                lambda: Channel(limits.MAX_LOGIN_MESSAGE, server.accept), sock=listener.socket, backlog=512
+            )
+            try:
+                on_ready()
+                await follower.follow()
+            finally:
+                accepting.close()
+                await server.close()
+
+
+def _allow_many_sockets() -> None:
+    """The usual limit of 1,024 files is less than our own limits need."""
+    allowed, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(4096, ceiling)), ceiling))

@@ -4,37 +4,68 @@ import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from time import monotonic
+
+from cachetools import LRUCache
 
 from pgveil.model.errors import ClientError, ProtocolViolation, TooDeep, Unsupported
 from pgveil.proxy import settings, wire
-from pgveil.proxy.channel import Channel
+from pgveil.proxy.channel import Channel, Oversize
+from pgveil.proxy.implicit_block import ImplicitBlock
 from pgveil.proxy.intercept import Interceptor
-from pgveil.proxy.relay import AlreadyReported, Relay
-from pgveil.rewriter.statements import Statement, split
+from pgveil.proxy.prepared import Prepared
+from pgveil.proxy.relay import AlreadyReported, Overflow, Relay
+from pgveil.proxy.turns import in_turn
+from pgveil.rewriter.quoting import literal
+from pgveil.rewriter.statements import Statement, split, without_passwords
 
 log = logging.getLogger(__name__)
 
 _UNNAMED = wire.Bind(b"", b"")
-_NAME_BYTES = 63  # PostgreSQL tells statements apart by no more than this.
+_IN_BINARY = _UNNAMED._replace(result_formats=b"\0\1\0\1")
+_LONGEST_REMEMBERED = 4000
+_remembered: LRUCache[str, Sequence[Statement]] = LRUCache(maxsize=512)
 
 
 class Session:
-    def __init__(self, client: Channel, relay: Relay, interceptor: Interceptor) -> None:
-        self._client, self._relay, self._interceptor = client, relay, interceptor
-        self._prepared: dict[bytes, Statement] = {}
+    def __init__(self, analyst: str, client: Channel, relay: Relay, interceptor: Interceptor) -> None:
+        self._analyst, self._client, self._relay, self._interceptor = analyst, client, relay, interceptor
+        self._prepared = Prepared()
+        self.busy_since: float | None = None  # None while it waits for the client to send.
 
     async def run(self) -> None:
         while True:
-            if (message := self._client.poll()) is None:
-                await self._relay.settle()
-                await self._client.drain()
-                message = await self._client.receive()
+            try:
+                message = await self._receive()
+            except Oversize as refusal:
+                await self._refuse_unread(refusal)
+                continue
             if message[:1] == b"X":
                 await self._relay.settle()
                 return
+            if message[:1] == b"S" and message != wire.SYNC:
+                raise ProtocolViolation("a Sync message has no body")
             if not self._relay.failed or message == wire.SYNC:
                 await self._handle(message)
+
+    async def _receive(self) -> bytes:
+        if self._relay.is_crowded or (message := self._client.poll()) is None:
+            await self._relay.settle()
+            await self._client.drain()
+            self.busy_since = None
+            message = await self._client.receive()
+        self.busy_since = monotonic()
+        return message
+
+    async def _refuse_unread(self, refusal: Oversize) -> None:
+        if refusal.kind not in (b"Q", b"P", b"B"):
+            raise refusal
+        self._interceptor.note_refusal("", refusal)
+        await self._relay.settle()
+        if not self._relay.failed:
+            self._relay.refuse(refusal)
+            if refusal.kind == b"Q":
+                self._relay.send(wire.SYNC)
 
     async def _handle(self, message: bytes) -> None:
         match message[:1]:
@@ -42,12 +73,12 @@ class Session:
                 await self._query(message)
             case b"P":
                 with self._refusing():
-                    self._parse(message)
+                    await self._parse(message)
             case b"B":
                 with self._refusing():
                     await self._bind(message)
             case b"C" if message[5:6] == b"S":
-                self._relay.send(message, undo=self._remember(wire.Reader(message, 6).string(), None))
+                self._relay.send(message, undo=self._prepared.put(wire.Reader(message, 6).string(), None))
             case b"C" | b"D" | b"E" | b"S":
                 self._relay.send(message)
             case b"H" | b"d" | b"c" | b"f":
@@ -62,7 +93,7 @@ class Session:
             yield
         except AlreadyReported:
             pass
-        except (ProtocolViolation, ConnectionResetError):
+        except (ProtocolViolation, Overflow, ConnectionResetError):
             raise
         except ClientError as refusal:
             self._relay.refuse(refusal)
@@ -75,15 +106,30 @@ class Session:
             )
             self._relay.refuse(ClientError("internal error in pgveil", hint="The proxy's log says where."))
 
-    def _parse(self, message: bytes) -> None:
+    @contextmanager
+    def _noting(self, sql: str) -> Iterator[None]:
+        """For the refusals that come before the interceptor, which notes its own."""
+        try:
+            yield
+        except ClientError as refusal:
+            self._interceptor.note_refusal(without_passwords(sql.strip()), refusal)
+            raise
+
+    async def _parse(self, message: bytes) -> None:
         reader = wire.Reader(message)
-        name, statements = reader.string(), self._admit(reader.string())
-        self._relay.send(message, undo=self._remember(name, statements[0] if statements else None))
+        name, sql = reader.string(), reader.string()
+        if not sql.isascii():
+            await self._relay.confirm()  # An earlier statement of a pipeline may have changed the encoding.
+        statement = next(iter(await self._admit(sql)), None)
+        if statement and name:
+            with self._noting(statement.text):
+                self._prepared.check_room(statement)
+        self._relay.send(message, undo=self._prepared.put(name, statement))
 
     async def _bind(self, message: bytes) -> None:
         reader = wire.Reader(message)
         reader.string()
-        statement = self._prepared.get(reader.string()[:_NAME_BYTES])
+        statement = self._prepared.get(reader.string())
         if statement and self._interceptor.wants(statement):
             await self._intercept(statement, wire.Bind.decode(message))
         else:
@@ -99,12 +145,12 @@ class Session:
         await self._relay.settle()
         if self._relay.failed:
             return
-        self._prepared.pop(b"", None)
-        wrapped = False
+        self._prepared.put(b"", None)
+        block = ImplicitBlock(self._relay)
         with self._refusing():
             if message[:1] == b"F":
                 raise Unsupported("fast-path function calls are not supported", hint="Use SELECT.")
-            statements = self._admit(sql := wire.Reader(message).string())
+            statements = await self._admit(sql := wire.Reader(message).string())
             if not statements:
                 message = wire.query(b"")
             # The stage remembers a PREPARE by the whole text that it came in, and we must see if it fails.
@@ -112,57 +158,67 @@ class Session:
             if not statements or (_splits_alike(sql) and not apart):
                 self._relay.send(message)
                 return
-            controlled = self._relay.in_transaction or any(each.controls_transaction for each in statements)
-            if wrapped := len(statements) > 1 and not controlled:
-                for step in (wire.parse(b"", b"BEGIN"), _UNNAMED.encode(), wire.execute(b"")):
-                    self._relay.send_hidden(step)
-            for statement, text in [(each, each.text.encode(self._relay.codec)) for each in statements]:
-                await self._run(statement, text)
-        self._relay.send(wire.SYNC, keep=b"Z" if wrapped else b"")
-        if wrapped:
-            self._relay.send(wire.query(b"COMMIT"), keep=b"C")  # After an error this rolls back.
+            if len(statements) == 1:
+                await self._run(statements[0])
+            else:
+                await self._run_all(statements, block)
+        block.finish()
 
-    async def _run(self, statement: Statement, text: bytes) -> None:
+    async def _run_all(self, statements: Sequence[Statement], block: ImplicitBlock) -> None:
+        for statement in statements:
+            await block.before(statement)
+            await self._run(statement, keep=b"N" if statement.control and block.is_open else b"")
+            await block.after(statement)
+            if statement.tree.variable_set_stmt.name.lower() == "client_encoding":
+                await self._relay.reread_encoding()
+
+    async def _run(self, statement: Statement, *, keep: bytes = b"") -> None:
         """Part of a simple query, through the extended protocol, with only a simple query's replies."""
-        self._relay.send(wire.parse(b"", text), keep=b"1", offset=statement.offset)
+        bind = _IN_BINARY if await self._is_binary(statement.fetches) else _UNNAMED
+        self._relay.send(wire.parse(b"", self._encode(statement.text)), keep=b"1", offset=statement.offset)
         if self._interceptor.wants(statement):
-            await self._intercept(statement, _UNNAMED, keep=b"2")
+            await self._intercept(statement, bind, keep=b"2")
         else:
-            self._relay.send(_UNNAMED.encode(), keep=b"2", offset=statement.offset)
+            self._relay.send(bind.encode(), keep=b"2", offset=statement.offset)
         self._relay.send(wire.describe(b"P", b""), keep=b"n")
-        self._relay.send(wire.execute(b""), offset=statement.offset, undo=self._forget(statement))
+        self._relay.send(wire.execute(b""), keep=keep, offset=statement.offset, undo=self._forget(statement))
 
-    def _admit(self, sql: bytes) -> Sequence[Statement]:
+    async def _is_binary(self, cursor: str) -> bool:
+        """In a simple query the cursor decides the format, and in the extended protocol the Bind does."""
+        query = f"SELECT is_binary FROM pg_catalog.pg_cursors WHERE name = {literal(cursor)}"
+        return bool(cursor) and await self._relay.ask(query) == b"t"
+
+    def _encode(self, sql: str) -> bytes:
+        try:
+            return sql.encode(self._relay.codec)
+        except UnicodeEncodeError:
+            raise _not_in_encoding() from None
+
+    async def _admit(self, encoded: bytes) -> Sequence[Statement]:
         """The statements, if all of them are allowed."""
         try:
-            statements = split(sql.decode("ascii" if sql.isascii() else self._relay.codec))
+            sql = encoded.decode("ascii" if encoded.isascii() else self._relay.codec)
         except UnicodeDecodeError:
-            raise ClientError(
-                "the SQL is not valid in the client's encoding",
-                hint="Check client_encoding.",
-                sqlstate="22021",
-            ) from None
-        for statement in statements:
-            statement.check_allowed()
-            if assignment := statement.assignment:
-                settings.check(*assignment)
+            raise _not_in_encoding() from None
+        with self._noting(sql):
+            if (statements := _remembered.get(sql)) is None:
+                statements = await in_turn(self._analyst, split, sql)
+                if len(sql) <= _LONGEST_REMEMBERED:
+                    _remembered[sql] = statements
+            for statement in statements:
+                statement.check_allowed()
+                if assignment := statement.assignment:
+                    settings.check(*assignment)
         return statements
 
     def _forget(self, statement: Statement) -> Callable[[], object] | None:
-        """Drop the prepared statements that running this one drops. Returns the way back."""
-        if not statement.manages_prepared:
-            return None
-        codec = self._relay.codec
-        names = [name for name in self._prepared if statement.forgets(name.decode(codec, "replace"))]
-        return partial(self._prepared.update, {name: self._prepared.pop(name) for name in names})
+        return self._prepared.forget(statement, self._relay.codec) if statement.manages_prepared else None
 
-    def _remember(self, name: bytes, statement: Statement | None) -> Callable[[], object]:
-        """Returns the way back, for when the stage does not follow."""
-        name = name[:_NAME_BYTES]
-        before = self._prepared.pop(name, None)
-        if statement:
-            self._prepared[name] = statement
-        return partial(self._remember, name, before)
+
+def _not_in_encoding() -> ClientError:
+    return ClientError(
+        "the SQL is not valid in the client's encoding", hint="Check client_encoding.", sqlstate="22021"
+    )
 
 
 def _splits_alike(sql: bytes) -> bool:

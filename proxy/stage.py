@@ -7,13 +7,13 @@ from importlib.resources import files
 
 import asyncpg
 
-from pgveil.model.errors import SetupError
+from pgveil.model.errors import ClientError, SetupError
 from pgveil.model.policy import Name, Table
-from pgveil.proxy import wire
+from pgveil.proxy import limits, wire
 from pgveil.proxy.channel import Channel
 from pgveil.proxy.cluster import SUPERUSER, Cluster
 from pgveil.proxy.settings import DEFAULTS
-from pgveil.proxy.source import Database
+from pgveil.proxy.source import DRIVER_ERRORS, Database
 from pgveil.proxy.stage_objects import StageObject, stage_objects
 from pgveil.rewriter.quoting import identifier, literal
 
@@ -39,8 +39,9 @@ _END_BLOCKERS = "SELECT pg_terminate_backend(pid) FROM unnest(pg_blocking_pids($
 class Stage:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._cluster = Cluster(_SETTINGS, megabytes=1024)
+        self._cluster = Cluster(_SETTINGS, megabytes=limits.STAGE_MEGABYTES)
         self._admin: asyncpg.Connection[asyncpg.Record] | None = None
+        self._admin_turn = asyncio.Lock()
         self._objects: list[StageObject] = []
         self._collations: set[str] = set()
         self.enums: dict[int, tuple[str, ...]] = {}  # Their names, by OID.
@@ -85,25 +86,38 @@ class Stage:
         kept = set(wanted) & set(self._objects)
         script = [each.drop for each in reversed(self._objects) if each not in kept]
         script += [each.create for each in wanted if each not in kept]
-        if script:
-            watchdog = asyncio.create_task(self._end_blockers(self._admin.get_server_pid()))
-            try:
-                await self._admin.execute(";\n".join(script))
-            finally:
-                watchdog.cancel()
-        self._objects = wanted
-        self.enums = {oid: tuple(name) for oid, *name in await self._admin.fetch(_ENUMS)}
+        async with self._admin_turn:
+            if script:
+                watchdog = asyncio.create_task(self._end_blockers(self._admin.get_server_pid()))
+                try:
+                    await self._admin.execute(";\n".join(script))
+                finally:
+                    watchdog.cancel()
+            self._objects = wanted
+            self.enums = {oid: tuple(name) for oid, *name in await self._admin.fetch(_ENUMS)}
 
     async def connect(self) -> Channel:
         loop = asyncio.get_running_loop()
-        _, channel = await loop.create_unix_connection(lambda: Channel(2**31), str(self._cluster.socket))
+        try:
+            _, channel = await loop.create_unix_connection(
+                lambda: Channel(limits.MAX_MESSAGE), str(self._cluster.socket)
+            )
+        except OSError:
+            raise ClientError("pgveil is restarting its stage", hint="Try again.", sqlstate="57P03") from None
         return channel
 
+    async def terminate(self, key: bytes) -> None:
+        """End a session's process, which the analyst may have told not to notice that we have gone."""
+        with suppress(*DRIVER_ERRORS):
+            async with self._admin_turn:
+                assert self._admin is not None
+                await self._admin.execute("SELECT pg_terminate_backend($1)", int.from_bytes(key[:4]))
+
     async def cancel(self, key: bytes) -> None:
-        channel = await self.connect()
-        channel.send(wire.message(b"", wire.CANCEL_REQUEST.to_bytes(4), key))
-        channel.flush()
-        with suppress(ConnectionResetError):
+        with suppress(ClientError, ConnectionResetError):
+            channel = await self.connect()
+            channel.send(wire.message(b"", wire.CANCEL_REQUEST.to_bytes(4), key))
+            channel.flush()
             await channel.receive()  # It closes the connection once the signal is sent.
 
     async def _connect(self, database: str) -> "asyncpg.Connection[asyncpg.Record]":
@@ -143,10 +157,11 @@ class Stage:
 
     async def _end_blockers(self, blocked: int) -> None:
         await asyncio.sleep(_LOCK_PATIENCE)
-        connection = await self._connect(self._database.name)
-        try:
-            while True:
-                await connection.execute(_END_BLOCKERS, blocked)
-                await asyncio.sleep(_LOCK_PATIENCE / 10)
-        finally:
-            connection.terminate()
+        with suppress(*DRIVER_ERRORS):  # If the stage has ended, `mirror` says so.
+            connection = await self._connect(self._database.name)
+            try:
+                while True:
+                    await connection.execute(_END_BLOCKERS, blocked)
+                    await asyncio.sleep(_LOCK_PATIENCE / 10)
+            finally:
+                connection.terminate()

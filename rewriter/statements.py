@@ -1,8 +1,9 @@
 """Split a client's text into statements, and allow them by kind."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from enum import Enum, auto
 
 import postgast
 from google.protobuf.message import Message
@@ -26,7 +27,14 @@ _QUERIES = (pb.SelectStmt, pb.ExplainStmt, pb.CopyStmt)
 _SESSION = (pb.VariableSetStmt, pb.VariableShowStmt, pb.TransactionStmt, pb.DiscardStmt, pb.UnlistenStmt)
 _CURSORS = (pb.DeclareCursorStmt, pb.FetchStmt, pb.ClosePortalStmt)
 _ALLOWED = (*_QUERIES, *_SESSION, *_CURSORS, pb.PrepareStmt, pb.ExecuteStmt, pb.DeallocateStmt)
-_LONGEST_REMEMBERED = 4000
+
+
+class Control(Enum):
+    """What a statement does to a transaction block."""
+
+    BEGINS = auto()
+    ENDS = auto()
+    WITHIN = auto()  # It needs one, and leaves one.
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,8 +103,20 @@ class Statement:
         return []
 
     @property
-    def controls_transaction(self) -> bool:
-        return isinstance(unwrap(self.tree), pb.TransactionStmt)
+    def control(self) -> Control | None:
+        match unwrap(self.tree):
+            case pb.TransactionStmt(kind=pb.TRANS_STMT_BEGIN | pb.TRANS_STMT_START):
+                return Control.BEGINS
+            case pb.TransactionStmt(kind=pb.TRANS_STMT_COMMIT | pb.TRANS_STMT_ROLLBACK, chain=False):
+                return Control.ENDS
+            case pb.TransactionStmt():
+                return Control.WITHIN
+        return None
+
+    @property
+    def fetches(self) -> str:
+        """The cursor in a FETCH, or nothing."""
+        return str(self.tree.fetch_stmt.portalname)
 
     @property
     def assignment(self) -> tuple[str, str] | None:
@@ -122,10 +142,6 @@ class Statement:
 
 
 def split(sql: str) -> tuple[Statement, ...]:
-    return _split_remembered(sql) if len(sql) <= _LONGEST_REMEMBERED else _split(sql)
-
-
-def _split(sql: str) -> tuple[Statement, ...]:
     statements, encoded = [], sql.encode()
     offset = counted = 0
     for raw in parse(sql):
@@ -138,7 +154,9 @@ def _split(sql: str) -> tuple[Statement, ...]:
     return tuple(statements)
 
 
-_split_remembered = lru_cache(maxsize=512)(_split)
+def without_passwords(sql: str) -> str:
+    """For a log. The text need not be valid SQL, so all that follows the word is dropped."""
+    return re.sub(r"(?is)(password).+", r"\1 ...", sql, count=1)
 
 
 def _outermost_tokens(sql: str) -> Iterator[pb.ScanToken]:

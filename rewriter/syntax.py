@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import postgast
 from google.protobuf.internal import api_implementation
@@ -29,6 +29,16 @@ _POSITION_FIELDS = {
 }
 
 
+class Library(Protocol):
+    def parse(self, sql: str, /) -> pb.ParseResult: ...
+    def deparse(self, tree: pb.ParseResult, /) -> str: ...
+
+
+library: Library = (
+    postgast  # Some statements crash it, so the proxy puts one here that runs in other processes.
+)
+
+
 def parse(sql: str) -> list[pb.RawStmt]:
     if len(sql) > MAX_SQL_CHARACTERS:
         raise TooLarge(f"the SQL is longer than {MAX_SQL_CHARACTERS:,} characters", hint="Send less at once.")
@@ -38,9 +48,11 @@ def parse(sql: str) -> list[pb.RawStmt]:
                 f"the SQL has more than {MAX_OPERATORS:,} keywords and operators",
                 hint="Send less at once, or pass a long list as one array.",
             )
-        return list(postgast.parse(sql).stmts)
+        return list(library.parse(sql).stmts)
     except postgast.PgQueryError as error:
         raise ClientError(error.message, sqlstate="42601", position=error.cursorpos) from None
+    except UnicodeDecodeError as error:  # The message quotes part of a character.
+        raise ClientError(error.object.decode(errors="replace"), sqlstate="42601") from None
 
 
 def _count_operators(sql: str) -> int:
@@ -52,14 +64,14 @@ def parse_one(sql: str) -> pb.Node:
 
 
 def deparse_unchecked(statement: pb.Node) -> str:
-    return postgast.deparse(pb.ParseResult(stmts=[pb.RawStmt(stmt=statement)]))
+    return library.deparse(pb.ParseResult(stmts=[pb.RawStmt(stmt=statement)]))
 
 
 def deparse(statement: pb.Node) -> str:
     """Ensures: the text parses back to the same tree, so it cannot have changed its meaning."""
-    sql = deparse_unchecked(statement)
     with suppress(postgast.PgQueryError):
-        if [without_positions(again.stmt) for again in postgast.parse(sql).stmts] == [
+        sql = deparse_unchecked(statement)
+        if [without_positions(again.stmt) for again in library.parse(sql).stmts] == [
             without_positions(statement)
         ]:
             return sql

@@ -1,4 +1,6 @@
 import asyncio
+from base64 import b64decode
+from uuid import UUID
 
 import asyncpg
 import psycopg
@@ -6,6 +8,9 @@ import pytest
 import trustme
 
 from pgveil.proxy.cluster import SUPERUSER
+from pgveil.proxy.throttle import FREE_FAILURES, LONGEST_DELAY, Throttle
+from support.proxy import Proxy, eventually, sqlstate
+from support.raw import Raw
 from support.source import PASSWORD
 
 
@@ -19,6 +24,72 @@ def test_a_wrong_password_and_an_unknown_name_look_alike(shop, shop_analyst):
     wrong = refusal(shop, shop_analyst, password="wrong")
     assert "password authentication failed" in wrong
     assert refusal(shop, "stranger") == refusal(shop, SUPERUSER) == wrong
+
+
+def challenge(port, user):
+    """The salt and the iterations that a stranger is told."""
+    with Raw.to(port) as stranger:
+        fields = dict(field.split(b"=", 1) for field in stranger.begin_login(user)[9:].split(b","))
+    return b64decode(fields[b"s"]), fields[b"i"]
+
+
+def test_an_unknown_name_gets_a_salt_like_an_analysts_on_every_proxy(shop, shop_analyst):
+    names = [shop_analyst, *(f"nobody{number}" for number in range(4))]
+    challenges = [challenge(shop.proxy.port, name) for name in names]
+    assert len({salt for salt, _ in challenges}) == len(names)
+    assert len({(UUID(bytes=salt).version, iterations) for salt, iterations in challenges}) == 1
+    with Proxy(shop.dsn) as other:
+        assert [challenge(other.port, name) for name in names] == challenges
+
+
+def test_guesses_are_slowed_for_their_own_address_and_name_and_a_right_one_no_less():
+    throttle = Throttle()
+    delays = [throttle.delay("192.0.2.1", "ana", proven=False) for _ in range(100)]
+    assert delays == sorted(delays)
+    assert (delays.count(0), delays[-1]) == (FREE_FAILURES, LONGEST_DELAY)
+    assert throttle.delay("192.0.2.1", "ana", proven=True) == LONGEST_DELAY
+    assert throttle.delay("192.0.2.1", "ana", proven=False) == LONGEST_DELAY
+    assert (
+        throttle.delay("192.0.2.2", "ana", proven=True)
+        == throttle.delay("192.0.2.1", "bob", proven=True)
+        == 0
+    )
+
+
+def test_failed_logins_are_slowed_whether_or_not_the_name_exists_and_lock_nobody_out(shop):
+    name = shop.create_analyst()
+    for user in (name, "guessed"):
+        before = shop.proxy.log.count("failed logins")
+        assert (
+            len({refusal(shop, user, password="wrong", sslmode="disable") for _ in range(FREE_FAILURES + 1)})
+            == 1
+        )
+        assert shop.proxy.log.count("failed logins") == before + 1
+    shop.connect(name).close()
+
+
+def test_logs_and_events_hold_no_password_and_no_private_value(server, deployment):
+    steward = deployment.steward
+    steward.execute("UPDATE staff SET team = 'confidential ' || id")
+    with deployment.serving(), deployment.connect() as analyst:
+        for _ in range(FREE_FAILURES):
+            refusal(deployment, "misplaced-password", password="mistyped-password")
+        assert analyst.execute("SELECT team, sum(team::int) FROM staff GROUP BY 1").fetchall() == []
+        with server.connect(deployment.database) as locker, locker.transaction():
+            locker.execute("LOCK staff")
+            analyst.pgconn.send_query(b"SELECT count(*) FROM staff")
+            kill = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+                      WHERE datname = current_database() AND wait_event = 'relation'"""
+            eventually(lambda: steward.execute(kill).fetchone())
+        assert [each.error_field(ord("C")) for each in iter(analyst.pgconn.get_result, None)] == [b"58000"]
+        assert sqlstate(analyst, "ALTER ROLE CURRENT_USER PASSWORD 'changed-password'") == "42501"
+        eventually(lambda: steward.execute("SELECT 1 FROM pgveil.events WHERE kind = 'refusal'").fetchone())
+        steward.execute("ALTER FUNCTION pgveil.policy_version RENAME TO gone")
+        eventually(lambda: "cannot follow" in deployment.proxy.log)
+        written = deployment.proxy.log + str(steward.execute("TABLE pgveil.events").fetchall())
+    assert "failed logins" in written
+    assert "the source failed" in written
+    assert [word for word in ("-password", "confidential", "SCRAM-SHA-256$") if word in written] == []
 
 
 def test_the_database_must_be_the_sources(shop, shop_analyst):

@@ -121,6 +121,41 @@ def test_a_named_cursor_pages_through_one_answer(shop, analyst):
     assert shop.charges(analyst) == before + 1
 
 
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "DECLARE c CURSOR FOR {}; FETCH 2 FROM c; COMMIT",
+        "DECLARE c BINARY CURSOR FOR {}; FETCH c; MOVE c; FETCH c",
+        "{}; BEGIN; SET application_name = 'kept'",
+        "SET application_name = 'undone'; {}; ROLLBACK; SHOW application_name",
+        "SET application_name = 'kept'; COMMIT; {}; SET application_name = 'undone'; SELECT 1 / 0; BEGIN",
+        "BEGIN; {}; SELECT 1 / 0; COMMIT",
+        "BEGIN; {}; COMMIT AND CHAIN; SAVEPOINT s; END; SELECT 1 / 0",
+        "{}; SAVEPOINT s",
+        "{}; COMMIT AND CHAIN",
+        "SET client_encoding = LATIN1; SELECT 'é', * FROM ({}) q",
+    ],
+)
+def test_a_message_of_several_statements_behaves_as_in_postgresql(server, shop, analyst, sql):
+    def outcome(connection):
+        connection.pgconn.send_query(sql.format(STATUSES).encode())
+        results = [
+            (
+                result.error_field(ord("C")) or result.command_status,
+                [(result.fformat(0), result.get_value(row, 0)) for row in range(result.ntuples)],
+            )
+            for result in iter(connection.pgconn.get_result, None)
+        ]
+        return (
+            results,
+            connection.info.transaction_status,
+            connection.info.parameter_status("application_name"),
+        )
+
+    with server.connect(shop.database) as direct:
+        assert outcome(analyst) == outcome(direct)
+
+
 def test_copy_carries_answers_and_public_tables(analyst):
     with analyst.cursor().copy(f"COPY ({STATUSES}) TO STDOUT WITH CSV HEADER DELIMITER ';'") as copy:
         assert b"".join(copy) == b"o_orderstatus\nF\nO\nP\n"

@@ -1,0 +1,223 @@
+"""Past a limit the refusal is clear, and nobody else is held up. Most limits are lowered here."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import psycopg
+import pytest
+
+from pgveil.proxy import limits, wire
+from support.proxy import deploy, eventually, sqlstate
+from support.raw import Raw, sqlstates
+
+COUNT = "SELECT count(*) FROM staff"
+MEMORY_CAP = 2**31
+
+
+@contextmanager
+def serving_with(server, folder, **lowered):
+    """Python runs `sitecustomize` as it starts, so the proxy needs no switch for this."""
+    lines = [
+        f"import pgveil.proxy.{name.split('.')[0]}; pgveil.proxy.{name} = {to}"
+        for name, to in lowered.items()
+    ]
+    lines.append(f"import resource; resource.setrlimit(resource.RLIMIT_DATA, ({MEMORY_CAP}, {MEMORY_CAP}))")
+    (folder / "sitecustomize.py").write_text("\n".join(lines))
+    with deploy(server) as deployed:
+        deployed.steward.execute("""CREATE TABLE staff AS SELECT generate_series(1, 100) AS pay;
+                                    SELECT pgveil.protect_rows('staff')""")
+        with deployed.serving(env=os.environ | {"PYTHONPATH": str(folder)}):
+            yield deployed
+
+
+@pytest.fixture(scope="module")
+def small(server, tmp_path_factory):
+    lowered = {
+        "limits.MAX_PREPARED": 5,
+        "limits.MAX_PREPARED_CHARACTERS": 1000,
+        "limits.MAX_KEPT_BYTES": 10**6,
+        "limits.MAX_LOGGING_IN": 8,
+        "limits.STAGE_MEGABYTES": 200,
+        "stage_objects.MAX_CONNECTIONS_PER_ANALYST": 3,
+    }
+    with serving_with(server, tmp_path_factory.mktemp("small"), **lowered) as deployed:
+        yield deployed
+
+
+@pytest.fixture(scope="module")
+def hasty(server, tmp_path_factory):
+    lowered = {"limits.LOGIN_SECONDS": 5, "limits.STATEMENT_SECONDS": 2, "limits.GRACE_SECONDS": 5}
+    with serving_with(server, tmp_path_factory.mktemp("hasty"), **lowered) as deployed:
+        yield deployed
+
+
+def serves_others(deployed):
+    with deployed.connect() as other:
+        return other.execute(COUNT).fetchall() == [(100,)]
+
+
+def noted(deployed, analyst):
+    query = (
+        "SELECT detail ->> 'sqlstate' FROM pgveil.events WHERE kind = 'refusal' AND actor = %s ORDER BY id"
+    )
+    return [state for (state,) in deployed.steward.execute(query, [analyst.info.user])]
+
+
+def test_refusals_are_survived_and_each_is_one_event(small):
+    long = "x" * limits.MAX_MESSAGE
+    attempts = [
+        (f"SELECT '{long}'", None, "54000"),
+        ("SELECT %s", [long], "54000"),
+        ("SELECT 1" + "+1" * 200, None, "54001"),
+        ("DELETE FROM staff WHERE pay = %s", [1], "42501"),
+        ("TABLE staff", None, "42501"),
+    ]
+    with small.connect() as analyst:
+        for sql, parameters, expected in attempts:
+            assert sqlstate(analyst, sql, parameters) == expected
+            assert analyst.execute(COUNT).fetchall() == [(100,)]
+        eventually(lambda: len(noted(small, analyst)) >= len(attempts))
+        assert noted(small, analyst) == [expected for *_, expected in attempts]
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        f"SELECT repeat('x', {limits.MAX_MESSAGE})",
+        f"{COUNT} WHERE pay::text IN (SELECT repeat('x', 1000) || g FROM generate_series(1, 1000) g)",
+    ],
+    ids=["row", "subquery"],
+)
+def test_too_much_from_the_stage_ends_only_that_connection(small, sql):
+    with small.connect() as analyst:
+        assert sqlstate(analyst, sql) == "54000"
+        assert small.charges(analyst) == 0
+    assert serves_others(small)
+
+
+def test_prepared_statements_are_limited_in_number_and_length_until_some_are_closed(small):
+    with small.connect() as analyst:
+
+        def prepare(name, sql=COUNT):
+            return analyst.pgconn.prepare(name.encode(), sql.encode()).error_field(ord("C"))
+
+        assert [prepare(name) for name in "abcdef"] == [None] * 5 + [b"54000"]
+        assert prepare("") is None
+        analyst.pgconn.close_prepared(b"a")
+        assert prepare("f") is None
+        analyst.execute("DEALLOCATE ALL")
+        assert [prepare(name, f"SELECT '{'x' * 400}'") for name in "abc"] == [None, None, b"54000"]
+
+
+def test_portals_are_held_to_the_memory_of_their_own_connection(small):
+    with small.connect() as analyst:
+        analyst.execute("BEGIN")
+        declarations = (f"DECLARE c{at} CURSOR FOR SELECT repeat('x', 20000000)" for at in range(20))
+        assert next(filter(None, (sqlstate(analyst, sql) for sql in declarations))) == "53200"
+        analyst.execute("ROLLBACK")
+        assert analyst.execute(COUNT).fetchall() == [(100,)]
+
+
+def test_one_analyst_cannot_take_every_connection(small):
+    name = small.create_analyst()
+    with ExitStack() as stack:
+        for _ in range(3):
+            stack.enter_context(small.connect(name))
+        with pytest.raises(psycopg.OperationalError, match="too many connections"):
+            small.connect(name)
+        assert serves_others(small)
+
+
+def test_idle_strangers_make_way_for_an_analyst(small):
+    with ExitStack() as stack:
+        strangers = [stack.enter_context(Raw.to(small.proxy.port)) for _ in range(20)]
+        assert serves_others(small)
+        assert [sqlstates(each.until(None)) for each in strangers[:13]] == [["53300"]] * 13
+
+
+def test_a_client_that_never_reads_is_not_read_or_buffered_for(small):
+    proxy = psutil.Process(small.proxy.process.pid)
+    before = proxy.memory_info().rss
+    batch = wire.parse(b"", b"SELECT repeat('x', 1000000)") + wire.Bind(b"", b"").encode() + wire.execute(b"")
+    with Raw.taking_over(small.connect()) as deaf:
+        deaf.socket.settimeout(1)
+        with pytest.raises(TimeoutError):
+            deaf.send(batch * 1_000_000)
+        assert serves_others(small)
+        assert proxy.memory_info().rss - before < 2**26
+
+
+def test_others_are_served_while_a_statement_is_being_parsed(small):
+    """The parser is stopped in the middle of it, so no clock is needed."""
+    with small.connect() as heavy, small.connect() as other, ThreadPoolExecutor(1) as pool:
+        other.execute("SELECT 1")
+        children = psutil.Process(small.proxy.process.pid).children()
+        parsers = [child for child in children if "pgveil.proxy.parser" in child.cmdline()]
+        assert parsers
+        try:
+            for parser in parsers:
+                parser.suspend()
+            waiting = pool.submit(sqlstate, heavy, "SELECT 'never seen before'")
+            for _ in range(200):
+                assert other.execute("SELECT 1", prepare=False).fetchall() == [(1,)]
+            assert not waiting.done()
+        finally:
+            for parser in parsers:
+                parser.resume()
+        assert waiting.result() is None
+
+
+def test_a_statement_that_kills_the_parser_fails_alone(small):
+    sql = "SELECT 1"
+    for _ in range(40):
+        sql = f"WITH x AS (UPDATE t SET (a, b) = ({sql})) SELECT 1"
+    with small.connect() as analyst:
+        assert sqlstate(analyst, sql) == "54000"
+        assert analyst.execute(f"{COUNT} WHERE pay > 50").fetchall() == [(50,)]
+
+
+def test_the_stage_stops_working_for_a_client_that_has_left(small):
+    with small.connect() as analyst, small.connect(analyst.info.user) as watcher:
+
+        def sleeping():
+            return watcher.execute("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'").fetchone()
+
+        analyst.execute("SET client_connection_check_interval = 0")
+        analyst.execute("SELECT pg_sleep(1.1)")  # Past the check that was already due.
+        analyst.pgconn.send_query(b"SELECT pg_sleep(3600)")
+        eventually(sleeping)
+        analyst.close()
+        eventually(lambda: not sleeping())
+
+
+def test_time_is_limited_wherever_it_goes(server, hasty):
+    """All at once, since each is a wait."""
+
+    def send(sql):
+        client = stack.enter_context(Raw.taking_over(hasty.connect(name)))
+        client.send(wire.query(sql))
+        return client
+
+    name = hasty.create_analyst()
+    with ExitStack() as stack, server.connect(hasty.database) as locker, locker.transaction():
+        locker.execute("LOCK staff")
+        silent = stack.enter_context(Raw.to(hasty.proxy.port))
+        idle = stack.enter_context(hasty.connect(name))
+        on_stage, on_source = send(b"SET statement_timeout = 0; SELECT pg_sleep(3600)"), send(COUNT.encode())
+        deaf = send(b"SELECT repeat('x', 1000000), generate_series(1, 1000000)")
+        for client in (on_stage, on_source):
+            replies = client.until(b"Z")
+            assert (sqlstates(replies), replies[-1][:1]) == (["57014"], b"Z")
+            assert b"pgveil's limit of 2 seconds" in replies[-2]
+        blocked = (
+            "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'relation' AND datname = current_database()"
+        )
+        eventually(lambda: not hasty.steward.execute(blocked).fetchone())
+        assert b"logging in took more than 5 seconds" in silent.receive()
+        address = deaf.socket.getsockname()
+        proxy = psutil.Process(hasty.proxy.process.pid)
+        eventually(lambda: address not in [each.raddr for each in proxy.net_connections()], seconds=60)
+        assert not idle.closed
+        assert sqlstate(idle, "") is None
