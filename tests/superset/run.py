@@ -79,7 +79,7 @@ def demo():
                 break
         else:
             sys.exit("The demo did not start.")
-        yield urls
+        yield urls[:2]
 
 
 @contextmanager

@@ -109,3 +109,14 @@ def test_a_chart_of_raw_rows_shows_the_refusal_and_is_free(superset, browser, da
     browser.open(f"/explore/?slice_id={chart}")
     browser.wait(lambda: 'rows of "visits" are private' in "".join(browser.texts("[role=alert]")))
     assert steward.charges() == before
+
+
+def test_a_bar_chart_of_bins_stands_in_for_a_histogram(superset, browser, datasets, steward):
+    bins = "floor(cost / 100)::int * 100"  # Superset cannot sort an axis of numerics with a NULL.
+    axis = {"expressionType": "SQL", "label": "bin", "sqlExpression": bins}
+    form = {"dataset": "visits", "viz_type": "echarts_timeseries_bar", "x_axis": axis, "metrics": ["count"]}
+    browser.open(f"/explore/?slice_id={add_chart(superset, datasets, 'bins', form)}")
+    (result,) = results(browser.exchanges(1)).values()
+    shown = {row["bin"]: row["count"] for row in result["data"]}
+    for start, count in steward.rows(f"SELECT {bins}, count(*) FROM visits WHERE cost < 300 GROUP BY 1"):
+        assert shown[start] == pytest.approx(count, rel=0.2)
