@@ -8,7 +8,7 @@ from pgveil.accountant.margins import margin
 from pgveil.accountant.totals import Estimate
 from pgveil.model.release import Mechanism
 from support.proxy import deploy
-from support.replay import errors_and_margins, replay, seed_the_noise
+from support.replay import compare, load_people, replay, seed_the_noise
 
 PEOPLE, DATA_SETS = 10_000, 4
 
@@ -19,19 +19,8 @@ def steward(server):
     random = np.random.default_rng(2027)
     with deploy(server) as deployed:
         for number in range(DATA_SETS):
-            rows, scale = random.geometric(0.5, PEOPLE), random.uniform(50, 100)
-            for name, ids in (("one", np.arange(PEOPLE)), ("many", np.repeat(np.arange(PEOPLE), rows))):
-                values = (
-                    random.integers(0, 8, len(ids)),
-                    scale * random.random(len(ids)),
-                    scale * random.lognormal(0, 1.5, len(ids)),
-                )
-                key = "PRIMARY KEY" * (name == "one")
-                columns = f"id int {key}, g int, even numeric(12, 2), skewed numeric(12, 2)"
-                deployed.steward.execute(f"CREATE TABLE {name}{number} ({columns})")
-                with deployed.steward.cursor().copy(f"COPY {name}{number} FROM STDIN") as copy:
-                    copy.write("".join(map("{}\t{}\t{}\t{}\n".format, ids, *values)))
-                deployed.steward.execute(f"SELECT pgveil.protect('{name}{number}', person => 'id')")
+            load_people(deployed.steward, f"one{number}", random, PEOPLE)
+            load_people(deployed.steward, f"many{number}", random, PEOPLE, rows_each=2)
         yield deployed.steward
 
 
@@ -41,11 +30,11 @@ def seeded(monkeypatch):
 
 
 def measure(steward, sql, runs, plain=None, **options):
-    pairs = [
-        errors_and_margins(steward, (plain or sql).format(n), replay(steward, sql.format(n), runs, **options))
+    found = [
+        compare(steward, (plain or sql).format(n), replay(steward, sql.format(n), runs, **options))
         for n in range(DATA_SETS)
     ]
-    errors, margins = map(np.concatenate, zip(*pairs, strict=True))
+    _, errors, margins = map(np.concatenate, zip(*found, strict=True))
     return np.abs(errors), margins
 
 

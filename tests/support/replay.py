@@ -11,6 +11,26 @@ from pgveil.model.release import Mechanism
 from support.neighbours import compile_releases
 
 
+def load_people(steward, table, random, people, rows_each=1):
+    """Protected, with `rows_each` rows a person on average, eight groups, and values of five shapes."""
+    ids = np.repeat(np.arange(people), random.geometric(1 / rows_each, people))
+    scale, rows = random.uniform(50, 100), len(ids)
+    shapes = {
+        "even": random.random(rows),
+        "mild": random.lognormal(0, 1, rows),
+        "skewed": random.lognormal(0, 1.5, rows),
+        "wild": random.lognormal(0, 2, rows),
+        "pareto": 1 + random.pareto(2, rows),
+    }
+    key, values = "PRIMARY KEY" * (rows_each == 1), ", ".join(f"{name} numeric(12, 2)" for name in shapes)
+    steward.execute(f"CREATE TABLE {table} (id int {key}, g int, {values})")
+    columns = ids, random.integers(0, 8, rows), *((scale * each).round(2) for each in shapes.values())
+    with steward.cursor().copy(f"COPY {table} FROM STDIN") as copy:
+        for row in zip(*(each.tolist() for each in columns), strict=True):
+            copy.write_row(row)
+    steward.execute("SELECT pgveil.protect(%s, person => 'id')", [table])
+
+
 def seed_the_noise(monkeypatch, seed):
     """For tests of post-processing, which should be quick and repeatable. Other tests check the samplers."""
     random = np.random.default_rng(seed)
@@ -37,8 +57,8 @@ def replay(steward, sql, runs, epsilon=1, mechanism=Mechanism.GAUSSIAN):
     return answers
 
 
-def errors_and_margins(steward, sql, answers):
-    """Two arrays, with a row for each released group and a column for each figure. NULL is NaN."""
+def compare(steward, sql, answers):
+    """The truth, the errors and the margins, with a row for each group shown. NULL is NaN."""
     figures = len(answers[0].spec.figures)
     truth = {
         tuple(str(key).encode() for key in row[:-figures]): row[-figures:] for row in steward.execute(sql)
@@ -46,4 +66,4 @@ def errors_and_margins(steward, sql, answers):
     rows = [row for answer in answers for row in answer.rows]
     noisy = np.array([[float(value or "nan") for value in row[-2 * figures :]] for row in rows])
     exact = np.array([truth[tuple(row[: -2 * figures])] for row in rows], dtype=float)
-    return noisy[:, :figures] - exact, noisy[:, figures:]
+    return exact, noisy[:, :figures] - exact, noisy[:, figures:]
