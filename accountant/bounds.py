@@ -19,8 +19,7 @@ _CERTAINLY_PEOPLE = 6.0
 _PROBABLY_PEOPLE = 3.0
 
 _DEEPEST = 24  # Cells below the top of the census that a bound may lie.
-_LOSS_WEIGHT = 1.3  # A bias adds more to the median error than noise of the same size does.
-_LUMP_WEIGHT = 5  # Nobody can see the largest few, so a bound that keeps them is worth more noise.
+_GIANT_WEIGHT = 8  # Losses larger than the bound are the hardest to estimate, and so worth more noise.
 _SKEW = 3  # A few people's losses pass their mean by this much more than a normal variable would.
 _RARE = 0.1  # Where a tail holds fewer people than this, it is too unlikely to allow for.
 
@@ -65,7 +64,9 @@ def people_seen(census: NoisyCensus) -> float:
     return max(float(census.people[cells].sum()), census.sigma) if cells else 0.0
 
 
-def choose_bound(census: NoisyCensus, sigma: float, groups: int = 1, reach: float = 1) -> Bound | None:
+def choose_bound(
+    census: NoisyCensus, sigma: float, groups: int = 1, reach: float = 1, *, clamped: bool = False
+) -> Bound | None:
     """The bound C with the least expected error, or None if the census shows nobody.
 
     Each of the groups gets noise of deviation sigma * C. A norm of 1 comes to `reach` over all of them.
@@ -77,15 +78,13 @@ def choose_bound(census: NoisyCensus, sigma: float, groups: int = 1, reach: floa
     grid = census.grid[cells[0]] + census.grid.step * np.arange(guesses.shape[1])
     edges, candidates = edge(1) ** grid, grid[max(0, len(body) - _DEEPEST) :]
     norms, bounds = edges * edge(-census.grid.step) ** 0.5, edge(1) ** candidates  # Midway up each cell.
-    # What one person loses, by cell and bound: a bound C keeps C / edge of every cell above it.
-    each_loses = norms[:, None] * (1 - bounds / edges[:, None]).clip(0)
+    # What one person loses, by cell and bound: a bound C keeps C, or else C / edge of a cell above it.
+    each_loses = norms[:, None] * (1 - bounds / (norms if clamped else edges)[:, None]).clip(0)
     losses = (guesses @ each_loses).clip(0)
-    lumps = (guesses.clip(0) * (np.cumsum(guesses[:, ::-1], axis=1)[:, ::-1] > _RARE)) @ each_loses**2
-    squared_errors = (
-        (_LOSS_WEIGHT * losses * reach / groups) ** 2
-        + lumps * ((_LUMP_WEIGHT**2 - 1) * (reach / groups) ** 2 + 1 / groups)
-        + (sigma * bounds) ** 2
-    )
+    likely = guesses.clip(0) * (np.cumsum(guesses[:, ::-1], axis=1)[:, ::-1] > _RARE)
+    lumps, giants = likely @ each_loses**2, likely @ (each_loses - bounds).clip(0) ** 2
+    bias = losses**2 + _GIANT_WEIGHT**2 * giants
+    squared_errors = bias * (reach / groups) ** 2 + lumps / groups + (sigma * bounds) ** 2
     # By the logarithm, so that an unlikely heavy tail does not outweigh all the other guesses.
     best = int(np.argmin(np.log(squared_errors).sum(axis=0)))
     # Medians, for the same reason. A normal variable passes its own by one deviation 16% of the time.

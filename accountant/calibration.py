@@ -10,6 +10,8 @@ from pgveil.accountant.selection import Selection
 from pgveil.model.release import (
     MAX_GROUPS_PER_PERSON,
     Commonest,
+    Count,
+    Mean,
     Measure,
     Mechanism,
     Quantiles,
@@ -22,6 +24,7 @@ _SELECTION_SHARE = Fraction(2, 5)
 # What each look at a part's census costs, of what one total gets. Only small tables need more than the first.
 _LOOKS = (Fraction(1, 10), Fraction(1, 5), Fraction(7, 20))
 _SEARCH_WEIGHT = 2  # Beside 1 for each total.
+_DIVISOR_WEIGHT = Fraction(1, 2)  # An average of one row each suffers more from its sum than from its count.
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +70,9 @@ def calibrate(spec: ReleaseSpec, cost: Cost) -> Mechanisms:
         spread = spec.resolution.spread if spec.max_groups > 1 else 1
         selection = Selection(noise, float(cost.delta), spec.min_group_size, spec.max_groups, spread)
         left -= noise.rho
-    each = left / (sum(map(_weight, spec.measures)) or 1)
-    rhos = [each * _weight(measure) for measure in spec.measures]
+    weights = _weights(spec)
+    each = left / (sum(weights) or 1)
+    rhos = [each * weight for weight in weights]
     learned = [at for measure in spec.measures for at in measure.parts if spec.parts[at].grid]
     censuses = dict.fromkeys(learned, tuple(Gaussian(each * look) for look in _LOOKS))
     for part in censuses:
@@ -104,6 +108,18 @@ def _is_laplace(spec: ReleaseSpec, measure: Measure) -> bool:
 def _payer(spec: ReleaseSpec, part: int) -> int:
     """The measure whose share pays for a part's census. Its weight is at least 1 for each such part."""
     return next(at for at, measure in enumerate(spec.measures) if part in measure.parts)
+
+
+def _weights(spec: ReleaseSpec) -> list[Fraction]:
+    shown = {figure.count for figure in spec.figures if isinstance(figure, Count)}
+    divisors = {figure.count for figure in spec.figures if isinstance(figure, Mean)} - shown
+    alone = {each.measure for each in divisors if len(spec.measures[each.measure].parts) == 1}
+    return [
+        _DIVISOR_WEIGHT
+        if at in alone and not spec.parts[measure.parts[0]].grid
+        else Fraction(_weight(measure))
+        for at, measure in enumerate(spec.measures)
+    ]
 
 
 def _weight(measure: Measure) -> int:

@@ -9,7 +9,7 @@ from pgveil.accountant.bounds import Bound, NoisyCensus, choose_bound, people_se
 from pgveil.accountant.calibration import Mechanisms
 from pgveil.accountant.figures import NoisyGroup, present
 from pgveil.accountant.margins import with_losses
-from pgveil.accountant.noise import Gaussian, Laplace, Noise, choose
+from pgveil.accountant.noise import Gaussian, Noise, choose
 from pgveil.accountant.quantiles import estimate_quantiles
 from pgveil.accountant.totals import (
     CLIPPED_SENSITIVITY,
@@ -28,6 +28,7 @@ from pgveil.model.release import (
     ExactGroup,
     ExactTotals,
     Measure,
+    Mechanism,
     Quantiles,
     ReleaseSpec,
     Row,
@@ -98,15 +99,13 @@ def _learn_bound(
     if not (people := people_seen(census)):
         would_see_anyone = census.sigma < 0.1
         return Bound(ZERO_CELL) if would_see_anyone else None
-    noises = [
-        noise.split(len(measure.parts))
-        for measure, noise in zip(spec.measures, mechanisms.measures, strict=True)
-        if part in measure.parts
-    ]
-    sigma, groups = min(noise.sigma for noise in noises), len(weights or [1])
+    users = [pair for pair in zip(spec.measures, mechanisms.measures, strict=True) if part in pair[0].parts]
+    sigma = min(noise.split(len(measure.parts)).sigma for measure, noise in users)
+    clamped = all(isinstance(measure, Totals) and measure.clamped for measure, _ in users)
+    groups, in_l1 = len(weights or [1]), spec.parts[part].mechanism is Mechanism.LAPLACE
     # A vector of L2 norm 1 adds up to about √t over someone's t groups, and so do their weights.
-    most = 1 if isinstance(noises[0], Laplace) else sqrt(min(groups, spec.max_groups))
-    return choose_bound(census, sigma, groups, reach=min(max(1, sum(weights or []) / people), most))
+    reach = min(max(1, sum(weights or []) / people), 1 if in_l1 else sqrt(min(groups, spec.max_groups)))
+    return choose_bound(census, sigma, groups, reach, clamped=clamped)
 
 
 def _limit(spec: ReleaseSpec, bounds: Sequence[Bound | None], part: int) -> Limit:

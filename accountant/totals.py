@@ -45,6 +45,8 @@ class Estimate(NamedTuple):
 def clip(entries: Entries, bounds: Sequence[int]) -> list[int]:
     """One group's totals, with everyone scaled by min(1, bound / edge) for the part where that is least.
 
+    Where entries count their people by sign, someone above the bound adds exactly the bound instead.
+
     Ensures: over all groups, one person moves each total by at most CLIPPED_SENSITIVITY in L2 norm, since
     they are in one cell of each part and no entry is multiplied by more than 2**_FACTOR_BITS. Likewise in L1.
     """
@@ -52,6 +54,9 @@ def clip(entries: Entries, bounds: Sequence[int]) -> list[int]:
     for entry in entries:
         heights = [cell - bound for cell, bound in zip(entry, bounds, strict=False)]
         excess = max(0, *heights)
+        if excess and (signs := entry[2 * len(bounds) :]):
+            totals[0] += signs[0] * (UNIT << _FACTOR_BITS)
+            continue
         for part, height in enumerate(heights):
             totals[part] += entry[len(bounds) + part] * _factor(excess - height)
     return totals

@@ -75,6 +75,8 @@ class Totals:
 
     parts: tuple[int, ...]
     as_vector: bool = False  # They share one bound on their joint norm, and so one mechanism.
+    # One part, and each person in one group. An entry then ends with its people above zero less those below.
+    clamped: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -75,9 +75,11 @@ class Decomposition:
             return self._release.one_group_each
         return total.function != "sum" and self._release.one_row_each
 
+    def _is_learned(self, total: Total) -> bool:
+        return total.bound is None and not self._is_proven(total)
+
     def _describe(self, total: Total) -> Part:
-        learned = total.bound is None and not self._is_proven(total)
-        grid = total.grid(self._release.one_row_each) if learned else None
+        grid = total.grid(self._release.one_row_each) if self._is_learned(total) else None
         return Part(total.label, grid, total.bound or 1, total.mechanism)
 
     def _figure(self, aggregate: Aggregate) -> Figure:
@@ -264,7 +266,8 @@ class Decomposition:
         totals = tuple(replace(total, mechanism=mechanism) for total in totals)
         stated = tuple(total for total in totals if total.bound)
         parts = tuple(self._part(replace(total, scaled_with=stated)) for total in totals)
-        measure = self._measure(Totals(parts, as_vector))
+        clamped = self._release.one_group_each and len(totals) == 1 and self._is_learned(totals[0])
+        measure = self._measure(Totals(parts, as_vector, clamped))
         return [Noisy(measure, position) for position in range(len(parts))]
 
     def _part(self, total: Total) -> int:

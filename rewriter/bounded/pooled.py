@@ -22,6 +22,7 @@ from pgveil.model.release import (
     ReleaseSpec,
     Resolution,
     Row,
+    Totals,
     edge,
 )
 from pgveil.rewriter.bounded.measures import Decomposition
@@ -112,7 +113,9 @@ class _Writer:
             f" * {factor}::numeric" if (factor := self._factor(at)) else "" for at in range(len(self._totals))
         ]
         sums = [f"sum(part{at}{factor}) AS part{at}" for at, factor in enumerate(factors)]
-        columns = [*group_by, *cells, "count(*) AS people", *sums]
+        clamped = [each.parts[0] for each in self._spec.measures if isinstance(each, Totals) and each.clamped]
+        signs = [f"count(*) - 2 * count(*) FILTER (WHERE part{at} < 0) AS signs{at}" for at in clamped]
+        columns = [*group_by, *cells, "count(*) AS people", *sums, *signs]
         return select(columns, "FROM norms", [*group_by, *(f"cell{at}" for at in self._celled)])
 
     def _scaled(self) -> str:
@@ -177,7 +180,8 @@ class _Writer:
             self._in_units(f"COALESCE(sum(part{at}), 0)", at, cell)
             for at, cell in zip(measure.parts, cells, strict=True)
         ]
-        return [*cells, *totals], "FROM cells", [cell for cell in cells if cell != "0"]
+        signs = [f"sum(signs{at})::int8"] * (isinstance(measure, Totals) and measure.clamped)
+        return [*cells, *totals, *signs], "FROM cells", [cell for cell in cells if cell != "0"]
 
     def _in_units(self, total: str, at: int, cell: str) -> str:
         per_unit = f"{_float(UNIT / self._spec.parts[at].bound)} * 2 ^ ({cell} / -2::float8)"

@@ -9,6 +9,7 @@ from scipy import stats
 from pgveil.accountant import noise
 from pgveil.accountant.calibration import Cost, calibrate, mechanism_names
 from pgveil.accountant.release import release
+from pgveil.accountant.totals import clip
 from pgveil.model.release import (
     UNIT,
     Commonest,
@@ -129,3 +130,10 @@ def test_with_too_few_people_for_a_bound_figures_are_null_and_counts_are_not_neg
     rows = [released(totals(a=0), "0.006", ungrouped).rows[0] for _ in range(20)]
     assert sum(row[1:3] == [None, None] for row in rows) >= 19
     assert all(row[3].isdigit() for row in rows)
+
+
+def test_where_people_are_counted_by_sign_each_one_above_the_bound_adds_exactly_the_bound():
+    below, above = [2, UNIT], [9, UNIT]
+    (one,) = clip([[4, UNIT]], [4])
+    assert clip([[*below, 1], [*above, 5 - 2]], [4]) == [one // 2 + 3 * one]
+    assert clip([below, above], [4]) == [one // 2 + one]

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from pgveil.accountant.totals import clip
 from pgveil.model.release import MAX_GROUPS_PER_PERSON, UNIT, Mechanism
 from support.neighbours import (
     assert_within_sensitivity,
@@ -75,6 +76,7 @@ QUERIES = [
     "SELECT cost, score, count(*) FROM visits GROUP BY 1, 2",
     "SELECT team, count(*), count(wealth), sum(wealth), avg(height) FROM people GROUP BY 1",
     "SELECT amount, count(*), sum(amount) FROM doses GROUP BY 1",
+    "SELECT sum(-wealth), sum(height), sum(nullif(id, 0) - 15) FROM people",
     # Joins and subqueries.
     "SELECT team, count(*), sum(cost) FROM people p JOIN visits ON person = p.id GROUP BY 1",
     "SELECT ward, count(*), sum(amount) FROM visits v LEFT JOIN doses ON visit = v.id GROUP BY 1",
@@ -200,6 +202,12 @@ def test_weights_grow_with_the_spread_and_keep_to_its_sensitivity(steward):
     bounded = compile_release(steward, "SELECT ward FROM visits GROUP BY 1", spread=10)
     pairs = shared_groups(*neighbours(steward, bounded, EXTREME_PEOPLE["many groups"]))
     assert {new.weight - old.weight for old, new in pairs} == {int(UNIT * 10 / math.sqrt(2000))}
+
+
+def test_someone_in_one_group_who_is_past_the_bound_adds_exactly_the_bound(steward):
+    bounded = compile_release(steward, "SELECT sum(wealth) FROM people")
+    ((old, new),) = shared_groups(*neighbours(steward, bounded, "INSERT INTO people VALUES (0, 0, -1.1e9)"))
+    assert clip(new.entries[0], [20])[0] - clip(old.entries[0], [20])[0] == clip([[20, -UNIT]], [20])[0]
 
 
 def test_groups_below_k_never_leave_the_source(steward):
