@@ -14,8 +14,7 @@ from pgveil.proxy.pace import Pace
 from pgveil.proxy.question import Question, Work, bill
 from pgveil.proxy.readers import Reader
 from pgveil.proxy.source import Source
-from pgveil.proxy.stored import Answer, Shelf
-from pgveil.rewriter.bounded.pooled import BoundedQuery
+from pgveil.proxy.stored import Answer, shelf_for
 from pgveil.rewriter.fingerprint import rows_digest
 from pgveil.rewriter.plan import Staged
 
@@ -38,7 +37,7 @@ class _Private:
 
     def __init__(self, question: Question, work: Work, source: Source, inputs: Inputs) -> None:
         self._question, self._work, self._source, self._inputs = question, work, source, inputs
-        self._shelf = Shelf(question, work, inputs.public)
+        self._shelf = shelf_for(question, work, inputs.public)
 
     async def answer(self) -> str:
         question = self._question
@@ -67,7 +66,7 @@ class _Private:
         releases, staged = dict[int, NoisyRelease](), []
         for at, each in self._inputs.pending.items():
             if bounded := self._work.private.get(at):
-                releases[at] = await self._release(bounded, self._work.share(bounded, receipt.cost), reader)
+                releases[at] = await self._release(at, receipt.cost, reader)
                 self._inputs.keep_release(at, bounded.release, releases[at].rows)
             else:
                 rows = await self._inputs.derive(at)
@@ -76,9 +75,10 @@ class _Private:
         await ledger.store(receipt, key, self._shelf.pack(fresh))
         return describe(question.epsilon, receipt.balance, fresh.remarks, question.query.totals_groups)
 
-    async def _release(self, bounded: BoundedQuery, cost: Cost, reader: Reader) -> NoisyRelease:
-        mechanisms = calibrate(bounded.spec, cost)
-        pace = Pace(bounded.release, self._question, self._inputs.rows, reader)
+    async def _release(self, at: int, cost: Cost, reader: Reader) -> NoisyRelease:
+        bounded = self._work.private[at]
+        mechanisms = calibrate(bounded.spec, self._work.share(bounded, cost))
+        pace = Pace(self._work.efforts[at], self._question, self._inputs.rows, reader)
         records = await pace.read(bounded.sql(self._inputs.rows))
         noisy = await asyncio.to_thread(lambda: release(bounded.spec, mechanisms, bounded.totals(records)))
         await pace.wait(noisy)

@@ -98,6 +98,9 @@ class Interceptor:
         needed = constants(each.origin for each in query.inputs.values())
         values = await probe.rehearse(query.fill(query.outer, {}), needed)
         rounded, remark = _rounded(query, values, policy.preferences.get(self._analyst, Preferences()))
+        is_small = (
+            key in _compiled and sum(len(each or b"") for each in values.values()) <= _LONGEST_REMEMBERED
+        )
         question = Question(
             self._analyst,
             self._address,
@@ -110,6 +113,7 @@ class Interceptor:
             reuse=state.settings["pgveil.reuse"].lower() in ("on", "true", "yes", "1"),
             timezone=state.settings["TimeZone"],
             session=digest(reading, bind.parameters),
+            identity=digest(key, [*values.values()], state.settings, bind.parameters) if is_small else "",
         )
         sql = await self._interruptible(self._final_sql(request, question, probe, remark), state.timeout)
         probe.bind_to(sql, keep=keep)

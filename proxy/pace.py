@@ -11,8 +11,7 @@ from pgveil.accountant.timing import delay, is_nearly_empty
 from pgveil.model.release import Row
 from pgveil.proxy.question import Question
 from pgveil.proxy.readers import Reader
-from pgveil.rewriter.effort import effort
-from pgveil.rewriter.plan import Release
+from pgveil.rewriter.effort import Effort
 from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.render import Renderer
 
@@ -21,9 +20,9 @@ _SCANS_PER_TABLE = 3  # One may be the measurement itself. Another is room for a
 
 class Pace:
     def __init__(
-        self, release: Release, question: Question, inputs: Mapping[int, Sequence[Row]], reader: Reader
+        self, effort: Effort, question: Question, inputs: Mapping[int, Sequence[Row]], reader: Reader
     ) -> None:
-        self._effort = effort(release, question.values, question.policy.tables)
+        self._effort = effort
         self._render, self._reader = Renderer(question.values, guarded=True, inputs=inputs), reader
         self._one_person, self._started = self._effort.person_seconds, 0.0
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 
+from cachetools import LRUCache
+
 from pgveil.accountant.calibration import Cost, mechanism_names, resolution
 from pgveil.accountant.ledger import Bill
 from pgveil.model.policy import Policy
@@ -14,6 +16,7 @@ from pgveil.proxy.readers import Reader
 from pgveil.proxy.source import Source
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.constants import trials
+from pgveil.rewriter.effort import Effort, effort
 from pgveil.rewriter.plan import Public, Release, Scan, Values, nodes
 from pgveil.rewriter.query import Query
 from pgveil.rewriter.render import Renderer, printing
@@ -42,6 +45,7 @@ class Question:
     reuse: bool
     timezone: str
     session: str  # Stands for the parameters, and the settings by which literals are read.
+    identity: str  # The same for a repeat of the very statement. Empty if it is too large to remember.
 
     def reader(self, source: Source) -> AbstractAsyncContextManager[Reader]:
         return source.readers.lend(self.analyst, self.timezone, self.policy.version)
@@ -54,6 +58,7 @@ class Work:
     rho: Decimal
     public: Mapping[int, str]
     private: Mapping[int, BoundedQuery]
+    efforts: Mapping[int, Effort]
 
     @property
     def thresholds(self) -> int:
@@ -65,7 +70,17 @@ class Work:
         return Cost(cost.rho * bounded.release.share / shares, cost.delta / max(1, self.thresholds))
 
 
+_planned: LRUCache[str, Work] = LRUCache(maxsize=256)
+
+
 async def plan(question: Question, source: Source) -> Work:
+    work = _planned.get(question.identity) or await _plan(question, source)
+    if question.identity:
+        _planned[question.identity] = work
+    return work
+
+
+async def _plan(question: Question, source: Source) -> Work:
     rho, inputs = await source.ledger.price(question.epsilon, question.policy.delta), question.query.inputs
     if trial := trials((each.origin for each in inputs.values()), question.values):
         async with question.reader(source) as reader:
@@ -78,7 +93,10 @@ async def plan(question: Question, source: Source) -> Work:
         elif isinstance(each.origin, Public):
             exact = Renderer(question.values, guarded=False).query(each.origin.select)
             public[at] = printing(exact, len(each.types), MAX_INPUT_ROWS + 1)
-    return Work(rho, public, private)
+    efforts = {
+        at: effort(each.release, question.values, question.policy.tables) for at, each in private.items()
+    }
+    return Work(rho, public, private, efforts)
 
 
 def bill(question: Question, work: Work) -> Bill:

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from cachetools import LRUCache
+
 from pgveil.model.policy import Name, Ownership
 from pgveil.model.release import Row
 from pgveil.proxy.question import Question, Work
@@ -60,6 +62,16 @@ class Shelf:
                 [None if row[at] is None else row[at].encode("latin-1") for at in places] for row in rows
             ]
         return Answer(releases, staged, remarks)
+
+
+_shelves: LRUCache[str, Shelf] = LRUCache(maxsize=256)
+
+
+def shelf_for(question: Question, work: Work, public: Mapping[int, Sequence[Row]]) -> Shelf:
+    if public or not question.identity:
+        return Shelf(question, work, public)
+    shelf = _shelves[question.identity] = _shelves.get(question.identity) or Shelf(question, work, public)
+    return shelf
 
 
 def _paths(releases: Sequence[Release], question: Question) -> list[Ownership | None]:

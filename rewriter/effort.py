@@ -75,10 +75,11 @@ def effort(release: Release, values: Values, tables: Mapping[Name, Table]) -> Ef
     optional = [part for node in parts for part in _optional_parts(node)]
     sides = sum(is_call(node, "cap") for node in parts)
     several = any(each and not each.one_row_each for each in (tables[scan.table].ownership for scan in scans))
-    levels = max(sides, several) + _subquery_depth(release, private)
+    subqueries = tuple(node for node in parts if isinstance(node, Subquery))
+    levels = max(sides, several) + _subquery_depth(subqueries, private)
     # Only nested loops can run a correlated join, and without an optional part they do no harm.
     looped = (n for n in parts if isinstance(n, Subquery) or (isinstance(n, Derived) and n.lateral))
-    hides = (
+    hides = len(scans) > 1 and (
         any(len(_scans(part)) > 1 and _scans(part) & private for part in optional)
         or (bool(optional) and any(len(_scans(each)) > 1 and outside_columns(each) for each in looped))
         or _gates_a_scan(release)
@@ -204,6 +205,8 @@ def _subquery_depth(root: object, private: set[int]) -> int:
 def _fan_outs(release: Release, private: set[int], tables: Mapping[Name, Table]) -> Iterator[Select]:
     """Reach the public tables from the private ones, by keys wherever that is possible."""
     pending = {each.number: each for each in _public_lookups(release.rows, private)}
+    if not pending:
+        return
     equalities = [
         (column, {each.scan for each in columns_in(other)})
         for node in nodes(release.rows)

@@ -7,7 +7,7 @@ alike have different digests, which only costs budget.
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from hashlib import sha256
 
 from pgveil.model.release import Row
@@ -32,6 +32,7 @@ from pgveil.rewriter.plan import (
     is_call,
     nodes,
     operands,
+    part_names,
 )
 from pgveil.rewriter.types import INTEGERS, UNKNOWN
 
@@ -106,7 +107,7 @@ class Fingerprints:
         return repr(part)
 
     def _fields(self, node: Node) -> str:
-        compared = (each.name for each in fields(node) if each.compare and each.name != "block")
+        compared = (name for name in part_names(node) if name != "block")
         return digest(type(node).__name__, *(self._of(getattr(node, name)) for name in compared))
 
     def _call(self, call: Call) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
 from fractions import Fraction
+from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 from pgveil.model.policy import Name, Table
@@ -240,8 +241,13 @@ class Input:
     types: tuple[Type, ...]
 
 
-def _parts(node: Node) -> Iterator[tuple[str, Any]]:
-    return ((each.name, getattr(node, each.name)) for each in fields(node) if each.compare)
+def part_names(node: Any) -> tuple[str, ...]:
+    return _compared_fields(type(node))
+
+
+@cache
+def _compared_fields(kind: Any) -> tuple[str, ...]:
+    return tuple(each.name for each in fields(kind) if each.compare)
 
 
 def nodes(root: object) -> Iterator[Node]:
@@ -252,8 +258,8 @@ def nodes(root: object) -> Iterator[Node]:
             pending += reversed(part)
         elif isinstance(part, Node):
             yield part
-            if not isinstance(part, ColumnValue | Constant):
-                pending += reversed([value for _, value in _parts(part)])
+            if not isinstance(part, (ColumnValue, Constant)):
+                pending += [getattr(part, name) for name in reversed(part_names(part))]
 
 
 def columns_in(root: object) -> list[ColumnValue]:
@@ -293,7 +299,9 @@ def substitute(root: _T, replacements: Mapping[Any, Node]) -> _T:
     elif isinstance(root, Node) and root in replacements:
         new = replacements[root]
     elif isinstance(root, Node) and not isinstance(root, ColumnValue | Constant):
-        new = replace(root, **{name: substitute(part, replacements) for name, part in _parts(root)})
+        new = replace(
+            root, **{name: substitute(getattr(root, name), replacements) for name in part_names(root)}
+        )
     return new  # type: ignore[no-any-return]
 
 
