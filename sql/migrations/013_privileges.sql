@@ -83,5 +83,12 @@ BEGIN
     GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgveil TO pgveil_admin, pg_database_owner;
     GRANT EXECUTE ON FUNCTION pgveil.schema_version, pgveil.policy, pgveil.policy_version, pgveil.rho,
                               pgveil.epsilon, pgveil.charge, pgveil.balance, pgveil.history, pgveil.recall,
-                              pgveil.store_answer, pgveil.witness, pgveil.record_refusals TO pgveil_proxy;
+                              pgveil.store_answer, pgveil.witness, pgveil.record_refusals, pgveil.check_alerts
+    TO pgveil_proxy;
+
+    -- What the console reads.
+    GRANT SELECT ON pgveil._charges, pgveil._costs, pgveil._spend, pgveil.alerts, pgveil.events, pgveil.publications
+    TO pgveil_admin, pg_database_owner, pgveil_proxy;
+    GRANT EXECUTE ON FUNCTION pgveil._now, pgveil._current_troubles, pgveil._read_budgets, pgveil._read_settings,
+                              pgveil._read_tables, pgveil.verify_ledger TO pgveil_proxy;
 END $$;

@@ -1,0 +1,167 @@
+-- Alerts, and what the console reads.
+
+-- The ledger added up: by the minute since yesterday's midnight, and by the day (UTC) before that.
+-- It spares pages and alerts a walk through every charge. Nothing is enforced from it.
+CREATE TABLE pgveil._summary (
+    by_minute boolean,
+    at timestamptz,
+    analyst text,
+    tables text[],
+    charges bigint NOT NULL,
+    rho numeric NOT NULL,
+    cap_rho numeric NOT NULL,  -- Without the charges that reused an answer.
+    cap_delta numeric NOT NULL
+);
+-- Hashed, since a long list of tables would not fit in an index.
+CREATE FUNCTION pgveil._digest(names text[]) RETURNS bytea IMMUTABLE LANGUAGE sql
+RETURN sha256(convert_to(names::text, 'UTF8'));
+CREATE UNIQUE INDEX ON pgveil._summary (by_minute, at, analyst, pgveil._digest(tables));
+
+CREATE TABLE pgveil._summarised (only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row), last_id bigint NOT NULL);
+INSERT INTO pgveil._summarised (last_id) VALUES (0);
+
+-- The ledger in the summary's shape.
+CREATE VIEW pgveil._costs AS
+SELECT id, at, analyst, tables, 1::bigint AS charges, rho,
+       CASE WHEN reused_from IS NULL THEN rho ELSE 0 END AS cap_rho,
+       CASE WHEN reused_from IS NULL THEN delta ELSE 0 END AS cap_delta
+FROM pgveil.ledger;
+
+-- All that was spent, however far behind the summary is. The upper bound keeps the planner on the index.
+CREATE VIEW pgveil._spend AS
+SELECT at, analyst, tables, charges, rho, cap_rho, cap_delta FROM pgveil._summary
+UNION ALL
+SELECT at, analyst, tables, charges, rho, cap_rho, cap_delta FROM pgveil._costs
+WHERE id > (SELECT last_id FROM pgveil._summarised) AND id <= (SELECT max(id) FROM pgveil.ledger);
+
+-- Charges commit in the order of their ids, so none can turn up below `last_id` later.
+CREATE FUNCTION pgveil._summarise() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    done bigint := (SELECT last_id FROM pgveil._summarised);
+    last bigint := (SELECT max(id) FROM pgveil.ledger);
+    yesterday timestamptz := date_trunc('day', pgveil._now(), 'UTC') - interval '24 hours';
+BEGIN
+    WITH aged AS (
+        DELETE FROM pgveil._summary WHERE by_minute AND at < yesterday
+        RETURNING at, analyst, tables, charges, rho, cap_rho, cap_delta
+    )
+    INSERT INTO pgveil._summary AS s
+    SELECT at >= yesterday,
+           date_bin(CASE WHEN at >= yesterday THEN interval '1 minute' ELSE '24 hours' END, at, '2001-01-01Z'),
+           analyst, tables, sum(charges), sum(rho), sum(cap_rho), sum(cap_delta)
+    FROM (TABLE aged UNION ALL
+          SELECT at, analyst, tables, charges, rho, cap_rho, cap_delta FROM pgveil._costs
+          WHERE id > done AND id <= last) AS costs
+    GROUP BY 1, 2, 3, 4
+    ON CONFLICT (by_minute, at, analyst, pgveil._digest(tables)) DO UPDATE
+    SET charges = s.charges + excluded.charges, rho = s.rho + excluded.rho,
+        cap_rho = s.cap_rho + excluded.cap_rho, cap_delta = s.cap_delta + excluded.cap_delta;
+    UPDATE pgveil._summarised SET last_id = last WHERE last_id < last;
+END $$;
+
+-- What proxies say of their samplers. It holds no sample.
+CREATE TABLE pgveil._drift (sampler text PRIMARY KEY, message text NOT NULL, reported_at timestamptz NOT NULL);
+
+-- What is wrong now. `level` orders the states of one alert, so that its record keeps the worst.
+CREATE VIEW pgveil._troubles (kind, subject, level, message) AS
+WITH accounts AS MATERIALIZED (
+    SELECT * FROM pgveil._accounts WHERE rho_limit > 0
+), recent AS (
+    SELECT analyst, at > pgveil._now() - interval '1 hour' AS is_last_hour, date_trunc('day', at, 'UTC') AS day,
+           sum(rho) AS rho
+    FROM pgveil._spend WHERE at > pgveil._now() - interval '720 hours' GROUP BY 1, 2, 3
+), paces AS (
+    SELECT analyst, sum(rho) FILTER (WHERE is_last_hour) AS last_hour,
+           avg(rho) FILTER (WHERE day < date_trunc('day', pgveil._now() - interval '1 hour', 'UTC')) AS usual_day
+    FROM recent GROUP BY analyst
+)
+SELECT 'budget', analyst, rho_spent / rho_limit,
+       format('analyst "%s" has used %s%% of their budget', analyst, floor(100 * rho_spent / rho_limit))
+FROM accounts
+WHERE rho_spent >= 0.8 * rho_limit AND NOT suspended AND (expires <= pgveil._now()) IS NOT TRUE
+UNION ALL
+SELECT 'cap', 'database', rho_spent / rho_limit,
+       format('%s%% of the whole database''s budget is used, and it does not renew', floor(100 * rho_spent / rho_limit))
+FROM pgveil.settings WHERE rho_spent >= 0.8 * rho_limit AND rho_limit > 0
+UNION ALL
+SELECT 'fast_spending', analyst, last_hour / rho_limit,
+       format('analyst "%s" used %s%% of their budget within an hour', analyst, floor(100 * last_hour / rho_limit))
+           || coalesce(', ' || round(last_hour / usual_day) || ' times their usual day', '')
+FROM paces JOIN accounts USING (analyst)
+WHERE last_hour >= 0.1 * rho_limit AND last_hour >= coalesce(3 * usual_day, 0.25 * rho_limit)
+UNION ALL
+SELECT 'refusals', actor, sum(times), format('analyst "%s" was refused %s times in 10 minutes', actor, sum(times))
+FROM pgveil.events, coalesce((detail ->> 'times')::int, 1) AS times
+WHERE kind = 'refusal' AND at > pgveil._now() - interval '10 minutes'
+GROUP BY actor HAVING sum(times) >= 10
+UNION ALL
+SELECT 'noise_drift', sampler, 0, message FROM pgveil._drift WHERE reported_at > pgveil._now() - interval '10 minutes'
+UNION ALL
+SELECT 'rollback', 'ledger', 0,
+       'the ledger has gone backwards: private answers resume after SELECT pgveil.record_missing_spend()'
+WHERE EXISTS (SELECT FROM pgveil._rollbacks WHERE NOT recorded);
+
+CREATE TABLE pgveil._alerts (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    raised_at timestamptz NOT NULL DEFAULT pgveil._now(),
+    cleared_at timestamptz,
+    kind text NOT NULL,
+    subject text NOT NULL,
+    level numeric NOT NULL,
+    message text NOT NULL
+);
+CREATE UNIQUE INDEX ON pgveil._alerts (kind, subject) WHERE cleared_at IS NULL;
+
+CREATE FUNCTION pgveil._current_troubles() RETURNS SETOF pgveil._troubles
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off ROWS 5 LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY TABLE pgveil._troubles;
+END $$;
+
+-- The record, brought up to this moment. So it is right even while no proxy runs.
+CREATE VIEW pgveil.alerts AS
+SELECT coalesce(a.raised_at, pgveil._now()) AS raised_at,
+       CASE WHEN t.kind IS NULL THEN pgveil._now() END AS cleared_at,
+       t.kind IS NOT NULL AS active, kind, subject, coalesce(t.message, a.message) AS message
+FROM (SELECT * FROM pgveil._alerts WHERE cleared_at IS NULL) a FULL JOIN pgveil._current_troubles() t USING (kind, subject)
+UNION ALL
+SELECT raised_at, cleared_at, false, kind, subject, message FROM pgveil._alerts WHERE cleared_at IS NOT NULL;
+
+-- Every proxy calls this every few seconds, with a message for each sampler of its own that has drifted.
+-- Returns the alerts that are active.
+CREATE FUNCTION pgveil.check_alerts(drift jsonb DEFAULT '{}') RETURNS TABLE (id bigint, kind text, message text)
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+BEGIN
+    INSERT INTO pgveil._drift SELECT key, value, pgveil._now() FROM jsonb_each_text(drift)
+    ON CONFLICT (sampler) DO UPDATE SET message = excluded.message, reported_at = excluded.reported_at;
+    -- One proxy at a time does the work for all. A row lock would write to the log even when nothing changes.
+    IF pg_try_advisory_xact_lock('pgveil._alerts'::regclass::oid::int, 0) THEN
+        PERFORM pgveil._summarise();
+        WITH troubles AS MATERIALIZED (
+            TABLE pgveil._troubles
+        ), cleared AS (
+            UPDATE pgveil._alerts SET cleared_at = pgveil._now()
+            WHERE cleared_at IS NULL AND (kind, subject) NOT IN (SELECT kind, subject FROM troubles)
+        )
+        INSERT INTO pgveil._alerts (kind, subject, level, message)
+        SELECT * FROM troubles t WHERE NOT EXISTS (
+            SELECT FROM pgveil._alerts a
+            WHERE cleared_at IS NULL AND (a.kind, a.subject) = (t.kind, t.subject) AND a.level >= t.level)
+        ON CONFLICT (kind, subject) WHERE cleared_at IS NULL
+        DO UPDATE SET level = excluded.level, message = excluded.message;
+    END IF;
+    RETURN QUERY SELECT id, kind, message FROM pgveil._alerts WHERE cleared_at IS NULL ORDER BY id;
+END $$;
+
+-- The console may run as a mere member of pgveil_proxy. These show it the steward's views and nothing behind them.
+CREATE VIEW pgveil._charges AS TABLE pgveil.ledger;
+
+CREATE FUNCTION pgveil._read_budgets() RETURNS SETOF pgveil.budgets
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS 'TABLE pgveil.budgets';
+
+CREATE FUNCTION pgveil._read_settings() RETURNS SETOF pgveil.settings
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS 'TABLE pgveil.settings';
+
+CREATE FUNCTION pgveil._read_tables() RETURNS SETOF pgveil.tables
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS 'TABLE pgveil.tables';
