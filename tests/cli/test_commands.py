@@ -5,8 +5,11 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
 import psycopg
@@ -81,6 +84,9 @@ def test_a_listener_that_cannot_be_had_is_one_line(deployment, tmp_path):
             (["--listen", f"127.0.0.1:{busy.getsockname()[1]}"], "already in use"),
             (["--listen", "6543"], "HOST:PORT"),
             (["--listen", "0.0.0.0:0"], "needs --tls-cert"),
+            ([*ANY_PORT, "--console", f"127.0.0.1:{busy.getsockname()[1]}"], "another with --console"),
+            ([*ANY_PORT, "--console", "0.0.0.0:0"], "needs --tls-cert"),
+            ([*ANY_PORT, "--console", "127.0.0.1:0", "--console-token", "short"], "16 to 1000"),
             (["--tls-cert", not_pem], "go together"),
             (["--tls-cert", not_pem, "--tls-key", not_pem], "PEM certificate"),
         ]:
@@ -96,7 +102,8 @@ def test_missing_postgresql_binaries_are_one_line(deployment, tmp_path):
 def test_stopping_leaves_no_process_or_folder(deployment, scratch, stop):
     if stop == signal.SIGKILL:
         scratch.chmod(0o1777)  # As /tmp is: only the unprivileged supervisor is left to clean up.
-    with deployment.serving(env=os.environ | {"TMPDIR": str(scratch)}), deployment.connect() as analyst:
+    environment = os.environ | {"TMPDIR": str(scratch), "PGVEIL_CONSOLE": "127.0.0.1:0"}
+    with deployment.serving(env=environment), deployment.connect() as analyst:
         process = deployment.proxy.process
         children = psutil.Process(process.pid).children(recursive=True)
         assert children
@@ -110,7 +117,24 @@ def test_stopping_leaves_no_process_or_folder(deployment, scratch, stop):
         eventually(lambda: not list(scratch.iterdir()))
 
 
-def test_the_demo_answers_its_own_queries_and_throws_its_data_away(scratch):
+def test_starting_imports_nothing_that_draws_or_serves_pages():
+    code = "import sys, pgveil.cli.main; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "pgveil.console.watch" in modules
+    assert not modules & {"jinja2", "matplotlib", "starlette", "typst", "uvicorn"}
+
+
+@pytest.fixture
+def busy_console_port():
+    try:
+        taken = socket.create_server(("127.0.0.1", 6544))
+    except OSError:
+        taken = nullcontext()  # Someone else has seen to that.
+    with taken:
+        yield
+
+
+def test_the_demo_answers_its_own_queries_and_throws_its_data_away(scratch, busy_console_port):
     environment = os.environ | {"TMPDIR": str(scratch)}
     with subprocess.Popen(
         [PGVEIL, "demo", *ANY_PORT], stdout=subprocess.PIPE, text=True, env=environment
@@ -126,6 +150,10 @@ def test_the_demo_answers_its_own_queries_and_throws_its_data_away(scratch):
                 assert {diagnosis for diagnosis, patients in truth.items() if patients > 1000} <= shown
                 assert min(truth[diagnosis] for diagnosis in shown) > 5 > min(truth.values())
                 assert steward.execute("SELECT count(*) FROM pgveil.ledger").fetchall() == [(3,)]
+            console, token = re.search(r"(http://\S+/)\?token=(\w+)", welcome).groups()
+            request = Request(f"{console}metrics", headers={"Authorization": f"Bearer {token}"})
+            with build_opener(ProxyHandler({})).open(request) as metrics:
+                assert b"pgveil_charges_total 3.0" in metrics.read()
         finally:
             demo.terminate()
     assert (demo.returncode, list(scratch.iterdir())) == (0, [])

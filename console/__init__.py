@@ -1,0 +1,1 @@
+"""What the steward sees: alerts, web pages and reports."""

@@ -1,0 +1,58 @@
+"""What pages and reports are made of. It holds plain text only, so no format can take it for markup."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+Style = Literal["text", "number", "time", "code", "quiet", "good", "warn", "bad"]
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    text: str
+    style: Style = "text"
+    share: float | None = None  # Drawn as a bar.
+    colour: str | None = None  # Of its line in a chart.
+    note: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Paragraph:
+    text: str
+    style: Style = "text"
+    kind: str = field(default="paragraph", init=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Tiles:
+    cells: dict[str, Cell]
+    kind: str = field(default="tiles", init=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Figure:
+    svg: str
+    description: str
+    kind: str = field(default="figure", init=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    kind: str = field(default="table", init=False)
+
+
+Block = Paragraph | Tiles | Figure | Table
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+    half: bool = False  # It shares a wide page with the next one.
+
+
+def table(columns: Sequence[str], rows: Sequence[Sequence[Cell | str]], empty: str = "None.") -> Block:
+    cells = [[Cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    return Table(columns, cells) if rows else Paragraph(empty, "quiet")

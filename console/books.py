@@ -1,0 +1,151 @@
+"""What the console and the report ask of schema pgveil. A member of pgveil_proxy may ask all of it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, Literal
+
+import psycopg
+from psycopg.rows import namedtuple_row
+from psycopg.types.string import TextLoader
+
+Row = Any  # A named tuple of a query's columns.
+
+BEGINNING, END = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
+
+_SPEND_BY = {
+    "analyst": "SELECT analyst AS name, at, charges, rho FROM binned",
+    # An answer that is handed out again tells nothing new about a table.
+    "table": "SELECT unnest(tables) AS name, at, charges, cap_rho AS rho FROM binned",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Period:
+    since: datetime = BEGINNING
+    until: datetime = END  # Not included.
+
+    @staticmethod
+    def of_days(first: date | None, last: date | None) -> "Period":
+        """Whole days in UTC, both included."""
+        since = datetime.combine(first or date.min, time.min, UTC)
+        if last is None or last == date.max:
+            return Period(since)
+        return Period(since, datetime.combine(last + timedelta(days=1), time.min, UTC))
+
+
+class Books:
+    """One snapshot, so that all figures agree."""
+
+    def __init__(self, connection: psycopg.Connection[Row], *, from_ledger: bool) -> None:
+        self.connection = connection
+        # The summary is quick, but only the ledger is hash-chained.
+        self._spend = "pgveil._costs" if from_ledger else "pgveil._spend"
+
+    def rows(self, query: str, **values: object) -> list[Row]:
+        return self.connection.execute(query, values or None).fetchall()
+
+    @cached_property
+    def version(self) -> int:
+        return int(self.rows("SELECT pgveil.schema_version() AS version")[0].version)
+
+    @cached_property
+    def settings(self) -> Row:
+        query = "SELECT *, pgveil._now() AS now, current_database() AS database FROM pgveil._read_settings()"
+        return self.rows(query)[0]
+
+    @cached_property
+    def budgets(self) -> list[Row]:
+        return self.rows("SELECT * FROM pgveil._read_budgets() ORDER BY rho_spent / rho_limit DESC, analyst")
+
+    @cached_property
+    def tables(self) -> list[Row]:
+        return self.rows("SELECT * FROM pgveil._read_tables()")
+
+    @cached_property
+    def active_alerts(self) -> list[Row]:
+        return self.rows("SELECT * FROM pgveil.alerts WHERE active ORDER BY raised_at DESC, kind, subject")
+
+    @cached_property
+    def charges(self) -> int:
+        return int(self.rows("SELECT coalesce(max(id), 0) AS id FROM pgveil._charges")[0].id)
+
+    def alerts(self, period: Period, most: int) -> list[Row]:
+        """Those that were active at some time in the period. `total` counts past `most`."""
+        query = """
+            SELECT *, count(*) OVER () AS total FROM pgveil.alerts
+            WHERE raised_at < %(until)s AND (active OR cleared_at >= %(since)s)
+            ORDER BY active DESC, raised_at DESC, kind, subject LIMIT %(most)s"""
+        return self.rows(query, since=period.since, until=period.until, most=most)
+
+    def policy_changes(self, period: Period, most: int) -> list[Row]:
+        query = """
+            SELECT at, actor, message, count(*) OVER () AS total FROM pgveil.events
+            WHERE kind = 'policy' AND at >= %(since)s AND at < %(until)s ORDER BY id DESC LIMIT %(most)s"""
+        return self.rows(query, since=period.since, until=period.until, most=most)
+
+    def refusals(self, period: Period) -> dict[str, int]:
+        query = """
+            SELECT actor, sum(coalesce((detail ->> 'times')::int, 1)) AS times FROM pgveil.events
+            WHERE kind = 'refusal' AND at >= %(since)s AND at < %(until)s GROUP BY 1"""
+        return dict(self.rows(query, since=period.since, until=period.until))
+
+    def publications(self, period: Period) -> list[Row]:
+        """All up to the period's end: a copy outlives the period in which it was made."""
+        query = """
+            SELECT p.*, EXISTS (SELECT FROM pg_class WHERE oid = copy_relation) AS is_kept,
+                   copy_relation IN (SELECT name FROM pgveil._read_tables() WHERE NOT private) AS is_exposed
+            FROM pgveil.publications p WHERE at < %(until)s ORDER BY id DESC"""
+        return self.rows(query, until=period.until)
+
+    def verify(self) -> Row:
+        return self.rows("SELECT * FROM pgveil.verify_ledger()")[0]
+
+    def total(self, period: Period) -> Row:
+        """What counts on the database's cap, and when the first charge came."""
+        query = f"""
+            SELECT coalesce(sum(charges), 0)::bigint AS charges, coalesce(sum(cap_rho), 0) AS rho,
+                   coalesce(sum(cap_delta), 0) AS delta, min(at) AS first
+            FROM {self._spend} WHERE at >= %(since)s AND at < %(until)s"""
+        return self.rows(query, since=period.since, until=period.until)[0]
+
+    def spend(self, by: Literal["analyst", "table"], period: Period, step: timedelta) -> list[Row]:
+        query = f"""
+            WITH binned AS (
+                SELECT date_bin(%(step)s, at, '2001-01-01Z') AS at, analyst, tables,
+                       sum(charges) AS charges, sum(rho) AS rho, sum(cap_rho) AS cap_rho
+                FROM {self._spend} WHERE at >= %(since)s AND at < %(until)s GROUP BY 1, 2, 3)
+            SELECT name, at, sum(charges)::bigint AS charges, sum(rho) AS rho
+            FROM ({_SPEND_BY[by]}) AS named GROUP BY 1, 2 ORDER BY 2"""
+        return self.rows(query, since=period.since, until=period.until, step=step)
+
+    def spend_since(self, since: datetime) -> list[Row]:
+        """For everyone who was ever charged, with the time of their first charge."""
+        query = f"""
+            SELECT analyst, min(at) AS first, coalesce(sum(rho) FILTER (WHERE at >= %(since)s), 0) AS rho,
+                   coalesce(sum(cap_rho) FILTER (WHERE at >= %(since)s), 0) AS cap_rho
+            FROM {self._spend} GROUP BY 1"""
+        return self.rows(query, since=since)
+
+    def epsilons(self, rhos: Sequence[Decimal]) -> list[Decimal]:
+        """At the database's δ."""
+        query = "SELECT pgveil.epsilon(rho, %(delta)s) FROM unnest(%(rhos)s::numeric[]) AS rho"
+        return [row.epsilon for row in self.rows(query, rhos=list(rhos), delta=self.settings.delta)]
+
+    def rhos(self, epsilons: Sequence[Decimal], delta: Decimal) -> list[Decimal]:
+        query = "SELECT pgveil.rho(epsilon, %(delta)s) FROM unnest(%(epsilons)s::numeric[]) AS epsilon"
+        return [row.rho for row in self.rows(query, epsilons=list(epsilons), delta=delta)]
+
+
+@contextmanager
+def open_books(dsn: str, *, from_ledger: bool = False) -> Iterator[Books]:
+    with psycopg.connect(dsn, row_factory=namedtuple_row, client_encoding="utf8") as connection:
+        connection.read_only, connection.isolation_level = True, psycopg.IsolationLevel.REPEATABLE_READ
+        connection.adapters.register_loader("interval", TextLoader)  # A month is no number of days.
+        connection.execute("""
+            SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL jit = off;
+            SET LOCAL TimeZone = UTC; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres""")
+        yield Books(connection, from_ledger=from_ledger)

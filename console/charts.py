@@ -1,0 +1,88 @@
+"""Charts, as SVG. They hold no names: the table under a chart is its legend, and can set any script."""
+
+import io
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import BoundaryNorm, ListedColormap
+from matplotlib.dates import AutoDateLocator, DateFormatter
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from pgveil.console.wording import percent
+
+COLOURS = ("#2563b0", "#e08a00", "#16937a", "#c2417c", "#7a5cc4", "#57b0e0", "#7d6b4f")
+
+_INK, _GRID = "#3d4754", "#e4e8ee"
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "text.color": _INK,
+    "axes.labelcolor": _INK,
+    "xtick.color": _INK,
+    "ytick.color": _INK,
+    "svg.hashsalt": "pgveil",
+}
+_SHARES = (0, 0.25, 0.5, 0.75, 1 + 1e-9, 2, 4, 8)
+_SHADES = ListedColormap(["#eaf3fb", "#c9e0f4", "#a3c8ea", "#79ade0", "#fbd9bd", "#f5b48c", "#ec8f68"])
+_drawing = threading.Lock()  # Matplotlib's settings are global.
+
+Line = tuple[tuple[datetime, float], ...]
+
+
+@contextmanager
+def _canvas(svg: io.StringIO) -> Iterator[Axes]:
+    with _drawing, matplotlib.rc_context():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        figure = Figure(figsize=(5, 2.6))
+        figure.subplots_adjust(left=0.12, right=0.95, bottom=0.17, top=0.96)
+        axes = figure.subplots()
+        axes.spines[:].set_visible(False)
+        axes.tick_params(length=0, pad=5)
+        yield axes
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+
+
+@lru_cache(maxsize=16)
+def lines(series: tuple[Line, ...]) -> str:
+    with _canvas(svg := io.StringIO()) as axes:
+        for line, colour in reversed(list(zip(series, COLOURS, strict=False))):
+            axes.plot(*zip(*line, strict=True), color=colour, linewidth=1.8, clip_on=False)
+        days = (series[0][-1][0] - series[0][0][0]).days
+        pattern = "%H:%M\n%d %b" if days < 3 else "%d %b\n%Y"
+        axes.xaxis.set_major_locator(AutoDateLocator(UTC, minticks=3, maxticks=7))  # type: ignore[no-untyped-call]
+        axes.xaxis.set_major_formatter(DateFormatter(pattern, UTC))  # type: ignore[no-untyped-call]
+        axes.margins(x=0)
+        axes.set(ylim=(0, None), ylabel="ε spent")
+        axes.yaxis.set_major_formatter("{x:.3g}")
+        axes.grid(axis="y", color=_GRID)
+    return svg.getvalue()
+
+
+@lru_cache(maxsize=16)
+def heat_map(
+    epsilons: tuple[str, ...],
+    deltas: tuple[str, ...],
+    shares: tuple[tuple[float, ...], ...],
+    marked: tuple[int, int],
+) -> str:
+    """`shares` has a row for each δ, with NaN where nothing holds. `marked` is a row and a place in it."""
+    with _canvas(svg := io.StringIO()) as axes:
+        shades, scale = _SHADES.with_extremes(bad="#eceef1"), BoundaryNorm(_SHARES, _SHADES.N)
+        axes.pcolormesh(np.transpose(shares), cmap=shades, norm=scale, edgecolors="white", linewidth=1)
+        for (x, y), share in np.ndenumerate(shares):
+            label = "none" if np.isnan(share) else ">999%" if share >= 10 else percent(share)
+            axes.text(x + 0.5, y + 0.47, label, ha="center", va="center", fontsize=8.5, color="#1c2430")
+        axes.add_patch(Rectangle(marked, 1, 1, fill=False, edgecolor="#1c2430", linewidth=1.4, clip_on=False))
+        axes.set_xticks(np.arange(len(deltas)) + 0.5, deltas)
+        axes.set_yticks(np.arange(len(epsilons)) + 0.5, epsilons)
+        axes.set_xlabel("δ")
+        axes.set_ylabel("ε", rotation=0, labelpad=8)
+    return svg.getvalue()

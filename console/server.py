@@ -1,0 +1,44 @@
+"""The console's own process, which `process.py` starts."""
+
+import json
+import logging
+import os
+import socket
+import sys
+import threading
+
+import uvicorn
+
+from pgveil.console.gate import Gate
+from pgveil.console.pages import application
+from pgveil.console.process import Console
+
+
+def _end_with_the_proxy() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(0)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    dsn, fields = json.loads(sys.stdin.readline())
+    threading.Thread(target=_end_with_the_proxy, daemon=True).start()
+    console = Console(**fields)
+    listening = socket.socket(fileno=console.socket)
+    config = uvicorn.Config(
+        application(dsn, Gate(console.token, listening.getsockname()[1])),
+        ssl_certfile=console.certificate,
+        ssl_keyfile=console.key,
+        access_log=False,  # An address can hold the token.
+        log_config=None,
+        log_level="error",
+        server_header=False,
+        lifespan="off",
+        ws="none",
+    )
+    uvicorn.Server(config).run([listening])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""The numbers behind the pages."""
+
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from math import exp, isnan
+
+import pytest
+
+from pgveil.console import budgets, charts, html, loss, pdf, records, report, spending
+from pgveil.console.books import Period, open_books
+from pgveil.console.wording import number
+from support.clock import set_clock
+
+
+@pytest.fixture
+def books(history):
+    with open_books(history.proxy_dsn) as opened:
+        yield opened
+
+
+def rows(section):
+    (table,) = (block for block in section.blocks if block.kind == "table")
+    return {first.text: [cell.text for cell in rest] for first, *rest in table.rows}
+
+
+def epsilon(history, charges):
+    query = "SELECT pgveil.epsilon(pgveil.rho(4, 1e-6) / 20 * %s, 1e-6)"
+    return history.steward.execute(query, [charges]).fetchone()[0]
+
+
+def test_a_loss_is_never_rounded_down():
+    shown = [number(Decimal(value)) for value in ("0", "0.5", "1.0001", "1234", "1.111e-7", "1e20")]
+    assert shown == ["0", "0.5", "1.01", "1,240", "1.12e-7", "1e20"]
+
+
+def test_a_reused_answer_counts_for_its_analyst_but_not_for_the_table(books, history, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(charts, "lines", drawn.append)
+    by_analyst, by_table = map(
+        rows, spending.sections(books, Period.of_days(date(2030, 3, 8), date(2030, 3, 10)))
+    )
+    one, three = epsilon(history, 1), epsilon(history, 3)
+    assert {name: row[::2] for name, row in by_analyst.items()} == {
+        "ana": ["3", number(three)],
+        "李雷": ["1", number(one)],
+    }
+    assert by_table["public.staff"][::2] == ["4", number(three)]
+    ana = dict(drawn[0][0])
+    assert [ana[datetime(2030, 3, day, tzinfo=UTC)] for day in (8, 9, 11)] == [0, float(one), float(three)]
+
+
+def test_the_heat_map_marks_the_budget_and_promises_nothing_below_the_thresholds_delta(books, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(charts, "heat_map", lambda *arguments: drawn.extend(arguments))
+    cap = books.settings
+    loss.heat_map(books, cap.rho_spent, Decimal("2e-8"))
+    epsilons, deltas, shares, (x, y) = drawn
+    assert (epsilons[y], deltas[x], shares[x][y]) == ("20", "1e-6", float(cap.rho_spent / cap.rho_limit))
+    assert [isnan(row[y]) for row in shares] == [float(delta) < 2e-8 for delta in deltas]
+    assert shares[x + 1][y] < shares[x][y] < shares[x][y - 1]
+
+
+def test_a_household_of_n_has_n_squared_times_the_rho(books, history):
+    found, one = rows(loss.household(books, books.settings.rho_spent)), epsilon(history, 15)
+    assert [found[str(n)][0] for n in (1, 2, 3)] == [number(epsilon(history, 15 * n * n)) for n in (1, 2, 3)]
+    assert found["2"][2] == f"({number(2 * one)}, {number(1e-6 * (1 + exp(one)))})"
+    assert found["6"][2] == "no bound"
+
+
+def test_when_budgets_run_out(deployment):
+    run, start = deployment.steward.execute, datetime(2030, 1, 1, 6, tzinfo=UTC)
+    set_clock(deployment.steward, start)
+    run("SELECT pgveil.create_analyst('idle', 'pw')")
+    for name, share in {"steady": 0.2, "renewing": 0.2, "expiring": 0.2, "suspended": 0.2, "done": 1}.items():
+        run("SELECT pgveil.create_analyst(%s, 'pw')", [name])
+        run("SELECT pgveil.charge(%s, 'q', pgveil.rho(4, 1e-6) * %s::numeric, false)", [name, share])
+    run("SELECT pgveil.set_budget('renewing', 4, '7 days')")
+    run("SELECT pgveil.configure_analyst('suspended', 'suspended', true)")
+    run("SELECT pgveil.configure_analyst('expiring', 'expires', '2030-01-05')")
+    set_clock(deployment.steward, start + timedelta(days=2))
+
+    def forecast():
+        with open_books(deployment.dsn) as books:
+            return {name: row[-1] for name, row in rows(budgets.sections(books)[1]).items()}
+
+    assert forecast() == {
+        "steady": "2030-01-11",
+        "renewing": "Renews first",
+        "expiring": "Expires first",
+        "suspended": "Suspended",
+        "done": "Used up",
+        "idle": "No recent spend",
+    }
+    run("""SELECT pgveil.configure('total_epsilon', pgveil.epsilon(rho_spent * 1.5, delta))
+           FROM pgveil.settings""")
+    assert forecast()["steady"] == forecast()["renewing"] == "2030-01-04"
+
+
+@pytest.mark.parametrize("text", ["", "select", "days_ago", "3 as"])
+def test_paging_reaches_every_match_once_however_far_back(books, history, monkeypatch, text):
+    monkeypatch.setattr(records, "PAGE_ROWS", 2)
+    monkeypatch.setattr(records, "SEARCHED_ROWS", 5)
+    found, before = [], records.Search().before
+    while before:
+        page = records.page(books, records.LEDGER, records.Search(text, before=before))
+        found, before = found + [int(row[0].text) for row in page.rows], page.before
+    query = "SELECT id FROM pgveil.ledger WHERE strpos(lower(query), %s) > 0 ORDER BY id DESC"
+    assert found == [id for (id,) in history.steward.execute(query, [text])]
+
+
+@pytest.mark.parametrize(
+    ("total", "delta", "rho"), [("1e100", "1e-100", "1e99"), ("0.001", "0.9", "1e-200"), ("10", "1e-6", None)]
+)
+def test_extreme_settings_and_an_empty_ledger_can_be_shown(deployment, total, delta, rho):
+    run = deployment.steward.execute
+    run("SELECT pgveil.configure('total_epsilon', %s), pgveil.configure('delta', %s)", [total, delta])
+    if rho:
+        run("SELECT pgveil.charge(%s, 'q', %s, true)", [deployment.create_analyst(total), rho])
+    with open_books(deployment.dsn) as books:
+        assert budgets.sections(books)[0].blocks[0].cells["Charges"].text == ("1" if rho else "0")
+        composed = report.compose(books, Period())
+    assert "The ledger is intact" in html.render("report", report=composed)
+    assert pdf.render(composed).startswith(b"%PDF")
