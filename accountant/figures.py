@@ -33,8 +33,8 @@ def present(figure: Figure, group: NoisyGroup) -> Shown:
             return _count(read(count))
         case Sum(total, values):
             return _sum(figure, read(total), values and read(values))
-        case Mean(total, count):
-            return _mean(read(total), read(count))
+        case Mean(total, count, centre):
+            return _mean(read(total), read(count), centre)
         case Moment(function, noisy_sums):
             sums = {name: read(noisy) for name, noisy in noisy_sums.items()}
             if (moment := _moment(function, sums)) is None:
@@ -81,12 +81,13 @@ def _sum(figure: Sum, total: Estimate, count: Estimate | None) -> Shown:
     return Shown(*(_print(min(max(-figure.largest, each), figure.largest), decimals) for each in both))
 
 
-def _mean(total: Estimate, count: Estimate) -> Shown:
+def _mean(total: Estimate, count: Estimate, centre: float) -> Shown:
     if not (total.trusted and _can_divide(count)):
         return Shown()
     mean = total.value / count.value
     decimals = _decimals(hypot(total.sigma, mean * count.sigma) / count.value)
-    return Shown(_print(mean, decimals), _print(margin((1, total), (-mean, count)) / count.value, decimals))
+    width = margin((1, total), (-mean, count)) / count.value
+    return Shown(_print(centre + mean, decimals), _print(width, decimals))
 
 
 def _quantile(found: Estimate, decimals: int | None) -> Shown:

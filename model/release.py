@@ -146,6 +146,7 @@ class Sum:
 class Mean:
     total: Noisy
     count: Noisy
+    centre: float = 0  # That was taken off each value.
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,6 +29,7 @@ from pgveil.model.release import (
 )
 from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, Total, bucket, declared_range, summable
 from pgveil.rewriter.plan import Aggregate, ColumnValue, Constant, Expr, Release, Values, written
+from pgveil.rewriter.quoting import literal
 from pgveil.rewriter.relational.folds import filtered
 from pgveil.rewriter.scalar.precision import Precision, precision
 from pgveil.rewriter.types import BOOL, MOMENTS, NUMBERS, NUMERIC
@@ -141,12 +142,19 @@ class Decomposition:
         (argument,), inner = aggregate.arguments, aggregate.label.removeprefix(aggregate.function)
         value, size = summable(argument, self._values)
         ends, bound = declared_range(argument), self._bound(aggregate, 0)
-        if not bound and ends and self._most_rows:
-            bound = max(map(abs, ends)) * self._most_rows or None
+        count, centre = self._count(value, f"count{inner}", bound=self._bound(aggregate, 1)), 0.0
+        summed = any(
+            each.function == "sum" and each.arguments == (argument,) for each in self._release.aggregates
+        )
+        if ends and not bound and not summed:
+            # From the middle of its range, a value is at most half of that away.
+            centre, inner = sum(ends) / 2, f"{inner} about its middle"
+            value = written("centred", f"{{0}} - {literal(repr(centre))}::numeric", (value,), NUMERIC)
+        if ends and not bound and self._most_rows:
+            bound = max(abs(end - centre) for end in ends) * self._most_rows or None
         total = Total("sum", value, f"sum{inner}", size, bound)
-        count = self._count(value, f"count{inner}", bound=self._bound(aggregate, 1))
         if aggregate.function == "avg":
-            return Mean(*self._with_count(total, count))
+            return Mean(*self._with_count(total, count), centre)
         if total not in self._shared and self._resolution.fine:
             self._with_count(total, count)
         noisy, values = self._shared.get(total) or (self._totals(total)[0], None)

@@ -63,11 +63,15 @@ def test_every_cell_gets_noise_and_nobody_falls_off_the_grid():
 
 @pytest.mark.parametrize("sigma", [1e-3, 1e-5, 1e-50])
 @pytest.mark.parametrize("largest", [[], [3e7], [1e3, 1e20]])
-def test_with_negligible_noise_nobody_is_clipped(sigma, largest):
+@pytest.mark.parametrize("clamped", [False, True])
+def test_with_negligible_noise_nobody_is_clipped(sigma, largest, clamped):
     random = np.random.default_rng(4)
     cells = cells_of(np.concatenate([random.lognormal(0, 1.5, 5000), largest]))
     people = np.bincount(cells - GRID[0], minlength=len(GRID)) + random.normal(0, sigma, len(GRID))
-    assert choose_bound(NoisyCensus(GRID, people, sigma), sigma, groups=1000).cell == cells.max()
+    assert (
+        choose_bound(NoisyCensus(GRID, people, sigma), sigma, groups=1000, clamped=clamped).cell
+        == cells.max()
+    )
 
 
 def test_a_grid_of_paired_cells_counts_each_person_once_in_the_cell_above_them():

@@ -85,3 +85,16 @@ def test_a_margin_of_noise_alone_would_miss_what_clipping_takes(steward, monkeyp
 @pytest.mark.parametrize("loss", [0, 0.2, 0.5, 1, 5])
 def test_a_margin_is_the_95_percent_point_of_noise_and_bias_together(loss):
     assert margin((1, Estimate(0, 1, loss=loss))) == pytest.approx(stats.foldnorm(loss).ppf(0.95), rel=0.01)
+
+
+@pytest.mark.parametrize("rows_each", [1, 3])
+def test_a_declared_range_centres_an_average_which_then_has_far_less_error(steward, rows_each):
+    table = f"ranged{rows_each}"
+    load_people(steward, table, np.random.default_rng(5), 3000, rows_each)
+    steward.execute(f"UPDATE {table} SET even = even + 1900")
+    sql = f"SELECT avg(even) FROM {table}"
+    _, before, _ = compare(steward, sql, replay(steward, sql, 50))
+    steward.execute("SELECT pgveil.set_range(%s, 'even', 1900, 2000)", [table])
+    _, after, margins = compare(steward, sql, replay(steward, sql, 50))
+    assert np.median(abs(after)) < np.median(abs(before)) / 10
+    assert (abs(after) <= margins).mean() >= 0.9

@@ -117,6 +117,7 @@ QUERIES = [
     # Declared limits, and diversity.
     "SELECT mode() WITHIN GROUP (ORDER BY result), max(units), count(DISTINCT ward) FROM tests",
     "SELECT ward, count(*), sum(units), avg(units), variance(units) FROM tests GROUP BY 1",
+    "SELECT ward, avg(units) FROM tests GROUP BY 1",
     "SELECT n, count(*) FROM (SELECT count(DISTINCT ward) n FROM tests GROUP BY person) t GROUP BY 1",
 ]
 IN_L1 = [
