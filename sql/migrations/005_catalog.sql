@@ -202,6 +202,10 @@ BEGIN
                               WHERE ev_class = relation AND ev_type = '1' AND ev_action LIKE '% :varattno 0 %') THEN
         problem := 'it uses a whole row as a value';
         remedy := 'Name the columns that it needs.';
+    ELSIF pgveil._is_unrecognised(relation) THEN
+        problem := 'its columns have changed since a dump, so pgveil cannot tell which is which';
+        remedy := format('Give them back their names and run pgveil init. Or call pgveil.undeclare(%L), '
+                         'declare it again, and hide and mark its columns again.', relation);
     ELSIF class.relispartition THEN
         problem := 'it is a partition';
         remedy := format('Declare %s, which covers its partitions.', pg_partition_root(relation));

@@ -3,7 +3,7 @@
 -- A regclass follows a rename, and is dumped as a name. A linked table stores only its first step.
 CREATE TABLE pgveil._declarations (
     relation regclass PRIMARY KEY,
-    declared_oid oid NOT NULL,  -- Differs from `relation` after a restore.
+    declared_oid oid NOT NULL,  -- Differs from `relation` after a restore, until the columns are renumbered.
     declared_name text NOT NULL,
     kind text NOT NULL CHECK (kind IN ('public', 'view', 'person', 'rows', 'linked')),
     private boolean NOT NULL GENERATED ALWAYS AS (kind NOT IN ('public', 'view')) STORED,
@@ -27,6 +27,41 @@ CREATE TABLE pgveil._declared_columns (
     diversity int,
     PRIMARY KEY (relation, name)
 );
+
+-- A restore closes the gaps that dropped columns left, so only names and order tell a restored table's columns.
+-- They do while every marked column is there, and none has moved back or changed places.
+CREATE FUNCTION pgveil._is_unrecognised(target regclass) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM pgveil._declarations WHERE relation = target AND relation <> declared_oid) THEN
+        RETURN false;
+    END IF;
+    RETURN EXISTS (
+        SELECT FROM (
+            SELECT place, new_place, marked, max(new_place) OVER (ORDER BY place) AS furthest
+            FROM (SELECT name, rank() OVER (ORDER BY number) AS place, hidden OR diversity IS NOT NULL AS marked
+                  FROM pgveil._declared_columns WHERE relation = target) AS declared
+            LEFT JOIN (SELECT name, rank() OVER (ORDER BY number) AS new_place
+                       FROM pgveil._attributes WHERE relation = target) AS live USING (name)
+        ) AS columns
+        WHERE marked AND new_place IS NULL OR new_place > place OR new_place < furthest);
+END $$;
+
+-- Takes up the numbers that a restore gave, after which renames are followed again.
+CREATE FUNCTION pgveil._renumber_restored() RETURNS trigger LANGUAGE plpgsql AS $$
+DECLARE
+    restored regclass[] := ARRAY(SELECT relation FROM pgveil._declarations
+                                 WHERE relation <> declared_oid AND NOT pgveil._is_unrecognised(relation));
+BEGIN
+    DELETE FROM pgveil._declared_columns c WHERE relation = ANY (restored)
+       AND NOT EXISTS (SELECT FROM pgveil._attributes a WHERE (a.relation, a.name) = (c.relation, c.name));
+    UPDATE pgveil._declared_columns c SET number = a.number FROM pgveil._attributes a
+    WHERE c.relation = ANY (restored) AND (a.relation, a.name) = (c.relation, c.name);
+    UPDATE pgveil._declarations SET declared_oid = relation WHERE relation = ANY (restored);
+    RETURN NULL;
+END $$;
+
+-- `pgveil init` and every declaring function begin by deleting the declarations of dropped tables.
+CREATE TRIGGER renumber_restored AFTER DELETE ON pgveil._declarations EXECUTE FUNCTION pgveil._renumber_restored();
 
 -- Keys that are never a path: ignored ones, and those that agree with the path on who the person is.
 CREATE TABLE pgveil._key_roles (

@@ -5,7 +5,11 @@
 CREATE FUNCTION pgveil.witness(seen jsonb) RETURNS jsonb
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
-    IF NOT pgveil._remembers(seen) THEN
+    -- A restore loads the rows before it makes the keys. Until then none is lost, and a row of ours could break it.
+    IF EXISTS (SELECT FROM pg_class WHERE relnamespace = 'pgveil'::regnamespace AND NOT relhasindex
+                                      AND relname IN ('ledger', '_total_spend', '_rollbacks', 'events')) THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE = 'schema pgveil is still being restored';
+    ELSIF NOT pgveil._remembers(seen) THEN
         INSERT INTO pgveil._rollbacks VALUES (decode(seen ->> 'head', 'hex'), seen) ON CONFLICT DO NOTHING;
         IF FOUND THEN
             INSERT INTO pgveil.events (kind, message, detail)
