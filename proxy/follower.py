@@ -29,6 +29,7 @@ class Follower:
         self._source, self.stage = source, stage
         self.policy, self.catalog = policy, Catalog(policy)
         self.on_change: Callable[[Policy], None] = lambda _: None
+        self._reader = policy.reader  # The role that our connections have taken.
         self._mirrored: Policy | None = None
         self._trouble: str | None = None
         self._lock = asyncio.Lock()
@@ -87,6 +88,10 @@ class Follower:
         if self._mirrored is not self.policy:
             await self.stage.mirror(self.policy.verifiers, self.catalog.tables)
             self._mirrored = self.policy
+        if self.policy.reader != self._reader:
+            raise SetupError(
+                "schema pgveil was installed afresh, with a reader of its own: restart the proxy"
+            )
 
     async def _keep_books(self) -> None:
         while True:

@@ -6,6 +6,7 @@ import logging
 import resource
 import secrets
 import socket
+import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -184,6 +185,7 @@ class _Server:
 async def serve(dsn: str, listener: Listener, on_ready: Callable[[], None]) -> None:
     """Runs until cancelled, and then leaves nothing behind."""
     _allow_many_sockets()
+    sys.setswitchinterval(0.001)  # The event loop waits this long for a busy thread, at each system call.
     with isolated_parser():
         async with open_source(dsn) as source, Stage(source.database) as stage:
             try:

@@ -137,7 +137,8 @@ class Session:
 
     async def _intercept(self, statement: Statement, bind: wire.Bind, *, keep: bytes = b"") -> None:
         # The charge is made at Bind, but PostgreSQL checks a DECLARE or a COPY only when it runs.
-        for sql in statement.rehearsal():
+        is_query = statement.tree.HasField("select_stmt")
+        for sql in [] if is_query else await in_turn(self._analyst, statement.rehearsal):
             self._relay.run_hidden(sql.encode(self._relay.codec))
         await self._interceptor.bind(statement, bind, keep=keep)
 

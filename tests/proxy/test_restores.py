@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 from pgveil.proxy.cluster import find_binaries
+from pgveil.sql.migrate import migrate
 from support.proxy import deploy, eventually
 
 SPENT = "SELECT rho_spent, delta_spent FROM pgveil.settings"
@@ -98,6 +99,19 @@ def test_a_snapshot_refunds_nothing_and_the_same_proxy_goes_on(server, deploymen
             deployment.steward.execute("SELECT pgveil.record_missing_spend()")
             assert deployment.steward.execute(SPENT).fetchone() == spent
             eventually(lambda: outcome(deployment, name) == "answered")
+
+
+def test_a_database_that_is_set_up_afresh_still_owes_the_spend(server, deployment):
+    name = deployment.create_analyst(100)
+    with ExitStack() as afresh:
+        with deployment.serving():
+            assert outcome(deployment, name) == "answered"
+            spent = deployment.steward.execute(SPENT).fetchone()
+            afresh.enter_context(recreated(server, deployment))
+            migrate(deployment.steward)
+            eventually(lambda: has_noticed(deployment) and "restart the proxy" in deployment.proxy.log)
+        deployment.steward.execute("SELECT pgveil.record_missing_spend()")
+        assert deployment.steward.execute(SPENT).fetchone() == spent
 
 
 @pytest.fixture(scope="module")
