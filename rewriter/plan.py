@@ -241,13 +241,14 @@ class Input:
     types: tuple[Type, ...]
 
 
-def part_names(node: Any) -> tuple[str, ...]:
-    return _compared_fields(type(node))
-
-
 @cache
-def _compared_fields(kind: Any) -> tuple[str, ...]:
+def _compared_fields(kind: type) -> tuple[str, ...]:
     return tuple(each.name for each in fields(kind) if each.compare)
+
+
+def part_names(node: object) -> tuple[str, ...]:
+    kind: type = type(node)
+    return _compared_fields(kind)
 
 
 def nodes(root: object) -> Iterator[Node]:
