@@ -9,33 +9,42 @@ from pgveil.publisher.arrays import Floats, Ints, places_in_runs, run_starts
 
 @dataclass(frozen=True, slots=True)
 class Tally:
-    """How many rows of each group have each value: a sparse matrix. `regroup` sorts it by group and value."""
+    """How many rows of each group have each value: a sparse matrix."""
 
     group: Ints
     value: Ints
     rows: Ints
 
+    def relabel(self, into: Ints) -> "Tally":
+        """Give each group the number that `into` has for it, or drop it if that is negative."""
+        group = into.take(self.group)
+        if (kept := group >= 0).all():
+            return Tally(group, self.value, self.rows)
+        return Tally(group[kept], self.value[kept], self.rows[kept])
+
     def regroup(self, into: Ints) -> "Tally":
-        """Add each group to the one that `into` gives it, or drop it if that is negative."""
-        group = into[self.group].astype(np.int64)
-        kept = np.flatnonzero(group >= 0)
+        """The same, but groups of one number add up, and the result is sorted by group and value."""
         size = int(self.value.max(initial=0)) + 1
-        keys = group[kept] * size + self.value[kept]
-        if keys.max(initial=0) <= 4 * len(keys):
-            totals = np.bincount(keys, self.rows[kept]).astype(np.int64)
-            keys = np.flatnonzero(totals)
-            return Tally(keys // size, keys % size, totals[keys])
-        order = np.argsort(keys)
-        starts = run_starts(keys[order])
-        keys = keys[order[starts]]
-        return Tally(keys // size, keys % size, np.add.reduceat(self.rows[kept[order]], starts))
+        tally = self.relabel(into)
+        keys, rows = tally.group * np.int64(size) + tally.value, tally.rows
+        del tally  # With millions of cells, these arrays are most of the memory.
+        if keys.max(initial=0) <= 2 * len(keys):
+            rows = np.bincount(keys, rows)
+            rows = rows[keys := np.flatnonzero(rows)]
+        else:
+            rows = rows[np.argsort(keys)]
+            keys.sort()
+            starts = run_starts(keys)
+            keys, rows = keys[starts], np.add.reduceat(rows, starts)
+        return Tally((keys // size).astype(np.int32), (keys % size).astype(np.int32), rows.astype(np.int32))
 
     def distinct(self, groups: int) -> Ints:
         return np.bincount(self.group, minlength=groups)
 
     def at_most(self, values: int) -> "Tally":
         """Enough of each group's values to tell whether any union of groups has that many."""
-        kept = places_in_runs(self.group) < values
+        order = np.argsort(self.group)
+        kept = order[places_in_runs(self.group[order]) < values]
         return Tally(self.group[kept], self.value[kept], self.rows[kept])
 
     def shares(self) -> Floats:
@@ -54,13 +63,13 @@ class Cells:
         return len(self.rows)
 
     def take(self, chosen: Ints) -> "Cells":
-        places = np.full(len(self), -1)
+        places = np.full(len(self), -1, np.int32)
         places[chosen] = np.arange(len(chosen))
         return Cells(
             self.leaves.take(chosen, axis=1),
             self.rows[chosen],
-            self.people and self.people.regroup(places),
-            self.sensitive and self.sensitive.regroup(places),
+            self.people and self.people.relabel(places),
+            self.sensitive and self.sensitive.relabel(places),
         )
 
     def rows_in(self, classes: Ints) -> Ints:

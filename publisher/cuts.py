@@ -10,6 +10,7 @@ from pgveil.publisher.criteria import Criteria, Distribution
 from pgveil.publisher.domains import Domain, total_penalty
 
 _BINS = 24
+_ORDERED_FLATTERY = 0.8
 
 
 class Lines:
@@ -94,11 +95,12 @@ class Histograms:
     def __init__(self, sensitive: Tally, source: Distribution) -> None:
         values = len(source.shares)
         count = min(values, _BINS)
-        self.resolution = count / values
+        # Shared bins can make a distance look smaller, down to about this share of what it is.
+        self.flattery = max((count / values) ** 0.5, _ORDERED_FLATTERY * source.ordered)
         bins = np.arange(values) * count // values
         if not source.ordered:
             bins[np.argsort(-source.shares, kind="stable")] = np.arange(values) % count
-        self.counts: Ints = np.zeros((count, sensitive.group[-1] + 1), np.int32)
+        self.counts: Ints = np.zeros((count, sensitive.group.max() + 1), np.int32)
         np.add.at(self.counts, (bins[sensitive.value], sensitive.group), sensitive.rows)
         self._shares: Floats = np.bincount(bins, source.shares).astype(np.float32)
         self._weights: Floats = np.full(count, 0.5, np.float32)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import unicodedata
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +50,9 @@ def read_text(path: Path) -> str:
 
 
 def read_hierarchy(path: Path) -> Hierarchy:
-    text = read_text(path)
+    text = unicodedata.normalize("NFC", read_text(path))
+    if "\0" in text:
+        raise CannotPublish(f"{path} holds a NUL character, which PostgreSQL's text cannot")
     try:
         readings = [_split(text, separator) for separator in _SEPARATORS]
     except csv.Error as error:

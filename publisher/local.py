@@ -38,9 +38,8 @@ def local(
     effort = min(1, _FULL_EFFORT / len(cells))
     points, rounds = max(int(_POINTS * effort), _FEWEST_POINTS), max(int(_ROUNDS * effort), _FEWEST_ROUNDS)
     classes, done = np.full(len(cells), SUPPRESSED), 0
-    for members in _blocks(domains, cells, criteria, np.arange(len(cells))):
+    for block, members in _blocks(domains, cells, criteria, np.arange(len(cells))):
         advance(done / len(cells))
-        block = cells.take(members)
         first = climb(domains, block, criteria, points)
         share = allowance * int(block.rows.sum()) // int(cells.rows.sum())
         kept, found = _improve(domains, block, criteria, first, share, rounds)
@@ -55,19 +54,21 @@ def local(
     )
 
 
-def _blocks(domains: Sequence[Domain], cells: Cells, criteria: Criteria, members: Ints) -> Iterator[Ints]:
-    """Parts of the table that each pass as a class."""
-    if len(members) > _BLOCK:
+def _blocks(
+    domains: Sequence[Domain], cells: Cells, criteria: Criteria, members: Ints
+) -> Iterator[tuple[Cells, Ints]]:
+    """Parts that each pass as a class, and which of `members` their cells are."""
+    if len(cells) > _BLOCK:
         cuts = [
-            _best_cut(domain, leaves[members]) for domain, leaves in zip(domains, cells.leaves, strict=True)
+            (*_best_cut(*each), column) for column, each in enumerate(zip(domains, cells.leaves, strict=True))
         ]
-        for column in sorted(range(len(cuts)), key=lambda column: -cuts[column][0]):
-            above = cells.leaves[column, members] > cuts[column][1]
-            if cuts[column][0] > 0 and criteria.met(cells.take(members), above.astype(int)).all():
-                yield from _blocks(domains, cells, criteria, members[~above])
-                yield from _blocks(domains, cells, criteria, members[above])
+        for saving, last, column in sorted(cuts, reverse=True):
+            above = cells.leaves[column] > last
+            if saving > 0 and criteria.met(cells, above.astype(np.int32)).all():
+                for side in map(np.flatnonzero, (~above, above)):
+                    yield from _blocks(domains, cells.take(side), criteria, members[side])
                 return
-    yield members
+    yield cells, members
 
 
 def _best_cut(domain: Domain, leaves: Ints) -> tuple[float, int]:

@@ -110,9 +110,11 @@ class Search:
         wins = (
             (rank < count) & (claims == rank) & (np.bincount(classes, claims[proposal] != rank[classes]) == 0)
         )
-        won = np.zeros(count + 1, bool)
-        won[rank[wins]] = True
-        self._adopt(np.where(wins[classes], proposal, classes), claims, won)
+        proposal = np.where(wins[classes], proposal, classes)
+        # Cells that widen one host in different columns cost more together than their prices.
+        after = total_penalty(self._domains, *extents(self._cells.leaves, proposal))[renumber(proposal)]
+        change = np.bincount(claims[classes], (after - self._penalty[classes]) * self._cells.rows, count + 1)
+        self._adopt(proposal, claims, change <= _SLACK)
 
     def outliers(self, allowance: int) -> Ints:
         """Cells of at most that many rows, which lose less if suppressed than they cost their classes."""
@@ -137,8 +139,7 @@ class Search:
         """The cuts after which head and tail both pass."""
         allowed: Flags = np.logical_and(*lines.large_and_diverse(self._criteria))
         if self._histograms and self._criteria.t is not None:
-            # Coarse bins flatter a class, by an amount that is not known.
-            caution = self._histograms.resolution ** (self._random.random(len(lines.starts)) ** 2 / 2)
+            caution = self._histograms.flattery ** (self._random.random(len(lines.starts)) ** 2)
             allowed &= lines.distances(self._histograms) <= self._criteria.t * caution[lines.line]
         return allowed
 

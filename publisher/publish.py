@@ -27,12 +27,11 @@ _SETTINGS = {
     "IntervalStyle": "postgres",
     "extra_float_digits": "1",
     "standard_conforming_strings": "on",
-    # The temporary tables have no statistics, and every join of them reads all rows.
-    "enable_nestloop": "off",
-    "enable_mergejoin": "off",
     "jit": "off",
     "work_mem": "64MB",
 }
+# The temporary tables have no statistics, and every join of them reads all rows.
+_PLANNER_SETTINGS = {"enable_nestloop": "off", "enable_mergejoin": "off"}
 
 _EARLIER = """
 SELECT pgveil._table_name(source_relation), source = %s::oid::regclass::text,
@@ -74,6 +73,7 @@ def publish(
 
         progress("Reading", 0)
         left_out = stage(connection, policy, source)
+        _set(connection, _PLANNER_SETTINGS)
         progress("Counting", 0)
         census = take_census(connection, source, specification)
         progress("Searching", 0)
@@ -101,12 +101,16 @@ def _begin(connection: Connection, specification: Specification) -> tuple[Policy
     if oid is None:
         raise CannotPublish(f"there is no table {specification.table}: name it as in SQL")
     copy = name_target(connection, specification.into)
-    connection.execute(
-        "SELECT set_config(name, value, true) FROM unnest(%s::text[], %s::text[]) AS each (name, value)",
-        [list(_SETTINGS), list(_SETTINGS.values())],
-    )
+    _set(connection, _SETTINGS)
     [(policy,)] = connection.execute("SELECT pgveil.policy()::text")
     return Policy.from_json(policy), oid, copy
+
+
+def _set(connection: Connection, settings: dict[str, str]) -> None:
+    connection.execute(
+        "SELECT set_config(name, value, true) FROM unnest(%s::text[], %s::text[]) AS each (name, value)",
+        [list(settings), list(settings.values())],
+    )
 
 
 def _check_schema(connection: Connection) -> None:

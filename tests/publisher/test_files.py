@@ -71,6 +71,7 @@ def test_a_bad_specification_names_its_fault(save, text, cause):
         "\ufeffa;x, y;*\r\nb;x, y;*\r\nç;z;*\r\n",
         "\n\na;x, y;*;;\n;;;;\n  \nb;x, y;*;\nç;z;*\n\n",
         " a ; x, y ; * \nb\xa0;x, y;*\t\nç;z;*",
+        "a;x, y;*\nb;x, y;*\nc\u0327;z;*",
         "a;x, y\rb;x, y\rç;z\ra;x, y",
     ],
 )
@@ -89,6 +90,7 @@ def test_a_short_branch_keeps_its_last_label(save):
         ("a;x;*\nb;x;*\n\na;y;*", '"a" has two parents, "x" on line 1 and "y" on line 4'),
         ("a;x;p;*\nb;x;q;*", '"x" has two parents'),
         ("a;x;*\nb;;*", "line 2: field 2 is empty"),
+        ("a;x\0;*", "NUL"),
         ("", "no line such as"),
         ("a|x|*", "no line such as"),
         ("ç;x;*".encode("cp1252"), "save it as UTF-8"),
