@@ -43,6 +43,8 @@ class Tally:
 
     def at_most(self, values: int) -> "Tally":
         """Enough of each group's values to tell whether any union of groups has that many."""
+        if np.bincount(self.group).max() <= values:
+            return self
         order = np.argsort(self.group)
         kept = order[places_in_runs(self.group[order]) < values]
         return Tally(self.group[kept], self.value[kept], self.rows[kept])

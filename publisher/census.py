@@ -42,7 +42,7 @@ def take_census(connection: Connection, source: Source, specification: Specifica
         domains.append(domain(column, specification.quasi_identifiers[column.name], values))
         leaves[place, ids] = domains[-1].leaves[codes]
     ids, counts = _fetch(connection, SQL("SELECT id, rows FROM {}").format(CELLS), 2)
-    cells, null = Cells(leaves, np.bincount(ids, counts).astype(int), None, None), -1
+    cells, null = Cells(leaves, counts[np.argsort(ids)], None, None), -1
     if not source.ownership.one_row_each:
         cells = replace(cells, people=_tally(connection, Identifier("person")))
     if specification.l or specification.t is not None:

@@ -21,7 +21,7 @@ class Distribution:
     ordered: bool
 
     def distances(self, tally: Tally, groups: int) -> Floats:
-        """Each group's earth mover's distance from it (Li, Li and Venkatasubramanian 2007)."""
+        """Each group's earth mover's distance from it."""
         sizes = np.bincount(tally.group, tally.rows, groups)[tally.group]
         if self.ordered:
             return np.bincount(tally.group, self._moved(tally, sizes), groups).astype(float)

@@ -1,7 +1,7 @@
 """The labels that a quasi-identifier can take, and what each loses.
 
 A domain lines up a column's distinct values, its leaves, so that every label covers a run of them. The first
-and the last leaf of a class then decide its label. A label's penalty is its NCP (Xu and others 2006): 0 for
+and the last leaf of a class then decide its label. A label's penalty is its NCP: 0 for
 one value, and otherwise the share of the column's span, or of its distinct values, that it covers.
 """
 

@@ -52,8 +52,7 @@ def full_domain(
     point, kept = _Search(lattice, cells, criteria, allowance).run(advance)
     classes = np.full(len(cells), SUPPRESSED)
     classes[kept] = renumber(lattice.classes(point, cells)[kept])
-    examples = np.flatnonzero(kept)[_examples(classes[kept])]
-    columns = list(zip(lattice.trees, lattice.nodes(point, cells.leaves[:, examples]), strict=True))
+    columns = lattice.nodes(point, cells, classes)
     return Recoding.of(
         classes,
         [tree.names(nodes) for tree, nodes in columns],
@@ -122,13 +121,7 @@ class _Search:
         rows = cells.rows_in(classes)
         if np.sum(doomed * rows) > self._allowance:
             return math.inf
-        nodes = list(
-            zip(
-                self._lattice.trees,
-                self._lattice.nodes(point, cells.leaves[:, _examples(classes)]),
-                strict=True,
-            )
-        )
+        nodes = self._lattice.nodes(point, cells, classes)
         if (kept := self._kept(classes, rows, doomed == 0)) is not None:
             penalties = sum(tree.penalties[each] for tree, each in nodes)
             loss = float(np.sum(np.where(kept, penalties, len(point)) * rows))
@@ -148,10 +141,3 @@ class _Search:
                 return passing
             passing[np.flatnonzero(too_far)] = False
         return None
-
-
-def _examples(classes: Ints) -> Ints:
-    """One cell of each class."""
-    examples = np.empty(classes.max() + 1, int)
-    examples[classes] = np.arange(len(classes))
-    return examples

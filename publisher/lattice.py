@@ -23,8 +23,15 @@ class Lattice:
             for numbers, level, leaves in zip(self._numbers, point, cells.leaves, strict=True)
         )
 
-    def nodes(self, point: Point, leaves: Ints) -> list[Ints]:
-        return [tree.nodes[level][each] for tree, level, each in zip(self.trees, point, leaves, strict=True)]
+    def nodes(self, point: Point, cells: Cells, classes: Ints) -> list[tuple[Tree, Ints]]:
+        """Each tree, with each class's node in it. Negative classes are passed over."""
+        members = np.flatnonzero(classes >= 0)
+        examples = np.empty(classes.max() + 1, int)
+        examples[classes[members]] = members
+        return [
+            (tree, tree.nodes[level][leaves[examples]])
+            for tree, level, leaves in zip(self.trees, point, cells.leaves, strict=True)
+        ]
 
     def losses(self, leaves: Ints, weights: Ints) -> list[Floats]:
         """For each quasi-identifier and level, the total penalty of these cells."""

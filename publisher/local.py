@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pgveil.publisher.arrays import Ints, renumber
+from pgveil.publisher.arrays import Ints
 from pgveil.publisher.cells import Cells
 from pgveil.publisher.climb import climb
 from pgveil.publisher.criteria import Criteria
@@ -37,16 +37,20 @@ def local(
         criteria, allowance = replace(criteria, t=criteria.t * (1 - 1e-6)), 0
     effort = min(1, _FULL_EFFORT / len(cells))
     points, rounds = max(int(_POINTS * effort), _FEWEST_POINTS), max(int(_ROUNDS * effort), _FEWEST_ROUNDS)
-    classes, done = np.full(len(cells), SUPPRESSED), 0
-    for block, members in _blocks(domains, cells, criteria, np.arange(len(cells))):
+    classes, done, ends = (
+        np.full(len(cells), SUPPRESSED, np.int32),
+        0,
+        np.empty((2, len(domains), 0), np.int32),
+    )
+    for block, members in _blocks(domains, cells, criteria, np.arange(len(cells), dtype=np.int32)):
         advance(done / len(cells))
-        first = climb(domains, block, criteria, points)
         share = allowance * int(block.rows.sum()) // int(cells.rows.sum())
-        kept, found = _improve(domains, block, criteria, first, share, rounds)
-        classes[members[kept]], done = done + found, done + len(block)
-    kept = np.flatnonzero(classes != SUPPRESSED)
-    classes[kept] = renumber(classes[kept])
-    columns = list(zip(domains, *extents(cells.leaves[:, kept], classes[kept]), strict=True))
+        kept, found = _improve(
+            domains, block, criteria, climb(domains, block, criteria, points), share, rounds
+        )
+        classes[members[kept]], done = ends.shape[2] + found, done + len(block)
+        ends = np.concatenate([ends, extents(block.leaves[:, kept], found)], axis=2)
+    columns = list(zip(domains, ends[0], ends[1], strict=True))
     return Recoding.of(
         classes,
         [domain.labels(first, last) for domain, first, last in columns],
@@ -62,9 +66,9 @@ def _blocks(
         cuts = [
             (*_best_cut(*each), column) for column, each in enumerate(zip(domains, cells.leaves, strict=True))
         ]
-        for saving, last, column in sorted(cuts, reverse=True):
+        for merit, last, column in sorted(cuts, reverse=True):
             above = cells.leaves[column] > last
-            if saving > 0 and criteria.met(cells, above.astype(np.int32)).all():
+            if merit > 0 and criteria.met(cells, above.astype(np.int32)).all():
                 for side in map(np.flatnonzero, (~above, above)):
                     yield from _blocks(domains, cells.take(side), criteria, members[side])
                 return
@@ -72,15 +76,15 @@ def _blocks(
 
 
 def _best_cut(domain: Domain, leaves: Ints) -> tuple[float, int]:
-    """The most that a cut of this column saves, and the last leaf before it."""
+    """Its merit, and the last leaf before it. A good cut is even, saves much, and parts unlike values."""
     counts = np.bincount(leaves)
     present = np.flatnonzero(counts)
-    below = np.cumsum(counts[present])
-    losses = domain.penalty(np.full_like(present, present[0]), present) * below
-    losses[:-1] += domain.penalty(present[1:], np.full_like(present[1:], present[-1])) * (
-        len(leaves) - below[:-1]
-    )
-    return float(losses[-1] - losses.min()), int(present[losses.argmin()])
+    first, last = np.full_like(present, present[0]), np.full_like(present, present[-1])
+    following = np.append(present[1:], present[-1])
+    below = np.cumsum(counts[present]) / len(leaves)
+    left = domain.penalty(first, present) * below + domain.penalty(following, last) * (1 - below)
+    merits = (domain.penalty(first, last) - left + domain.penalty(present, following)) * below * (1 - below)
+    return float(merits.max()), int(present[merits.argmax()])
 
 
 def _improve(

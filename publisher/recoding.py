@@ -21,7 +21,8 @@ class Recoding:
     def of(classes: Ints, labels: Sequence[Sequence[Label]], penalties: Sequence[Floats]) -> "Recoding":
         """From each quasi-identifier's labels. Classes that read the same are one class."""
         numbers: dict[tuple[Label, ...], int] = {}
-        merged = np.array([numbers.setdefault(each, len(numbers)) for each in zip(*labels, strict=True)])
+        found = (numbers.setdefault(each, len(numbers)) for each in zip(*labels, strict=True))
+        merged = np.fromiter(found, np.int32)
         return Recoding(
             np.where(classes == SUPPRESSED, SUPPRESSED, merged[classes]),
             list(numbers),

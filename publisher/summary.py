@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from pgveil.publisher.arrays import Ints
 from pgveil.publisher.cells import Cells
 from pgveil.publisher.recoding import SUPPRESSED, Recoding
@@ -18,8 +16,8 @@ class Risk:
     alone: float  # The share of rows whose class has one person.
 
     @staticmethod
-    def of(cells: Cells, classes: Ints) -> "Risk":
-        rows, people = cells.rows_in(classes), cells.people_in(classes)
+    def of(rows: Ints, people: Ints) -> "Risk":
+        """From each class's counts."""
         shares = rows / rows.sum()
         return Risk(1 / int(people.min()), float(shares @ (1 / people)), float(shares[people == 1].sum()))
 
@@ -40,9 +38,8 @@ class Summary:
 
 
 def summarise(cells: Cells, recoding: Recoding) -> Summary:
-    kept = np.flatnonzero(recoding.classes != SUPPRESSED)
-    copy, classes = cells.take(kept), recoding.classes[kept]
-    sizes, total = copy.rows_in(classes), int(cells.rows.sum())
+    groups = recoding.classes - SUPPRESSED  # The suppressed cells are group 0.
+    sizes, total = cells.rows_in(groups)[1:], int(cells.rows.sum())
     suppressed = total - int(sizes.sum())
     return Summary(
         rows=total - suppressed,
@@ -50,6 +47,6 @@ def summarise(cells: Cells, recoding: Recoding) -> Summary:
         classes=len(sizes),
         losses=tuple(((recoding.penalties @ sizes + suppressed) / total).tolist()),
         discernibility=int(sizes @ sizes) + suppressed * total,
-        before=Risk.of(cells, np.arange(len(cells))),
-        after=Risk.of(copy, classes),
+        before=Risk.of(cells.rows, cells.people.distinct(len(cells)) if cells.people else cells.rows),
+        after=Risk.of(sizes, cells.people_in(groups)[1:]),
     )

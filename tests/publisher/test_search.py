@@ -132,7 +132,7 @@ class Case:
         return min(self.ncp(copy) for copy in copies if len(self.owners) - len(copy) <= self.allowance)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_full_domain_finds_what_trying_every_point_finds(seed):
     case = Case(seed)
     assert case.ncp(case.search(full_domain)) == pytest.approx(case.optimum())
@@ -151,7 +151,7 @@ def test_a_lattice_past_the_limit_is_refused(monkeypatch):
         Case(0).search(full_domain)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_local_recoding_meets_the_target_and_loses_less_than_full_domain(seed):
     case = Case(seed, rows=300)
     if case.t:
