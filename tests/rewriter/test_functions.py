@@ -1,6 +1,9 @@
 """Every entry of the allow-list against PostgreSQL. Driven by the table, so none can be left out."""
 
+import importlib
 import itertools
+import pkgutil
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,14 +12,15 @@ import psycopg
 import pytest
 
 from pgveil.model.errors import ClientError, Unsupported
+from pgveil.rewriter import scalar
 from pgveil.rewriter.quoting import literal
 from pgveil.rewriter.relational.clauses import AGGREGATE_NAMES
 from pgveil.rewriter.scalar.calls import resolve
 from pgveil.rewriter.scalar.functions import CASTS, FUNCTIONS
 from pgveil.rewriter.scalar.patterns import check_regex
 from pgveil.rewriter.scalar.text_functions import PADS, PATTERN_MATCHES, REGEX_MATCHES, concatenation
-from pgveil.rewriter.types import CATEGORIES, NUMBERS, Type, coerces
-from support.extremes import BEYOND, ORDINARY
+from pgveil.rewriter.types import CATEGORIES, NUMBERS, STRINGS, Type, coerces
+from support.extremes import BEYOND, LONG_TEXT, ORDINARY
 
 UNITS = ["microseconds", "second", "hour", "day", "week", "month", "quarter", "year", "century", "millennium"]
 FIELDS = [*UNITS, "epoch", "dow", "doy", "isodow", "isoyear", "julian", "timezone"]
@@ -69,6 +73,9 @@ def postgres(server):
             if kind == "interval" and connection.info.server_version >= 170000:
                 values += [("infinity", False), ("-infinity", False)]
             connection.cursor().executemany(f"INSERT INTO of_{kind} VALUES (%s, %s)", values)
+        for kind in STRINGS:
+            longs = ", ".join(f"({sql}::{kind})" for sql in ("''", "'a'", *LONG_TEXT))
+            connection.execute(f"CREATE TABLE long_{kind} (v) AS VALUES {longs}")
         yield connection
 
 
@@ -140,6 +147,38 @@ def test_guarded_call_never_fails_and_is_postgresqls_value_or_null_where_that_fa
         for zone in ("Pacific/Kiritimati", "America/Adak")[: 1 + ("timestamptz" in str(function))]:
             postgres.execute(f"SET TimeZone = '{zone}'")
             assert not list(differences(postgres, function, function.total)), function.parameters
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_no_entry_is_left_untried(postgres, name):
+    """Its values, and the constants that FIXED has for it, must reach the call and not only its guard."""
+    for function in (each for each in TABLE[name] if each.total):
+        reached = (
+            postgres.execute(
+                f"SELECT FROM {tables} WHERE num_nonnulls({function.total.format(*arguments)}) = 1 LIMIT 1"
+            ).rowcount
+            for arguments, tables, _ in calls(postgres, function)
+        )
+        assert any(reached), function.parameters
+
+
+def test_the_table_has_every_family_of_functions():
+    names = [each.name for each in pkgutil.iter_modules(scalar.__path__) if each.name.endswith("_functions")]
+    families = [getattr(importlib.import_module(f"{scalar.__name__}.{name}"), name) for name in names]
+    defined = {function for family in families for function in family()}
+    assert defined
+    assert defined.union(*FUNCTIONS.values()) <= set().union(*TABLE.values())
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in TABLE if any({*STRINGS} & {*f.parameters} for f in TABLE[name])]
+)
+def test_guarded_call_never_fails_on_very_long_text(postgres, name):
+    for function in (each for each in TABLE[name] if each.total):
+        for arguments, tables, _ in calls(postgres, function):
+            if (longs := re.sub(f"of_(?={'|'.join(STRINGS)})", "long_", tables)) != tables:
+                query = f"SELECT count(*), count({function.total.format(*arguments)}) FROM {longs}"
+                assert postgres.execute(query).fetchone()[0] > len(LONG_TEXT)
 
 
 @pytest.mark.parametrize(

@@ -79,3 +79,6 @@ BEYOND = {
     ],
 }
 BEYOND |= dict.fromkeys(("varchar", "bpchar"), BEYOND["text"])
+
+# As SQL. Each is past a limit on length that some guard has, or just within it.
+LONG_TEXT = ["repeat('a', 1000)", "repeat('9', 200000)", "repeat('żż', 262144)", "repeat('a ', 2000000)"]
