@@ -20,7 +20,7 @@ from pgveil.model.errors import TooLarge
 from pgveil.rewriter import syntax
 
 MAX_MEGABYTES, MAX_CPU_SECONDS = 1024, 10
-MAX_TREE_BYTES = 2**23  # More than any statement within the other limits needs.
+MAX_TREE_BYTES = 2**23  # We walk it in Python, at about two megabytes a second.
 
 
 class Parser:
