@@ -1,12 +1,14 @@
 """Every request passes here: nothing but the login form and /health is served without the token."""
 
 import secrets
+from contextlib import suppress
 from urllib.parse import parse_qs
 
 from cachetools import TTLCache
-from starlette.middleware.base import RequestResponseEndpoint
-from starlette.requests import Request
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pgveil.console import html
 
@@ -21,31 +23,37 @@ _HEADERS = {
 
 
 class Gate:
-    def __init__(self, token: str, port: int) -> None:
-        self._token = token.encode()
+    def __init__(self, pages: ASGIApp, token: str, port: int) -> None:
+        self._pages, self._token = pages, token.encode()
         # A browser sends a host's cookies to all its ports. So the name tells consoles apart, and the value
         # is not the token.
         self._cookie = f"pgveil-{port}"
         self._sessions: TTLCache[str, bool] = TTLCache(1000, _SESSION_SECONDS)
 
-    async def __call__(self, request: Request, serve: RequestResponseEndpoint) -> Response:
-        response = await self._answer(request, serve)
-        response.headers.update(_HEADERS)
-        return response
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
 
-    async def _answer(self, request: Request, serve: RequestResponseEndpoint) -> Response:
+        respond = await self._responder(Request(scope, receive))
+        await respond(scope, receive, send_with_headers)
+
+    async def _responder(self, request: Request) -> ASGIApp:
         session, path = request.cookies.get(self._cookie, ""), request.scope["path"]
         if request.method == "POST" and path == "/logout":
             self._sessions.pop(session, None)
             return RedirectResponse("/", 303)
         if request.method == "POST" and path == "/login":
             return self._log_in(request, await _posted_token(request))
-        if "token" in request.query_params:
+        if path == "/" and "token" in request.query_params:
             return self._log_in(request, request.query_params["token"])
         scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
-        has_token = scheme.lower() in ("bearer", "token") and self._is_token(credentials)
-        if has_token or session in self._sessions or path == "/health":
-            return await serve(request)
+        given = (
+            credentials if scheme.lower() in ("bearer", "token") else request.query_params.get("token", "")
+        )
+        if self._is_token(given) or session in self._sessions or path == "/health":
+            return self._pages
         return _form(failed=False)
 
     def _is_token(self, given: str) -> bool:
@@ -63,9 +71,10 @@ class Gate:
 
 async def _posted_token(request: Request) -> str:
     body = b""
-    async for chunk in request.stream():
-        if len(body := body + chunk) > _LONGEST_FORM:
-            return ""
+    with suppress(ClientDisconnect):
+        async for chunk in request.stream():
+            if len(body := body + chunk) > _LONGEST_FORM:
+                return ""
     return parse_qs(body.decode(errors="replace")).get("token", [""])[0]
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections.abc import Iterator
 from datetime import date, timedelta
 from functools import partial
 from itertools import chain
@@ -13,7 +12,6 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
@@ -25,10 +23,12 @@ from pgveil.console.gate import Gate
 
 log = logging.getLogger(__name__)
 
+_PAGE_ROWS = 50
+_SEARCH_FIELDS = ("q", "analyst", "from", "to")
 _SPANS = {"1": "Today", "7": "7 days", "30": "30 days", "365": "A year", "all": "All"}
 
 
-def application(dsn: str, gate: Gate) -> Starlette:
+def application(dsn: str, token: str, port: int) -> Starlette:
     pages = _Pages(dsn)
     routes = [
         Route("/", pages.overview),
@@ -43,21 +43,21 @@ def application(dsn: str, gate: Gate) -> Starlette:
         routes.append(Route(f"/{record.name}.csv", partial(pages.export, record)))
     return Starlette(
         routes=routes,
-        middleware=[Middleware(BaseHTTPMiddleware, dispatch=gate)],
+        middleware=[Middleware(Gate, token, port)],
         exception_handlers={HTTPException: _trouble, psycopg.Error: _trouble},
     )
 
 
 class _Pages:
     def __init__(self, dsn: str) -> None:
-        self._open = partial(open_books, dsn)
+        self._dsn = dsn
         self._health: TTLCache[None, bool] = TTLCache(1, ttl=1)
         self._checking_health = threading.Lock()
 
     def overview(self, request: Request) -> Response:
         if (days := request.query_params.get("days", "30")) not in _SPANS:
             raise HTTPException(400, f"days must be one of {', '.join(_SPANS)}.")
-        with self._open() as books:
+        with open_books(self._dsn) as books:
             cap = books.settings
             first = None if days == "all" else cap.now.date() - timedelta(days=int(days) - 1)
             return _page(
@@ -75,43 +75,37 @@ class _Pages:
             )
 
     def policy(self, _: Request) -> Response:
-        with self._open() as books:
+        with open_books(self._dsn) as books:
             return _page(
                 books, "page", "Policy", [*policy.sections(books), audit.publications(books, Period())]
             )
 
     def alerts(self, _: Request) -> Response:
-        with self._open() as books:
+        with open_books(self._dsn) as books:
             return _page(books, "page", "Alerts", [audit.alerts(books, Period())])
 
     def check(self, _: Request) -> Response:
-        with self._open() as books:
+        with open_books(self._dsn) as books:
             return _page(books, "page", "Ledger", [audit.ledger_check(books.verify())])
 
     def search(self, record: records.Record, request: Request) -> Response:
         search, title = _search(request), record.name.title()
-        with self._open() as books:
-            page = records.page(books, record, search)
-            found = table(record.columns, page.rows, "Nothing was found.")
-            asked = {key: value for key, value in request.query_params.items() if value and key != "before"}
+        with open_books(self._dsn) as books:
+            page = records.find(books, record, search, _PAGE_ROWS)
+            found = table(record.columns, list(map(record.cells, page.rows)), "Nothing was found.")
+            asked = {key: value for key in _SEARCH_FIELDS if (value := request.query_params.get(key))}
             return _page(
                 books, "search", title, [], found=found, page=page, asked=asked, analysts=books.budgets
             )
 
     def export(self, record: records.Record, request: Request) -> Response:
-        search = _search(request)
-
-        def lines() -> Iterator[str]:
-            with self._open() as books:
-                yield from records.export(books, record, search)
-
-        rest = lines()
+        rest = records.export(self._dsn, record, _search(request))
         headers = {"Content-Disposition": f'attachment; filename="pgveil-{record.name}.csv"'}
-        # The first line is read here, while a failure can still be answered as one.
+        # The first part is read here, while a failure can still be answered as one.
         return StreamingResponse(chain([next(rest)], rest), media_type="text/csv", headers=headers)
 
     def metrics(self, _: Request) -> Response:
-        with self._open() as books:
+        with open_books(self._dsn) as books:
             return Response(metrics.render(books), media_type=CONTENT_TYPE_LATEST)
 
     def health(self, _: Request) -> Response:
@@ -123,7 +117,7 @@ class _Pages:
 
     def _is_up(self) -> bool:
         try:
-            with self._open() as books:
+            with open_books(self._dsn) as books:
                 return bool(books.settings)
         except psycopg.Error:
             return False

@@ -4,14 +4,14 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import date, datetime
 
 from pgveil.console.blocks import Cell
-from pgveil.console.books import Books, Period, Row
+from pgveil.console.books import Books, Period, Row, open_books
 from pgveil.console.wording import count, moment, number
 
-PAGE_ROWS = 50
+EXPORTED_ROWS = 5000  # At a time.
 SEARCHED_ROWS = 200_000  # For each page, so that a word that is nowhere does not take long to miss.
 
 _SHOWN_CHARACTERS = 600
@@ -39,7 +39,8 @@ class Search:
 
 @dataclass(frozen=True, slots=True)
 class Page:
-    rows: list[list[Cell]]
+    fields: list[str]
+    rows: list[Row]
     before: int | None  # Where the next page starts.
     is_cut_short: bool = False
 
@@ -93,42 +94,42 @@ EVENTS = Record(
 )
 
 
-def _parts(record: Record, search: Search) -> tuple[str, str, dict[str, object]]:
-    """The candidates from the newest on, the test of their text, and the values for both."""
+def find(books: Books, record: Record, search: Search, most: int) -> Page:
+    """The newest matches."""
     period = Period.of_days(search.first, search.last)
+    values = asdict(search) | asdict(period)
     candidates = f"""
         SELECT * FROM ({record.source}) AS record
         WHERE id < %(before)s {"AND at >= %(since)s AND at < %(until)s" if period != Period() else ""}
               {f"AND {record.who} = %(analyst)s" if search.analyst else ""}
         ORDER BY id DESC"""
     matches = f"strpos(lower({record.text}), lower(%(text)s)) > 0" if search.text else "true"
-    return candidates, matches, asdict(search) | asdict(period)
+    cursor = books.connection.execute(
+        f"SELECT * FROM ({candidates} LIMIT {SEARCHED_ROWS}) AS newest "
+        f"WHERE {matches} ORDER BY id DESC LIMIT {most + 1}",
+        values,
+    )
+    fields, rows = [column.name for column in cursor.description or ()], cursor.fetchall()
+    if len(rows) > most:
+        return Page(fields, rows[:most], rows[most - 1].id)
+    beyond = f"SELECT id FROM ({candidates}) AS older OFFSET {SEARCHED_ROWS} LIMIT 1"
+    if search.text and (unread := books.rows(beyond, **values)):
+        return Page(fields, rows, unread[0].id + 1, is_cut_short=True)
+    return Page(fields, rows, None)
 
 
-def page(books: Books, record: Record, search: Search) -> Page:
-    candidates, matches, values = _parts(record, search)
-    query = f"""SELECT * FROM ({candidates} LIMIT {SEARCHED_ROWS}) AS newest
-                WHERE {matches} ORDER BY id DESC LIMIT {PAGE_ROWS + 1}"""
-    found = books.rows(query, **values)
-    rows = [record.cells(row) for row in found[:PAGE_ROWS]]
-    if len(found) > PAGE_ROWS:
-        return Page(rows, found[PAGE_ROWS - 1].id)
-    if search.text:
-        for unread in books.rows(
-            f"SELECT id FROM ({candidates}) AS c OFFSET {SEARCHED_ROWS} LIMIT 1", **values
-        ):
-            return Page(rows, unread.id + 1, is_cut_short=True)
-    return Page(rows, None)
+def export(dsn: str, record: Record, search: Search) -> Iterator[str]:
+    """All that matches. No connection is held between parts, so a slow reader costs the database nothing."""
 
+    def read(before: int) -> Page:
+        with open_books(dsn) as books:
+            return find(books, record, replace(search, before=before), EXPORTED_ROWS)
 
-def export(books: Books, record: Record, search: Search) -> Iterator[str]:
-    """All that matches. The byte order mark tells spreadsheets that it is UTF-8."""
-    candidates, matches, values = _parts(record, search)
-    with books.connection.cursor("export") as cursor:
-        cursor.execute(f"SELECT * FROM ({candidates}) AS c WHERE {matches} ORDER BY id DESC", values)
-        yield "\ufeff" + _lines([[column.name for column in cursor.description or ()]])
-        while rows := cursor.fetchmany(2000):
-            yield _lines(rows)
+    page = read(search.before)
+    yield "\ufeff" + _lines([page.fields, *page.rows])  # The mark tells spreadsheets that it is UTF-8.
+    while page.before is not None:
+        page = read(page.before)
+        yield _lines(page.rows)
 
 
 def _lines(rows: list[Row]) -> str:

@@ -9,7 +9,6 @@ import threading
 
 import uvicorn
 
-from pgveil.console.gate import Gate
 from pgveil.console.pages import application
 from pgveil.console.process import Console
 
@@ -27,7 +26,7 @@ def main() -> None:
     console = Console(**fields)
     listening = socket.socket(fileno=console.socket)
     config = uvicorn.Config(
-        application(dsn, Gate(console.token, listening.getsockname()[1])),
+        application(dsn, console.token, listening.getsockname()[1]),
         ssl_certfile=console.certificate,
         ssl_keyfile=console.key,
         access_log=False,  # An address can hold the token.

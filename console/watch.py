@@ -50,7 +50,8 @@ class Watch:
                 await asyncio.sleep(_POLL_SECONDS)
 
     async def _poll(self) -> None:
-        async with await psycopg.AsyncConnection.connect(self._dsn, autocommit=True) as connection:
+        connecting = psycopg.AsyncConnection.connect(self._dsn, autocommit=True, client_encoding="utf8")
+        async with await connecting as connection:
             await connection.execute("SET default_transaction_isolation = 'read committed'")
             while True:
                 query = "SELECT id, kind || ': ' || message FROM pgveil.check_alerts(%s)"

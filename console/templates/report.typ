@@ -42,16 +42,22 @@
   if longest <= 19 or cells.all(each => each.style == "number") { auto } else { calc.sqrt(calc.min(longest, 90)) * 1fr }
 }
 
+// A row that may be longer than a page has to break.
+#let row(cells) = {
+  let is-long = cells.any(each => each.text.len() > 400)
+  cells.map(each => table.cell(breakable: is-long, cell(each)))
+}
+
 #let rows(it) = {
   set text(8pt)
-  let widths = range(it.columns.len()).map(x => width(it.rows.map(row => row.at(x))))
+  let widths = range(it.columns.len()).map(x => width(it.rows.map(cells => cells.at(x))))
   table(
     columns: if widths.all(each => each == auto) { (1fr,) * widths.len() } else { widths },
     align: it.rows.first().map(each => if each.style == "number" { right } else { left }),
     stroke: (_, y) => if y > 0 { (top: 0.5pt + line) },
     inset: (x, _) => (left: if x > 0 { 12pt } else { 0pt }, right: 0pt, y: 5pt),
     table.header(..it.columns.map(name => text(7.5pt, quiet, name))),
-    ..it.rows.flatten().map(each => table.cell(breakable: each.text.len() > 1000, cell(each))),
+    ..it.rows.map(row).flatten(),
   )
 }
 

@@ -1,12 +1,16 @@
 """The numbers behind the pages."""
 
+import csv
+import io
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from math import exp, isnan
 
+import pypdfium2
 import pytest
 
 from pgveil.console import budgets, charts, html, loss, pdf, records, report, spending
+from pgveil.console.blocks import Section, table
 from pgveil.console.books import Period, open_books
 from pgveil.console.wording import number
 from support.clock import set_clock
@@ -19,8 +23,8 @@ def books(history):
 
 
 def rows(section):
-    (table,) = (block for block in section.blocks if block.kind == "table")
-    return {first.text: [cell.text for cell in rest] for first, *rest in table.rows}
+    (found,) = (block for block in section.blocks if block.kind == "table")
+    return {first.text: [cell.text for cell in rest] for first, *rest in found.rows}
 
 
 def epsilon(history, charges):
@@ -96,14 +100,19 @@ def test_when_budgets_run_out(deployment):
     assert forecast()["steady"] == forecast()["renewing"] == "2030-01-04"
 
 
+def test_a_row_longer_than_a_page_is_not_cut_off():
+    long = table(["Table", "Rules"], [["staff", " ".join(f"column{n}" for n in range(2000))]])
+    with pypdfium2.PdfDocument(pdf.render(report.Report("", "", [Section("Tables", [long])], None))) as pages:
+        assert "column1999" in pages[len(pages) - 1].get_textpage().get_text_bounded()
+
+
 @pytest.mark.parametrize("text", ["", "select", "days_ago", "3 as"])
-def test_paging_reaches_every_match_once_however_far_back(books, history, monkeypatch, text):
-    monkeypatch.setattr(records, "PAGE_ROWS", 2)
+def test_paging_reaches_every_match_once_however_far_back(history, monkeypatch, text):
+    monkeypatch.setattr(records, "EXPORTED_ROWS", 2)
     monkeypatch.setattr(records, "SEARCHED_ROWS", 5)
-    found, before = [], records.Search().before
-    while before:
-        page = records.page(books, records.LEDGER, records.Search(text, before=before))
-        found, before = found + [int(row[0].text) for row in page.rows], page.before
+    parts = list(records.export(history.proxy_dsn, records.LEDGER, records.Search(text)))
+    found = [int(row[0]) for row in list(csv.reader(io.StringIO("".join(parts))))[1:]]
+    assert len(parts) > 3
     query = "SELECT id FROM pgveil.ledger WHERE strpos(lower(query), %s) > 0 ORDER BY id DESC"
     assert found == [id for (id,) in history.steward.execute(query, [text])]
 

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import ssl
+from html import unescape
 
 import psutil
 import pytest
@@ -27,7 +28,7 @@ def test_nothing_shows_before_login(site):
         for path in (*PRIVATE, "/nowhere"):
             response = site.request(path, headers)
             assert (response.status, response.text) == (401, form.text)
-    assert site.request("/?token=").status == 401
+    assert site.request("/?token=").status == site.request("/metrics?token=guess").status == 401
     assert site.request("/login", method="POST", body=b"token=\xff").status == 401
     assert site.request("/health").text == "up\n"
 
@@ -40,6 +41,8 @@ def test_the_printed_address_logs_in_until_logout_and_the_token_is_in_no_log_or_
     assert site.request("/policy", cookie).status == 200
     site.request("/logout", cookie, "POST")
     assert site.request("/policy", cookie).status == 401
+    assert site.token not in site.request(f"/ledger?{site.address.query}").text
+    assert site.request(f"/metrics?{site.address.query}").status == 200
     commands = [child.cmdline() for child in psutil.Process(site.proxy.process.pid).children()]
     assert site.token not in f"{site.proxy.log} {cookie} {commands}"
 
@@ -72,6 +75,13 @@ def test_a_bad_address_is_explained(site, query):
 def test_the_page_and_the_csv_find_the_same_charges(site, search, ids):
     shown = re.findall(r'data-column="Charge">.*?<bdi>(\d+)', site.get(f"/ledger?{search}"))
     assert list(map(int, shown)) == [int(row["id"]) for row in exported(site, f"/ledger.csv?{search}")] == ids
+
+
+def test_older_rows_are_a_link_away_and_the_search_is_kept(site):
+    first = site.get("/events?q=a%26b")
+    second = site.get(unescape(re.search(r'href="([^"]*)" rel="next"', first)[1]))
+    assert re.findall(r"a&amp;b (\d+)", first + second) == [str(n) for n in range(51, 0, -1)]
+    assert 'rel="next"' not in second
 
 
 def test_a_spreadsheet_finds_no_formula(site):
