@@ -29,7 +29,8 @@ _STYLE: dict[Any, Any] = {
     "ytick.color": _INK,
     "svg.hashsalt": "pgveil",
 }
-_SHARES = (0, 0.25, 0.5, 0.75, 1 + 1e-9, 2, 4, 8)
+_HOLDS = 1 + 1e-9
+_SHARES = (0, 0.25, 0.5, 0.75, _HOLDS, 2, 4, 8)
 _SHADES = ListedColormap(["#eaf3fb", "#c9e0f4", "#a3c8ea", "#79ade0", "#fbd9bd", "#f5b48c", "#ec8f68"])
 _drawing = threading.Lock()  # Matplotlib's settings are global.
 
@@ -78,11 +79,19 @@ def heat_map(
         shades, scale = _SHADES.with_extremes(bad="#eceef1"), BoundaryNorm(_SHARES, _SHADES.N)
         axes.pcolormesh(np.transpose(shares), cmap=shades, norm=scale, edgecolors="white", linewidth=1)
         for (x, y), share in np.ndenumerate(shares):
-            label = "none" if np.isnan(share) else ">999%" if share >= 10 else percent(share)
-            axes.text(x + 0.5, y + 0.47, label, ha="center", va="center", fontsize=8.5, color="#1c2430")
+            axes.text(
+                x + 0.5, y + 0.47, _label(share), ha="center", va="center", fontsize=8.5, color="#1c2430"
+            )
         axes.add_patch(Rectangle(marked, 1, 1, fill=False, edgecolor="#1c2430", linewidth=1.4, clip_on=False))
         axes.set_xticks(np.arange(len(deltas)) + 0.5, deltas)
         axes.set_yticks(np.arange(len(epsilons)) + 0.5, epsilons)
         axes.set_xlabel("δ")
         axes.set_ylabel("ε", rotation=0, labelpad=8)
     return svg.getvalue()
+
+
+def _label(share: float) -> str:
+    """Just over the limit must not read as 100%."""
+    if np.isnan(share):
+        return "none"
+    return ">999%" if share >= 10 else percent(max(share, 1.01) if share >= _HOLDS else share)
