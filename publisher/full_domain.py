@@ -37,40 +37,40 @@ def full_domain(
     advance: Callable[[float], None],
 ) -> Recoding:
     """`allowance` is how many rows may be suppressed. Requires: the whole table passes as one class."""
+    lattice, cells = levelled(domains, cells)
+    if lattice.size > MOST_POINTS:
+        raise CannotPublish(
+            f"the lattice has {lattice.size:,} points, and full-domain searches {MOST_POINTS:,} at most: "
+            'use fewer levels or quasi-identifiers, or method = "local"'
+        )
+    recoding = Optimum(lattice, cells, criteria, allowance).find(advance)
+    assert recoding
+    return recoding
+
+
+def levelled(domains: Sequence[Domain], cells: Cells) -> tuple[Lattice, Cells]:
+    """With fixed levels in place of free ranges."""
     trees, leaves = [], cells.leaves.copy()
     for domain, own in zip(domains, leaves, strict=True):
         if isinstance(domain, Ranges):
             domain = domain.halved(np.bincount(own, cells.rows))
             own[:] = domain.leaves[own]
         trees.append(domain)
-    lattice, cells = Lattice(trees), replace(cells, leaves=leaves)
-    if (size := math.prod(lattice.shape)) > MOST_POINTS:
-        raise CannotPublish(
-            f"the lattice has {size:,} points, and full-domain searches {MOST_POINTS:,} at most: "
-            'use fewer levels or quasi-identifiers, or method = "local"'
-        )
-    point, kept = _Search(lattice, cells, criteria, allowance).run(advance)
-    classes = np.full(len(cells), SUPPRESSED)
-    classes[kept] = renumber(lattice.classes(point, cells)[kept])
-    columns = lattice.nodes(point, cells, classes)
-    return Recoding.of(
-        classes,
-        [tree.names(nodes) for tree, nodes in columns],
-        [tree.penalties[nodes] for tree, nodes in columns],
-    )
+    return Lattice(trees), replace(cells, leaves=leaves)
 
 
-class _Search:
+class Optimum:
     def __init__(self, lattice: Lattice, cells: Cells, criteria: Criteria, allowance: int) -> None:
         self._lattice, self._cells, self._criteria, self._allowance = lattice, cells, criteria, allowance
         self._plain = reduce(np.add.outer, lattice.losses(cells.leaves, cells.rows))  # Nothing suppressed.
         self._extra = np.zeros(lattice.shape)  # The least that suppression adds. Infinite: ruled out.
         self._visited: set[Point] = set()
         self._least = math.inf
-        self._best: tuple[Point, Flags] | None = None
+        self._best: tuple[Point, Flags] | None = None  # With the cells that it keeps.
 
-    def run(self, advance: Callable[[float], None]) -> tuple[Point, Flags]:
-        """The best point, and which cells it keeps."""
+    def find(self, advance: Callable[[float], None], *, below: float = math.inf) -> Recoding | None:
+        """None if no point loses less than `below`."""
+        self._least = below
         plain, extra = self._plain.ravel(), self._extra.ravel()
         for done, index in enumerate(np.argsort(plain, kind="stable")):
             if plain[index] >= self._least:
@@ -78,8 +78,17 @@ class _Search:
             if plain[index] + extra[index] < self._least:
                 advance(done / len(plain))
                 self._settle(tuple(map(int, np.unravel_index(index, self._lattice.shape))))
-        assert self._best
-        return self._best
+        return self._best and self._recoding(*self._best)
+
+    def _recoding(self, point: Point, kept: Flags) -> Recoding:
+        classes = np.full(len(self._cells), SUPPRESSED)
+        classes[kept] = renumber(self._lattice.classes(point, self._cells)[kept])
+        columns = self._lattice.nodes(point, self._cells, classes)
+        return Recoding.of(
+            classes,
+            [tree.names(nodes) for tree, nodes in columns],
+            [tree.penalties[nodes] for tree, nodes in columns],
+        )
 
     def _settle(self, point: Point) -> None:
         """Rule it out from as high up as can be, which rules out the most with it, or else visit it."""

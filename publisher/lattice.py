@@ -1,5 +1,6 @@
 """The full-domain generalisations. A point of the lattice gives each quasi-identifier a level."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ class Lattice:
     def __init__(self, trees: Sequence[Tree]) -> None:
         self.trees = trees
         self.shape = tuple(len(tree.nodes) for tree in trees)
+        self.size = math.prod(self.shape)
         self._numbers = [[renumber(level).astype(np.int32) for level in tree.nodes] for tree in trees]
 
     def classes(self, point: Point, cells: Cells) -> Ints:

@@ -14,12 +14,14 @@ from pgveil.publisher.cells import Cells
 from pgveil.publisher.climb import climb
 from pgveil.publisher.criteria import Criteria
 from pgveil.publisher.domains import Domain
+from pgveil.publisher.full_domain import Optimum, levelled
 from pgveil.publisher.moves import Search, extents
 from pgveil.publisher.recoding import SUPPRESSED, Recoding
 
 _BLOCK = 200_000  # Cells that are searched together. It bounds the memory, and keeps the time linear.
 _POINTS, _FEWEST_POINTS = 2500, 150
 _ROUNDS, _FEWEST_ROUNDS = 120, 12
+_RIVAL_POINTS = 100_000
 _FULL_EFFORT = 50_000  # With more cells than this, points and rounds shrink in proportion.
 
 
@@ -31,10 +33,28 @@ def local(
     advance: Callable[[float], None],
 ) -> Recoding:
     """`allowance` is how many rows may be suppressed. Requires: the whole table passes as one class."""
-    if criteria.t is not None:
-        # Suppression would shift the copy's distribution away from classes that are only just close enough.
-        # And a class at exactly t could be rounded past it by whoever checks the copy.
-        criteria, allowance = replace(criteria, t=criteria.t * (1 - 1e-6)), 0
+    if criteria.t is None:
+        recoding = _recode(domains, cells, criteria, allowance, advance)
+    else:
+        # The search presses many classes against t. A checker could round one at exactly t past it,
+        # and suppressing a row would shift the copy away from them.
+        recoding = _recode(domains, cells, replace(criteria, t=criteria.t * (1 - 1e-6)), 0, advance)
+    # Where a few odd rows spoil everything, full-domain can lose less by suppressing them all at once.
+    if len(cells) <= _BLOCK:
+        lattice, fixed = levelled(domains, cells)
+        if lattice.size <= _RIVAL_POINTS:
+            loss = float(recoding.losses(cells.rows).sum()) * (1 - 1e-9)
+            return Optimum(lattice, fixed, criteria, allowance).find(lambda _: None, below=loss) or recoding
+    return recoding
+
+
+def _recode(
+    domains: Sequence[Domain],
+    cells: Cells,
+    criteria: Criteria,
+    allowance: int,
+    advance: Callable[[float], None],
+) -> Recoding:
     effort = min(1, _FULL_EFFORT / len(cells))
     points, rounds = max(int(_POINTS * effort), _FEWEST_POINTS), max(int(_ROUNDS * effort), _FEWEST_ROUNDS)
     classes, done, ends = (

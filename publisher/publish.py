@@ -119,7 +119,7 @@ def _check_schema(connection: Connection) -> None:
         if version != latest_version():
             remedy = "run `pgveil init`" if version < latest_version() else "upgrade pgveil"
             raise CannotPublish(f"schema pgveil is at version {version}, not {latest_version()}: {remedy}")
-        connection.execute("SELECT FROM pgveil.publications LIMIT 0")
+        connection.execute("SELECT pgveil._table_name(NULL)")  # A proxy's role may not.
     except (psycopg.errors.InvalidSchemaName, psycopg.errors.UndefinedFunction):
         raise CannotPublish("pgveil is not installed in this database: run `pgveil init` first") from None
     except psycopg.errors.InsufficientPrivilege:

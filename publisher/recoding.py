@@ -17,6 +17,11 @@ class Recoding:
     labels: list[tuple[Label, ...]]  # For each class. No two are the same.
     penalties: Floats  # A line for each quasi-identifier, and a column for each class.
 
+    def losses(self, rows: Ints) -> Floats:
+        """Each quasi-identifier's total penalty, given each cell's rows. A suppressed row loses all."""
+        sizes = np.bincount(self.classes - SUPPRESSED, rows)
+        return np.asarray(np.sum(self.penalties * sizes[1:], axis=1) + sizes[0])
+
     @staticmethod
     def of(classes: Ints, labels: Sequence[Sequence[Label]], penalties: Sequence[Floats]) -> "Recoding":
         """From each quasi-identifier's labels. Classes that read the same are one class."""

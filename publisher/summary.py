@@ -45,7 +45,7 @@ def summarise(cells: Cells, recoding: Recoding) -> Summary:
         rows=total - suppressed,
         suppressed=suppressed,
         classes=len(sizes),
-        losses=tuple(((recoding.penalties @ sizes + suppressed) / total).tolist()),
+        losses=tuple((recoding.losses(cells.rows) / total).tolist()),
         discernibility=int(sizes @ sizes) + suppressed * total,
         before=Risk.of(cells.rows, cells.people.distinct(len(cells)) if cells.people else cells.rows),
         after=Risk.of(sizes, cells.people_in(groups)[1:]),

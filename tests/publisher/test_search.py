@@ -154,9 +154,13 @@ def test_a_lattice_past_the_limit_is_refused(monkeypatch):
 @pytest.mark.parametrize("seed", range(12))
 def test_local_recoding_meets_the_target_and_loses_less_than_full_domain(seed):
     case = Case(seed, rows=300)
-    if case.t:
-        case.allowance = 0  # With t, local recoding suppresses nothing.
     assert case.ncp(case.search(local)) < case.ncp(case.search(full_domain))
+
+
+@pytest.mark.parametrize(("seed", "rows"), [(125, 150), (170, 40), (274, 12)])
+def test_local_recoding_loses_no_more_than_full_domain_where_suppression_decides(seed, rows):
+    case = Case(seed, rows, columns=1)
+    assert case.ncp(case.search(local)) <= case.optimum()
 
 
 @pytest.mark.parametrize("seed", range(6))
