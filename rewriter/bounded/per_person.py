@@ -1,4 +1,4 @@
-"""The first step of the bounded SQL: a row for each person and group, with that person's squared norms."""
+"""The first step of the bounded SQL: a row for each person and group, with that person's norms."""
 
 from collections.abc import Iterable, Sequence
 
@@ -44,10 +44,10 @@ class PerPerson:
         source = f"FROM {nested(self._totals())} per_person"
         if self._release.one_group_each:
             return select(
-                [*columns, "1 AS groups", *(f"{self._size(at)} ^ 2 AS norm{at}" for at in self.normed)],
+                [*columns, "1 AS groups", *(f"abs({self._size(at)}) AS norm{at}" for at in self.normed)],
                 source,
             )
-        norms = [f"{self._squared_norm(at)} AS norm{at}" for at in self.normed]
+        norms = [f"{self._norm(at)} AS norm{at}" for at in self.normed]
         # The order fixes how the float sum rounds, so that no one else's rows can.
         frame = f"ORDER BY {', '.join(self.keys)} ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING"
         everyone = select([*columns, "count(*) OVER person AS groups", *norms], source)
@@ -111,10 +111,10 @@ class PerPerson:
             else self._render.expression(total.value)
         )
 
-    def _squared_norm(self, at: int) -> str:
+    def _norm(self, at: int) -> str:
         if self.totals[at].mechanism is Mechanism.LAPLACE:
-            return f"sum(abs({self._size(at)})) OVER person ^ 2"
-        return f"sum({self._size(at)} ^ 2) OVER person"
+            return f"sum(abs({self._size(at)})) OVER person"
+        return f"sqrt(sum({self._size(at)} ^ 2) OVER person)"
 
     def _size(self, at: int) -> str:
         scale = self.totals[at].size.scale

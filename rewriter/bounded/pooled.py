@@ -55,9 +55,8 @@ class BoundedQuery:
         return ExactTotals(groups, census)
 
 
-def _cell(squared_norm: str) -> str:
-    lowest = f"'{edge(ZERO_CELL) ** 2!r}'::float8"
-    return f"ceil(ln(GREATEST({squared_norm}, {lowest})) * {1 / log(2)!r} - {_EDGE_SLACK})::int"
+def _cell(norm: str) -> str:
+    return f"ceil(ln(GREATEST({norm}, {_float(edge(ZERO_CELL))})) * {2 / log(2)!r} - {_EDGE_SLACK})::int"
 
 
 def _float(number: float) -> str:
@@ -92,9 +91,10 @@ class _Writer:
         stated = self._totals[at].scaled_with
         norms = [f"norm{self._totals.index(replace(each, scaled_with=stated))}" for each in stated]
         if stated and stated[0].position is not None:
-            norms, stated = [" + ".join(f"COALESCE({norm}, 0)" for norm in norms)], stated[:1]
+            squares = " + ".join(f"COALESCE({norm}, 0) ^ 2" for norm in norms)
+            norms, stated = [f"sqrt({squares})"], stated[:1]
         ratios = [
-            f"{_float(each.bound or 1)} / sqrt(GREATEST({norm}, 1e-70))"
+            f"{_float(each.bound or 1)} / GREATEST({norm}, 1e-35)"
             for each, norm in zip(stated, norms, strict=True)
         ]
         return f"LEAST(1, {', '.join(ratios)})" if ratios else None
@@ -103,7 +103,7 @@ class _Writer:
         if at not in self._celled:
             return "0"
         factor, unit = self._factor(at), self._spec.parts[at].bound
-        times += f" * {factor} ^ 2" if factor else f" / {_float(unit**2)}" if unit != 1 else ""
+        times += f" * {factor}" if factor else f" / {_float(unit)}" if unit != 1 else ""
         return _cell(f"norm{at}{times}")
 
     def _cells(self) -> str:
@@ -166,7 +166,7 @@ class _Writer:
         if isinstance(measure, DistinctValues):
             # Under a bound, each person keeps the first of their values. The start varies, to avoid overlap.
             place = f"(n + abs(start % part{at})) % part{at} + 1"
-            first_kept = f"min({self._cell_of(at, f' * (({place})::float8 / part{at}) ^ 2')}) AS cell"
+            first_kept = f"min({self._cell_of(at, f' * (({place})::float8 / part{at})')}) AS cell"
             source = (
                 f"FROM norms, hash_array(values{at}) start, unnest(values{at}) WITH ORDINALITY v(value, n)"
             )
