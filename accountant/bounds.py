@@ -19,7 +19,9 @@ _CERTAINLY_PEOPLE = 6.0
 _PROBABLY_PEOPLE = 3.0
 
 _DEEPEST = 24  # Cells below the top of the census that a bound may lie.
-_GIANT_WEIGHT = 8  # Losses larger than the bound are the hardest to estimate, and so worth more noise.
+# Losses larger than the bound are the hardest to estimate, and so worth more noise: this much more, once
+# the census shows so many σ of people that their tail is more than a guess.
+_GIANT_WEIGHT, _CLEAR_VIEW = 8, 600
 _SKEW = 3  # A few people's losses pass their mean by this much more than a normal variable would.
 _RARE = 0.1  # Where a tail holds fewer people than this, it is too unlikely to allow for.
 
@@ -60,7 +62,10 @@ def take_census(people_by_cell: Mapping[int, int], grid: range, noise: Gaussian)
 
 
 def people_seen(census: NoisyCensus) -> float:
-    cells = _occupied(census)
+    return _people_in(census, _occupied(census))
+
+
+def _people_in(census: NoisyCensus, cells: range) -> float:
     return max(float(census.people[cells].sum()), census.sigma) if cells else 0.0
 
 
@@ -73,6 +78,7 @@ def choose_bound(
     """
     if not (cells := _occupied(census)):
         return None
+    people = _people_in(census, cells)
     tails, body = guess_tails(census.people, census.sigma, cells[-1]), census.people[cells[:-1]]
     guesses = np.hstack([np.tile(body, (len(tails), 1)), tails])
     grid = census.grid[cells[0]] + census.grid.step * np.arange(guesses.shape[1])
@@ -83,7 +89,7 @@ def choose_bound(
     losses = (guesses @ each_loses).clip(0)
     likely = guesses.clip(0) * (np.cumsum(guesses[:, ::-1], axis=1)[:, ::-1] > _RARE)
     lumps, giants = likely @ each_loses**2, likely @ (each_loses - bounds).clip(0) ** 2
-    bias = losses**2 + _GIANT_WEIGHT**2 * giants
+    bias = losses**2 + (_GIANT_WEIGHT * min(1, people / census.sigma / _CLEAR_VIEW)) ** 2 * giants
     squared_errors = bias * (reach / groups) ** 2 + lumps / groups + (sigma * bounds) ** 2
     # By the logarithm, so that an unlikely heavy tail does not outweigh all the other guesses.
     best = int(np.argmin(np.log(squared_errors).sum(axis=0)))
@@ -92,7 +98,7 @@ def choose_bound(
     mass = max(float(np.median(guesses.clip(0) @ norms)), norms[len(body)])
     doubt = hypot(high - loss, *(census.sigma * each_loses[: len(body), best]))
     shares = (float(each / mass) for each in (loss, doubt, _SKEW * np.median(lumps[:, best]) ** 0.5))
-    return Bound(int(candidates[best]), round(3 * census.sigma), people_seen(census), mass, *shares)
+    return Bound(int(candidates[best]), round(3 * census.sigma), people, mass, *shares)
 
 
 def _occupied(census: NoisyCensus) -> range:

@@ -9,8 +9,8 @@ _GUESSES = 64
 _BODY_CELLS, _TAIL_CELLS = 12, 16
 _STEPS = np.arange(-_BODY_CELLS, _TAIL_CELLS + 1)
 
-# Parabolas in the logarithm of the count: a power law has no bend, a lognormal a little, a cliff a steep
-# slope. Those whose mass is still growing far out are left out.
+# Parabolas in the logarithm of the count: a power law has no bend, a lognormal a little, a light tail much.
+# Those whose mass is still growing far out are left out.
 _CURVES = np.array(
     [
         np.exp(-slope * _STEPS - bend * _STEPS**2)
@@ -20,6 +20,7 @@ _CURVES = np.array(
     ]
     + [_STEPS == 0]
 )
+_PRIOR = np.log([1] * (len(_CURVES) - 1) + [150])  # The last is the sheer cliff that many real values end in.
 
 # A curve may hold from any of these depths in the body. The smoother the data, the more they tell.
 _WINDOWS = np.array([[0], [2], [4], [8], [_BODY_CELLS]]) + _STEPS >= 0
@@ -36,7 +37,7 @@ def guess_tails(people: Floats, sigma: float, top: int) -> Floats:
     misfit = (weights @ seen**2)[:, None] - heights * overlap
     # A count outside the window could have been anything up to its size, so explaining it earns that much.
     explained = _WINDOWS @ np.log1p(seen.clip(0) / variance**0.5)
-    evidence = explained[:, None] - misfit / 2
+    evidence = _PRIOR + explained[:, None] - misfit / 2
     chances = np.exp(evidence - evidence.max()).cumsum()
     picks = np.searchsorted(chances, (np.arange(_GUESSES) + 0.5) / _GUESSES * chances[-1])
     tails: Floats = heights.ravel()[picks, None] * _CURVES[picks % len(_CURVES), _BODY_CELLS:]
