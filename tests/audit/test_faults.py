@@ -55,7 +55,8 @@ class Rig:
             steward.execute("SELECT pgveil.protect_rows('staff'), pgveil.configure('total_epsilon', '1e9')")
             self.rich = Deployment(server, "postgres", steward).create_analyst("1e6")
         self.proxies = [self._start_tapped(), Proxy(server.url("postgres"))]
-        stack.callback(lambda: [proxy.__exit__() for proxy in self.proxies])
+        stack.enter_context(self.proxies[1])
+        stack.callback(lambda: self.proxies[0].__exit__())  # Whichever is the first by then.
         self.answered, self.read = set(), set()
         self.analysts = []
 
