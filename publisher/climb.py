@@ -16,7 +16,7 @@ _REORDER_EVERY = 10
 
 
 def climb(domains: Sequence[Domain], cells: Cells, criteria: Criteria, most_points: int) -> Ints:
-    """Each cell's class. Ranges are left whole. Requires: all cells pass as one class."""
+    """Each cell's class. Ranges are left whole. If nothing else passes, all cells are one class."""
     classes, waiting, count = np.zeros(len(cells), int), np.arange(len(cells)), 1
     trees = {column: domain for column, domain in enumerate(domains) if isinstance(domain, Tree)}
     if not trees:

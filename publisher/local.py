@@ -21,6 +21,7 @@ from pgveil.publisher.recoding import SUPPRESSED, Recoding
 _BLOCK = 200_000  # Cells that are searched together. It bounds the memory, and keeps the time linear.
 _POINTS, _FEWEST_POINTS = 2500, 150
 _ROUNDS, _FEWEST_ROUNDS = 120, 12
+_ROOMS = (1, 3, 9)
 _RIVAL_POINTS = 100_000
 _FULL_EFFORT = 50_000  # With more cells than this, points and rounds shrink in proportion.
 
@@ -65,9 +66,8 @@ def _recode(
     for block, members in _blocks(domains, cells, criteria, np.arange(len(cells), dtype=np.int32)):
         advance(done / len(cells))
         share = allowance * int(block.rows.sum()) // int(cells.rows.sum())
-        kept, found = _improve(
-            domains, block, criteria, climb(domains, block, criteria, points), share, rounds
-        )
+        search = min(_starts(domains, block, criteria, points), key=lambda each: each.loss)
+        kept, found = _improve(search, block.rows, share, rounds)
         classes[members[kept]], done = ends.shape[2] + found, done + len(block)
         ends = np.concatenate([ends, extents(block.leaves[:, kept], found)], axis=2)
     columns = list(zip(domains, ends[0], ends[1], strict=True))
@@ -107,19 +107,25 @@ def _best_cut(domain: Domain, leaves: Ints) -> tuple[float, int]:
     return float(merits.max()), int(present[merits.argmax()])
 
 
-def _improve(
-    domains: Sequence[Domain], cells: Cells, criteria: Criteria, classes: Ints, allowance: int, rounds: int
-) -> tuple[Ints, Ints]:
+def _starts(domains: Sequence[Domain], cells: Cells, criteria: Criteria, points: int) -> Iterator[Search]:
+    """Settling hierarchies on larger classes loses more there, but leaves room for narrower ranges."""
+    mixed = len(set(map(type, domains))) > 1
+    for room in _ROOMS if mixed else _ROOMS[:1]:
+        classes = climb(domains, cells, replace(criteria, k=criteria.k * room), points)
+        search = Search(domains, cells, criteria, classes)
+        search.split_up()
+        yield search
+
+
+def _improve(search: Search, rows: Ints, allowance: int, rounds: int) -> tuple[Ints, Ints]:
     """The cells that stay, and their classes."""
-    kept, search = np.arange(len(cells)), Search(domains, cells, criteria, classes)
-    search.split_up()
+    kept = np.arange(len(rows))
     for turn in range(rounds):
         if turn % 4 == 0:
             search.dissolve()
         search.recut()
         # Late, because a suppressed row never comes back.
         if allowance and turn % 2 and turn > rounds * 2 // 3 and len(gone := search.outliers(allowance)):
-            allowance -= int(cells.rows[kept[gone]].sum())
-            kept, classes = np.delete(kept, gone), np.delete(search.classes, gone)
-            search = Search(domains, cells.take(kept), criteria, classes)
+            allowance -= int(rows[kept[gone]].sum())
+            kept, search = np.delete(kept, gone), search.without(gone)
     return kept, search.classes

@@ -43,6 +43,14 @@ class Search:
         )
         self._set(classes)
 
+    @property
+    def loss(self) -> float:
+        return float(self._loss.sum())
+
+    def without(self, cells: Ints) -> "Search":
+        kept = np.delete(np.arange(len(self._cells)), cells)
+        return Search(self._domains, self._cells.take(kept), self._criteria, self.classes[kept])
+
     def split_up(self) -> None:
         """Cut large classes until three tries in a row cut none."""
         idle = 0

@@ -190,6 +190,15 @@ def test_ranges_lose_less_than_cuts_at_the_median():
     assert ours < 0.9 * median_cuts(columns.T / np.ptp(columns, axis=1)) / len(cells)
 
 
+def test_a_fine_hierarchy_gives_way_to_a_range():
+    """Keeping every height would leave each class the whole span of ages."""
+    ages, heights = np.arange(1000.0), np.random.default_rng(0).permutation(1000) % 100
+    (ranges,), cells = numbers([ages])
+    tree = Tree(Values(list(map(str, range(100))), np.arange(100.0)), [[f"{n // 10}x" for n in range(100)]])
+    cells = Cells(np.array([cells.leaves[0], tree.leaves[heights]]), cells.rows, None, None)
+    assert summarise(cells, local([ranges, tree], cells, Criteria(10), 0, quietly)).ncp < 0.1
+
+
 @pytest.mark.parametrize(("allowance", "labels"), [(0, ["1..1000"]), (1, ["1..5"])])
 def test_an_outlier_is_suppressed_if_it_may_be(allowance, labels):
     recoding = local(*numbers([np.array([1, 2, 3, 4, 5, 1000])]), Criteria(5), allowance, quietly)
