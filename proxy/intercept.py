@@ -19,6 +19,7 @@ from pgveil.proxy.probe import Probe, SessionState
 from pgveil.proxy.question import Question, plan
 from pgveil.proxy.relay import Relay
 from pgveil.proxy.source import Source, hiding_errors
+from pgveil.proxy.turns import in_turn
 from pgveil.rewriter.catalog import Context, Undescribed
 from pgveil.rewriter.constants import constants
 from pgveil.rewriter.fingerprint import digest
@@ -79,16 +80,17 @@ class Interceptor:
         policy, catalog = self._follower.current()
         probe = Probe(self._relay, bind)
         if statement.executes and (prepared := await probe.prepared(statement.executes)):
-            statement = statement.written_out(*prepared) or statement
+            written_out = await in_turn(self._analyst, statement.written_out, *prepared)
+            statement = written_out or statement
         state = await probe.session_state(statement.relations, ["TimeZone", *_READING, *_ASSUMED])
         context = Context(catalog, state.schemas, [parameter_type(oid) for oid in probe.parameter_types])
         reading = (*probe.parameter_types, *(state.settings[name] for name in _READING))
         key = digest(policy.version, self._analyst, statement.text, state.schemas, reading)
-        if key not in _compiled and not context.tables_in(statement.tree):
+        if key not in _compiled and not await in_turn(self._analyst, context.tables_in, statement.tree):
             self._relay.send(bind.encode(), keep=keep)
             return
         _check_settings(state, self._source.database.time_zones)
-        request, query = _compiled.get(key) or (open_request(statement), None)
+        request, query = _compiled.get(key) or (await in_turn(self._analyst, open_request, statement), None)
         if request.text:
             await probe.check(request.text)
         if query is None:
@@ -121,7 +123,7 @@ class Interceptor:
     async def _compile(self, request: Request, context: Context, probe: Probe) -> Query:
         while True:
             try:
-                return compile_query(request.query, context)
+                return await in_turn(self._analyst, compile_query, request.query, context)
             except Undescribed as needed:
                 columns = await self._columns_of(needed.sql, context, probe)
                 context = replace(context, descriptions={**context.descriptions, needed.sql: columns})

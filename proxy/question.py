@@ -14,6 +14,7 @@ from pgveil.model.policy import Policy
 from pgveil.model.release import Mechanism
 from pgveil.proxy.readers import Reader
 from pgveil.proxy.source import Source
+from pgveil.proxy.turns import in_turn
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.constants import trials
 from pgveil.rewriter.effort import Effort, effort
@@ -82,11 +83,16 @@ async def plan(question: Question, source: Source) -> Work:
 
 async def _plan(question: Question, source: Source) -> Work:
     rho, inputs = await source.ledger.price(question.epsilon, question.policy.delta), question.query.inputs
-    if trial := trials((each.origin for each in inputs.values()), question.values):
+    origins = [each.origin for each in inputs.values()]
+    if trial := await in_turn(question.analyst, trials, origins, question.values):
         async with question.reader(source) as reader:
             await reader.read_public(trial)
+    return await in_turn(question.analyst, _write_sql, question, rho)
+
+
+def _write_sql(question: Question, rho: Decimal) -> Work:
     public, private = {}, {}
-    for at, each in inputs.items():
+    for at, each in question.query.inputs.items():
         if isinstance(each.origin, Release):
             k, allowed = question.policy.min_group_size, resolution(Fraction(rho), question.mechanism)
             private[at] = BoundedQuery(each.origin, question.values, k, allowed)

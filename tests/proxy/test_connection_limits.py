@@ -169,6 +169,19 @@ def test_others_are_served_while_a_statement_is_being_parsed(small):
         assert waiting.result() is None
 
 
+def test_compiling_takes_little_of_the_event_loops_processor_time(small):
+    def seconds():
+        (loop,) = (thread for thread in proxy.threads() if thread.id == proxy.pid)
+        return loop.user_time + loop.system_time, sum(proxy.cpu_times()[:2])
+
+    proxy = psutil.Process(small.proxy.process.pid)
+    with small.connect() as analyst:
+        before = seconds()
+        analyst.execute(f"SELECT count(*) IN ({'1, ' * 20_000} 1) FROM staff")
+        loop, whole = (after - start for after, start in zip(seconds(), before, strict=True))
+    assert loop < whole / 2
+
+
 def test_a_statement_that_kills_the_parser_fails_alone(small):
     sql = "SELECT 1"
     for _ in range(40):
