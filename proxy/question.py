@@ -10,6 +10,7 @@ from cachetools import LRUCache
 
 from pgveil.accountant.calibration import Cost, mechanism_names, resolution
 from pgveil.accountant.ledger import Bill
+from pgveil.model.errors import ClientError
 from pgveil.model.policy import Policy
 from pgveil.model.release import Mechanism
 from pgveil.proxy.readers import Reader
@@ -49,7 +50,19 @@ class Question:
     identity: str  # The same for a repeat of the very statement. Empty if it is too large to remember.
 
     def reader(self, source: Source) -> AbstractAsyncContextManager[Reader]:
-        return source.readers.lend(self.analyst, self.timezone, self.policy.version)
+        async def confirm() -> None:
+            if await source.policy_version() == self.policy.version:
+                return
+            tables = (await source.policy()).tables
+            for node in nodes(tuple(each.origin for each in self.query.inputs.values())):
+                if isinstance(node, Scan) and tables.get(node.table) != self.policy.tables[node.table]:
+                    raise ClientError(
+                        f'table "{node.table.name}" changed while the query ran',
+                        hint="Try again. A charge that was made stays.",
+                        sqlstate="55000",
+                    )
+
+        return source.readers.lend(self.analyst, self.timezone, self.policy.version, confirm)
 
 
 @dataclass(frozen=True, slots=True)

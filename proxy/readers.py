@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, MutableMapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from time import perf_counter
@@ -45,6 +45,9 @@ _READER_SETTINGS = {
     "join_collapse_limit": "20",
     "from_collapse_limit": "20",
 }
+
+
+Confirm = Callable[[], Awaitable[None]]  # Raises if the tables are no longer what the SQL was written for.
 
 
 class Address(NamedTuple):
@@ -146,10 +149,22 @@ class Reader:
         replica: _Replica | None,
         timezone: str,
         measured: MutableMapping[int, Measurement],
+        confirm: Confirm,
     ) -> None:
+        self._confirm = confirm
         self._primary, self._replica, self._timezone, self._measured = primary, replica, timezone, measured
 
     async def read_private(self, sql: str, *, nested_loops: bool = True) -> list[asyncpg.Record]:
+        """Confirms afterwards, since a read that waits for a schema change then sees the new names."""
+        try:
+            rows = await self._read(sql, nested_loops)
+        except asyncpg.PostgresError:
+            await self._confirm()
+            raise
+        await self._confirm()
+        return rows
+
+    async def _read(self, sql: str, nested_loops: bool) -> list[asyncpg.Record]:
         if self._replica:
             try:
                 async with self._replica.pool.acquire() as connection:
@@ -203,8 +218,12 @@ class Readers:
             self._positions.append(await primary.fetchval("SELECT pg_current_wal_flush_lsn()"))
 
     @asynccontextmanager
-    async def lend(self, analyst: str, timezone: str, policy_version: str) -> AsyncIterator[Reader]:
+    async def lend(
+        self, analyst: str, timezone: str, policy_version: str, confirm: Confirm
+    ) -> AsyncIterator[Reader]:
         """One analyst's queries, however slow, leave half of the connections to the others."""
         async with self._turns[analyst], self._pool.acquire() as primary:
             usable = [each for each in self._replicas if each.version == policy_version]
-            yield Reader(primary, secrets.choice(usable) if usable else None, timezone, self._measured)
+            yield Reader(
+                primary, secrets.choice(usable) if usable else None, timezone, self._measured, confirm
+            )

@@ -82,6 +82,29 @@ def test_a_table_whose_person_is_gone_is_refused(served):
         eventually(lambda: sqlstate(analyst, TEAMS) == "55000")
 
 
+@pytest.mark.parametrize(
+    ("table", "swapped", "sql"),
+    [
+        ("staff", ("id", "pay"), "SELECT count(*) FROM staff"),
+        ("doors", ("name", "code"), "SELECT name FROM doors"),
+        ("doors", ("name", "code"), "SELECT 1 FROM doors WHERE name::int > 0"),
+    ],
+    ids=["owner", "hidden column", "error text"],
+)
+def test_a_query_that_waited_for_columns_to_swap_names_gives_nothing(server, served, table, swapped, sql):
+    served.steward.execute("""CREATE TABLE doors AS SELECT '1' AS name, 'secret' AS code;
+                              SELECT pgveil.expose('doors', hide => '{code}')""")
+    blocked = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'relation' AND datname = current_database()"
+    with served.connect() as analyst, server.connect(served.database) as changer:
+        with changer.transaction():
+            for old, new in [(swapped[0], "spare"), swapped[::-1], ("spare", swapped[1])]:
+                changer.execute(f"ALTER TABLE {table} RENAME {old} TO {new}")
+            analyst.pgconn.send_query(sql.encode())
+            eventually(lambda: served.steward.execute(blocked).fetchone())
+        assert [each.error_field(ord("C")) for each in iter(analyst.pgconn.get_result, None)] == [b"55000"]
+    assert served.steward.execute("TABLE pgveil._answers").fetchall() == []
+
+
 def test_a_dead_stage_is_replaced(served):
     name = served.create_analyst()
     with served.connect(name) as analyst:
