@@ -29,6 +29,7 @@ _READER_SETTINGS = {
     "search_path": "pg_catalog, pg_temp",
     "row_security": "off",  # A row policy could drop rows silently. This makes it an error.
     "client_min_messages": "error",
+    "client_connection_check_interval": "1s",  # Or a killed proxy's queries would run on.
     # How values are read and printed.
     "DateStyle": "ISO, YMD",
     "IntervalStyle": "postgres",
@@ -86,6 +87,13 @@ class _Connection(asyncpg.Connection):
         if self.holds_lock:
             await self.execute("SELECT pg_advisory_unlock_all()")
             self.holds_lock = False
+
+
+def _alive(connection: _Connection) -> _Connection:
+    """The pool takes back a connection that is lost, after which only asyncpg's own methods fail cleanly."""
+    if connection.is_closed():
+        raise ConnectionResetError
+    return connection
 
 
 def _pool(address: Address, role: str, least: int) -> Any:
@@ -171,7 +179,7 @@ class Reader:
                     return list(await connection.read(sql, self._timezone, nested_loops))
             except DRIVER_ERRORS:
                 self._replica = None  # No noise has been drawn, so reading again reveals nothing.
-        return await self._primary.read(sql, self._timezone, nested_loops)
+        return await _alive(self._primary).read(sql, self._timezone, nested_loops)
 
     async def read_public(self, sql: str) -> list[tuple[Any, ...]]:
         try:
@@ -190,7 +198,7 @@ class Reader:
 
     async def lock(self, key: bytes) -> None:
         """Wait for any other reader of any proxy that holds the key, and hold it."""
-        await self._primary.lock(int.from_bytes(key[:8], signed=True))
+        await _alive(self._primary).lock(int.from_bytes(key[:8], signed=True))
 
 
 class Readers:

@@ -128,6 +128,19 @@ def test_lost_source_connections_are_replaced(served):
         eventually(lambda: sqlstate(analyst, TEAMS) is None)
 
 
+def test_a_reader_that_is_lost_during_the_charge_is_the_sources_failure(server, served):
+    ours = "FROM pg_stat_activity WHERE application_name = 'pgveil' AND datname = current_database()"
+    with served.connect() as analyst, server.connect(served.database) as locker:
+        with locker.transaction():
+            locker.execute("SELECT pgveil._lock_spend()")
+            analyst.pgconn.send_query(TEAMS.encode())
+            eventually(
+                lambda: served.steward.execute(f"SELECT 1 {ours} AND wait_event_type = 'Lock'").fetchone()
+            )
+            served.steward.execute(f"SELECT pg_terminate_backend(pid, 20000) {ours} AND query ~ 'set_config'")
+        assert [each.error_field(ord("C")) for each in iter(analyst.pgconn.get_result, None)] == [b"58000"]
+
+
 def test_the_proxy_needs_only_its_own_role_and_takes_a_keyword_dsn(server, deployment):
     role = f"proxy_of_{deployment.database}"
     deployment.steward.execute(f"CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}' IN ROLE pgveil_proxy")
