@@ -7,6 +7,7 @@ import secrets
 import signal
 import socket
 import sys
+from collections.abc import Coroutine
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,11 +24,16 @@ from pgveil.console.process import Console
 from pgveil.console.watch import Watch
 from pgveil.model.errors import SetupError
 from pgveil.proxy import server
+from pgveil.proxy.listener import Listener
 from pgveil.proxy.login import Tls
+from pgveil.proxy.server import Service
 from pgveil.proxy.source import parse_dsn
+from pgveil.proxy.stage_client import StageClient
+from pgveil.proxy.workers import keep_worker, work
 from pgveil.sql.migrate import migrate
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_WORKER = (sys.executable, "-P", "-c", "from pgveil.cli.main import main; main()", "worker")
 _DEMO_CONSOLE = "127.0.0.1:6544"
 
 
@@ -62,11 +68,17 @@ def init(database: str) -> None:
 @options.listen
 @options.option("--tls-cert", type=options.FILE, help="PEM certificate chain.")
 @options.option("--tls-key", type=options.FILE, help="Its private key.")
+@options.option(
+    "--replica", "replicas", multiple=True, metavar="DSN", help="A standby to read from. May be repeated."
+)
+@options.option("--workers", type=click.IntRange(1, 64), default=1, show_default=True, help="Processes.")
 @options.console
 @options.console_token
 def serve(
     database: str,
     listen: str,
+    replicas: tuple[str, ...],
+    workers: int,
     tls_cert: Path | None,
     tls_key: Path | None,
     console: str | None,
@@ -76,12 +88,12 @@ def serve(
     if bool(tls_cert) != bool(tls_key):
         raise SetupError("--tls-cert and --tls-key go together")
     tls = Tls(tls_cert, tls_key) if tls_cert and tls_key else None
-    listener = _listener("--listen", listen, tls)
+    listener = Listener.bind("--listen", listen, tls)
     greeting, pages = f"pgveil is listening on {listener.address}", None
     if console:
-        pages, invitation = _console(_listener("--console", console, tls), console_token, tls_cert, tls_key)
+        pages, invitation = _console(Listener.bind("--console", console, tls), console_token)
         greeting += f"\n{invitation}"
-    _run(database, listener, pages, greeting)
+    _run(Service(database, replicas, listener), pages, greeting, workers)
 
 
 @pgveil.command()
@@ -90,32 +102,27 @@ def serve(
 @options.console_token
 def demo(listen: str, console: str | None, console_token: str | None) -> None:
     """Run the proxy and its console in front of a sample clinic, which is thrown away on exit."""
-    listener = _listener("--listen", listen, None)
+    listener = Listener.bind("--listen", listen, None)
     try:
-        for_pages = _listener("--console", console or _DEMO_CONSOLE, None)
+        for_pages = Listener.bind("--console", console or _DEMO_CONSOLE, None)
     except SetupError:
         if console:
             raise
-        for_pages = _listener("--console", "127.0.0.1:0", None)
+        for_pages = Listener.bind("--console", "127.0.0.1:0", None)
     pages, invitation = _console(for_pages, console_token)
     click.echo("Generating a clinic with 50,000 patients...", err=True)
     with demo_database() as clinic:
-        _run(clinic.steward_url, listener, pages, f"\n{invitation}\n{welcome(clinic, listener.address)}")
+        greeting = f"\n{invitation}\n{welcome(clinic, listener.address)}"
+        _run(Service(clinic.steward_url, (), listener), pages, greeting)
 
 
-def _listener(flag: str, address: str, tls: Tls | None) -> server.Listener:
-    host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and int(port) < 2**16):
-        raise SetupError(f'{flag} takes HOST:PORT, such as 127.0.0.1:6543, not "{address}"')
-    try:
-        return server.Listener(host.strip("[]"), int(port), tls)
-    except SetupError as error:
-        raise SetupError(str(error).replace("--listen", flag)) from None
+@pgveil.command(hidden=True)
+def worker() -> None:
+    """One of the further processes that `serve --workers` starts."""
+    _until_stopped(work())
 
 
-def _console(
-    listener: server.Listener, token: str | None, certificate: Path | None = None, key: Path | None = None
-) -> tuple[Console, str]:
+def _console(listener: Listener, token: str | None) -> tuple[Console, str]:
     """And the line that says where it is. A token that was given to us is not printed."""
     if token and not re.fullmatch(r"[!-~]{16,1000}", token):
         raise SetupError("--console-token takes 16 to 1000 ASCII characters, without spaces")
@@ -123,46 +130,49 @@ def _console(
     if not token:
         token = secrets.token_hex(24)
         url += f"?token={token}"
-    files = (str(certificate), str(key)) if listener.tls else (None, None)
+    files = (str(listener.tls.files[0]), str(listener.tls.files[1])) if listener.tls else (None, None)
     return Console(listener.socket.detach(), token, *files), f"The steward's console is at {url}"
 
 
-def _run(dsn: str, listener: server.Listener, console: Console | None, greeting: str) -> None:
-    conninfo = make_conninfo(**{"application_name": "pgveil console", **parse_dsn(dsn)})
+def _run(service: Service, console: Console | None, greeting: str, workers: int = 1) -> None:
+    conninfo = make_conninfo(**{"application_name": "pgveil console", **parse_dsn(service.dsn)})
     beside: list[asyncio.Task[None]] = []
 
-    def on_ready() -> None:
-        watch = Watch(conninfo, f"the proxy at {listener.address} on {socket.gethostname()}")
-        beside.append(asyncio.create_task(watch.run()))
-        if console:
-            beside.append(asyncio.create_task(console.run(conninfo)))
+    def on_ready(stage: StageClient) -> None:
+        jobs = [Watch(conninfo, f"the proxy at {service.listener.address} on {socket.gethostname()}").run()]
+        jobs += [console.run(conninfo)] if console else []
+        jobs += [keep_worker(_WORKER, service, stage) for _ in range(workers - 1)]
+        beside.extend(map(asyncio.create_task, jobs))
         for task in beside:
             task.add_done_callback(_report_failure)
         click.echo(greeting)
 
-    async def until_stopped() -> None:
-        serving = asyncio.create_task(server.serve(dsn, listener, on_ready))
-        for stop in _STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(
-                stop, lambda: serving.cancelling() or serving.cancel()
-            )
-        with suppress(asyncio.CancelledError):
-            await serving
+    _until_stopped(server.serve(service, on_ready))
 
-    uvloop.run(until_stopped())  # On its way out it cancels the tasks beside the proxy.
+
+def _until_stopped(job: Coroutine[None, None, None]) -> None:
+    async def run() -> None:
+        task = asyncio.create_task(job)
+        for stop in _STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(stop, lambda: task.cancelling() or task.cancel())
+        with suppress(asyncio.CancelledError):
+            await task
+
+    uvloop.run(run())  # On its way out it cancels any tasks beside the job.
 
 
 def _report_failure(task: "asyncio.Task[None]") -> None:
     """The proxy goes on without it."""
     if not task.cancelled():
-        logging.error("internal error in alerts or the console", exc_info=task.exception())
+        logging.error(
+            "internal error in alerts, the console or the keeping of a worker", exc_info=task.exception()
+        )
 
 
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("asyncpg").disabled = logging.getLogger("asyncpg.pool").disabled = (
-        True  # We report its faults.
-    )
+    for name in ("asyncpg", "asyncpg.pool"):  # We report its faults.
+        logging.getLogger(name).disabled = True
     for stop in _STOP_SIGNALS:  # Until the event loop takes over, unwind so that servers are stopped.
         signal.signal(stop, lambda number, _: sys.exit(128 + number))
     try:

@@ -9,23 +9,18 @@ from time import monotonic
 from pgveil.model.errors import ClientError, SetupError, SourceUnavailable
 from pgveil.model.policy import Policy
 from pgveil.proxy.source import DRIVER_ERRORS, Source
-from pgveil.proxy.stage import Stage
+from pgveil.proxy.stage_client import StageClient
 from pgveil.rewriter.catalog import Catalog
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS, _STUCK_SECONDS = 0.2, 30
-_FAULTS = (
-    *DRIVER_ERRORS,
-    SetupError,
-    ValueError,
-    TypeError,
-    KeyError,
-)  # A half-restored policy has any shape.
+# A half-restored policy has any shape.
+_FAULTS = (*DRIVER_ERRORS, SetupError, ValueError, TypeError, KeyError)
 
 
 class Follower:
-    def __init__(self, source: Source, stage: Stage, policy: Policy) -> None:
+    def __init__(self, source: Source, stage: StageClient, policy: Policy) -> None:
         self._source, self.stage = source, stage
         self.policy, self.catalog = policy, Catalog(policy)
         self.on_change: Callable[[Policy], None] = lambda _: None
@@ -77,17 +72,17 @@ class Follower:
 
     async def catch_up(self) -> None:
         if not self.stage.is_running:
-            log.warning("the stage has ended: starting a new one")
-            self.stage.stop()
-            await self.stage.start()
             self._mirrored = None
-        if await self._source.policy_version() != self.policy.version:
-            policy = await self._source.policy()
-            self.policy, self.catalog = policy, Catalog(policy)
-            self.on_change(policy)
-        if self._mirrored is not self.policy:
-            await self.stage.mirror(self.policy.verifiers, self.catalog.tables)
-            self._mirrored = self.policy
+            await self.stage.restart()
+        while True:
+            if await self._source.policy_version() != self.policy.version:
+                policy = await self._source.policy()
+                self.policy, self.catalog = policy, Catalog(policy)
+                self.on_change(policy)
+            if self._mirrored is self.policy or await self.stage.mirror(self.policy, self.catalog):
+                break
+            await asyncio.sleep(_POLL_SECONDS / 10)  # The stage's owner is behind us, or ahead.
+        self._mirrored = self.policy
         if self.policy.reader != self._reader:
             raise SetupError(
                 "schema pgveil was installed afresh, with a reader of its own: restart the proxy"

@@ -18,6 +18,7 @@ from pgveil.proxy.throttle import Throttle
 
 class Tls:
     def __init__(self, certificate: Path, key: Path) -> None:
+        self.files = certificate, key
         self.context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         try:
             self.context.load_cert_chain(certificate, key, password="")

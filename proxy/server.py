@@ -1,16 +1,15 @@
 """Accept connections, log them in, and keep track of them until they end."""
 
 import asyncio
-import ipaddress
 import logging
 import resource
 import secrets
-import socket
 import sys
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from pgveil.model.errors import ClientError, SetupError
 from pgveil.model.policy import Policy, Preferences
@@ -18,12 +17,14 @@ from pgveil.proxy import limits, wire
 from pgveil.proxy.channel import Channel
 from pgveil.proxy.follower import Follower
 from pgveil.proxy.intercept import Interceptor
-from pgveil.proxy.login import CancelRequest, Startup, Tls, authenticate, greet
+from pgveil.proxy.listener import BACKLOG, Listener
+from pgveil.proxy.login import CancelRequest, Startup, authenticate, greet
 from pgveil.proxy.parser import isolated_parser
 from pgveil.proxy.relay import Relay
 from pgveil.proxy.session import Session
 from pgveil.proxy.source import DRIVER_ERRORS, Source, open_source
 from pgveil.proxy.stage import Stage
+from pgveil.proxy.stage_client import StageClient
 from pgveil.proxy.throttle import Throttle
 from pgveil.proxy.watchdog import watch
 
@@ -32,30 +33,11 @@ log = logging.getLogger(__name__)
 _REFRESH_PATIENCE = 5  # A stuck source must not keep analysts from logging in, to be told of it.
 
 
-class Listener:
-    """A bound socket. Clients who come before the proxy is ready wait in its queue."""
-
-    def __init__(self, host: str, port: int, tls: Tls | None) -> None:
-        self.tls = tls
-        try:
-            family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-            self.needs_tls = not ipaddress.ip_address(address[0]).is_loopback
-            if self.needs_tls and not tls:
-                raise SetupError(f"listening on {host}, beyond this machine, needs --tls-cert and --tls-key")
-            self.socket = socket.create_server(address, family=family, backlog=512)
-            self.socket.setsockopt(
-                socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1
-            )  # To notice clients that vanish.
-        except OSError as error:
-            reason = (error.strerror or str(error)).partition(" (")[0]
-            raise SetupError(
-                f"cannot listen on {host}:{port}: {reason}; choose another with --listen"
-            ) from None
-
-    @property
-    def address(self) -> str:
-        host, port = self.socket.getsockname()[:2]
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+@dataclass(frozen=True, slots=True)
+class Service:
+    dsn: str
+    replicas: Sequence[str]
+    listener: Listener
 
 
 @dataclass(slots=True)
@@ -76,13 +58,14 @@ class _Connection:
 
 
 class _Server:
-    def __init__(self, listener: Listener, source: Source, stage: Stage, follower: Follower) -> None:
+    def __init__(self, listener: Listener, source: Source, stage: StageClient, follower: Follower) -> None:
         self._listener, self._source, self._stage, self._follower = listener, source, stage, follower
         self._connections: dict[Channel, _Connection] = {}
         self._logging_in: dict[Channel, str] = {}  # Their addresses, oldest first.
-        self._cancel_keys: dict[bytes, Callable[[], Awaitable[None]]] = {}
+        self._cancel_keys: dict[bytes, Callable[[], Coroutine[None, None, None]]] = {}
         self._throttle = Throttle()
-        follower.on_change = self._end_dropped_analysts
+        self._cancelling: set[asyncio.Task[None]] = set()
+        follower.on_change, stage.on_cancel = self._end_dropped_analysts, self._cancel_for_another_worker
 
     def accept(self, client: Channel) -> None:
         if len(self._logging_in) >= limits.MAX_LOGGING_IN:
@@ -111,6 +94,11 @@ class _Server:
         del self._logging_in[oldest]
         self._connections[oldest].end("too many connections are waiting to log in", "53300")
 
+    def _cancel_for_another_worker(self, key: bytes) -> None:
+        if cancel := self._cancel_keys.get(key):
+            self._cancelling.add(task := asyncio.create_task(cancel()))
+            task.add_done_callback(self._cancelling.discard)
+
     def _end_dropped_analysts(self, policy: Policy) -> None:
         for connection in self._connections.values():
             if connection.analyst and connection.analyst not in policy.verifiers:
@@ -123,6 +111,8 @@ class _Server:
                 if isinstance(greeting, CancelRequest):
                     if cancel := self._cancel_keys.get(greeting.key):
                         await cancel()
+                    else:
+                        await self._stage.pass_on_cancel(greeting.key)
                     return
                 await self._log_in(client, greeting)
             await self._serve(client, greeting)
@@ -182,27 +172,32 @@ class _Server:
         return {**startup.parameters, b"options": options}
 
 
-async def serve(dsn: str, listener: Listener, on_ready: Callable[[], None]) -> None:
-    """Runs until cancelled, and then leaves nothing behind."""
+async def serve(
+    service: Service, on_ready: Callable[[StageClient], None], stage_socket: Path | None = None
+) -> None:
+    """Runs until cancelled, and then leaves nothing behind. It starts a stage, unless it is given one."""
     _allow_many_sockets()
     sys.setswitchinterval(0.001)  # The event loop waits this long for a busy thread, at each system call.
-    with isolated_parser():
-        async with open_source(dsn) as source, Stage(source.database) as stage:
-            try:
-                follower = Follower(source, stage, await source.policy())
-                await follower.catch_up()
-            except DRIVER_ERRORS as error:
-                raise SetupError(f"cannot load the policy: {error}") from None
-            server = _Server(listener, source, stage, follower)
-            accepting = await asyncio.get_running_loop().create_server(
-                lambda: Channel(limits.MAX_LOGIN_MESSAGE, server.accept), sock=listener.socket, backlog=512
-            )
-            try:
-                on_ready()
-                await follower.follow()
-            finally:
-                accepting.close()
-                await server.close()
+    async with AsyncExitStack() as stack:
+        stack.enter_context(isolated_parser())
+        source = await stack.enter_async_context(open_source(service.dsn, service.replicas))
+        stage = StageClient(source.database.name, stage_socket) if stage_socket else Stage(source.database)
+        await stack.enter_async_context(stage)
+        try:
+            follower = Follower(source, stage, await source.policy())
+            await follower.catch_up()
+        except DRIVER_ERRORS as error:
+            raise SetupError(f"cannot load the policy: {error}") from None
+        server = _Server(service.listener, source, stage, follower)
+        accepting = await asyncio.get_running_loop().create_server(
+            lambda: Channel(limits.MAX_LOGIN_MESSAGE, server.accept),
+            sock=service.listener.socket,
+            backlog=BACKLOG,
+        )
+        stack.push_async_callback(server.close)
+        stack.callback(accepting.close)
+        on_ready(stage)
+        await follower.follow()
 
 
 def _allow_many_sockets() -> None:

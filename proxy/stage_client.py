@@ -1,0 +1,114 @@
+"""What every worker does with the stage, whether or not it started it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import asyncpg
+
+from pgveil.model.errors import ClientError
+from pgveil.model.policy import Policy
+from pgveil.proxy import limits, wire
+from pgveil.proxy.channel import Channel
+from pgveil.proxy.cluster import SUPERUSER
+from pgveil.proxy.readers import DRIVER_ERRORS
+from pgveil.rewriter.catalog import Catalog
+
+_ENUMS = """SELECT t.oid, nspname, typname FROM pg_type t JOIN pg_namespace n ON n.oid = typnamespace
+            WHERE typtype = 'e'"""
+
+
+# The owner notes the policy's version in a comment that no tool shows.
+_MIRRORED = "SELECT obj_description(oid, 'pg_language') FROM pg_language WHERE lanname = 'internal'"
+
+
+class StageGone(Exception):
+    """Its sessions have gone with it, so a worker that did not start it ends too."""
+
+
+class StageClient:
+    def __init__(self, database: str, socket: Path) -> None:
+        self._name, self.socket = database, socket
+        self._admin: asyncpg.Connection[asyncpg.Record] | None = None
+        self._admin_turn = asyncio.Lock()
+        self.enums: dict[int, tuple[str, ...]] = {}  # Their names, by OID.
+        self.on_cancel: Callable[[bytes], object] = lambda _: None  # Gets the keys that any worker passes on.
+
+    async def __aenter__(self) -> "StageClient":
+        try:
+            await self.start()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def is_running(self) -> bool:
+        return self._admin is not None and not self._admin.is_closed()
+
+    async def start(self) -> None:
+        self._admin = await self._connect(self._name)
+        await self._admin.add_listener("cancel", self._hear_cancel)
+
+    def _hear_cancel(self, connection: object, pid: int, channel: str, key: object, /) -> None:
+        self.on_cancel(bytes.fromhex(str(key)))
+
+    async def restart(self) -> None:
+        raise StageGone
+
+    def stop(self) -> None:
+        if self._admin:
+            self._admin.terminate()
+
+    async def mirror(self, policy: Policy, catalog: Catalog) -> bool:
+        """Whether the stage now matches the policy. Only its owner changes it."""
+        assert self._admin is not None
+        async with self._admin_turn:
+            if await self._admin.fetchval(_MIRRORED) != policy.version:
+                return False
+            self.enums = {oid: tuple(name) for oid, *name in await self._admin.fetch(_ENUMS)}
+        return True
+
+    async def pass_on_cancel(self, key: bytes) -> None:
+        """A request to cancel comes on a new connection, and so to any worker."""
+        await self._command("SELECT pg_notify('cancel', $1)", key[:8].hex())
+
+    async def connect(self) -> Channel:
+        loop = asyncio.get_running_loop()
+        try:
+            _, channel = await loop.create_unix_connection(
+                lambda: Channel(limits.MAX_MESSAGE), str(self.socket)
+            )
+        except OSError:
+            raise ClientError("pgveil is restarting its stage", hint="Try again.", sqlstate="57P03") from None
+        return channel
+
+    async def terminate(self, key: bytes) -> None:
+        """End a session's process, which the analyst may have told not to notice that we have gone."""
+        await self._command("SELECT pg_terminate_backend($1)", int.from_bytes(key[:4]))
+
+    async def cancel(self, key: bytes) -> None:
+        with suppress(ClientError, ConnectionResetError):
+            channel = await self.connect()
+            channel.send(wire.message(b"", wire.CANCEL_REQUEST.to_bytes(4), key))
+            channel.flush()
+            await channel.receive()  # It closes the connection once the signal is sent.
+
+    async def _connect(self, database: str) -> "asyncpg.Connection[asyncpg.Record]":
+        return await asyncpg.connect(
+            host=str(self.socket.parent),
+            port=int(self.socket.suffix[1:]),
+            user=SUPERUSER,
+            database=database,
+            ssl=False,
+        )
+
+    async def _command(self, sql: str, argument: object) -> None:
+        with suppress(*DRIVER_ERRORS):
+            async with self._admin_turn:
+                assert self._admin is not None
+                await self._admin.execute(sql, argument)

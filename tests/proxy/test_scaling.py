@@ -1,0 +1,147 @@
+"""Several workers on one port, and reads on a streaming replica."""
+
+import os
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import port_for
+import psutil
+import psycopg
+import pytest
+
+from pgveil.proxy.cluster import SUPERUSER, _unprivileged, find_binaries
+from support.proxy import deploy, eventually, sqlstate
+from support.source import run_source_server
+
+COUNT = "SELECT count(*) FROM staff"
+
+
+def workers_of(deployment):
+    lead = psutil.Process(deployment.proxy.process.pid)
+    return [lead, *(child for child in lead.children() if child.cmdline()[-1:] == ["worker"])]
+
+
+@contextmanager
+def only(worker, deployment):
+    """New connections go to this worker."""
+    others = [each for each in workers_of(deployment) if each != worker]
+    for each in others:
+        each.suspend()
+    try:
+        yield
+    finally:
+        for each in others:
+            each.resume()
+
+
+def connect_to_each(deployment, analyst, **options):
+    eventually(lambda: len(workers_of(deployment)) == 2)
+    lead, second = workers_of(deployment)
+    with only(lead, deployment):
+        first = deployment.connect(analyst, **options)
+    with only(second, deployment):
+        return first, deployment.connect(analyst, **options)
+
+
+def test_workers_share_the_stage_the_budget_and_cancelling(server, deployment):
+    analyst = deployment.create_analyst(budget=1)
+    with deployment.serving("--workers", 2):
+        one, other = connect_to_each(deployment, analyst, epsilon=1)
+        with one, other, ThreadPoolExecutor(2) as pool:
+            assert one.execute("SELECT count(*) FROM pg_stat_activity WHERE usename = user").fetchone() == (
+                2,
+            )
+            for connection, elsewhere in zip((one, other), reversed(workers_of(deployment)), strict=True):
+                sleeping = pool.submit(sqlstate, connection, "SELECT pg_sleep(100)")
+                watcher = other if connection is one else one
+                query = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
+                eventually(lambda watcher=watcher, query=query: watcher.execute(query).fetchone())
+                with only(elsewhere, deployment):
+                    connection.cancel_safe()
+                assert sleeping.result() == "57014"
+            barrier = threading.Barrier(2)
+            states = pool.map(lambda each: barrier.wait() < 2 and sqlstate(each, COUNT), (one, other))
+            assert set(states) == {None, "53400"}
+            deployment.steward.execute("SELECT pgveil.hide('staff', 'pay')")
+            eventually(lambda: sqlstate(other, "SELECT avg(pay) FROM staff") == "42703")
+        everyone = psutil.Process(deployment.proxy.process.pid).children(recursive=True)
+    assert psutil.wait_procs(everyone, timeout=20)[1] == []
+
+
+def test_a_worker_is_replaced_and_ends_with_a_killed_proxy(deployment):
+    analyst = deployment.create_analyst()
+    with deployment.serving("--workers", 2):
+        (first,) = eventually(lambda: workers_of(deployment)[1:])
+        first.kill()
+        eventually(lambda: workers_of(deployment)[1:] not in ([], [first]))
+        for connection in connect_to_each(deployment, analyst):
+            with connection:
+                assert connection.execute(COUNT).fetchone() == (1000,)
+        lead, second = workers_of(deployment)
+        lead.kill()
+        eventually(lambda: not second.is_running() or second.status() == psutil.STATUS_ZOMBIE)
+
+
+@contextmanager
+def standby(server):
+    """Its port, and a way to kill it."""
+    folder, port, binaries = server.cluster.folder / "standby", port_for.get_port(None), find_binaries()
+    options = {"cwd": server.cluster.folder, "env": {"PATH": os.defpath}, **_unprivileged()}
+    primary = ["-h", server.cluster.folder, "-p", str(server.cluster.port), "-U", SUPERUSER]
+    subprocess.run(
+        [binaries / "pg_basebackup", *primary, "-D", folder, "-R", "-N", "-c", "fast"], check=True, **options
+    )
+    command = [binaries / "postgres", "-D", folder, "-p", str(port), "-k", folder, "--fsync=off"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, **options) as process:
+        try:
+            yield port, lambda: process.send_signal(3)
+        finally:
+            process.send_signal(3)
+
+
+def try_connect(url):
+    try:
+        return psycopg.connect(url, autocommit=True)
+    except psycopg.OperationalError:
+        return None
+
+
+@pytest.fixture
+def replicated():
+    with ExitStack() as stack:
+        server = stack.enter_context(run_source_server(fsync="off"))
+        deployment = stack.enter_context(deploy(server))
+        deployment.steward.execute("""CREATE TABLE staff AS SELECT generate_series(1, 1000) AS id;
+                                      SELECT pgveil.protect('staff', person => 'id')""")
+        port, kill = stack.enter_context(standby(server))
+        url = deployment.dsn.replace(f":{server.cluster.port}/", f":{port}/")
+        replica = stack.enter_context(eventually(lambda: try_connect(url)))
+        yield stack.enter_context(deployment.serving("--replica", url)), replica, kill
+
+
+def test_reads_go_to_a_replica_while_it_keeps_up_and_lives(replicated):
+    deployment, replica, kill = replicated
+    reads = "SELECT 1 FROM pg_stat_activity WHERE query LIKE 'WITH norms%'"
+    with deployment.connect() as analyst:
+
+        def count():
+            return analyst.execute(COUNT).fetchone()[0]
+
+        eventually(lambda: count() == 1000 and replica.execute(reads).fetchone())
+        assert deployment.charges(analyst) > 0
+
+        replica.execute("SELECT pg_wal_replay_pause()")
+        eventually(
+            lambda: replica.execute("SELECT pg_get_wal_replay_pause_state()").fetchone() == ("paused",)
+        )
+        deployment.steward.execute("INSERT INTO staff VALUES (1001)")
+        eventually(lambda: count() == 1001)
+
+        replica.execute("SELECT pg_wal_replay_resume()")
+        replica.execute(f"SELECT pg_terminate_backend(pid) {reads.removeprefix('SELECT 1')}")
+        eventually(lambda: count() == 1001 and replica.execute(reads).fetchone())
+        kill()
+        assert [count() for _ in range(10)] == [1001] * 10
+    assert "replica 1" in deployment.proxy.log
