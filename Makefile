@@ -14,7 +14,7 @@ test: .venv/.dev postgres clients
 	$(BIN)/pytest -n auto --maxprocesses 4 -rfEs $(ARGS)
 
 audit: .venv/.dev postgres
-	$(BIN)/pytest tests/audit --full $(ARGS)
+	$(BIN)/pytest tests/audit tests/rewriter/test_functions.py --full $(ARGS)
 
 superset: .venv/.dev postgres
 	$(BIN)/python tests/superset/run.py $(ARGS)

@@ -55,6 +55,9 @@ SHAPES = {
         WHERE CASE WHEN {{}} THEN {COSTLY} <> '' ELSE true END""",
     "join to public rows": """SELECT count(*) FROM people p
         LEFT JOIN days a ON a.half = CASE WHEN {} THEN 1 END LEFT JOIN days b ON b.half = a.half""",
+    "public subquery": """SELECT count(*) FROM people p
+        WHERE CASE WHEN {} THEN (SELECT count(*) FROM days a, days b WHERE a.n + b.n > p.id) > 0
+              ELSE true END""",
     "join to own rows": """SELECT count(*) FROM people p, orders a, orders b, orders c
         WHERE a.pid = p.id AND b.pid = p.id AND c.pid = p.id
           AND ({} OR p.id BETWEEN 100 AND 200 AND a.price = 1)""",

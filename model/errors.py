@@ -1,4 +1,4 @@
-"""The errors that people see. None may hold a value that was read from a private table."""
+"""The errors that people see. None that reaches an analyst or a log may hold a private value."""
 
 
 class SetupError(Exception):

@@ -74,6 +74,7 @@ class Table:
     row_limit: int | None = None  # A person with more rows is scaled down to this many.
     row_filter: str | None = None  # Rows that fail it do not exist, nor those whose path leads through them.
     agreeing_links: tuple[Link, ...] = ()  # Said, not proved, to lead to the owner. May name hidden columns.
+    sharded: bool = False  # It has partitions on other servers.
     definition: str | None = None  # A view's query, which is compiled in its place.
 
 

@@ -59,10 +59,16 @@ class _Private:
 
     async def _buy(self, reader: Reader, *, reuse: bool) -> str:
         question, ledger, key = self._question, self._source.ledger, self._shelf.key
+        # Someone else's answer may not fit what the stage computes for us, and that shows only once paid for.
+        reuse = reuse and not any(isinstance(each.origin, Staged) for each in self._inputs.pending.values())
+        for effort in self._work.efforts.values():
+            await Pace(effort, question, self._inputs.public, reader).weigh()
         # Committed first and never refunded: a failure or a timeout can depend on the data too.
         receipt = await ledger.charge(bill(question, self._work), key if reuse else None, question.timezone)
         if receipt.stored:
-            return await self._replay(receipt.stored, paid_now=True) or await self._buy(reader, reuse=False)
+            notice = await self._replay(receipt.stored, paid_now=True)
+            assert notice, "only a step on the stage can differ"
+            return notice
         releases, staged = dict[int, NoisyRelease](), []
         for at, each in self._inputs.pending.items():
             if bounded := self._work.private.get(at):
@@ -79,7 +85,7 @@ class _Private:
         bounded = self._work.private[at]
         mechanisms = calibrate(bounded.spec, self._work.share(bounded, cost))
         pace = Pace(self._work.efforts[at], self._question, self._inputs.rows, reader)
-        records = await pace.read(bounded.sql(self._inputs.rows))
+        records = await pace.read(bounded.sql(self._inputs.rows), by_shard=bounded.sharded)
         noisy = await asyncio.to_thread(lambda: release(bounded.spec, mechanisms, bounded.totals(records)))
         await pace.wait(noisy)
         return noisy

@@ -22,9 +22,10 @@ from pgveil.proxy.source import Source, hiding_errors
 from pgveil.proxy.turns import in_turn
 from pgveil.rewriter.catalog import Context, Undescribed
 from pgveil.rewriter.constants import constants
-from pgveil.rewriter.fingerprint import digest
+from pgveil.rewriter.fingerprint import Session, digest
 from pgveil.rewriter.plan import Constant, Values
 from pgveil.rewriter.query import Query, Request, compile_query, open_request
+from pgveil.rewriter.row_filters import check_filters
 from pgveil.rewriter.statements import Statement
 from pgveil.rewriter.time_limits import round_time_limits
 from pgveil.rewriter.types import CATEGORIES, STRINGS, TEXT, Type, parameter_type
@@ -38,13 +39,14 @@ _ASSUMED = {
 }
 
 # These decide what names and literals mean.
-_READING = ("search_path", "DateStyle", "IntervalStyle", "client_encoding")
+_STYLES = ("DateStyle", "IntervalStyle")
+_READING = ("search_path", "client_encoding", *_STYLES)
 
 _LONGEST_REMEMBERED = 4000
 _compiled: LRUCache[str, tuple[Request, Query]] = LRUCache(maxsize=512)
 
 # A zone of the analyst's own making could have a name that breaks to_char, and in summer only.
-_OFFSET = re.compile(r"(<[-+][0-9:]{1,6}>|UTC|GMT)?[-+]?[0-9:]+")
+_OFFSET = re.compile(r"(<[-+][0-9:]{1,6}>|UTC|GMT)?[-+]?(0?[0-9]|1[0-5])(:[0-9]{1,2}){0,2}")
 
 
 class Interceptor:
@@ -97,6 +99,9 @@ class Interceptor:
             query = await self._compile(request, context, probe)
             if len(statement.text) <= _LONGEST_REMEMBERED:
                 _compiled[key] = request, query
+        check_filters(
+            query.inputs.values(), state.settings["TimeZone"], self._source.database.settings["TimeZone"]
+        )
         needed = constants(each.origin for each in query.inputs.values())
         values = await probe.rehearse(query.fill(query.outer, {}), needed)
         rounded, remark = _rounded(query, values, policy.preferences.get(self._analyst, Preferences()))
@@ -114,7 +119,9 @@ class Interceptor:
             settings.mechanism(state.settings["pgveil.mechanism"]),
             reuse=state.settings["pgveil.reuse"].lower() in ("on", "true", "yes", "1"),
             timezone=state.settings["TimeZone"],
-            session=digest(reading, bind.parameters),
+            session=Session(
+                digest(reading, bind.parameters), digest(*(state.settings[name] for name in _STYLES))
+            ),
             identity=digest(key, [*values.values()], state.settings, bind.parameters) if is_small else "",
         )
         sql = await self._interruptible(self._final_sql(request, question, probe, remark), state.timeout)

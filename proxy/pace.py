@@ -8,12 +8,15 @@ import asyncpg
 
 from pgveil.accountant.release import NoisyRelease
 from pgveil.accountant.timing import delay, is_nearly_empty
+from pgveil.model.errors import TooLarge
 from pgveil.model.release import Row
 from pgveil.proxy.question import Question
-from pgveil.proxy.readers import Reader
+from pgveil.proxy.readers import Planner, Reader
 from pgveil.rewriter.effort import Effort
 from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.render import Renderer
+
+MAX_PERSON_SECONDS = 10
 
 _SCANS_PER_TABLE = 3  # One may be the measurement itself. Another is room for a slower or serial plan.
 
@@ -24,15 +27,25 @@ class Pace:
     ) -> None:
         self._effort = effort
         self._render, self._reader = Renderer(question.values, guarded=True, inputs=inputs), reader
-        self._one_person, self._started = self._effort.person_seconds, 0.0
+        self._one_person = self._started = 0.0
 
-    async def read(self, sql: str) -> list[asyncpg.Record]:
+    async def weigh(self) -> None:
+        """It reads only public rows, so it can refuse before the charge."""
+        self._one_person = self._effort.person_seconds
         for fan_out in self._effort.fan_outs:
             self._one_person *= (await self._reader.measure(self._render.query(fan_out))).number
+        if self._one_person > MAX_PERSON_SECONDS:
+            raise TooLarge(
+                "this query could take so long on one person's rows that the time would show",
+                hint="Join public tables by their keys, and aggregate each side of a self-join first.",
+            )
+
+    async def read(self, sql: str, *, by_shard: bool) -> list[asyncpg.Record]:
+        await self.weigh()  # Again, now that the earlier releases are known.
         # A nested loop would repeat the optional part's few rows, or none, for each row of the large part.
         loops = self._effort.hides_skips or not self._effort.has_optional_part
         self._started = perf_counter()
-        return await self._reader.read_private(sql, nested_loops=loops)
+        return await self._reader.read_private(sql, Planner(loops, by_shard))
 
     async def wait(self, noisy: NoisyRelease) -> None:
         may_have_skipped = self._effort.hides_skips or (self._effort.can_skip and is_nearly_empty(noisy))

@@ -19,6 +19,7 @@ from pgveil.proxy.turns import in_turn
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.constants import trials
 from pgveil.rewriter.effort import Effort, effort
+from pgveil.rewriter.fingerprint import Session
 from pgveil.rewriter.plan import Public, Release, Scan, Values, nodes
 from pgveil.rewriter.query import Query
 from pgveil.rewriter.render import Renderer, printing
@@ -46,7 +47,7 @@ class Question:
     mechanism: Mechanism
     reuse: bool
     timezone: str
-    session: str  # Stands for the parameters, and the settings by which literals are read.
+    session: Session
     identity: str  # The same for a repeat of the very statement. Empty if it is too large to remember.
 
     def reader(self, source: Source) -> AbstractAsyncContextManager[Reader]:
@@ -108,7 +109,9 @@ def _write_sql(question: Question, rho: Decimal) -> Work:
     for at, each in question.query.inputs.items():
         if isinstance(each.origin, Release):
             k, allowed = question.policy.min_group_size, resolution(Fraction(rho), question.mechanism)
-            private[at] = BoundedQuery(each.origin, question.values, k, allowed)
+            private[at] = BoundedQuery(
+                each.origin, question.values, k, allowed, sharded=_is_sharded(each.origin, question)
+            )
         elif isinstance(each.origin, Public):
             exact = Renderer(question.values, guarded=False).query(each.origin.select)
             public[at] = printing(exact, len(each.types), MAX_INPUT_ROWS + 1)
@@ -116,6 +119,12 @@ def _write_sql(question: Question, rho: Decimal) -> Work:
         at: effort(each.release, question.values, question.policy.tables) for at, each in private.items()
     }
     return Work(rho, public, private, efforts)
+
+
+def _is_sharded(release: Release, question: Question) -> bool:
+    return any(
+        question.policy.tables[node.table].sharded for node in nodes(release) if isinstance(node, Scan)
+    )
 
 
 def bill(question: Question, work: Work) -> Bill:

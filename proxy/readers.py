@@ -56,13 +56,21 @@ class Address(NamedTuple):
     connect_seconds: int | None
 
 
+class Planner(NamedTuple):
+    nested_loops: bool = True
+    by_shard: bool = False
+
+
+_USUAL = Planner()
+
+
 class Measurement(NamedTuple):
     number: int
     seconds: float
 
 
 class _Connection(asyncpg.Connection):
-    nested_loops: bool | None = True
+    planner: Planner | None = _USUAL
     holds_lock = False
 
     async def become_reader(self, role: str) -> None:
@@ -70,13 +78,17 @@ class _Connection(asyncpg.Connection):
         query = "SELECT set_config(name, value, false) FROM unnest($1::text[], $2::text[]) AS s(name, value)"
         await self.execute(query, list(settings), list(settings.values()))
 
-    async def read(self, sql: str, timezone: str, nested_loops: bool) -> list[asyncpg.Record]:
+    async def read(self, sql: str, timezone: str, planner: Planner) -> list[asyncpg.Record]:
         if self.get_settings().TimeZone != timezone:
             await self.execute("SELECT set_config('TimeZone', $1, false)", timezone)
-        if self.nested_loops is not nested_loops:
-            self.nested_loops = None  # Unknown, if this is cancelled.
-            await self.execute(f"SET enable_nestloop = {nested_loops}")
-            self.nested_loops = nested_loops
+        if self.planner != planner:
+            self.planner = None  # Unknown, if this is cancelled.
+            await self.execute(
+                f"SET enable_nestloop = {planner.nested_loops};"
+                f"SET enable_partitionwise_aggregate = {planner.by_shard};"
+                f"SET enable_partitionwise_join = {planner.by_shard}"
+            )
+            self.planner = planner
         return await self.fetch(sql)
 
     async def lock(self, key: int) -> None:
@@ -162,24 +174,24 @@ class Reader:
         self._confirm = confirm
         self._primary, self._replica, self._timezone, self._measured = primary, replica, timezone, measured
 
-    async def read_private(self, sql: str, *, nested_loops: bool = True) -> list[asyncpg.Record]:
+    async def read_private(self, sql: str, planner: Planner = _USUAL) -> list[asyncpg.Record]:
         """Confirms afterwards, since a read that waits for a schema change then sees the new names."""
         try:
-            rows = await self._read(sql, nested_loops)
+            rows = await self._read(sql, planner)
         except asyncpg.PostgresError:
             await self._confirm()
             raise
         await self._confirm()
         return rows
 
-    async def _read(self, sql: str, nested_loops: bool) -> list[asyncpg.Record]:
+    async def _read(self, sql: str, planner: Planner) -> list[asyncpg.Record]:
         if self._replica:
             try:
                 async with self._replica.pool.acquire() as connection:
-                    return list(await connection.read(sql, self._timezone, nested_loops))
+                    return list(await connection.read(sql, self._timezone, planner))
             except DRIVER_ERRORS:
                 self._replica = None  # No noise has been drawn, so reading again reveals nothing.
-        return await _alive(self._primary).read(sql, self._timezone, nested_loops)
+        return await _alive(self._primary).read(sql, self._timezone, planner)
 
     async def read_public(self, sql: str) -> list[tuple[Any, ...]]:
         try:

@@ -27,6 +27,9 @@ _OWN_VIEWS = (
         epsilon_limit="numeric",
         epsilon_spent="numeric",
         queries_left="int8",
+        lifetime_epsilon="numeric",
+        renews_at="timestamptz",
+        expires="timestamptz",
     ),
     _own_view(
         "my_history",

@@ -37,9 +37,11 @@ from pgveil.rewriter.scalar.text_functions import PADS, PATTERN_MATCHES, REGEX_M
 from pgveil.rewriter.types import INT8, STRINGS
 
 ORDINARY_ROWS = 30  # That a person of ordinary size has in one table.
+_FURTHER_ROWS = 10  # Of those, on a fourth or later side of a join.
 
 _ORDINARY_BYTES = {**dict.fromkeys((*STRINGS, "jsonb"), 50), "numeric": 8}
-_CALL_SECONDS, _BYTE_SECONDS, _JOIN_SECONDS, _SORT_SECONDS = 40e-9, 2e-9, 100e-9, 1e-6
+_CALL_SECONDS, _BYTE_SECONDS = 40e-9, 2e-9
+_JOIN_SECONDS, _SUM_SECONDS, _SORT_SECONDS = 100e-9, 200e-9, 1e-6
 _GROWING = (*PADS, "round", "trunc")  # To a length that a constant gives.
 _QUADRATIC = (
     *PATTERN_MATCHES,
@@ -88,7 +90,7 @@ def effort(release: Release, values: Values, tables: Mapping[Name, Table]) -> Ef
     return Effort(
         scans,
         clock.seconds(release.rows),
-        ORDINARY_ROWS**levels * (clock.seconds(release) + _SORT_SECONDS),
+        _joined_rows(levels) * clock.seconds(release, sorts=False) + ORDINARY_ROWS * clock.seconds(release),
         tuple(_fan_outs(release, private, tables)),
         can_skip=len(scans) > 1,
         has_optional_part=bool(optional),
@@ -96,13 +98,20 @@ def effort(release: Release, values: Values, tables: Mapping[Name, Table]) -> Ef
     )
 
 
+def _joined_rows(levels: int) -> int:
+    return int(ORDINARY_ROWS ** min(levels, 3) * _FURTHER_ROWS ** max(0, levels - 3))
+
+
 class _Clock:
     def __init__(self, values: Values) -> None:
         self._values, self._lengths = values, dict[int, int]()
 
-    def seconds(self, root: object) -> float:
-        """What one row costs."""
-        return sum(map(self._own_seconds, nodes(root)))
+    def seconds(self, root: object, *, sorts: bool = True) -> float:
+        """What one row costs. Joined rows are summed without the sorts of the subqueries below them."""
+        counted = (
+            node for node in nodes(root) if sorts or not isinstance(node, Fold | Select | SetOperation)
+        )
+        return _SUM_SECONDS + sum(map(self._own_seconds, counted))
 
     def _own_seconds(self, node: object) -> float:
         match node:
@@ -204,16 +213,20 @@ def _subquery_depth(root: object, private: set[int]) -> int:
 
 def _fan_outs(release: Release, private: set[int], tables: Mapping[Name, Table]) -> Iterator[Select]:
     """Reach the public tables from the private ones, by keys wherever that is possible."""
-    pending = {each.number: each for each in _public_lookups(release.rows, private)}
+    correlated = (n.select for n in nodes(release) if isinstance(n, Subquery) and outside_columns(n))
+    pending = {
+        each.number: each for root in (release.rows, *correlated) for each in _public_lookups(root, private)
+    }
     if not pending:
         return
     equalities = [
         (column, {each.scan for each in columns_in(other)})
-        for node in nodes(release.rows)
+        for node in nodes(release)
         if isinstance(node, Filter | Join) and node.condition
         for test in operands("AND", node.condition)
         if isinstance(test, Call) and test.function.name == "="
         for column, other in (test.arguments, test.arguments[::-1])
+        if _can_restrict(node, column)
     ]
 
     def fixed(lookup: _Lookup) -> tuple[Expr, ...]:
@@ -237,6 +250,18 @@ def _fan_outs(release: Release, private: set[int], tables: Mapping[Name, Table])
             most = Fold("max({0})", (ColumnValue(0, f"c{len(by)}", INT8),), INT8)
             yield Select(counts, (written("most", "COALESCE({0}, 1)", (most,), INT8),))
         del pending[lookup.number]
+
+
+def _can_restrict(node: Filter | Join, value: Expr) -> bool:
+    """A condition drops rows only of the tables below it, and not of an outer join's kept side."""
+    if isinstance(node, Join) and node.kind != "INNER":
+        return node.kind == "LEFT" and _inside(node.right, value)
+    return _inside(node, value)
+
+
+def _inside(root: Relation, value: Expr) -> bool:
+    numbers = {node.number for node in nodes(root) if isinstance(node, _Lookup)}
+    return all(column.scan in numbers for column in columns_in(value))
 
 
 def _public_lookups(

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
+from typing import NamedTuple
 
 from pgveil.model.release import Row
 from pgveil.rewriter.constants import reads_clock
@@ -55,11 +56,22 @@ class Fingerprint:
     layout: tuple[int, ...]  # The columns of its noisy rows, in an order that spelling cannot change.
 
 
+class Session(NamedTuple):
+    """Digests of what a constant's text leaves open."""
+
+    parameters: str
+    styles: str  # By which literals are read.
+
+
 class Fingerprints:
-    """`known` has the rows of inputs that need no release. `session` stands for the parameters."""
+    """`known` has the rows of inputs that need no release."""
 
     def __init__(
-        self, inputs: Mapping[int, Input], values: Values, known: Mapping[int, Sequence[Row]], session: str
+        self,
+        inputs: Mapping[int, Input],
+        values: Values,
+        known: Mapping[int, Sequence[Row]],
+        session: Session,
     ) -> None:
         self._inputs, self._values, self._known, self._session = inputs, values, known, session
         self._labels: dict[int, str] = {}
@@ -89,7 +101,13 @@ class Fingerprints:
             case ColumnValue(scan, name, kind):
                 return digest(self._labels.get(scan, scan), name, kind, part.range)
             case Constant(sql, kind) if reads_clock(part):
-                return digest("clock", sql, kind, "$" in sql and self._session)
+                return digest(
+                    "clock",
+                    sql,
+                    kind,
+                    "$" in sql and self._session.parameters,
+                    "'" in sql and self._session.styles,
+                )
             case Constant(_, kind):
                 return digest("constant", "integer" if kind.kind in INTEGERS else kind, self._values[part])
             case Call():
@@ -131,7 +149,7 @@ class Fingerprints:
                 return digest(self.releases[at], origin.margins)
             case Staged(query):
                 pieces = [each if isinstance(each, str) else self._input(each) for each in query.pieces]
-                return digest(pieces, any("$" in each for each in pieces) and self._session)
+                return digest(pieces, any("$" in each for each in pieces) and self._session.parameters)
         assert not isinstance(origin, Public), "public rows are read first"
         return repr(origin)
 

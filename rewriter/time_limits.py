@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 
 from pgveil.rewriter.constants import reads_clock
-from pgveil.rewriter.plan import Call, Constant, Origin, Release, Values, nodes
+from pgveil.rewriter.plan import Call, Constant, Origin, Release, Values, is_call, nodes
 from pgveil.rewriter.types import MOMENTS
 
 _ORIGIN = datetime(2001, 1, 1)  # As in pgveil._is_current.
@@ -17,7 +17,12 @@ def round_time_limits(origins: Iterable[Origin], values: Values, period: timedel
 
     None change if two different limits would meet, which would leave a short window empty.
     """
+    origins = tuple(origins)
     parts = list(nodes(tuple(each for each in origins if isinstance(each, Release))))
+    # The steward's filters and public subqueries keep their constants, which may be spelt like a limit.
+    exact: list[object] = [each for each in origins if not isinstance(each, Release)]
+    exact += [node for node in parts if is_call(node, "row filter")]
+    kept = {node for node in nodes(tuple(exact)) if isinstance(node, Constant)}
     kinds = MOMENTS if period >= timedelta(days=1) else ("timestamp", "timestamptz")
     # What reads the clock is one question as it stands.
     uses = Counter(
@@ -31,7 +36,7 @@ def round_time_limits(origins: Iterable[Origin], values: Values, period: timedel
         if isinstance(argument, Constant)
     )
     moments = {}
-    for constant in (each for each, count in uses.items() if as_limit[each] == count):
+    for constant in (each for each, count in uses.items() if as_limit[each] == count and each not in kept):
         with suppress(ValueError):  # NULL, infinite, or outside the years 1 to 9999.
             moments[constant] = datetime.fromisoformat((values[constant] or b"").decode()).replace(
                 tzinfo=None

@@ -134,7 +134,7 @@ class Decomposition:
         if numbers and (averaged := self._shared.get(replace(total, value=numbers))):
             return Count(averaged[0])
         if total.value:  # Carry a flag through the sort, not the value.
-            flag = written("present", "NULLIF(num_nonnulls({0}) = 1, false)", (total.value,), BOOL)
+            flag = written("present", "CASE WHEN num_nonnulls({0}) = 1 THEN true END", (total.value,), BOOL)
             total = replace(total, value=flag)
         return Count((self._shared.get(total) or self._totals(total))[0])
 
@@ -146,7 +146,7 @@ class Decomposition:
         summed = any(
             each.function == "sum" and each.arguments == (argument,) for each in self._release.aggregates
         )
-        if ends and not bound and not summed:
+        if ends and not bound and self._most_rows and not summed:
             # From the middle of its range, a value is at most half of that away.
             centre, inner = sum(ends) / 2, f"{inner} about its middle"
             value = written("centred", f"{{0}} - {literal(repr(centre))}::numeric", (value,), NUMERIC)

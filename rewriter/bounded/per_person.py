@@ -29,8 +29,9 @@ class PerPerson:
     """Its columns are the keys, the secrets, `groups`, and for part i: part{i}, norm{i} and values{i}."""
 
     def __init__(
-        self, release: Release, totals: Sequence[Total], spec: ReleaseSpec, render: Renderer
+        self, release: Release, totals: Sequence[Total], spec: ReleaseSpec, render: Renderer, sharded: bool
     ) -> None:
+        self._sharded = sharded  # A sort or a collation of our own would keep the grouping from the shards.
         self._release, self._spec, self._render, self.totals = release, spec, render, totals
         self.keys = {f"key{at}": key for at, key in enumerate(release.keys or ())}
         self.secrets = {f"secret{at}": each.diversity for at, each in enumerate(release.secrets)}
@@ -68,9 +69,11 @@ class PerPerson:
         ]
         columns += [f"{sql} AS {name}" for sql, name in self._inputs.items()]
         rows = select(columns, self._render.relation(release.rows))
-        if not release.one_group_each:
+        if not (release.one_group_each or self._sharded):
             # One parallel sort serves both the grouping and the window, and beats hashing so many pairs.
             rows += f"\nORDER BY person, {', '.join(self.keys)} OFFSET 0"
+        elif release.one_row_each and any(total.position is not None for total in self.totals):
+            rows += "\nOFFSET 0"  # Or each entry of a vector is computed again for every other's factor.
         return f"FROM {nested(rows)} owned_rows"
 
     def _totals(self) -> str:
@@ -132,7 +135,7 @@ class PerPerson:
             )
         # Deterministic collations agree on equality, and this one sorts fastest.
         short = when(f"octet_length({sql}) <= {MAX_STRING_BYTES}", sql)
-        return f'{short} COLLATE "C"' if kind.kind in STRINGS else sql
+        return sql if kind.kind not in STRINGS else short if self._sharded else f'{short} COLLATE "C"'
 
     def _normalised(self, key: Expr, name: str) -> str:
         if key.type.kind == "numeric" and precision(key, self._render.values).scale is None:

@@ -35,15 +35,25 @@ _EDGE_SLACK = 1e-9
 
 
 class BoundedQuery:
-    def __init__(self, release: Release, values: Values, min_group_size: int, resolution: Resolution) -> None:
-        self.release, self._values = release, values
+    def __init__(
+        self,
+        release: Release,
+        values: Values,
+        min_group_size: int,
+        resolution: Resolution,
+        *,
+        sharded: bool = False,
+    ) -> None:
+        self.release, self._values, self.sharded = release, values, sharded
         decomposition = Decomposition(release, values, min_group_size, resolution)
         self.spec, self._totals = decomposition.spec, decomposition.totals
         self.sql({})  # Whatever it refuses, it must refuse before the charge.
 
     def sql(self, inputs: Mapping[int, Sequence[Row]]) -> str:
         render = Renderer(self._values, guarded=True, inputs=inputs)
-        return _Writer(PerPerson(self.release, self._totals, self.spec, render), self.spec).sql()
+        return _Writer(
+            PerPerson(self.release, self._totals, self.spec, render, self.sharded), self.spec
+        ).sql()
 
     def totals(self, records: Iterable[Iterable[Any]]) -> ExactTotals:
         groups, census = [], Counter[tuple[int, int]]()

@@ -70,7 +70,11 @@ def summable(value: Expr, values: Values) -> tuple[Expr, Precision]:
             "exact", strictly_between("{0}::float8", f"-{limit}", limit) + "::numeric", (value,), NUMERIC
         )
     elif value.type.kind not in INTEGERS:
-        sql = "NULLIF({0}, 'NaN')" if small else strictly_between("{0}", f"-{limit}", limit)
+        # postgres_fdw sends a CASE to a shard, and NULLIF evaluates its argument only once.
+        not_nan = (
+            "CASE WHEN {0} <> 'NaN' THEN {0} END" if isinstance(value, ColumnValue) else "NULLIF({0}, 'NaN')"
+        )
+        sql = not_nan if small else strictly_between("{0}", f"-{limit}", limit)
         exact = written("exact", sql, (value,), NUMERIC)
     if ends := declared_range(value):
         low, high = (f"{literal(repr(end))}::numeric" for end in ends)

@@ -22,10 +22,10 @@ from pgveil.rewriter.plan import (
 from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.relational.dependencies import Unit
 from pgveil.rewriter.relational.rows import Leaf, Rows
+from pgveil.rewriter.row_filters import parse_filter
 from pgveil.rewriter.scalar.calls import placeholders
 from pgveil.rewriter.scalar.expressions import bind_condition
 from pgveil.rewriter.scope import Scope
-from pgveil.rewriter.syntax import parse_one
 from pgveil.rewriter.types import BOOL, Type, column_type
 
 MAX_RELATIONS = 200
@@ -72,7 +72,7 @@ class Scanner:
             table.name.name
         )
         if table.row_filter:
-            rows = rows.where(self._filter(table, values))
+            rows = rows.where(written("row filter", "{0}", (self._filter(table, values),), BOOL))
         if table.ownership is None:
             return rows
         party = self._anchors(table, scan.number, values)
@@ -89,7 +89,7 @@ class Scanner:
         )
 
     def _filter(self, table: Table, values: dict[str, ColumnValue]) -> Expr:
-        condition = parse_one(f"SELECT WHERE {table.row_filter}").select_stmt.where_clause
+        condition = parse_filter(table.row_filter or "")
         try:
             return bind_condition(condition, Scope(list(values.items()), {}, (), self._catalog.enums))
         except Unsupported as refusal:

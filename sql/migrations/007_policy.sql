@@ -236,6 +236,7 @@ SELECT jsonb_build_object(
             'problem', problem,
             'hidden_columns', hidden_columns,
             'row_limit', row_limit,
+            'sharded', EXISTS (SELECT FROM pg_foreign_table WHERE pg_partition_root(ftrelid) = relation),
             'row_filter', row_filter,
             'agreeing_links', ARRAY(SELECT pgveil._link_json(link) FROM unnest(agreeing_links) AS link),
             'definition', CASE WHEN kind = 'view' THEN pgveil._spelling(relation) END)

@@ -85,6 +85,24 @@ def test_rounding_follows_the_sessions_clock_and_leaves_other_constants_alone(of
     assert answer == office.steward.execute(sql.format("'2029-12-31 00:00+09'")).fetchone()
 
 
+def test_a_session_cannot_move_the_stewards_filter(office):
+    def count_under(ana, condition):
+        office.steward.execute("SELECT pgveil.set_filter('calls', %s)", [condition])
+        office.connect().close()  # Logging in brings the proxy up to date.
+        return sqlstate(ana, sql := "SELECT count(*) FROM calls") or ana.execute(sql).fetchone()[0]
+
+    with analyst_with(office, budget=1e12, round_times=True) as ana:
+        ana.execute("SET TimeZone = 'UTC+15'; SET pgveil.epsilon = 1e9; SET pgveil.reuse = off")
+        assert count_under(ana, "at >= '2029-12-01 20:00+00'") == 2397
+        assert count_under(ana, "at > now() - interval '500 years' AND at IS NOT NULL") == 2400
+        for zoned in ("at > current_date", "at::date > '2030-01-01'", "at > date_trunc('day', now())"):
+            assert count_under(ana, zoned) == "0A000"
+        ana.execute("BEGIN")
+        (began,) = ana.execute("SELECT now()::text").fetchone()
+        assert count_under(ana, f"now() > '{began}' AND line >= 0") == 2400
+    office.steward.execute("SELECT pgveil.set_filter('calls', NULL)")
+
+
 def test_a_dashboard_set_up_as_planned_runs_for_a_year(server, full):
     charts = CHARTS if full else CHARTS[4:5]
     with deploy(server) as office:
@@ -118,6 +136,9 @@ def test_a_charge_says_who_asked_what_and_the_analyst_sees_only_their_own(office
         mine = ana.execute("SELECT query, epsilon, kind, tables, reused FROM pgveil.my_history").fetchall()
         assert mine == [(sql, Decimal("0.5"), "sums", "public.calls", False)]
         assert bob.execute("TABLE pgveil.my_history").fetchall() == []
+        assert ana.execute("SELECT expires FROM pgveil.my_budget").fetchone() == (
+            datetime(2031, 1, 1, tzinfo=UTC),
+        )
         address, mechanisms = office.steward.execute(
             "SELECT address, mechanisms FROM pgveil.ledger WHERE analyst = %s", [ana.info.user]
         ).fetchone()

@@ -9,6 +9,7 @@ from pgveil.model.policy import Policy
 from pgveil.rewriter.effort import effort
 from pgveil.rewriter.render import Renderer
 from support.neighbours import compile_releases
+from support.proxy import sqlstate
 
 HAS_ORDER = "EXISTS (SELECT FROM orders WHERE o_custkey = c_custkey)"
 HAS_LINE = "EXISTS (SELECT FROM orders JOIN lineitem ON l_orderkey = o_orderkey WHERE o_custkey = c_custkey)"
@@ -56,12 +57,23 @@ def test_each_short_cut_of_the_planner_has_its_defence(shop, rows, defence):
         ("customer, nation, region WHERE r_regionkey = n_regionkey AND n_nationkey = c_nationkey", []),
         ("customer JOIN nation ON n_regionkey = c_nationkey", [5]),
         ("customer JOIN nation ON n_nationkey > c_nationkey", [25]),
+        (
+            "customer WHERE (SELECT count(*) FROM nation a, region WHERE a.n_nationkey > c_custkey) > 0",
+            [25, 5],
+        ),
+        ("customer CROSS JOIN nation LEFT JOIN region ON n_nationkey = 0 AND r_regionkey = 0", [25]),
         ("customer, nation a, nation b WHERE a.n_nationkey = b.n_nationkey", [25]),
         ("lineitem JOIN (SELECT * FROM partsupp WHERE ps_availqty > 0) s ON ps_partkey = l_partkey", [4]),
     ],
 )
 def test_a_public_table_multiplies_a_person_by_its_largest_match(shop, rows, most):
     assert effort_of(shop, rows)[1] == most
+
+
+def test_a_query_that_could_spend_minutes_on_one_person_is_refused_for_free(shop):
+    with shop.connect() as analyst:
+        assert sqlstate(analyst, "SELECT count(*) FROM customer, part a, part b, part c") == "54000"
+        assert shop.charges(analyst) == 0
 
 
 def test_costly_expressions_and_joins_of_own_rows_widen_the_delay(shop):

@@ -1,6 +1,7 @@
 """Several workers on one port, and reads on a streaming replica."""
 
 import os
+import re
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +13,9 @@ import psycopg
 import pytest
 
 from pgveil.proxy.cluster import SUPERUSER, _unprivileged, find_binaries
+from support.answers import assert_same_answer
 from support.proxy import deploy, eventually, sqlstate
-from support.source import run_source_server
+from support.source import PASSWORD, run_source_server
 
 COUNT = "SELECT count(*) FROM staff"
 
@@ -144,4 +146,38 @@ def test_reads_go_to_a_replica_while_it_keeps_up_and_lives(replicated):
         eventually(lambda: count() == 1001 and replica.execute(reads).fetchone())
         kill()
         assert [count() for _ in range(10)] == [1001] * 10
-    assert "replica 1" in deployment.proxy.log
+    eventually(lambda: "replica 1" in deployment.proxy.log)
+
+
+SHARD = """
+CREATE SERVER shard{n} FOREIGN DATA WRAPPER postgres_fdw
+OPTIONS (host '127.0.0.1', port '{port}', dbname 'postgres');
+CREATE USER MAPPING FOR PUBLIC SERVER shard{n} OPTIONS (user '{user}', password '{password}');
+CREATE FOREIGN TABLE sales{n} PARTITION OF sales FOR VALUES WITH (MODULUS 2, REMAINDER {n})
+SERVER shard{n} OPTIONS (table_name 'sales');
+"""
+
+
+def test_people_are_aggregated_on_their_shards(deployment):
+    steward, columns = deployment.steward, "(buyer int NOT NULL, shop text, price numeric(8, 2))"
+    steward.execute(f"CREATE EXTENSION postgres_fdw; CREATE TABLE sales {columns} PARTITION BY HASH (buyer)")
+    logged = {"log_statement": "all", "fsync": "off"}
+    with run_source_server(**logged) as one, run_source_server(**logged) as two:
+        for n, shard in enumerate((one, two)):
+            with shard.connect("postgres") as connection:
+                connection.execute(f"CREATE TABLE sales {columns}")
+            steward.execute(SHARD.format(n=n, port=shard.cluster.port, user=SUPERUSER, password=PASSWORD))
+        steward.execute("""INSERT INTO sales
+                           SELECT n % 200, 'shop ' || n % 3, n / 7.0 FROM generate_series(1, 2000) n;
+                           SELECT pgveil.protect('sales', person => 'buyer')""")
+        with deployment.serving(), deployment.connect() as analyst:
+            for sql in (
+                "SELECT count(*), count(DISTINCT buyer), sum(price) FROM sales WHERE price > 5",
+                "SELECT shop, count(shop), avg(price) FROM sales GROUP BY 1 ORDER BY 1",
+            ):
+                logs = [shard.cluster.folder / "log" for shard in (one, two)]
+                expected, starts = steward.execute(sql), [log.stat().st_size for log in logs]
+                assert_same_answer(analyst.execute(sql), expected)
+                for log, start in zip(logs, starts, strict=True):
+                    (remote,) = re.findall(r"CURSOR FOR\s+(SELECT .*)", log.read_text()[start:])
+                    assert re.match(r"SELECT buyer, .*sum\(.* GROUP BY 1", remote), remote

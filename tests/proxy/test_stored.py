@@ -144,6 +144,21 @@ def test_a_parameter_beside_the_clock_or_an_earlier_answer_is_part_of_the_questi
         assert firm.charges(ana) == 4
 
 
+def test_a_literal_beside_the_clock_is_read_in_the_sessions_style(firm):
+    with connect(firm) as ana:
+        for order in ("MDY", "DMY"):
+            ana.execute(f"SET DateStyle = 'ISO, {order}'")
+            ana.execute("SELECT count(*) FROM trips WHERE at < greatest(localtimestamp, '01/02/2030')")
+        assert firm.charges(ana) == 2
+
+
+def test_nobody_pays_for_an_answer_that_turns_out_not_to_fit(firm):
+    with connect(firm) as ana, connect(firm) as bob:
+        for analyst in (ana, bob):
+            analyst.execute("SELECT count(*) FROM staff WHERE pay > (SELECT avg(pay) + random() FROM staff)")
+        assert firm.charges(bob) == 1
+
+
 def test_an_answer_is_not_reused_when_a_step_between_releases_gives_other_rows(firm):
     sql = "SELECT count(*) FROM staff WHERE pay > (SELECT avg(pay) * current_setting('my.n')::int FROM staff)"
     with connect(firm) as ana:

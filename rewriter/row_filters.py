@@ -1,0 +1,64 @@
+"""A steward's row filter runs in the analyst's session, which must not be able to move it."""
+
+import re
+from collections.abc import Iterable
+
+from google.protobuf.message import Message
+from postgast import pg_query_pb2 as pb
+
+from pgveil.model.errors import Unsupported
+from pgveil.rewriter.constants import reads_clock
+from pgveil.rewriter.plan import Call, Constant, Input, is_call, nodes
+from pgveil.rewriter.syntax import builtin_name, children, parse_one, value_function_name
+
+_CLOCKS = {
+    **dict.fromkeys(("now", "transaction_timestamp", "current_timestamp"), "timestamptz"),
+    **{"current_date": "date", "localtimestamp": "timestamp", "localtime": "time"},
+}
+_IN_ANY_ZONE = ("=", "<>", "<", "<=", ">", ">=", "+", "-", "IS NULL", "IS NOT NULL", "COALESCE")
+_LOCAL = re.compile(r"::(date|timestamp|time)\b|date_trunc|to_char|extract|date_part")
+
+
+def parse_filter(text: str) -> pb.Node:
+    """With the statement's clock, since an open transaction would hold its own still."""
+    condition: pb.Node = parse_one(f"SELECT WHERE {text}").select_stmt.where_clause
+    _use_statement_clock(condition)
+    return condition
+
+
+def _use_statement_clock(message: Message) -> None:
+    if isinstance(message, pb.Node):
+        is_keyword = message.HasField("sqlvalue_function")
+        name = (
+            value_function_name(message.sqlvalue_function.op)
+            if is_keyword
+            else builtin_name(message.func_call.funcname)
+        )
+        if kind := _CLOCKS.get(name):
+            message.CopyFrom(
+                parse_one(f"SELECT WHERE statement_timestamp()::{kind}").select_stmt.where_clause
+            )
+    for child in children(message):
+        _use_statement_clock(child)
+
+
+def check_filters(inputs: Iterable[Input], zone: str, database_zone: str) -> None:
+    if zone == database_zone or {zone, database_zone} <= {"UTC", "Etc/UTC", "GMT"}:
+        return
+    filters = tuple(node for each in inputs for node in nodes(each.origin) if is_call(node, "row filter"))
+    if any(map(_depends_on_zone, nodes(filters))):
+        raise Unsupported(
+            "the steward's row filter on a table in this query depends on the time zone",
+            hint=f"Run SET TimeZone = '{database_zone}'.",
+        )
+
+
+def _depends_on_zone(node: object) -> bool:
+    if isinstance(node, Constant):
+        return reads_clock(node) and (node.type.kind != "timestamptz" or bool(_LOCAL.search(node.sql)))
+    if not isinstance(node, Call) or node.function.name == "timezone":
+        return False
+    kinds = {node.type.kind, *(each.type.kind for each in node.arguments)}
+    return "timestamptz" in kinds and (
+        node.function.name not in _IN_ANY_ZONE or bool(kinds & {"date", "timestamp"})
+    )
