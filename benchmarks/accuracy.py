@@ -21,7 +21,7 @@ from pgveil.model.release import Mechanism
 from support.proxy import deploy
 from support.replay import compare, load_people, replay
 from support.source import run_source_server
-from support.tpch import load_tpch, tpch_queries
+from support.tpch import load_tpch, peers_queries
 
 EPSILONS = ("0.1", "0.5", "1", "2")
 ERRORS = {
@@ -36,18 +36,6 @@ THRESHOLDS = {
     "People to appear: others": "SELECT department, avg(cost) FROM visits WHERE id < 1000 GROUP BY 1",
 }
 
-PEERS_QUERIES = {
-    "A": "SELECT count(*) FROM orders",
-    "B": "SELECT o_orderpriority, count(*), sum(o_totalprice), avg(o_totalprice) FROM orders GROUP BY 1",
-    "C": """SELECT extract(year FROM o_orderdate), extract(month FROM o_orderdate), count(*)
-            FROM orders GROUP BY 1, 2""",
-    "D": "SELECT c_mktsegment, count(*), avg(c_acctbal) FROM customer GROUP BY 1",
-    "E": 1,
-    "F": 6,
-    "G": """SELECT n_name, sum(o_totalprice)
-            FROM orders JOIN customer ON c_custkey = o_custkey JOIN nation ON n_nationkey = c_nationkey
-            GROUP BY 1""",
-}
 # By pgveil's ε, the better peer's median error on each, in percent. docs/accuracy.md has the method.
 ONE_OF_49 = 0.48
 BEST_PEER = {1: (0.029, 0.73, 1.45, 0.14, 3.8, 15.9, 2.1), ONE_OF_49: (0.098, 4.8, 12.2, 0.93, 30, 100, 18.2)}
@@ -101,12 +89,11 @@ def clinic(deployment, runs, _):
 
 def peers(deployment, runs, _):
     load_tpch(steward := deployment.steward, 0.1)
-    numbered = tpch_queries()
+    queries = peers_queries()
     assert 49 * rho(steward, ONE_OF_49) <= rho(steward, 4)
-    queries = [numbered.get(sql, sql) for sql in PEERS_QUERIES.values()]
-    show("ε", *PEERS_QUERIES, "over the best peer")
+    show("ε", *queries, "over the best peer")
     for epsilon, theirs in BEST_PEER.items():
-        errors = [100 * np.median(relative_errors(steward, sql, runs, epsilon)) for sql in queries]
+        errors = [100 * np.median(relative_errors(steward, sql, runs, epsilon)) for sql in queries.values()]
         show(epsilon, *(f"{each:.3g}%" for each in errors), f"{stats.gmean(np.divide(errors, theirs)):.2f}")
 
 

@@ -1,4 +1,4 @@
-"""Time queries through the proxy beside the plain query: three with their floors, then all of TPC-H.
+"""Time queries through the proxy beside the plain query: seven with their floors, then all of TPC-H.
 
 The ways of asking take turns, so that each ratio compares runs made under the same load.
 """
@@ -14,41 +14,49 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.proxy import deploy, sqlstate
 from support.source import run_source_server
-from support.tpch import load_tpch, tpch_queries
+from support.tpch import load_tpch, peers_queries, tpch_queries
 
-# The plain query, and its floor: the same measures by person and group, with no privacy at all.
-QUERIES = {
-    "A": (
-        "SELECT count(*) FROM orders",
-        "SELECT sum(n) FROM (SELECT count(*) n FROM orders GROUP BY o_custkey) t",
-    ),
+# The floor of each query: the same measures by person and group, with no privacy at all.
+LINES = "FROM lineitem JOIN orders ON o_orderkey = l_orderkey"
+FLOORS = {
+    "A": ("count(*)", "FROM orders GROUP BY o_custkey"),
     "B": (
-        "SELECT o_orderpriority, count(*), sum(o_totalprice), avg(o_totalprice) FROM orders GROUP BY 1",
-        """SELECT sum(n), sum(s), sum(a) FROM (SELECT count(*) n, sum(o_totalprice) s, count(o_totalprice) a
-           FROM orders GROUP BY o_custkey, o_orderpriority) t""",
+        "count(*); sum(o_totalprice); count(o_totalprice)",
+        "FROM orders GROUP BY o_custkey, o_orderpriority",
     ),
-    "D": (
-        "SELECT c_mktsegment, count(*), avg(c_acctbal) FROM customer GROUP BY 1",
-        """SELECT sum(n), sum(s), sum(a) FROM (SELECT count(*) n, sum(c_acctbal) s, count(c_acctbal) a
-           FROM customer GROUP BY c_custkey, c_mktsegment) t""",
+    "C": (
+        "count(*)",
+        "FROM orders GROUP BY o_custkey, extract(year FROM o_orderdate), extract(month FROM o_orderdate)",
+    ),
+    "D": ("count(*); sum(c_acctbal); count(c_acctbal)", "FROM customer GROUP BY c_custkey, c_mktsegment"),
+    "E": (
+        """count(*); sum(l_quantity); sum(l_extendedprice); sum(l_discount);
+           sum(l_extendedprice * (1 - l_discount)); sum(l_extendedprice * (1 - l_discount) * (1 + l_tax))""",
+        f"{LINES} WHERE l_shipdate <= '1998-09-02' GROUP BY o_custkey, l_returnflag, l_linestatus",
+    ),
+    "F": (
+        "sum(l_extendedprice * l_discount)",
+        f"""{LINES} WHERE l_shipdate >= '1994-01-01' AND l_shipdate < '1995-01-01'
+            AND l_discount BETWEEN 0.05 AND 0.07 AND l_quantity < 24 GROUP BY o_custkey""",
+    ),
+    "G": (
+        "sum(o_totalprice)",
+        """FROM orders JOIN customer ON c_custkey = o_custkey JOIN nation ON n_nationkey = c_nationkey
+           GROUP BY o_custkey, n_name""",
     ),
 }
+
+
+def floor(measures, rows):
+    names = [f"m{at}" for at in range(measures.count(";") + 1)]
+    totals = ", ".join(f"sum({name})" for name in names)
+    return f"SELECT {totals} FROM (SELECT {measures.replace(';', ',')} {rows}) t({', '.join(names)})"
 
 
 def seconds(connection, sql):
     start = time.perf_counter()
     connection.execute(sql).fetchall()
     return time.perf_counter() - start
-
-
-def median_error(analyst, steward, sql, runs):
-    """Relative, over all figures of all groups."""
-    truth, errors = {row[0]: row for row in steward.execute(sql)}, []
-    for _ in range(runs):
-        for row in analyst.execute(sql):
-            exact = truth[row[0]] if len(row) > 1 else next(iter(truth.values()))
-            errors += [abs(a / b - 1) for a, b in zip(row, exact, strict=True) if not isinstance(b, str)]
-    return statistics.median(map(float, errors))
 
 
 def medians(runs, *ways):
@@ -73,11 +81,12 @@ def main(scale, runs, only, hold):
     with run_source_server() as server, deploy(server) as deployment:
         load_tpch(steward := deployment.steward, scale)
         with deployment.serving(), deployment.connect(epsilon=1) as analyst:
-            print("query  plain ms  pgveil ms  x plain  x floor  median error")
-            for name, (sql, floor) in chosen(QUERIES):
-                plain, private, bare = medians(runs, (steward, sql), (analyst, sql), (steward, floor))
-                error = median_error(analyst, steward, sql, runs)
-                print(f"{row(name, plain, private)} {private / bare:8.2f} {error:12.3%}", flush=True)
+            print("query  plain ms  pgveil ms  x plain  x floor")
+            for name, sql in chosen(peers_queries()):
+                plain, private, bare = medians(
+                    runs, (steward, sql), (analyst, sql), (steward, floor(*FLOORS[name]))
+                )
+                print(f"{row(name, plain, private)} {private / bare:8.2f}", flush=True)
             for name, sql in chosen({f"Q{number}": sql for number, sql in tpch_queries().items()}):
                 if refusal := sqlstate(analyst, f"EXPLAIN {sql}"):
                     print(f"{name:6} refused with {refusal}")

@@ -47,6 +47,23 @@ def tpch_queries():
         return dict(connection.sql("FROM tpch_queries()").fetchall())
 
 
+def peers_queries():
+    """The seven on which the benchmarks compare pgveil with other tools."""
+    numbered = tpch_queries()
+    return {
+        "A": "SELECT count(*) FROM orders",
+        "B": "SELECT o_orderpriority, count(*), sum(o_totalprice), avg(o_totalprice) FROM orders GROUP BY 1",
+        "C": """SELECT extract(year FROM o_orderdate), extract(month FROM o_orderdate), count(*)
+                FROM orders GROUP BY 1, 2""",
+        "D": "SELECT c_mktsegment, count(*), avg(c_acctbal) FROM customer GROUP BY 1",
+        "E": numbered[1],
+        "F": numbered[6],
+        "G": """SELECT n_name, sum(o_totalprice)
+                FROM orders JOIN customer ON c_custkey = o_custkey JOIN nation ON n_nationkey = c_nationkey
+                GROUP BY 1""",
+    }
+
+
 def load_tpch(connection, scale):
     """And declare it, with the customer as the person."""
     generator = Path(sys.executable).with_name("tpchgen-cli")
