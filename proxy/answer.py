@@ -15,6 +15,7 @@ from pgveil.proxy.question import Question, Work, bill
 from pgveil.proxy.readers import Reader
 from pgveil.proxy.source import Source
 from pgveil.proxy.stored import Answer, shelf_for
+from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.fingerprint import rows_digest
 from pgveil.rewriter.plan import Staged
 
@@ -61,8 +62,12 @@ class _Private:
         question, ledger, key = self._question, self._source.ledger, self._shelf.key
         # Someone else's answer may not fit what the stage computes for us, and that shows only once paid for.
         reuse = reuse and not any(isinstance(each.origin, Staged) for each in self._inputs.pending.values())
-        for effort in self._work.efforts.values():
-            await Pace(effort, question, self._inputs.public, reader).weigh()
+        paces = {
+            at: Pace(each.release, self._work.efforts[at], question, reader)
+            for at, each in self._work.private.items()
+        }
+        for pace in paces.values():
+            await pace.weigh(self._inputs.public)
         # Committed first and never refunded: a failure or a timeout can depend on the data too.
         receipt = await ledger.charge(bill(question, self._work), key if reuse else None, question.timezone)
         if receipt.stored:
@@ -72,7 +77,7 @@ class _Private:
         releases, staged = dict[int, NoisyRelease](), []
         for at, each in self._inputs.pending.items():
             if bounded := self._work.private.get(at):
-                releases[at] = await self._release(at, receipt.cost, reader)
+                releases[at] = await self._release(bounded, receipt.cost, paces[at])
                 self._inputs.keep_release(at, bounded.release, releases[at].rows)
             else:
                 rows = await self._inputs.derive(at)
@@ -81,10 +86,10 @@ class _Private:
         await ledger.store(receipt, key, self._shelf.pack(fresh))
         return describe(question.epsilon, receipt.balance, fresh.remarks, question.query.totals_groups)
 
-    async def _release(self, at: int, cost: Cost, reader: Reader) -> NoisyRelease:
-        bounded = self._work.private[at]
+    async def _release(self, bounded: BoundedQuery, cost: Cost, pace: Pace) -> NoisyRelease:
         mechanisms = calibrate(bounded.spec, self._work.share(bounded, cost))
-        pace = Pace(self._work.efforts[at], self._question, self._inputs.rows, reader)
+        if len(self._inputs.rows) > len(self._inputs.public):  # It may join to earlier answers.
+            await pace.weigh(self._inputs.rows)
         records = await pace.read(bounded.sql(self._inputs.rows), by_shard=bounded.sharded)
         noisy = await asyncio.to_thread(lambda: release(bounded.spec, mechanisms, bounded.totals(records)))
         await pace.wait(noisy)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from functools import partial
 from time import perf_counter
 
 import asyncpg
@@ -13,6 +14,8 @@ from pgveil.model.release import Row
 from pgveil.proxy.question import Question
 from pgveil.proxy.readers import Planner, Reader
 from pgveil.rewriter.effort import Effort
+from pgveil.rewriter.person_work import person_seconds
+from pgveil.rewriter.plan import Release, Select
 from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.render import Renderer
 
@@ -22,18 +25,20 @@ _SCANS_PER_TABLE = 3  # One may be the measurement itself. Another is room for a
 
 
 class Pace:
-    def __init__(
-        self, effort: Effort, question: Question, inputs: Mapping[int, Sequence[Row]], reader: Reader
-    ) -> None:
-        self._effort = effort
-        self._render, self._reader = Renderer(question.values, guarded=True, inputs=inputs), reader
+    def __init__(self, release: Release, effort: Effort, question: Question, reader: Reader) -> None:
+        self._release, self._effort, self._question, self._reader = release, effort, question, reader
         self._one_person = self._started = 0.0
 
-    async def weigh(self) -> None:
-        """It reads only public rows, so it can refuse before the charge."""
-        self._one_person = self._effort.person_seconds
-        for fan_out in self._effort.fan_outs:
-            self._one_person *= (await self._reader.measure(self._render.query(fan_out))).number
+    async def weigh(self, inputs: Mapping[int, Sequence[Row]]) -> None:
+        """It reads only public and noisy rows, so it can refuse before the charge."""
+        values, known = self._question.values, dict[Select, int]()
+        estimate = partial(person_seconds, self._release, values, self._question.policy.tables)
+        self._one_person = estimate(lambda match: known.setdefault(match, 1))
+        if known:
+            render = Renderer(values, guarded=True, inputs=inputs)
+            for match in known:
+                known[match] = (await self._reader.measure(render.query(match))).number
+            self._one_person = estimate(known.__getitem__)
         if self._one_person > MAX_PERSON_SECONDS:
             raise TooLarge(
                 "this query could take so long on one person's rows that the time would show",
@@ -41,7 +46,7 @@ class Pace:
             )
 
     async def read(self, sql: str, *, by_shard: bool) -> list[asyncpg.Record]:
-        await self.weigh()  # Again, now that the earlier releases are known.
+        """Requires: it has been weighed."""
         # A nested loop would repeat the optional part's few rows, or none, for each row of the large part.
         loops = self._effort.hides_skips or not self._effort.has_optional_part
         self._started = perf_counter()

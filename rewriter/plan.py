@@ -251,15 +251,15 @@ def part_names(node: object) -> tuple[str, ...]:
     return _compared_fields(kind)
 
 
-def nodes(root: object) -> Iterator[Node]:
-    """Every node in a tree or a tuple of trees, subqueries included."""
+def nodes(root: object, *, stop_at: type[Node] = Constant) -> Iterator[Node]:
+    """Every node in a tree or a tuple of trees, subqueries included, but nothing below a `stop_at`."""
     pending = [root]
     while pending:
         if type(part := pending.pop()) is tuple:
             pending += reversed(part)
         elif isinstance(part, Node):
             yield part
-            if not isinstance(part, (ColumnValue, Constant)):
+            if not isinstance(part, (ColumnValue, Constant, stop_at)):
                 pending += [getattr(part, name) for name in reversed(part_names(part))]
 
 

@@ -16,7 +16,9 @@ _CLOCKS = {
     **{"current_date": "date", "localtimestamp": "timestamp", "localtime": "time"},
 }
 _IN_ANY_ZONE = ("=", "<>", "<", "<=", ">", ">=", "+", "-", "IS NULL", "IS NOT NULL", "COALESCE")
-_LOCAL = re.compile(r"::(date|timestamp|time)\b|date_trunc|to_char|extract|date_part")
+_LOCAL = re.compile(
+    r"::(date|timestamp|time)\b|date_trunc|to_char|extract|date_part|age\(|today|tomorrow|yesterday"
+)
 
 
 def parse_filter(text: str) -> pb.Node:
@@ -55,7 +57,7 @@ def check_filters(inputs: Iterable[Input], zone: str, database_zone: str) -> Non
 
 def _depends_on_zone(node: object) -> bool:
     if isinstance(node, Constant):
-        return reads_clock(node) and (node.type.kind != "timestamptz" or bool(_LOCAL.search(node.sql)))
+        return reads_clock(node) and bool(_LOCAL.search(node.sql))
     if not isinstance(node, Call) or node.function.name == "timezone":
         return False
     kinds = {node.type.kind, *(each.type.kind for each in node.arguments)}

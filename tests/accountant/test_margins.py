@@ -95,6 +95,15 @@ def test_a_declared_range_centres_an_average_which_then_has_far_less_error(stewa
     sql = f"SELECT avg(even) FROM {table}"
     _, before, _ = compare(steward, sql, replay(steward, sql, 50))
     steward.execute("SELECT pgveil.set_range(%s, 'even', 1900, 2000)", [table])
+    steward.execute("SELECT pgveil.set_row_limit(%s, 30)", [table])
     _, after, margins = compare(steward, sql, replay(steward, sql, 50))
     assert np.median(abs(after)) < np.median(abs(before)) / 10
     assert (abs(after) <= margins).mean() >= 0.9
+
+
+def test_a_wide_range_does_not_spoil_an_average_whose_bound_is_learned(steward):
+    load_people(steward, "wide", np.random.default_rng(6), 3000, 3)
+    steward.execute("SELECT pgveil.set_range('wide', 'even', 0, 1e6)")
+    sql = "SELECT avg(even) FROM wide"
+    _, errors, _ = compare(steward, sql, replay(steward, sql, 50))
+    assert np.median(abs(errors)) < 5

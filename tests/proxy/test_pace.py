@@ -7,6 +7,7 @@ import pytest
 from pgveil.accountant.timing import delay
 from pgveil.model.policy import Policy
 from pgveil.rewriter.effort import effort
+from pgveil.rewriter.person_work import person_seconds
 from pgveil.rewriter.render import Renderer
 from support.neighbours import compile_releases
 from support.proxy import sqlstate
@@ -18,9 +19,14 @@ HAS_LINE = "EXISTS (SELECT FROM orders JOIN lineitem ON l_orderkey = o_orderkey 
 def effort_of(shop, rows):
     (bounded,) = compile_releases(shop.steward, f"SELECT count(*) FROM {rows}", k=5)
     policy = Policy.from_json(shop.steward.execute("SELECT pgveil.policy()::text").fetchone()[0])
-    found = effort(bounded.release, bounded._values, policy.tables)
-    render = Renderer(bounded._values, guarded=True)
-    return found, [shop.steward.execute(render.query(each)).fetchone()[0] for each in found.fan_outs]
+    render, matches = Renderer(bounded._values, guarded=True), []
+
+    def fan_out(match):
+        matches.extend(shop.steward.execute(render.query(match)).fetchone())
+        return matches[-1]
+
+    terms = bounded.release, bounded._values, policy.tables
+    return effort(*terms), matches, person_seconds(*terms, fan_out)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +47,7 @@ def effort_of(shop, rows):
     ],
 )
 def test_each_short_cut_of_the_planner_has_its_defence(shop, rows, defence):
-    found, _ = effort_of(shop, rows)
+    found, *_ = effort_of(shop, rows)
     defences = {
         "deadline": found.hides_skips,
         "no nested loops": found.has_optional_part,
@@ -55,6 +61,10 @@ def test_each_short_cut_of_the_planner_has_its_defence(shop, rows, defence):
     ("rows", "most"),
     [
         ("customer, nation, region WHERE r_regionkey = n_regionkey AND n_nationkey = c_nationkey", []),
+        (
+            "lineitem, part WHERE p_partkey = l_partkey OR p_partkey = l_partkey AND p_size = 1",
+            [],
+        ),
         ("customer JOIN nation ON n_regionkey = c_nationkey", [5]),
         ("customer JOIN nation ON n_nationkey > c_nationkey", [25]),
         (
@@ -78,7 +88,7 @@ def test_a_query_that_could_spend_minutes_on_one_person_is_refused_for_free(shop
 
 def test_costly_expressions_and_joins_of_own_rows_widen_the_delay(shop):
     plain, costly, joined = (
-        effort_of(shop, rows)[0].person_seconds
+        effort_of(shop, rows)[2]
         for rows in (
             "orders WHERE o_clerk <> ''",
             "orders WHERE md5(lpad(o_clerk, 1000) || lpad(o_comment, 1000)) <> ''",

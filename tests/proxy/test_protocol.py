@@ -23,7 +23,9 @@ def psql(shop, *arguments):
 
 
 def test_psql_gets_rows_and_a_notice(shop):
-    result = psql(shop, "-c", "SET pgveil.epsilon = 1e9", "-c", COUNT, "-c", r"\dt public.c*")
+    result = psql(
+        shop, "-c", "SET pgveil.epsilon = 1e9; SET pgveil.reuse = off", "-c", COUNT, "-c", r"\dt public.c*"
+    )
     assert result.stdout.splitlines()[0] == "1500"
     assert "public|customer|table" in result.stdout
     assert "NOTICE:  This answer cost epsilon 1,000,000,000" in result.stderr
