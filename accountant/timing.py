@@ -17,11 +17,11 @@ _uniform = SystemRandom().uniform
 def is_nearly_empty(release: NoisyRelease) -> bool:
     """Whether noise alone could explain all that the release shows."""
     spec = release.spec
-    if spec.min_group_size is not None:
-        return not release.rows
     learned = (bound for part, bound in zip(spec.parts, release.bounds, strict=True) if part.grid)
     if any(bound and bound.cell != ZERO_CELL for bound in learned):
         return False
+    if spec.min_group_size is not None:
+        return not release.rows
     (row,) = release.rows
     return not any(map(_shows_people, spec.figures, row, row[len(spec.figures) :]))
 

@@ -75,7 +75,9 @@ def throughput(deployment, sql, reuse):
         environment = {**os.environ, "PGOPTIONS": f"-c pgveil.reuse={reuse}"}
         urls = [deployment.url(deployment.create_analyst()) for _ in range(10)]
         runs = [
-            subprocess.Popen([*command, url], stdout=subprocess.PIPE, text=True, env=environment)
+            subprocess.Popen(
+                [*command, url], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, env=environment
+            )
             for url in urls
         ]
         return sum(float(re.search(r"tps = ([\d.]+)", run.communicate()[0])[1]) for run in runs)

@@ -40,6 +40,7 @@ _READER_SETTINGS = {
     "parallel_tuple_cost": "0.001",
     "hash_mem_multiplier": "16",
     "jit": "off",
+    "enable_incremental_sort": "off",  # It tempts the planner to fetch a whole table through an index.
     # A merge join stops at the end of its shorter side, and the time would tell where that is.
     "enable_mergejoin": "off",
     # Every join is written out in the analyst's order, which must not bind the planner.

@@ -1,10 +1,13 @@
 """What the timing defence concludes from a plan. benchmarks/timing.py measures whether it is enough."""
 
 import statistics
+from fractions import Fraction
 
 import pytest
 
-from pgveil.accountant.timing import delay
+from pgveil.accountant.calibration import Cost, calibrate
+from pgveil.accountant.release import release
+from pgveil.accountant.timing import delay, is_nearly_empty
 from pgveil.model.policy import Policy
 from pgveil.rewriter.effort import effort
 from pgveil.rewriter.person_work import person_seconds
@@ -84,6 +87,26 @@ def test_a_query_that_could_spend_minutes_on_one_person_is_refused_for_free(shop
     with shop.connect() as analyst:
         assert sqlstate(analyst, "SELECT count(*) FROM customer, part a, part b, part c") == "54000"
         assert shop.charges(analyst) == 0
+
+
+@pytest.mark.parametrize(
+    ("sql", "expected"),
+    [
+        ("SELECT count(*) FROM customer WHERE c_custkey = 7", True),
+        ("SELECT count(*) FROM customer", False),
+        ("SELECT o_clerk, sum(o_totalprice) FROM orders WHERE o_custkey = 7 GROUP BY 1", True),
+        (
+            "SELECT o_totalprice, count(*) FROM orders GROUP BY 1",
+            False,
+        ),  # Many people, though no group shows.
+    ],
+)
+def test_an_answer_is_nearly_empty_if_nothing_in_it_shows_people(shop, sql, expected):
+    (bounded,) = compile_releases(shop.steward, sql, k=5)
+    exact = bounded.totals(shop.steward.execute(bounded.sql({})))
+    mechanisms = calibrate(bounded.spec, Cost(Fraction(1, 40), Fraction(1, 10**9)))
+    verdicts = [is_nearly_empty(release(bounded.spec, mechanisms, exact)) for _ in range(10)]
+    assert verdicts.count(expected) >= 8
 
 
 def test_costly_expressions_and_joins_of_own_rows_widen_the_delay(shop):
