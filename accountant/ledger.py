@@ -1,15 +1,18 @@
 """The client of the ledger, which lives in the source database and does the arithmetic itself."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import asyncpg
 
+from pgveil.accountant.batches import Batches
 from pgveil.accountant.calibration import Cost
 from pgveil.model.errors import BudgetExhausted, ClientError
 
@@ -50,6 +53,7 @@ class StoredAnswer:
 @dataclass(frozen=True, slots=True)
 class Receipt:
     id: int
+    analyst: str
     cost: Cost
     balance: Balance
     stored: StoredAnswer | None  # Someone else's answer, which the charge bought in place of a fresh one.
@@ -58,6 +62,8 @@ class Receipt:
 class Ledger:
     def __init__(self, pool: "asyncpg.Pool[asyncpg.Record]") -> None:
         self._pool = pool
+        self._charges = Batches[Sequence[Any], asyncpg.Record](partial(self._call_for_each, "charge"))
+        self._stores = Batches[tuple[bytes, str, int, bytes], None](self._store_all)
         self._prices: dict[tuple[Decimal, Decimal], Decimal] = {}
         # How far the ledger had come, and each analyst's lifetime ρ, so that going backwards shows.
         self._mark: Mapping[str, Any] = {"charges": 0}
@@ -73,15 +79,18 @@ class Ledger:
 
     async def charge(self, bill: Bill, question: bytes | None, zone: str) -> Receipt:
         """Ensures: the cost is durably in the ledger when this returns. A question allows a stored answer."""
-        ((delta, limit, spent, left, mark, answered_at, body),) = await self._call(
-            "charge",
+        arguments = (
             *(bill.analyst, bill.query, bill.rho, bill.thresholds, bill.epsilon, bill.kind, bill.address),
             *(bill.tables, bill.mechanisms, question, zone, json.dumps(self._mark)),
         )
+        with _passing_on_refusals():
+            delta, limit, spent, left, mark, answered_at, body = await self._charges.submit(arguments)
         mark, balance = json.loads(mark), Balance(limit, spent, left)
         self._remember(mark)
         stored = StoredAnswer(answered_at, body, balance) if answered_at else None
-        return Receipt(mark["charges"], Cost(Fraction(bill.rho), Fraction(delta)), balance, stored)
+        return Receipt(
+            mark["charges"], bill.analyst, Cost(Fraction(bill.rho), Fraction(delta)), balance, stored
+        )
 
     async def recall(self, analyst: str, rho: Decimal, question: bytes, zone: str) -> StoredAnswer | None:
         """The newest answer that the analyst has paid for."""
@@ -91,7 +100,7 @@ class Ledger:
         return None
 
     async def store(self, receipt: Receipt, question: bytes, body: bytes) -> None:
-        await self._call("store_answer", receipt.id, question, body)
+        await self._stores.submit((question, receipt.analyst, receipt.id, body))
 
     async def quote(self, analyst: str, rho: Decimal) -> Cost:
         """What a charge of `rho` would buy now."""
@@ -114,11 +123,44 @@ class Ledger:
             self._mark = {**mark, "analysts": {}}
 
     async def _call(self, function: str, *arguments: object) -> list[asyncpg.Record]:
-        places = ", ".join(f"${at + 1}" for at in range(len(arguments)))
-        try:
-            return await self._pool.fetch(f"SELECT * FROM pgveil.{function}({places})", *arguments)
-        except asyncpg.PostgresError as error:
-            if error.sqlstate not in _FOR_THE_ANALYST or not error.hint:
-                raise
-            refusal = BudgetExhausted if error.sqlstate == BudgetExhausted.sqlstate else ClientError
-            raise refusal(error.args[0], hint=error.hint, sqlstate=error.sqlstate) from None
+        with _passing_on_refusals():
+            return await self._pool.fetch(_sql(function, arguments), *arguments)
+
+    async def _store_all(self, answers: Sequence[tuple[bytes, str, int, bytes]]) -> list[Exception | None]:
+        """In the order of the rows that they lock, so that two proxies do not deadlock."""
+        ordered = [(charge, question, body) for question, _, charge, body in sorted(answers)]
+        results = zip(ordered, await self._call_for_each("store_answer", ordered), strict=True)
+        failures = {charge: result for (charge, *_), result in results if isinstance(result, Exception)}
+        return [failures.get(charge) for _, _, charge, _ in answers]
+
+    async def _call_for_each(
+        self, function: str, calls: Sequence[Sequence[Any]]
+    ) -> Sequence[asyncpg.Record | Exception]:
+        """In one transaction. If that fails then each alone, so that nobody's refusal is another's."""
+        sql, results = _sql(function, calls[0]), list[asyncpg.Record | Exception]()
+        # On the same connection, so that nothing is repeated after a commit whose reply was lost.
+        async with self._pool.acquire() as connection:
+            if len(calls) > 1:
+                with suppress(asyncpg.PostgresError):
+                    return await connection.fetchmany(sql, calls)
+            for arguments in calls:
+                try:
+                    results += await connection.fetch(sql, *arguments)
+                except asyncpg.PostgresError as error:
+                    results.append(error)
+        return results
+
+
+def _sql(function: str, arguments: Sequence[object]) -> str:
+    return f"SELECT * FROM pgveil.{function}({', '.join(f'${at + 1}' for at in range(len(arguments)))})"
+
+
+@contextmanager
+def _passing_on_refusals() -> Iterator[None]:
+    try:
+        yield
+    except asyncpg.PostgresError as error:
+        if error.sqlstate not in _FOR_THE_ANALYST or not error.hint:
+            raise
+        refusal = BudgetExhausted if error.sqlstate == BudgetExhausted.sqlstate else ClientError
+        raise refusal(error.args[0], hint=error.hint, sqlstate=error.sqlstate) from None

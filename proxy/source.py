@@ -13,6 +13,7 @@ import asyncpg
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
+from pgveil.accountant.batches import Batches
 from pgveil.accountant.ledger import Ledger
 from pgveil.model.errors import SetupError, SourceUnavailable
 from pgveil.model.policy import Policy, Table
@@ -59,9 +60,14 @@ class Source:
     def __init__(self, books: "asyncpg.Pool[asyncpg.Record]", readers: Readers, database: Database) -> None:
         self._books, self.readers, self.database = books, readers, database
         self.ledger, self.refusals = Ledger(books), Refusals()
+        self._versions = Batches[None, str](self._policy_versions)
 
     async def policy_version(self) -> str:
-        return str(await self._books.fetchval("SELECT pgveil.policy_version()", timeout=_CONNECT_SECONDS))
+        return await self._versions.submit(None)
+
+    async def _policy_versions(self, callers: Sequence[None]) -> list[str]:
+        version = await self._books.fetchval("SELECT pgveil.policy_version()", timeout=_CONNECT_SECONDS)
+        return [version] * len(callers)
 
     async def policy(self) -> Policy:
         return Policy.from_json(await self._books.fetchval("SELECT pgveil.policy()::text"))
