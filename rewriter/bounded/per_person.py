@@ -5,14 +5,15 @@ from collections.abc import Iterable, Sequence
 from pgveil.model.errors import Unsupported
 from pgveil.model.release import Mechanism, ReleaseSpec
 from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, Total
-from pgveil.rewriter.plan import Expr, Release
+from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Release
 from pgveil.rewriter.relational.layers import as_text
 from pgveil.rewriter.render import Renderer
-from pgveil.rewriter.scalar.guards import MAX_STRING_BYTES, when
+from pgveil.rewriter.scalar.guards import MAX_STRING_BYTES, in_calendar, when
 from pgveil.rewriter.scalar.precision import precision
 from pgveil.rewriter.types import FLOATS, MOMENTS, NUMBERS, STRINGS
 
 _COUNTABLE = (*NUMBERS, *STRINGS, *MOMENTS, "time", "bool", "uuid", "enum")
+_WHOLE_FIELDS = b"year isoyear quarter month week day doy dow isodow hour minute".split()
 
 
 def select(columns: Iterable[str], source: str, group_by: Sequence[str] = ()) -> str:
@@ -62,7 +63,7 @@ class PerPerson:
     def _rows(self) -> str:
         release, expression = self._release, self._render.expression
         columns = [] if release.one_row_each else [f"{expression(release.person)} AS person"]
-        columns += [f"{self._comparable(key, is_key=True)} AS {name}" for name, key in self.keys.items()]
+        columns += [f"{self._key(key)} AS {name}" for name, key in self.keys.items()]
         columns += [
             f"{expression(as_text(each.column))} AS {name}"
             for name, each in zip(self.secrets, release.secrets, strict=True)
@@ -125,6 +126,24 @@ class PerPerson:
             return f"GREATEST(abs(part{at}), 1e-{MAX_MEASURE_DIGITS})::float8"
         return f"part{at}::float8"
 
+    def _key(self, key: Expr) -> str:
+        sql = self._comparable(key, is_key=True)
+        if not (arguments := self._whole_field(key)):
+            return sql
+        field, moment = map(self._render.expression, arguments)
+        return f"CASE WHEN {in_calendar(moment)} THEN date_part({field}, {moment}) ELSE {sql}::float8 END"
+
+    def _whole_field(self, key: Expr) -> tuple[Expr, ...]:
+        """The arguments of an `extract` that a float8 holds exactly. That sorts faster than a numeric."""
+        match key:
+            case Call(function, (Constant() as field, ColumnValue() as moment)) if (
+                function.name == "extract"
+                and moment.type.kind in MOMENTS
+                and self._render.values[field] in _WHOLE_FIELDS
+            ):
+                return field, moment
+        return ()
+
     def _comparable(self, value: Expr, *, is_key: bool = False) -> str:
         sql, kind = self._render.expression(value), value.type
         # The padding of a char without a length could single someone out, and it is not ours to remove.
@@ -138,6 +157,8 @@ class PerPerson:
         return sql if kind.kind not in STRINGS else short if self._sharded else f'{short} COLLATE "C"'
 
     def _normalised(self, key: Expr, name: str) -> str:
+        if self._whole_field(key):
+            return f"{name}::numeric"
         if key.type.kind == "numeric" and precision(key, self._render.values).scale is None:
             return f"trim_scale({name})"
         if key.type.kind in FLOATS:

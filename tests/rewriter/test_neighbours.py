@@ -1,11 +1,14 @@
 """The generated SQL, on a database with and without one extreme person."""
 
 import math
+from collections import Counter
+from decimal import Decimal
 
 import pytest
 
 from pgveil.accountant.totals import clip
 from pgveil.model.release import MAX_GROUPS_PER_PERSON, UNIT, Mechanism
+from support.extremes import BEYOND, ORDINARY
 from support.neighbours import (
     assert_within_sensitivity,
     compile_releases,
@@ -74,6 +77,7 @@ QUERIES = [
     """SELECT date_trunc('month', day), sum(abs(ward)) FROM visits
        WHERE coalesce(9 / person, 0) = 0 GROUP BY 1""",
     "SELECT cost, score, count(*) FROM visits GROUP BY 1, 2",
+    "SELECT extract(year FROM day), extract(doy FROM day), count(*) FROM visits GROUP BY 1, 2",
     "SELECT team, count(*), count(wealth), sum(wealth), avg(height) FROM people GROUP BY 1",
     "SELECT amount, count(*), sum(amount) FROM doses GROUP BY 1",
     "SELECT sum(-wealth), sum(height), sum(nullif(id, 0) - 15) FROM people",
@@ -263,3 +267,17 @@ def test_a_key_does_not_show_a_members_spelling(steward, key, expected):
         assert [group.key for group in bounded.totals(steward.execute(bounded.sql({}))).groups] == [
             [expected]
         ]
+
+
+@pytest.mark.parametrize("kind", ["date", "timestamp", "timestamptz"])
+def test_calendar_fields_as_keys_are_postgresqls_own_at_the_ends_of_time(steward, kind):
+    fields = ["year", "isoyear", "quarter", "month", "week", "day", "doy", "dow", "isodow", "epoch"]
+    with steward.transaction(force_rollback=True):
+        moments = [*ORDINARY[kind], *BEYOND[kind], None]
+        steward.execute(f"CREATE TABLE moments (at {kind}); SELECT pgveil.protect_rows('moments')")
+        steward.execute(f"INSERT INTO moments SELECT unnest(%s::{kind}[])", [moments * K])
+        for field in fields + ["hour", "minute"] * (kind != "date"):
+            bounded = compile_release(steward, f"SELECT extract({field} FROM at) FROM moments GROUP BY 1")
+            keys = [group.key[0] for group in bounded.totals(steward.execute(bounded.sql({}))).groups]
+            truth = steward.execute(f"SELECT DISTINCT extract({field} FROM at) FROM moments")
+            assert Counter(key and Decimal(key.decode()) for key in keys) == Counter(key for (key,) in truth)
