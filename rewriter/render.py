@@ -23,9 +23,11 @@ from pgveil.rewriter.plan import (
     SetOperation,
     Subquery,
     Values,
+    is_call,
+    nodes,
 )
 from pgveil.rewriter.quoting import identifier, literal, text_array
-from pgveil.rewriter.scalar.guards import MAX_NUMERIC_DIGITS, MAX_STRING_BYTES, modest, when
+from pgveil.rewriter.scalar.guards import MAX_NUMERIC_DIGITS, MAX_STRING_BYTES, in_calendar, modest, when
 from pgveil.rewriter.scalar.precision import precision
 from pgveil.rewriter.types import STRINGS, Type
 
@@ -82,9 +84,8 @@ class Renderer:
                 assert_never(expr)
 
     def _call(self, call: Call) -> str:
-        template = (
-            call.function.total if self.guarded and not self._cannot_overflow(call) else call.function.sql
-        )
+        needs_guard = self.guarded and not (self._cannot_overflow(call) or _stays_in_calendar(call))
+        template = call.function.total if needs_guard else call.function.sql
         assert template is not None, "a function for constants only was given a column"
         arguments, named = [self.expression(argument) for argument in call.arguments], []
         for at, sql in enumerate(arguments):
@@ -152,6 +153,25 @@ class Renderer:
                 return f"({self._tables(inner)} JOIN (SELECT) only_{_name(inner)} ON {on})"
             case _:
                 assert_never(relation)
+
+
+def _stays_in_calendar(call: Call) -> bool:
+    """Whether an inner guard serves for this call too. The calendar has room for casts and one truncation."""
+    inner = _guarded_moment(call)
+    return (
+        isinstance(inner, Call)
+        and _guarded_moment(inner) is not None
+        and sum(is_call(node, "date_trunc") for node in nodes(call)) <= 1
+    )
+
+
+def _guarded_moment(call: Call) -> Expr | None:
+    function = call.function
+    if function.name in ("cast", "date_trunc", "date_part", "to_char"):
+        for at, argument in enumerate(call.arguments):
+            if function.total == when(in_calendar(f"{{{at}}}"), function.sql):
+                return argument
+    return None
 
 
 def _positions(count: int) -> str:

@@ -73,9 +73,16 @@ class PerPerson:
         if not (release.one_group_each or self._sharded):
             # One parallel sort serves both the grouping and the window, and beats hashing so many pairs.
             rows += f"\nORDER BY person, {', '.join(self.keys)} OFFSET 0"
-        elif release.one_row_each and any(total.position is not None for total in self.totals):
-            rows += "\nOFFSET 0"  # Or each entry of a vector is computed again for every other's factor.
+        elif self._repeats_dear_values():
+            rows += "\nOFFSET 0"  # Or PostgreSQL computes a value again wherever it is used.
         return f"FROM {nested(rows)} owned_rows"
+
+    def _repeats_dear_values(self) -> bool:
+        if self._release.one_row_each:  # A value is then its own total, and its norm and factor read it too.
+            return any(total.function in ("sum", "buckets") for total in self.totals)
+        return not self._sharded and any(
+            total.function == "buckets" or total.degree > 1 for total in self.totals
+        )
 
     def _totals(self) -> str:
         if self._release.one_row_each:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from decimal import Decimal
+from itertools import product
 
 import pytest
 
@@ -281,3 +282,20 @@ def test_calendar_fields_as_keys_are_postgresqls_own_at_the_ends_of_time(steward
             keys = [group.key[0] for group in bounded.totals(steward.execute(bounded.sql({}))).groups]
             truth = steward.execute(f"SELECT DISTINCT extract({field} FROM at) FROM moments")
             assert Counter(key and Decimal(key.decode()) for key in keys) == Counter(key for (key,) in truth)
+
+
+@pytest.mark.parametrize("kind", ["date", "timestamp", "timestamptz"])
+def test_no_chain_of_casts_and_truncations_fails_at_the_ends_of_time(steward, kind):
+    steps = ["({})::date", "({})::timestamp", "({})::timestamptz"]
+    steps += [f"date_trunc('{unit}', {{}})" for unit in ("decade", "millennium")]
+    pairs = [second.format(first.format("at")) for first, second in product(steps, repeat=2)]
+    with steward.transaction(force_rollback=True):
+        steward.execute("SET LOCAL TimeZone = 'UTC+15'")
+        steward.execute(f"CREATE TABLE moments (at {kind}); SELECT pgveil.protect_rows('moments')")
+        moments = [*ORDINARY[kind], *BEYOND[kind], "3990-01-01 BC", "280000-01-01"]
+        steward.execute(f"INSERT INTO moments SELECT unnest(%s::{kind}[])", [moments])
+        for last in steps:
+            counts = ", ".join(f"count(to_char({last.format(pair)}, 'YYYY'))" for pair in pairs)
+            bounded = compile_release(steward, f"SELECT {counts} FROM moments")
+            (everyone,) = bounded.totals(steward.execute(bounded.sql({}))).groups
+            assert all(clip(entries, [0])[0] > 0 for entries in everyone.entries)
