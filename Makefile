@@ -4,7 +4,7 @@ BIN := .venv/bin
 LOCK := requirements.lock
 INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check
 
-.PHONY: demo test audit superset lint bench lock postgres clients
+.PHONY: demo test audit superset lint bench peers lock postgres clients
 
 # With `exec`, the SIGTERM that make passes on reaches pgveil and not a shell.
 demo: postgres
@@ -27,7 +27,13 @@ lint: .venv/.dev
 
 bench: .venv/.dev postgres
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/drivers.py
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+# Other tools, for `make bench` to time. They pin old libraries, which need Python 3.11 or 3.12.
+peers: | $(BIN)/pip
+	$(BIN)/python -m venv .venv/peers
+	.venv/peers/bin/pip install -qq smartnoise-sql==1.0.10 pyqrlew==0.9.27 opendp==0.14.2 numpy==1.26.4
 
 # Keeps the pins that still fit pyproject.toml; ARGS=--upgrade moves them all.
 lock: | $(BIN)/pip

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
@@ -67,20 +68,22 @@ def processor_ms(deployment, analyst, sql, runs=300):
 
 
 def throughput(deployment, sql, reuse):
-    """Statements a second from 50 clients of ten analysts."""
+    """Statements a second from 50 clients of ten analysts, once they have all logged in."""
     with tempfile.NamedTemporaryFile("w") as script:
         script.write(sql)
         script.flush()
-        command = [find_binaries() / "pgbench", "-n", "-c", "5", "-T", "5", "-f", script.name]
+        command = [find_binaries() / "pgbench", "-n", "-c", "5", "-T", "15", "-P", "5", "-f", script.name]
         environment = {**os.environ, "PGOPTIONS": f"-c pgveil.reuse={reuse}"}
         urls = [deployment.url(deployment.create_analyst()) for _ in range(10)]
         runs = [
             subprocess.Popen(
-                [*command, url], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, env=environment
+                [*command, url], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=environment
             )
             for url in urls
         ]
-        return sum(float(re.search(r"tps = ([\d.]+)", run.communicate()[0])[1]) for run in runs)
+        with ThreadPoolExecutor(len(runs)) as pool:  # Notices would fill a pipe that nobody reads.
+            reports = pool.map(lambda run: run.communicate()[1], runs)
+        return sum(float(re.findall(r"([\d.]+) tps", report)[1]) for report in reports)
 
 
 def charge_ms(steward, analyst, runs=500):

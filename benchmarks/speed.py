@@ -1,20 +1,29 @@
-"""Time queries through the proxy beside the plain query: seven with their floors, then all of TPC-H.
+"""Time queries through the proxy beside the plain query, its floor and, if `make peers` has run, other tools.
 
 The ways of asking take turns, so that each ratio compares runs made under the same load.
 """
 
+import json
 import statistics
+import subprocess
 import sys
 import time
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import click
+import psutil
+from matplotlib import pyplot
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from pgveil.accountant.timing import delay
 from support.proxy import deploy, sqlstate
 from support.source import run_source_server
 from support.tpch import load_tpch, peers_queries, tpch_queries
+
+PEERS_PYTHON = Path(sys.prefix, "peers", "bin", "python")
 
 # The floor of each query: the same measures by person and group, with no privacy at all.
 LINES = "FROM lineitem JOIN orders ON o_orderkey = l_orderkey"
@@ -45,6 +54,48 @@ FLOORS = {
            GROUP BY o_custkey, n_name""",
     ),
 }
+MEDIAN = "percentile_cont(0.5) WITHIN GROUP (ORDER BY o_totalprice)"
+# Other shapes, each with its floor.
+SHAPES = {
+    "median": (f"SELECT {MEDIAN} FROM orders", "count(*)", "FROM orders GROUP BY o_custkey, o_totalprice"),
+    "medians": (
+        f"SELECT o_orderpriority, {MEDIAN} FROM orders GROUP BY 1",
+        "count(*)",
+        "FROM orders GROUP BY o_custkey, o_orderpriority, o_totalprice",
+    ),
+    "people": (
+        "SELECT o_orderstatus, count(DISTINCT o_custkey) FROM orders GROUP BY 1",
+        "count(*)",
+        "FROM orders GROUP BY o_custkey, o_orderstatus",
+    ),
+    "distinct": (
+        "SELECT count(DISTINCT o_clerk) FROM orders",
+        "count(DISTINCT o_clerk)",
+        "FROM orders GROUP BY o_custkey",
+    ),
+    "stddev": (
+        "SELECT stddev(o_totalprice) FROM orders",
+        "count(*); sum(o_totalprice); sum(o_totalprice * o_totalprice)",
+        "FROM orders GROUP BY o_custkey",
+    ),
+    "days": (
+        "SELECT o_orderdate, count(*), sum(o_totalprice) FROM orders GROUP BY 1",
+        "count(*); sum(o_totalprice)",
+        "FROM orders GROUP BY o_custkey, o_orderdate",
+    ),
+    "rollup": (
+        "SELECT o_orderstatus, count(*) FROM orders GROUP BY ROLLUP (1)",
+        "count(*)",
+        "FROM orders GROUP BY o_custkey, ROLLUP (o_orderstatus)",
+    ),
+    "latest": (
+        """SELECT o_orderstatus, count(*)
+           FROM (SELECT DISTINCT ON (o_custkey) * FROM orders ORDER BY o_custkey, o_orderdate DESC) t
+           GROUP BY 1""",
+        "max(o_orderdate - date '2000-01-01')",
+        "FROM orders GROUP BY o_custkey",
+    ),
+}
 
 
 def floor(measures, rows):
@@ -59,41 +110,119 @@ def seconds(connection, sql):
     return time.perf_counter() - start
 
 
-def medians(runs, *ways):
-    """The first round warms the caches."""
-    _, *rounds = ([seconds(*way) for way in ways] for _ in range(runs + 1))
-    return map(statistics.median, zip(*rounds, strict=True))
+def without_delay(taken):
+    """The random delay cannot be switched off, so its mean is taken away."""
+    least, of_a_second = (statistics.fmean(delay(own, 0, 0) for _ in range(10_000)) for own in (0, 1))
+    return (taken - least) / (1 + of_a_second - least)
 
 
-def row(name, plain, private):
-    return f"{name:6} {plain * 1e3:8.0f} {private * 1e3:10.0f} {private / plain:8.1f}"
+def medians(runs, ways, ask_peers=dict):
+    """Seconds, by way of asking. The first round warms the caches."""
+
+    def one_round():
+        return {name: seconds(*way) for name, way in ways.items()}
+
+    one_round()
+    rounds = [one_round() | ask_peers() for _ in range(runs)]
+    times = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+    return times | {"own": without_delay(times["pgveil"])}
+
+
+@contextmanager
+def peers(dsn):
+    """A way to ask how long each takes, which gives nothing if they are not installed."""
+    if not PEERS_PYTHON.exists():
+        yield lambda _: {}
+        return
+    command = [PEERS_PYTHON, Path(__file__).with_name("peers.py"), dsn]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+
+        def ask(query):
+            print(query, file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        yield ask
+
+
+def fastest_peer(times):
+    return min(((times[name], name) for name in ("SmartNoise", "Qrlew") if name in times), default=None)
+
+
+def show(name, times):
+    plain, own = times["plain"], times["own"]
+    line = f"{name:9} {plain * 1e3:8.1f} {times['pgveil'] * 1e3:10.1f} {own * 1e3:8.1f} {own / plain:8.1f}"
+    if "floor" in times:
+        line += f" {own / times['floor']:8.2f}"
+    if peer := fastest_peer(times):
+        line += f"  {peer[0] / own:.1f} times as fast as {peer[1]} ({peer[0] * 1e3:.0f} ms)"
+    print(line, flush=True)
+
+
+def draw(path, by_query):
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, axes = pyplot.subplots(figsize=(8, 3.2), layout="constrained")
+    colours = {"floor": "#999999", "pgveil": "#0072b2", "SmartNoise": "#e69f00", "Qrlew": "#cc79a7"}
+    ways = [way for way in colours if all(way in times for times in by_query.values())]
+    for place, way in enumerate(ways):
+        heights = [times["own" if way == "pgveil" else way] / times["plain"] for times in by_query.values()]
+        bars = axes.bar([at + place / 5 for at in range(len(heights))], heights, 0.19, color=colours[way])
+        bars.set_label(way)
+    axes.set_xticks([at + (len(ways) - 1) / 10 for at in range(len(by_query))], list(by_query))
+    axes.set_ylabel("Times the plain query's time")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(ways), frameon=False)
+    figure.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+
+
+def compare_with_peers(deployment, analyst, queries, runs):
+    steward, by_query = deployment.steward, {}
+    with peers(deployment.dsn) as ask:
+        for name, sql in queries:
+            ways = {
+                "plain": (steward, sql),
+                "pgveil": (analyst, sql),
+                "floor": (steward, floor(*FLOORS[name])),
+            }
+            by_query[name] = medians(runs, ways, partial(ask, name))
+            show(name, by_query[name])
+        if leads := [peer[0] / each["own"] for each in by_query.values() if (peer := fastest_peer(each))]:
+            print(
+                f"{statistics.geometric_mean(leads):.2f} times as fast as the fastest peer (geometric mean)"
+            )
+        small = [f"SELECT count(*) AS n FROM customer WHERE c_custkey < {100 + at}" for at in range(101)]
+        rounds = [(seconds(steward, sql), seconds(analyst, sql), ask(sql).get("Qrlew", 0)) for sql in small]
+        plain, private, rewriting = map(statistics.median, zip(*rounds, strict=True))
+        theirs = f", and Qrlew rewrites it in {rewriting * 1e3:.1f} ms" if rewriting else ""
+        print(f"A new small query takes {(without_delay(private) - plain) * 1e3:.1f} ms more{theirs}")
+    return by_query
 
 
 @click.command(help=__doc__)
 @click.option("--scale", default=1.0, show_default=True, help="TPC-H's scale factor.")
-@click.option("--runs", default=5, show_default=True)
-@click.option("--only", default="", help="Names, such as A,B,Q1.")
-@click.option("--hold", is_flag=True, help="Keep the database up afterwards, to time other tools on it.")
-def main(scale, runs, only, hold):
+@click.option("--runs", default=3, show_default=True)
+@click.option("--only", default="", help="Names, such as A,median,Q1.")
+@click.option("--chart", type=click.Path(), help="Draw the seven queries into this SVG file.")
+def main(scale, runs, only, chart):
     def chosen(queries):
         return {name: sql for name, sql in queries.items() if not only or name in only.split(",")}.items()
 
     with run_source_server() as server, deploy(server) as deployment:
         load_tpch(steward := deployment.steward, scale)
         with deployment.serving(), deployment.connect(epsilon=1) as analyst:
-            print("query  plain ms  pgveil ms  x plain  x floor")
-            for name, sql in chosen(peers_queries()):
-                plain, private, bare = medians(
-                    runs, (steward, sql), (analyst, sql), (steward, floor(*FLOORS[name]))
-                )
-                print(f"{row(name, plain, private)} {private / bare:8.2f}", flush=True)
+            print("query     plain ms  pgveil ms   own ms  x plain  x floor")
+            by_query = compare_with_peers(deployment, analyst, chosen(peers_queries()), runs)
+            if chart:
+                draw(chart, by_query)
+            for name, (sql, *bare) in chosen(SHAPES):
+                ways = {"plain": (steward, sql), "pgveil": (analyst, sql), "floor": (steward, floor(*bare))}
+                show(name, medians(runs, ways))
             for name, sql in chosen({f"Q{number}": sql for number, sql in tpch_queries().items()}):
                 if refusal := sqlstate(analyst, f"EXPLAIN {sql}"):
-                    print(f"{name:6} refused with {refusal}")
+                    print(f"{name:9} refused with {refusal}")
                 else:
-                    print(row(name, *medians(runs, (steward, sql), (analyst, sql))), flush=True)
-        if hold:
-            input(f"The database is at {deployment.dsn}. Press Enter to drop it.\n")
+                    show(name, medians(runs, {"plain": (steward, sql), "pgveil": (analyst, sql)}))
+            memory = psutil.Process(deployment.proxy.process.pid).memory_info().rss
+            print(f"The proxy holds {memory / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":
