@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
+_PATIENCE_SECONDS = 1  # A longer run may be on a dead connection, so the next one starts beside it.
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -15,11 +17,11 @@ class Batches(Generic[_Item, _Result]):
     """
 
     def __init__(self, run: Callable[[Sequence[_Item]], Awaitable[Sequence[_Result | Exception]]]) -> None:
-        self._run, self._lock = run, asyncio.Lock()
-        self._items: dict[
-            object, _Item
-        ] = {}  # Of the next batch, by ticket. A caller who leaves takes theirs.
+        self._run = run
+        # Of the next batch, by ticket. A caller who leaves takes theirs along.
+        self._items: dict[object, _Item] = {}
         self._next: asyncio.Task[dict[object, _Result | Exception]] | None = None
+        self._running: asyncio.Task[object] | None = None
 
     async def submit(self, item: _Item) -> _Result:
         """Ensures: the result comes from a run that began after this call."""
@@ -31,13 +33,14 @@ class Batches(Generic[_Item, _Result]):
             result = (await asyncio.shield(batch))[ticket]
         finally:
             del items[ticket]
-            if not items:  # Nobody waits for it. If it is stuck, it must not hold up the next.
+            if not items:
                 batch.cancel()
         if isinstance(result, Exception):
             raise result
         return result
 
     async def _run_next(self) -> dict[object, _Result | Exception]:
-        async with self._lock:
-            items, self._items = dict(self._items), {}
-            return dict(zip(items, await self._run(list(items.values())), strict=True))
+        if self._running and not self._running.done():
+            await asyncio.wait([self._running], timeout=_PATIENCE_SECONDS)
+        self._running, items, self._items = asyncio.current_task(), dict(self._items), {}
+        return dict(zip(items, await self._run(list(items.values())), strict=True))

@@ -8,6 +8,7 @@ from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
 from functools import partial
+from itertools import chain, count
 from typing import Any
 
 import asyncpg
@@ -84,7 +85,7 @@ class Ledger:
             *(bill.tables, bill.mechanisms, question, zone, json.dumps(self._mark)),
         )
         with _passing_on_refusals():
-            delta, limit, spent, left, mark, answered_at, body = await self._charges.submit(arguments)
+            delta, limit, spent, left, mark, answered_at, body, _ = await self._charges.submit(arguments)
         mark, balance = json.loads(mark), Balance(limit, spent, left)
         self._remember(mark)
         stored = StoredAnswer(answered_at, body, balance) if answered_at else None
@@ -95,7 +96,7 @@ class Ledger:
     async def recall(self, analyst: str, rho: Decimal, question: bytes, zone: str) -> StoredAnswer | None:
         """The newest answer that the analyst has paid for."""
         found = await self._call("recall", analyst, rho, question, zone, json.dumps(self._mark))
-        for limit, spent, left, answered_at, body, is_current in found:
+        for limit, spent, left, answered_at, body, is_current, _ in found:
             return StoredAnswer(answered_at, body, Balance(limit, spent, left), is_current)
         return None
 
@@ -111,7 +112,7 @@ class Ledger:
         """Learn of other proxies' charges. If the ledger has lost some, tell it what they came to."""
         sent = self._mark
         seen = json.dumps({**sent, "analysts": self._lifetimes}, default=str)
-        ((mark,),) = await self._call("witness", seen)
+        ((mark, _),) = await self._call("witness", seen)
         if self._mark is sent:  # After a restore, the new mark can be the lower one.
             self._mark = {"charges": -1}
         self._remember(json.loads(mark))
@@ -124,7 +125,7 @@ class Ledger:
 
     async def _call(self, function: str, *arguments: object) -> list[asyncpg.Record]:
         with _passing_on_refusals():
-            return await self._pool.fetch(_sql(function, arguments), *arguments)
+            return await self._pool.fetch(*_statement(function, [arguments]))
 
     async def _store_all(self, answers: Sequence[tuple[bytes, str, int, bytes]]) -> list[Exception | None]:
         """In the order of the rows that they lock, so that two proxies do not deadlock."""
@@ -137,22 +138,28 @@ class Ledger:
         self, function: str, calls: Sequence[Sequence[Any]]
     ) -> Sequence[asyncpg.Record | Exception]:
         """In one transaction. If that fails then each alone, so that nobody's refusal is another's."""
-        sql, results = _sql(function, calls[0]), list[asyncpg.Record | Exception]()
+        results = list[asyncpg.Record | Exception]()
         # On the same connection, so that nothing is repeated after a commit whose reply was lost.
         async with self._pool.acquire() as connection:
             if len(calls) > 1:
                 with suppress(asyncpg.PostgresError):
-                    return await connection.fetchmany(sql, calls)
+                    return await connection.fetch(*_statement(function, calls))
             for arguments in calls:
                 try:
-                    results += await connection.fetch(sql, *arguments)
-                except asyncpg.PostgresError as error:
+                    results += await connection.fetch(*_statement(function, [arguments]))
+                except Exception as error:
                     results.append(error)
         return results
 
 
-def _sql(function: str, arguments: Sequence[object]) -> str:
-    return f"SELECT * FROM pgveil.{function}({', '.join(f'${at + 1}' for at in range(len(arguments)))})"
+def _statement(function: str, calls: Sequence[Sequence[Any]]) -> list[Any]:
+    """The SQL and its arguments. Not `fetchmany`, which can leave its transaction open when cancelled."""
+    numbers = count(1)
+    selects = (
+        f"SELECT *, {at} AS place FROM pgveil.{function}({', '.join(f'${next(numbers)}' for _ in arguments)})"
+        for at, arguments in enumerate(calls)
+    )
+    return [f"{' UNION ALL '.join(selects)} ORDER BY place", *chain(*calls)]
 
 
 @contextmanager

@@ -248,5 +248,6 @@ END $$;
 -- Returns how many it removed. Asking those questions again costs again.
 CREATE FUNCTION pgveil.forget_answers(older_than interval DEFAULT '0') RETURNS bigint
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
+SELECT pgveil._lock_spend();  -- Or it could deadlock with charges that reuse several answers.
 WITH gone AS (DELETE FROM pgveil._answers WHERE at <= pgveil._now() - older_than RETURNING 1) SELECT count(*) FROM gone
 $$;

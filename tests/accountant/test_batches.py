@@ -9,6 +9,7 @@ import pytest
 from pgveil.accountant.batches import Batches
 from pgveil.accountant.ledger import Bill, Ledger
 from pgveil.model.errors import BudgetExhausted
+from support.proxy import eventually
 
 RHO = Decimal("0.02")
 
@@ -72,6 +73,41 @@ def test_a_stuck_run_ends_with_its_last_caller():
         return doubler.runs, await asyncio.wait_for(last, 20)
 
     assert asyncio.run(scenario()) == ([[1], [3]], 6)
+
+
+def test_a_run_that_never_ends_does_not_hold_up_the_next():
+    async def run(items):
+        if items == ["stuck"]:
+            await asyncio.Event().wait()
+        return items
+
+    async def scenario():
+        batches = Batches(run)
+        stuck = asyncio.create_task(batches.submit("stuck"))
+        await asyncio.sleep(0.01)
+        return await asyncio.wait_for(batches.submit("next"), 20), stuck.done()
+
+    assert asyncio.run(scenario()) == ("next", False)
+
+
+def test_large_charges_that_are_cancelled_while_they_wait_leave_the_ledger_unlocked(deployment):
+    analyst, steward = deployment.create_analyst(), deployment.steward
+    waiting = "SELECT FROM pg_locks WHERE NOT granted"
+
+    async def scenario():
+        async with asyncpg.create_pool(deployment.dsn, min_size=1) as pool:
+            ledger = Ledger(pool)
+            bill = Bill(analyst, "x" * 900_000, RHO, False, Decimal(1), "counts", "", [], [])
+            with steward.transaction():
+                steward.execute("SELECT pgveil._lock_spend()")
+                charges = [asyncio.create_task(ledger.charge(bill, None, "UTC")) for _ in range(16)]
+                await asyncio.to_thread(eventually, lambda: steward.execute(waiting).rowcount)
+                for charge in charges:
+                    charge.cancel()
+                await asyncio.wait(charges)
+            return await asyncio.wait_for(ledger.charge(bill, None, "UTC"), 20)
+
+    assert asyncio.run(scenario()).analyst == analyst
 
 
 def charge_at_once(deployment, analysts, then=None):
