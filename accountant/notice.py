@@ -26,6 +26,11 @@ def describe_stored(
     return _notice(opening, stored.balance, remarks, totals_groups)
 
 
+def describe_threshold(threshold: float, max_groups: int) -> str:
+    several = ", more if they are also in other groups" if max_groups > 1 else ""
+    return f"A group needs about {ceil(threshold):,} people to appear{several}."
+
+
 def remarks(releases: Iterable[NoisyRelease]) -> list[str]:
     """The part of the notice that is stored with the answer."""
     return list(dict.fromkeys(line for release in releases for line in _explain(release)))
@@ -41,8 +46,7 @@ def _notice(opening: str, balance: Balance, remarks: Sequence[str], totals_group
 
 def _explain(release: NoisyRelease) -> Iterator[str]:
     if release.threshold is not None:
-        several = ", more if they are also in other groups" if release.spec.max_groups > 1 else ""
-        yield f"A group needs about {ceil(release.threshold):,} people to appear{several}."
+        yield describe_threshold(release.threshold, release.spec.max_groups)
     yield from release.spec.remarks
     if not release.rows:
         return

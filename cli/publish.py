@@ -16,20 +16,8 @@ from pgveil.publisher.verification import Measured
 
 @click.command()
 @options.database
-@click.option(
-    "--replace",
-    envvar="PGVEIL_REPLACE",
-    show_envvar=True,
-    is_flag=True,
-    help="Drop an earlier copy of that name.",
-)
-@click.option(
-    "--dry-run",
-    envvar="PGVEIL_DRY_RUN",
-    show_envvar=True,
-    is_flag=True,
-    help="Give the summary and write nothing.",
-)
+@options.option("--replace", is_flag=True, help="Drop an earlier copy of that name.")
+@options.option("--dry-run", is_flag=True, help="Give the summary and write nothing.")
 @click.argument("path", metavar="SPEC.toml", type=options.FILE)
 def publish(database: str, replace: bool, dry_run: bool, path: Path) -> None:
     """Write a k-anonymous copy of a private table.

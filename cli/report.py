@@ -10,7 +10,7 @@ from psycopg.conninfo import make_conninfo
 from pgveil.cli import options
 from pgveil.model.errors import SetupError
 from pgveil.proxy.source import parse_dsn
-from pgveil.sql.migrate import latest_version
+from pgveil.sql.migrate import version_problem
 
 _DAY = click.DateTime(["%Y-%m-%d"])
 
@@ -39,8 +39,8 @@ def report(database: str, out: Path, first: datetime | None, last: datetime | No
 
     try:
         with open_books(make_conninfo(**parse_dsn(database)), from_ledger=True) as books:
-            if books.version != latest_version():
-                raise SetupError("schema pgveil is not at this pgveil's version: run `pgveil init`")
+            if problem := version_problem(books.version):
+                raise SetupError(problem)
             composed = compose(books, Period.of_days(first and first.date(), last and last.date()))
     except psycopg.errors.InvalidSchemaName:
         raise SetupError("pgveil is not installed in this database: run `pgveil init` first") from None

@@ -7,11 +7,11 @@ from math import inf
 from pgveil.console.blocks import Cell, Paragraph, Section, Style, Tiles, table
 from pgveil.console.books import Books, Row
 from pgveil.console.wording import count, day, number, percent, setting
+from pgveil.model.policy import LEAST_EPSILON
 
 _DAY = timedelta(days=1)
 _HORIZON_DAYS = 3650
 _NEARLY_SPENT = 0.8
-_LEAST_EPSILON = Decimal("0.05")
 
 
 class Forecast:
@@ -19,7 +19,7 @@ class Forecast:
         self._now: datetime = books.settings.now
         self._since = datetime.combine(self._now.date() - 7 * _DAY, time.min, self._now.tzinfo)
         self._recent = {row.analyst: row for row in books.spend_since(self._since)}
-        (self._cheapest,) = books.rhos([_LEAST_EPSILON], books.settings.delta)
+        (self._cheapest,) = books.rhos([LEAST_EPSILON], books.settings.delta)
         everyone = self._recent.values()
         first = min((row.first for row in everyone), default=self._now)
         self._cap_days = self._days(books.settings, sum(row.cap_rho for row in everyone), first)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+LEAST_EPSILON = Decimal("0.05")  # Of a statement.
+
 
 class Name(NamedTuple):
     schema: str

@@ -51,7 +51,7 @@ class _Private:
             stored = await self._recall()
             try:
                 return await self._replay_current(stored) or await self._buy(
-                    reader, reuse=not _is_current(stored)
+                    reader, reuse=not (stored and stored.is_current)
                 )
             except BudgetExhausted:
                 if stored and (notice := await self._replay(stored, paid_now=False)):
@@ -116,7 +116,3 @@ class _Private:
                 return None
         cost = self._question.epsilon if paid_now else None
         return describe_stored(stored, cost, kept.remarks, self._question.query.totals_groups)
-
-
-def _is_current(stored: StoredAnswer | None) -> bool:
-    return bool(stored and stored.is_current)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from math import ceil
 
 from pgveil.accountant.calibration import Cost, Mechanisms, calibrate, mechanism_name
 from pgveil.accountant.noise import Laplace, Noise
+from pgveil.accountant.notice import describe_threshold
 from pgveil.model.release import ReleaseSpec
 from pgveil.proxy.question import Question, Work
 from pgveil.rewriter.quoting import literal
@@ -44,8 +44,7 @@ def _mechanisms(spec: ReleaseSpec, dearest: Mechanisms, rho: Fraction) -> Iterat
     if selection := dearest.selection:
         yield share("choosing groups: gaussian threshold", [selection.noise])
         if selection.delta:
-            several = ", more if they are also in other groups" * (spec.max_groups > 1)
-            yield f"    A group needs about {ceil(selection.threshold):,} people to appear{several}."
+            yield f"    {describe_threshold(selection.threshold, spec.max_groups)}"
     for part, looks in dearest.censuses.items():
         yield share(f"the bound on {spec.parts[part].label}: gaussian census", cheapest.censuses[part], looks)
     for measure, least, most in zip(spec.measures, dearest.measures, cheapest.measures, strict=True):

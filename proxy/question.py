@@ -68,7 +68,7 @@ class Question:
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """The SQL for the source, by input. Every refusal has been raised by the time that this exists."""
+    """The SQL for the source, by input. Every refusal that needs no rows has been raised by now."""
 
     rho: Decimal
     public: Mapping[int, str]

@@ -4,10 +4,11 @@ from contextlib import suppress
 from decimal import Decimal
 
 from pgveil.model.errors import ClientError, InvalidSetting
+from pgveil.model.policy import LEAST_EPSILON
 from pgveil.model.release import Mechanism
 
 DEFAULTS = {"pgveil.epsilon": "0.5", "pgveil.reuse": "on", "pgveil.mechanism": "gaussian"}
-LEAST_EPSILON, GREATEST_EPSILON = Decimal("0.05"), Decimal("1e100")
+GREATEST_EPSILON = Decimal("1e100")
 
 _BOOLEANS = ("on", "off", "true", "false", "yes", "no", "1", "0")
 

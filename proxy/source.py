@@ -21,7 +21,7 @@ from pgveil.proxy.readers import DRIVER_ERRORS as DRIVER_ERRORS
 from pgveil.proxy.readers import Address, Readers
 from pgveil.proxy.refusals import Refusals
 from pgveil.rewriter.render import printing
-from pgveil.sql.migrate import latest_version
+from pgveil.sql.migrate import version_problem
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ def hiding_errors() -> Iterator[None]:
 
 @asynccontextmanager
 async def open_source(dsn: str, replicas: Sequence[str] = ()) -> AsyncIterator[Source]:
-    primary, standbys = _address(dsn), list(map(_address, replicas))
+    primary, standbys = _address(dsn, "--database"), [_address(each, "--replica") for each in replicas]
 
     async def keep_settings(_: object) -> None:
         pass
@@ -140,22 +140,21 @@ async def _check_schema(pool: "asyncpg.Pool[asyncpg.Record]") -> None:
         raise SetupError("pgveil is not installed in this database: run `pgveil init` first") from None
     except asyncpg.InsufficientPrivilegeError:
         raise SetupError("this role may not use schema pgveil: make it a member of pgveil_proxy") from None
-    if version != latest_version():
-        remedy = "run `pgveil init`" if version < latest_version() else "upgrade pgveil"
-        raise SetupError(f"schema pgveil is at version {version}, not {latest_version()}: {remedy}")
+    if problem := version_problem(version):
+        raise SetupError(problem)
 
 
-def parse_dsn(dsn: str) -> dict[str, Any]:
+def parse_dsn(dsn: str, option: str = "--database") -> dict[str, Any]:
     try:
         given = conninfo_to_dict(dsn)
         return given | {"connect_timeout": int(given.get("connect_timeout") or _CONNECT_SECONDS)}
     except (psycopg.Error, ValueError):  # Its text can quote the password.
-        raise SetupError("--database is not a DSN such as postgresql://user:password@host/database") from None
+        raise SetupError(f"{option} is not a DSN such as postgresql://user:password@host/database") from None
 
 
-def _address(dsn: str) -> Address:
+def _address(dsn: str, option: str) -> Address:
     """libpq takes both URLs and key=value pairs, and asyncpg only URLs."""
-    given = parse_dsn(dsn)
+    given = parse_dsn(dsn, option)
     seconds = given.pop("connect_timeout") or None
     if unknown := given.keys() - _DSN_KEYS:
         raise SetupError(

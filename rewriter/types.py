@@ -83,8 +83,8 @@ class Type:
         return replace(self, is_array=False)
 
 
-UNKNOWN, BOOL, TEXT, INT8, NUMERIC, FLOAT8 = map(
-    Type, ("unknown", "bool", "text", "int8", "numeric", "float8")
+UNKNOWN, BOOL, TEXT, INT4, INT8, NUMERIC, FLOAT8 = map(
+    Type, ("unknown", "bool", "text", "int4", "int8", "numeric", "float8")
 )
 
 

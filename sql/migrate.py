@@ -38,6 +38,13 @@ def latest_version() -> int:
     return len(_migrations())
 
 
+def version_problem(version: int) -> str | None:
+    if version == latest_version():
+        return None
+    remedy = "run `pgveil init`" if version < latest_version() else "upgrade pgveil"
+    return f"schema pgveil is at version {version}, not {latest_version()}: {remedy}"
+
+
 def migrate(connection: psycopg.Connection[Any]) -> list[str]:
     """Apply the missing migrations, all or none, and return their names.
 

@@ -8,13 +8,12 @@ from pgveil.rewriter.plan import Call, ColumnValue, Expr, Values, written
 from pgveil.rewriter.quoting import literal
 from pgveil.rewriter.scalar.guards import strictly_between
 from pgveil.rewriter.scalar.precision import Precision, precision
-from pgveil.rewriter.types import FLOATS, INTEGERS, NUMERIC, Type, coerces
+from pgveil.rewriter.types import FLOATS, INT4, INTEGERS, NUMERIC, coerces
 
 # A summed value of 10 to this power, or more, counts as NULL.
 MAX_MEASURE_DIGITS = 30
 
 _MOST_ROWS = 2**30  # That the grids leave room for. Someone with more is clipped like anyone else.
-_INT4 = Type("int4")
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,4 +94,4 @@ def bucket(value: Expr) -> Expr:
         within = f"{{0}} > -1e{MAX_MEASURE_DIGITS} AND {{0}} < 1e{MAX_MEASURE_DIGITS}"
         value = written("widen", "{0}::numeric", (value,), NUMERIC) if value.type.kind in INTEGERS else value
         sql = f"CASE WHEN {within} THEN sign({{0}})::int * {step} END"
-    return written("bucket", sql, (value,), _INT4)
+    return written("bucket", sql, (value,), INT4)

@@ -15,7 +15,7 @@ from pgveil.rewriter.scalar.calls import cast
 from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
 from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax import builtin_name, parse_one
-from pgveil.rewriter.types import BOOL, FLOAT8, INT8, INTEGERS, MOMENTS, NUMBERS, NUMERIC, Type
+from pgveil.rewriter.types import BOOL, FLOAT8, INT4, INT8, INTEGERS, MOMENTS, NUMBERS, NUMERIC, Type
 
 PAIRED = ("covar_pop", "covar_samp", "corr", "regr_slope", "regr_r2", "regr_sxx", "regr_syy", "regr_sxy")
 
@@ -23,7 +23,6 @@ _BOUNDABLE = ("count", "sum", "avg", "min", "max", "percentile_cont", "percentil
 _WITH_MARGINS = ("count", "sum", "avg", "percentile_cont", "percentile_disc", *SPREADS, "pgveil.bounded")
 _MOST_CANDIDATES = 8  # Each takes a share of the cost.
 _TRUE, _FALSE = Constant("true", BOOL), Constant("false", BOOL)
-_INT4 = Type("int4")
 
 
 class Figures:
@@ -278,7 +277,7 @@ def _few_constants(value: Expr) -> tuple[Expr, ...]:
     if not isinstance(value, Call) or value.type.kind not in NUMBERS:
         return ()
     if value.function.name == "cast" and value.arguments[0].type == BOOL:
-        return Constant("0", _INT4), Constant("1", _INT4)
+        return Constant("0", INT4), Constant("1", INT4)
     results = value.arguments[: len(value.arguments) // 2 + 1] if value.function.name == "CASE" else ()
     return tuple(dict.fromkeys(results)) if all(isinstance(each, Constant) for each in results) else ()
 

@@ -118,7 +118,7 @@ def test_a_damaged_login_gets_an_error_and_is_closed(served):
         with Raw.to(served.proxy.port) as client:
             client.send(damage(chance, login), b"\xff" * 2 * MAX_LOGIN_MESSAGE)  # Completes any message.
             replies = client.until(None)
-        assert wire.authentication(wire.AUTH_OK) not in replies
+        assert wire.authentication(0) not in replies  # AuthenticationOk
         errors.update(sqlstates(replies))
     assert {"08P01", "28P01"} <= errors <= {"08P01", "28P01", "0A000", "54000"}
 
