@@ -129,8 +129,11 @@ def test_a_copy_is_undeclared_until_it_is_exposed(town):
 def test_an_admin_publishes_without_the_right_to_read_and_a_proxy_cannot(town, server):
     database = town.connection.info.dbname
     for group in ("admin", "proxy"):
+        with server.connect(database) as superuser:  # Another database's owner may have made the groups.
+            superuser.execute(
+                f"CREATE ROLE publishing_{group} LOGIN PASSWORD '{PASSWORD}' IN ROLE pgveil_{group}"
+            )
         town.run(f"""
-            CREATE ROLE publishing_{group} LOGIN PASSWORD '{PASSWORD}' IN ROLE pgveil_{group};
             GRANT USAGE ON SCHEMA {town.schema} TO publishing_{group};
             GRANT TEMPORARY ON DATABASE {database} TO publishing_{group}
         """)
