@@ -21,7 +21,8 @@ from pgveil.rewriter.types import STRINGS
 
 JOIN_SECONDS, SORT_SECONDS = 100e-9, 1e-6
 
-_CALL_SECONDS, _BYTE_SECONDS = 40e-9, 2e-9
+# For a call, and for a byte. Text functions allocate, and go character by character.
+_QUICK, _ON_TEXT = (40e-9, 2e-9), (400e-9, 12e-9)
 _ORDINARY_BYTES = {**dict.fromkeys((*STRINGS, "jsonb"), 50), "numeric": 8}
 _GROWING = (*PADS, "round", "trunc")  # To a length that a constant gives.
 _QUADRATIC = (*PATTERN_MATCHES, *REGEX_MATCHES, "replace", "translate", "btrim", "ltrim", "rtrim", *"*/%")
@@ -40,7 +41,8 @@ class RowCost:
                 lengths = sorted(map(self._length, arguments))
                 is_quadratic = function.name in _QUADRATIC and len(lengths) > 1
                 pairs = lengths[-1] * lengths[-2] // 16 if is_quadratic else 0
-                return _CALL_SECONDS + _BYTE_SECONDS * (sum(lengths) + self._length(node) + pairs)
+                call, byte = _ON_TEXT if _is_text_function(node) else _QUICK
+                return call + byte * (sum(lengths) + self._length(node)) + _QUICK[1] * pairs
             case ColumnValue(definition=Call() as definition):  # It is written out again at each use.
                 return self.seconds(nodes(definition))
             case Join() | Subquery():
@@ -72,3 +74,13 @@ class RowCost:
             case Call(_, arguments) | Fold(_, arguments):
                 return sum(map(self._length, arguments))
         return 0
+
+
+def _is_text_function(call: Call) -> bool:
+    """Not an operator, a cast or a construct such as CASE, which only compare or copy."""
+    name = call.function.name
+    return (
+        name.islower()
+        and name != "cast"
+        and any(each.type.kind in STRINGS for each in (call, *call.arguments))
+    )

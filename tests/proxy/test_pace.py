@@ -133,3 +133,10 @@ def test_the_delay_reaches_the_deadline_and_hides_one_person_from_the_best_guess
     )
     assert 0.53 < right < 0.6
     assert all(1 <= taken + delay(taken, 1, 0) <= 1.202 for taken in (0, 0.5, 1) * 100)
+
+
+@pytest.mark.parametrize(("function", "microseconds"), [("length", 17), ("md5", 30), ("reverse", 42)])
+def test_the_estimate_for_text_functions_covers_what_they_take(shop, function, microseconds):
+    """The figures are PostgreSQL 15's for one call, with its `lpad`, on the machine of the measurements."""
+    calls = ", ".join(f"{function}(lpad(c_name, 1000, '{n}'))" for n in range(20))
+    assert effort_of(shop, f"customer WHERE concat({calls}) <> ''")[2] > 20 * microseconds * 1e-6
