@@ -16,7 +16,7 @@ import psycopg
 import pytest
 
 from pgveil.cli.demo import QUERIES
-from support.proxy import PGVEIL, eventually, sqlstate
+from support.proxy import PGVEIL, eventually, has_ended, sqlstate
 from support.source import PASSWORD
 
 ANY_PORT = ("--listen", "127.0.0.1:0")
@@ -48,9 +48,7 @@ def scratch():
 
 
 def is_gone(processes):
-    return not psutil.wait_procs(processes, timeout=20)[1] or all(
-        not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in processes
-    )
+    return not psutil.wait_procs(processes, timeout=20)[1] or all(map(has_ended, processes))
 
 
 def test_init_can_be_repeated_and_reads_the_environment(server):

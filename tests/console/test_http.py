@@ -109,8 +109,7 @@ def test_an_analyst_s_day_reaches_the_console_and_the_log_through_outages(deploy
         deployment.proxy = site.proxy
         assert "Nothing was charged" in site.get("/")
 
-        children = psutil.Process(site.proxy.process.pid).children()
-        [console] = [child for child in children if "pgveil.console.server" in child.cmdline()]
+        [console] = site.proxy.children("pgveil.console.server")
         console.kill()
         with server.connect("postgres") as admin:
             admin.execute(f"ALTER DATABASE {deployment.database} ALLOW_CONNECTIONS false")

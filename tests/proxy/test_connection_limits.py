@@ -153,8 +153,7 @@ def test_others_are_served_while_a_statement_is_being_parsed(small):
     """The parser is stopped in the middle of it, so no clock is needed."""
     with small.connect() as heavy, small.connect() as other, ThreadPoolExecutor(1) as pool:
         other.execute("SELECT 1")
-        children = psutil.Process(small.proxy.process.pid).children()
-        parsers = [child for child in children if "pgveil.proxy.parser" in child.cmdline()]
+        parsers = small.proxy.children("pgveil.proxy.parser")
         assert parsers
         try:
             for parser in parsers:

@@ -14,7 +14,7 @@ import pytest
 
 from pgveil.proxy.cluster import SUPERUSER, _unprivileged, find_binaries
 from support.answers import assert_same_answer
-from support.proxy import deploy, eventually, sqlstate
+from support.proxy import deploy, eventually, has_ended, sqlstate
 from support.source import PASSWORD, run_source_server
 
 COUNT = "SELECT count(*) FROM staff"
@@ -22,7 +22,7 @@ COUNT = "SELECT count(*) FROM staff"
 
 def workers_of(deployment):
     lead = psutil.Process(deployment.proxy.process.pid)
-    return [lead, *(child for child in lead.children() if child.cmdline()[-1:] == ["worker"])]
+    return [lead, *deployment.proxy.children("worker")]
 
 
 @contextmanager
@@ -83,7 +83,7 @@ def test_a_worker_is_replaced_and_ends_with_a_killed_proxy(deployment):
                 assert connection.execute(COUNT).fetchone() == (1000,)
         lead, second = workers_of(deployment)
         lead.kill()
-        eventually(lambda: not second.is_running() or second.status() == psutil.STATUS_ZOMBIE)
+        eventually(lambda: has_ended(second))
 
 
 @contextmanager

@@ -5,9 +5,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import psycopg
 import pytest
 
@@ -25,6 +26,12 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return result
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 def sqlstate(connection, sql, parameters=None):
@@ -49,6 +56,14 @@ class Proxy:
     def log(self):
         self._log.seek(0)
         return self._log.read()
+
+    def children(self, argument):
+        """The living ones that were started with it."""
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                found += [child] * (argument in child.cmdline())
+        return found
 
     def __enter__(self):
         return self
