@@ -57,7 +57,7 @@ def init(database: str) -> None:
     except psycopg.Error as error:
         raise SetupError(str(error)) from None
     click.echo(
-        f"Schema pgveil is ready: applied {len(applied)} migrations."
+        f"Schema pgveil is ready: applied {', '.join(applied)}."
         if applied
         else "Schema pgveil is up to date."
     )

@@ -10,7 +10,7 @@ from psycopg.conninfo import make_conninfo
 from pgveil.cli import options
 from pgveil.model.errors import SetupError
 from pgveil.proxy.source import parse_dsn
-from pgveil.sql.migrate import version_problem
+from pgveil.sql.release import schema_problem
 
 _DAY = click.DateTime(["%Y-%m-%d"])
 
@@ -39,11 +39,9 @@ def report(database: str, out: Path, first: datetime | None, last: datetime | No
 
     try:
         with open_books(make_conninfo(**parse_dsn(database)), from_ledger=True) as books:
-            if problem := version_problem(books.version):
+            if problem := schema_problem(books.connection):
                 raise SetupError(problem)
             composed = compose(books, Period.of_days(first and first.date(), last and last.date()))
-    except psycopg.errors.InvalidSchemaName:
-        raise SetupError("pgveil is not installed in this database: run `pgveil init` first") from None
     except psycopg.Error as error:
         raise SetupError(error.diag.message_primary or str(error)) from None
     is_pdf = out.suffix.lower() == ".pdf"

@@ -49,10 +49,6 @@ class Books:
         return self.connection.execute(query, values or None).fetchall()
 
     @cached_property
-    def version(self) -> int:
-        return int(self.rows("SELECT pgveil.schema_version() AS version")[0].version)
-
-    @cached_property
     def settings(self) -> Row:
         query = "SELECT *, pgveil._now() AS now, current_database() AS database FROM pgveil._read_settings()"
         return self.rows(query)[0]

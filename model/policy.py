@@ -34,6 +34,7 @@ class Column:
     deterministic: bool = True  # False: its collation can find different strings equal.
     range: tuple[Decimal, Decimal] | None = None  # Each summed or averaged value is clamped to it.
     diversity: int | None = None  # It is sensitive: a group needs this many different values of it.
+    virtual: bool = False  # A virtual generated column, which is computed whenever it is read.
 
 
 @dataclass(frozen=True, slots=True)

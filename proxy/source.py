@@ -21,7 +21,7 @@ from pgveil.proxy.readers import DRIVER_ERRORS as DRIVER_ERRORS
 from pgveil.proxy.readers import Address, Readers
 from pgveil.proxy.refusals import Refusals
 from pgveil.rewriter.render import printing
-from pgveil.sql.migrate import version_problem
+from pgveil.sql import release
 
 log = logging.getLogger(__name__)
 
@@ -135,12 +135,12 @@ async def open_source(dsn: str, replicas: Sequence[str] = ()) -> AsyncIterator[S
 
 async def _check_schema(pool: "asyncpg.Pool[asyncpg.Record]") -> None:
     try:
-        version = await pool.fetchval("SELECT pgveil.schema_version()")
-    except (asyncpg.InvalidSchemaNameError, asyncpg.UndefinedFunctionError):
-        raise SetupError("pgveil is not installed in this database: run `pgveil init` first") from None
-    except asyncpg.InsufficientPrivilegeError:
-        raise SetupError("this role may not use schema pgveil: make it a member of pgveil_proxy") from None
-    if problem := version_problem(version):
+        [(version, checksum)] = await pool.fetch(release.INSTALLED)
+    except asyncpg.PostgresError as error:
+        if problem := release.UNREADABLE.get(getattr(error, "sqlstate", None)):
+            raise SetupError(problem) from None
+        raise
+    if problem := release.mismatch(version, checksum):
         raise SetupError(problem)
 
 

@@ -14,7 +14,7 @@ from pgveil.publisher.specification import Specification
 from pgveil.publisher.summary import Summary, summarise
 from pgveil.publisher.target import drop_earlier, name_target, obstacle, record, write_copy
 from pgveil.publisher.verification import Measured, verify
-from pgveil.sql.migrate import version_problem
+from pgveil.sql.release import schema_problem
 
 Progress = Callable[[str, float], None]  # A step, and the share of it that is done.
 
@@ -114,13 +114,10 @@ def _set(connection: Connection, settings: dict[str, str]) -> None:
 
 
 def _check_schema(connection: Connection) -> None:
+    if problem := schema_problem(connection):
+        raise CannotPublish(problem)
     try:
-        [(version,)] = connection.execute("SELECT pgveil.schema_version()")
-        if problem := version_problem(version):
-            raise CannotPublish(problem)
         connection.execute("SELECT pgveil._table_name(NULL)")  # A proxy's role may not.
-    except (psycopg.errors.InvalidSchemaName, psycopg.errors.UndefinedFunction):
-        raise CannotPublish("pgveil is not installed in this database: run `pgveil init` first") from None
     except psycopg.errors.InsufficientPrivilege:
         raise CannotPublish("only the database's owner and members of pgveil_admin may publish") from None
 

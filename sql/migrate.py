@@ -1,12 +1,14 @@
 """Install schema `pgveil` in the source database, or bring it up to date."""
 
-from importlib.resources import files
 from importlib.resources.abc import Traversable
 from typing import Any
 
 import psycopg
 from psycopg import errors
 from psycopg.rows import tuple_row
+
+from pgveil.sql import release
+from pgveil.sql.reinstall import Cursor, reinstalling
 
 _LOCK = int.from_bytes(b"pgveil")
 _MARK = "pgveil: policy, budgets and ledger"
@@ -28,26 +30,10 @@ WHERE nspname = 'pgveil'
 """
 
 
-def _migrations() -> list[Traversable]:
-    """In order. A migration's version is its place in the list, from 1."""
-    found = (file for file in (files(__package__) / "migrations").iterdir() if file.name.endswith(".sql"))
-    return sorted(found, key=lambda file: file.name)
-
-
-def latest_version() -> int:
-    return len(_migrations())
-
-
-def version_problem(version: int) -> str | None:
-    if version == latest_version():
-        return None
-    remedy = "run `pgveil init`" if version < latest_version() else "upgrade pgveil"
-    return f"schema pgveil is at version {version}, not {latest_version()}: {remedy}"
-
-
 def migrate(connection: psycopg.Connection[Any]) -> list[str]:
-    """Apply the missing migrations, all or none, and return their names.
+    """Apply the missing migrations and reinstall stale routines, all or none.
 
+    Returns the names of the migrations and then "routines", or nothing if all was up to date.
     Also puts back the roles and grants that a restored dump lacks. An error's text is one line.
     """
     try:
@@ -60,7 +46,7 @@ def migrate(connection: psycopg.Connection[Any]) -> list[str]:
         raise type(error)(". ".join(filter(None, parts))) from error
 
 
-def _migrate(cursor: psycopg.Cursor[tuple[Any, ...]]) -> list[str]:
+def _migrate(cursor: Cursor) -> list[str]:
     # Whoever waits for the lock must then see what its holder did.
     cursor.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
     cursor.execute("SET LOCAL search_path = pg_catalog, pg_temp")
@@ -74,30 +60,45 @@ def _migrate(cursor: psycopg.Cursor[tuple[Any, ...]]) -> list[str]:
             "this database has a schema called pgveil that pgveil did not make: rename or drop it"
         )
 
-    query = "SELECT count(*) FROM pgveil._migrations" if acts_as_owner else "SELECT pgveil.schema_version()"
-    [(version,)] = cursor.execute(query)
-    if version > latest_version():
+    version, checksum = _installed(cursor, acts_as_owner=acts_as_owner)
+    known = release.migrations()
+    if version > max(known):
+        raise errors.ObjectNotInPrerequisiteState(str(release.mismatch(version, checksum)))
+    if 0 < version < min(known):
         raise errors.ObjectNotInPrerequisiteState(
-            f"schema pgveil is at version {version}, and this pgveil knows only {latest_version()}: "
-            "upgrade pgveil"
+            f"schema pgveil is at version {version}, which was never released and cannot be upgraded"
         )
 
-    pending = _migrations()[version:]
-    if acts_as_owner:
-        _apply(cursor, pending, after=version, owner=owner)
-        cursor.execute("SELECT pgveil._set_privileges()")
-    elif pending:
+    pending = {number: file for number, file in known.items() if number > version}
+    is_current = not pending and checksum == release.checksum()
+    if not acts_as_owner:
+        if is_current:
+            return []
         raise errors.InsufficientPrivilege(f'only its owner can upgrade schema pgveil: connect as "{owner}"')
-    return [file.name.removesuffix(".sql") for file in pending]
+
+    done = [] if is_current else _upgrade(cursor, pending, owner)
+    cursor.execute("SELECT pgveil._set_privileges()")
+    return done
 
 
-def _apply(
-    cursor: psycopg.Cursor[tuple[Any, ...]], pending: list[Traversable], *, after: int, owner: str
-) -> None:
+def _installed(cursor: Cursor, *, acts_as_owner: bool) -> tuple[int, str | None]:
+    """The schema's version, which is 0 while it is empty, and its routines' checksum."""
+    if acts_as_owner:
+        # From the table, since a new schema has no routines yet.
+        query = f"SELECT coalesce(max(version), 0), {release.INSTALLED_CHECKSUM} FROM pgveil._migrations"
+    else:
+        query = release.INSTALLED
+    [(version, checksum)] = cursor.execute(query)
+    return version, checksum
+
+
+def _upgrade(cursor: Cursor, pending: dict[int, Traversable], owner: str) -> list[str]:
     """As the schema's owner, whose functions could not use a table that someone else had made."""
     [(caller,)] = cursor.execute("SELECT current_setting('role')")
     cursor.execute("SELECT set_config('role', %s, true)", [owner])
-    for version, file in enumerate(pending, after + 1):
-        cursor.execute(file.read_bytes())
-        cursor.execute("INSERT INTO pgveil._migrations VALUES (%s, %s)", [version, file.name])
+    with reinstalling(cursor):
+        for version, file in pending.items():
+            cursor.execute(file.read_bytes())
+            cursor.execute("INSERT INTO pgveil._migrations VALUES (%s, %s)", [version, file.name])
     cursor.execute("SELECT set_config('role', %s, true)", [caller])
+    return [*(file.name.removesuffix(".sql") for file in pending.values()), "routines"]

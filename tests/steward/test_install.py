@@ -6,8 +6,9 @@ import psycopg
 import pytest
 
 from pgveil.proxy.cluster import find_binaries
-from pgveil.sql import migrate as migrations
-from pgveil.sql.migrate import latest_version, migrate
+from pgveil.sql import release
+from pgveil.sql.migrate import migrate
+from pgveil.sql.release import latest_version
 
 SAMPLE = """
     CREATE SCHEMA app;
@@ -47,7 +48,7 @@ def serve(client):
 
 def test_an_owner_with_createrole_installs_into_a_fresh_cluster(other_host):
     owner = other_host.database()
-    assert len(migrate(owner.connection)) == latest_version()
+    assert len(migrate(owner.connection)) == len(release.migrations()) + 1
     owner.run(SAMPLE)
     serve(owner)
 
@@ -71,7 +72,7 @@ def test_racing_inits_apply_each_migration_once(host):
     first.run(f"ALTER DATABASE {first.database} SET default_transaction_isolation = serializable")
     connections = [host.connect(first.database, first.user).connection for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
-        assert sorted(map(len, pool.map(migrate, connections))) == [0, 0, latest_version()]
+        assert sorted(map(len, pool.map(migrate, connections))) == [0, 0, len(release.migrations()) + 1]
 
 
 @pytest.mark.parametrize("same_owner", [True, False])
@@ -112,10 +113,10 @@ def test_an_upgrade_takes_the_owner_or_a_superuser_and_belongs_to_the_owner(
     assert migrate(admin.connection) == []
     later = tmp_path / "999_later.sql"
     later.write_text("CREATE TABLE pgveil._later ()")
-    known = migrations._migrations()
-    monkeypatch.setattr(migrations, "_migrations", lambda: [*known, later])
+    known = release.migrations()
+    monkeypatch.setattr(release, "migrations", lambda: {**known, 999: later})
     assert failure(admin).sqlstate == "42501"
-    assert migrate(host.connect(owner.database).connection) == ["999_later"]
+    assert migrate(host.connect(owner.database).connection) == ["999_later", "routines"]
     assert owner.value("SELECT tableowner FROM pg_tables WHERE tablename = '_later'") == owner.user
 
 

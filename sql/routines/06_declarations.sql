@@ -1,36 +1,8 @@
 -- What the steward declared, and which columns that makes visible.
 
--- A regclass follows a rename, and is dumped as a name. A linked table stores only its first step.
-CREATE TABLE pgveil._declarations (
-    relation regclass PRIMARY KEY,
-    declared_oid oid NOT NULL,  -- Differs from `relation` after a restore, until the columns are renumbered.
-    declared_name text NOT NULL,
-    kind text NOT NULL CHECK (kind IN ('public', 'view', 'person', 'rows', 'linked')),
-    private boolean NOT NULL GENERATED ALWAYS AS (kind NOT IN ('public', 'view')) STORED,
-    person text CHECK ((person IS NOT NULL) = (kind = 'person')),
-    parent regclass CHECK ((parent IS NOT NULL) = (kind = 'linked')),
-    columns text[],
-    referenced text[],
-    picked boolean NOT NULL DEFAULT false,  -- The steward chose this link among several.
-    people_id uuid,  -- Shared by populations that are the same people.
-    row_limit int,
-    row_filter text,
-    filter_columns text[] NOT NULL DEFAULT '{}'
-);
-
-CREATE TABLE pgveil._declared_columns (
-    relation regclass REFERENCES pgveil._declarations ON DELETE CASCADE,
-    name text,
-    number int2 NOT NULL,
-    hidden boolean,  -- NULL: only while it is part of a key to other people.
-    range numeric[],
-    diversity int,
-    PRIMARY KEY (relation, name)
-);
-
 -- A restore closes the gaps that dropped columns left, so only names and order tell a restored table's columns.
 -- They do while every marked column is there, and none has moved back or changed places.
-CREATE FUNCTION pgveil._is_unrecognised(target regclass) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._is_unrecognised(target regclass) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT EXISTS (SELECT FROM pgveil._declarations WHERE relation = target AND relation <> declared_oid) THEN
         RETURN false;
@@ -47,7 +19,7 @@ BEGIN
 END $$;
 
 -- Takes up the numbers that a restore gave, after which renames are followed again.
-CREATE FUNCTION pgveil._renumber_restored() RETURNS trigger LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._renumber_restored() RETURNS trigger LANGUAGE plpgsql AS $$
 DECLARE
     restored regclass[] := ARRAY(SELECT relation FROM pgveil._declarations
                                  WHERE relation <> declared_oid AND NOT pgveil._is_unrecognised(relation));
@@ -63,20 +35,10 @@ END $$;
 -- `pgveil init` and every declaring function begin by deleting the declarations of dropped tables.
 CREATE TRIGGER renumber_restored AFTER DELETE ON pgveil._declarations EXECUTE FUNCTION pgveil._renumber_restored();
 
--- Keys that are never a path: ignored ones, and those that agree with the path on who the person is.
-CREATE TABLE pgveil._key_roles (
-    relation regclass,
-    columns text[],
-    parent regclass,
-    referenced text[],
-    role text NOT NULL CHECK (role IN ('ignored', 'agreeing')),
-    PRIMARY KEY (relation, columns, parent, referenced)
-);
-
-CREATE VIEW pgveil._ignored AS SELECT relation, columns, parent FROM pgveil._key_roles WHERE role = 'ignored';
+CREATE OR REPLACE VIEW pgveil._ignored AS SELECT relation, columns, parent FROM pgveil._key_roles WHERE role = 'ignored';
 
 -- Private tables, undeclared ones that a person column refers to, and undeclared ones that lead to either.
-CREATE RECURSIVE VIEW pgveil._personal (relation) AS
+CREATE OR REPLACE RECURSIVE VIEW pgveil._personal (relation) AS
 WITH keys AS MATERIALIZED (SELECT relation, columns, parent FROM pgveil._references)
 SELECT relation FROM pgveil._declarations WHERE private
 UNION
@@ -88,7 +50,7 @@ WHERE k.relation NOT IN (SELECT relation FROM pgveil._declarations)
   AND (k.relation, k.columns, k.parent) NOT IN (TABLE pgveil._ignored);
 
 -- The pairs of populations that were declared the same people, though their person columns do not compare alike.
-CREATE VIEW pgveil._unlike_people AS
+CREATE OR REPLACE VIEW pgveil._unlike_people AS
 WITH members AS MATERIALIZED (
     SELECT d.relation, people_id, a AS person
     FROM pgveil._declarations d JOIN pgveil._attributes a ON a.relation = d.relation AND a.name = d.person
@@ -98,7 +60,7 @@ SELECT one.relation, other.relation AS other FROM members one JOIN members other
 WHERE pgveil._compare_alike(one.person, other.person) IS NOT TRUE;
 
 -- Whose rows each private table holds. Populations that are the same people go by the first of their names.
-CREATE RECURSIVE VIEW pgveil._people (relation, people) AS
+CREATE OR REPLACE RECURSIVE VIEW pgveil._people (relation, people) AS
 SELECT relation,
        CASE WHEN people_id IS NULL OR relation IN (SELECT relation FROM pgveil._unlike_people) THEN relation
             ELSE (SELECT relation FROM pgveil._declarations JOIN pg_class ON oid = relation
@@ -109,7 +71,7 @@ UNION ALL
 SELECT d.relation, p.people FROM _people p JOIN pgveil._declarations d ON d.parent = p.relation;
 
 -- A key agrees only while both of its tables hold the same people.
-CREATE VIEW pgveil._agreeing AS
+CREATE OR REPLACE VIEW pgveil._agreeing AS
 WITH people AS MATERIALIZED (TABLE pgveil._people)
 SELECT k.relation, k.columns, k.parent, k.referenced
 FROM pgveil._key_roles k JOIN people own USING (relation) JOIN people other ON other.relation = k.parent
@@ -118,7 +80,7 @@ WHERE role = 'agreeing' AND own.people = other.people
 
 -- The declared columns that are still there. The number tells a column from another that took its name,
 -- but a restore renumbers them.
-CREATE VIEW pgveil._columns AS
+CREATE OR REPLACE VIEW pgveil._columns AS
 WITH keys_to_people AS MATERIALIZED (
     SELECT relation, unnest(columns) AS name FROM pgveil._references WHERE parent IN (TABLE pgveil._personal)
 ), keys_to_owner AS MATERIALIZED (
@@ -140,7 +102,7 @@ LATERAL (
 ) AS key;
 
 -- What each declared view reads that analysts cannot. Without a `number`, the relation is not declared.
-CREATE VIEW pgveil._unseen_reads AS
+CREATE OR REPLACE VIEW pgveil._unseen_reads AS
 SELECT DISTINCT r.view, r.relation, CASE WHEN source.relation IS NOT NULL THEN r.number END AS number
 FROM pgveil._declarations d
 CROSS JOIN pgveil._reads(d.relation) r

@@ -1,7 +1,7 @@
 -- What goes into pgveil.events: changes of policy, and refusals.
 
 -- Triggers, so that no way of changing the policy escapes the record. The argument says what a row is.
-CREATE FUNCTION pgveil._log_change() RETURNS trigger
+CREATE OR REPLACE FUNCTION pgveil._log_change() RETURNS trigger
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     internal CONSTANT text[] := '{only_row, reader, rho_limit, renews_from, renewed_earlier, declared_oid,
@@ -43,7 +43,7 @@ CREATE TRIGGER log_change AFTER UPDATE ON pgveil._declared_columns
 FOR EACH ROW EXECUTE FUNCTION pgveil._log_change('column');
 
 -- A table's columns come many at a time.
-CREATE FUNCTION pgveil._log_columns() RETURNS trigger
+CREATE OR REPLACE FUNCTION pgveil._log_columns() RETURNS trigger
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO pgveil.events (kind, message, detail)
@@ -59,14 +59,14 @@ CREATE TRIGGER log_columns AFTER INSERT ON pgveil._declared_columns
 REFERENCING NEW TABLE AS added EXECUTE FUNCTION pgveil._log_columns();
 
 -- `times` is how many refusals the row stands for: past a rate, a proxy only counts them.
-CREATE FUNCTION pgveil.record_refusals(refusals jsonb) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.record_refusals(refusals jsonb) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
 INSERT INTO pgveil.events (kind, actor, address, message, detail)
 SELECT 'refusal', analyst, address, message, jsonb_build_object('sqlstate', sqlstate, 'query', query, 'times', times)
 FROM jsonb_to_recordset(refusals) AS r (analyst text, address text, message text, sqlstate text, query text, times int)
 $$;
 
-CREATE FUNCTION pgveil._log_publication() RETURNS trigger LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._log_publication() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO pgveil.events (kind, message, detail)
     VALUES ('publication', format('published %s as %s, with k = %s', NEW.source, NEW.copy, NEW.k),

@@ -1,3 +1,15 @@
+-- The functions that the tables' own definitions call, so this file alone is installed before the migrations.
+-- `_config.rho_limit` stores a result of `rho`, and an index stores those of `_digest`. Whoever changes what either
+-- returns must add a migration that computes them again.
+--
+-- In every file, a name that starts with an underscore is internal.
+
+CREATE OR REPLACE FUNCTION pgveil._now() RETURNS timestamptz STABLE LANGUAGE sql RETURN statement_timestamp();
+
+-- Hashed, since a long list of tables would not fit in an index.
+CREATE OR REPLACE FUNCTION pgveil._digest(names text[]) RETURNS bytea IMMUTABLE LANGUAGE sql
+RETURN sha256(convert_to(names::text, 'UTF8'));
+
 -- Between (epsilon, delta) and zCDP's rho (Canonne, Kamath and Steinke 2020).
 --
 -- Half of delta pays for the conversion. With L = ln(2 / delta) and the Renyi order 1 + t, every t > 0 gives
@@ -6,17 +18,15 @@
 --
 -- and the best t has rho t^2 = L - ln(1 + t). Both functions find it by bisection and then use the line above,
 -- so a search that ends early errs on the safe side.
---
--- In every file, a name that starts with an underscore is internal.
 
 -- ln(1 + x), accurate for tiny x too.
-CREATE FUNCTION pgveil._log1p(x float8) RETURNS float8 IMMUTABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._log1p(x float8) RETURNS float8 IMMUTABLE LANGUAGE sql
 RETURN 2 * asinh(x / (2 * sqrt(1 + x)));
 
-CREATE FUNCTION pgveil._twelve_digits(x numeric) RETURNS numeric STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._twelve_digits(x numeric) RETURNS numeric STABLE LANGUAGE sql
 RETURN trim_scale(to_char(x, '9.99999999999EEEE')::numeric);
 
-CREATE FUNCTION pgveil._check_epsilon(epsilon numeric) RETURNS void IMMUTABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_epsilon(epsilon numeric) RETURNS void IMMUTABLE LANGUAGE plpgsql AS $$
 BEGIN
     -- NaN sorts above every number.
     IF (epsilon > 0 AND epsilon <= 1e100) IS NOT TRUE THEN
@@ -26,7 +36,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil._check_delta(delta numeric) RETURNS void IMMUTABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_delta(delta numeric) RETURNS void IMMUTABLE LANGUAGE plpgsql AS $$
 BEGIN
     IF (delta >= 1e-100 AND delta < 1) IS NOT TRUE THEN
         RAISE invalid_parameter_value USING
@@ -36,7 +46,7 @@ BEGIN
 END $$;
 
 -- The cost of a statement that is (epsilon, delta)-DP taken alone. Twelve digits, never above the true value.
-CREATE FUNCTION pgveil.rho(epsilon numeric, delta numeric) RETURNS numeric
+CREATE OR REPLACE FUNCTION pgveil.rho(epsilon numeric, delta numeric) RETURNS numeric
 IMMUTABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     target float8;
@@ -62,7 +72,7 @@ BEGIN
 END $$;
 
 -- The inverse, for display: six digits, rounded up.
-CREATE FUNCTION pgveil.epsilon(rho numeric, delta numeric) RETURNS numeric
+CREATE OR REPLACE FUNCTION pgveil.epsilon(rho numeric, delta numeric) RETURNS numeric
 IMMUTABLE STRICT SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     cost float8 := rho;

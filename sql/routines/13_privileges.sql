@@ -1,7 +1,7 @@
 -- Roles and grants. Roles belong to the cluster and are missing from a dump, so every `pgveil init` ends with
 -- `_set_privileges`.
 
-CREATE FUNCTION pgveil._create_role(name text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._create_role(name text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF to_regrole(name) IS NULL THEN
         -- NOINHERIT: members read the tables only after SET ROLE to the reader.
@@ -16,7 +16,7 @@ EXCEPTION
             HINT = 'Connect as a database owner that has CREATEROLE.';
 END $$;
 
-CREATE FUNCTION pgveil._set_up_reader() RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._set_up_reader() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     reader text := (SELECT reader FROM pgveil._config);
     member regrole;
@@ -46,7 +46,7 @@ BEGIN
 END $$;
 
 -- New objects come with grants: EXECUTE for PUBLIC, and whatever ALTER DEFAULT PRIVILEGES says.
-CREATE FUNCTION pgveil._revoke_all() RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._revoke_all() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     grantee text;
 BEGIN
@@ -66,7 +66,8 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE FUNCTION pgveil._set_privileges() RETURNS void SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._set_privileges() RETURNS void SET search_path = pg_catalog, pg_temp
+LANGUAGE plpgsql AS $$
 DECLARE
     relation regclass;
 BEGIN

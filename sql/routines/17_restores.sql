@@ -2,7 +2,7 @@
 -- enters what is missing.
 
 -- Takes what a proxy remembers, and returns what it should remember from now on.
-CREATE FUNCTION pgveil.witness(seen jsonb) RETURNS jsonb
+CREATE OR REPLACE FUNCTION pgveil.witness(seen jsonb) RETURNS jsonb
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     -- A restore loads the rows before it makes the keys. Until then none is lost, and a row of ours could break it.
@@ -22,13 +22,14 @@ BEGIN
             FROM pgveil._total_spend t);
 END $$;
 
-CREATE FUNCTION pgveil._enter_spend(name text, rho numeric, delta numeric, note text) RETURNS void LANGUAGE sql AS $$
+CREATE OR REPLACE FUNCTION pgveil._enter_spend(name text, rho numeric, delta numeric, note text) RETURNS void
+LANGUAGE sql AS $$
 SELECT pgveil._append(ROW(NULL, NULL, name, note, rho, delta, NULL, 'recorded', NULL, '{}', '{}', NULL, NULL),
                       pgveil._lock_spend(), (SELECT a FROM pgveil._accounts a WHERE analyst = name))
 $$;
 
 -- Spend that no proxy of this database saw: on a clone, or after the backup that was restored. No limit refuses it.
-CREATE FUNCTION pgveil.record_spend(analyst text, rho numeric, note text) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.record_spend(analyst text, rho numeric, note text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     IF note IS NULL THEN
@@ -39,7 +40,7 @@ BEGIN
 END $$;
 
 -- Enters what proxies saw and the ledger has lost, and lets them answer again.
-CREATE FUNCTION pgveil.record_missing_spend() RETURNS TABLE (analyst text, rho numeric)
+CREATE OR REPLACE FUNCTION pgveil.record_missing_spend() RETURNS TABLE (analyst text, rho numeric)
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 #variable_conflict use_column
 DECLARE
@@ -73,8 +74,9 @@ BEGIN
     UPDATE pgveil._rollbacks SET recorded = true WHERE NOT recorded;
 END $$;
 
-CREATE FUNCTION pgveil._lost_note() RETURNS text IMMUTABLE LANGUAGE sql RETURN 'lost when the ledger went backwards';
+CREATE OR REPLACE FUNCTION pgveil._lost_note() RETURNS text
+IMMUTABLE LANGUAGE sql RETURN 'lost when the ledger went backwards';
 
-CREATE FUNCTION pgveil._making_up_for(lost jsonb) RETURNS SETOF pgveil.ledger STABLE LANGUAGE sql AS $$
+CREATE OR REPLACE FUNCTION pgveil._making_up_for(lost jsonb) RETURNS SETOF pgveil.ledger STABLE LANGUAGE sql AS $$
 SELECT * FROM pgveil.ledger WHERE at <= (lost ->> 'at')::timestamptz OR (kind, query) = ('recorded', pgveil._lost_note())
 $$;

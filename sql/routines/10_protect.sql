@@ -1,7 +1,7 @@
 -- Protecting a table, and giving an owner to every table whose foreign keys lead to it.
 
 -- `start`, and the tables that reach it by `links` without passing through `avoiding`.
-CREATE FUNCTION pgveil._reach(start regclass[], links pgveil._link[], avoiding regclass DEFAULT NULL)
+CREATE OR REPLACE FUNCTION pgveil._reach(start regclass[], links pgveil._link[], avoiding regclass DEFAULT NULL)
 RETURNS regclass[] IMMUTABLE LANGUAGE sql AS $$
     WITH RECURSIVE reached (relation) AS (
         SELECT unnest(start)
@@ -14,7 +14,7 @@ $$;
 
 -- The links by which a table could get its owner. A table that was given to `protect` needs none, and a
 -- public one whose key is hidden stays public.
-CREATE FUNCTION pgveil._possible_links(skip regclass[]) RETURNS pgveil._link[] STABLE LANGUAGE sql AS $$
+CREATE OR REPLACE FUNCTION pgveil._possible_links(skip regclass[]) RETURNS pgveil._link[] STABLE LANGUAGE sql AS $$
     WITH visible AS MATERIALIZED (
         SELECT relation, array_agg(name) AS names FROM pgveil._columns WHERE visible GROUP BY relation
     )
@@ -27,7 +27,7 @@ CREATE FUNCTION pgveil._possible_links(skip regclass[]) RETURNS pgveil._link[] S
 $$;
 
 -- Remembers the keys in `ignore` and `same_person`, frees those in `via`, and returns those in `same_person`.
-CREATE FUNCTION pgveil._assign_roles(via text[], ignore text[], same_person text[]) RETURNS pgveil._link[]
+CREATE OR REPLACE FUNCTION pgveil._assign_roles(via text[], ignore text[], same_person text[]) RETURNS pgveil._link[]
 LANGUAGE plpgsql AS $$
 DECLARE
     links pgveil._link[] := ARRAY(SELECT pgveil._links(ARRAY(SELECT relation FROM pgveil._references))
@@ -51,7 +51,8 @@ BEGIN
 END $$;
 
 -- The steward's choices: those in `via`, and earlier ones for the other tables.
-CREATE FUNCTION pgveil._picks(via text[], links pgveil._link[]) RETURNS pgveil._link[] STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._picks(via text[], links pgveil._link[]) RETURNS pgveil._link[]
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     picks pgveil._link[] := ARRAY(SELECT DISTINCT pgveil._find_link(label, links) FROM unnest(via) AS label);
     twice text := (SELECT relation FROM unnest(picks) GROUP BY relation HAVING count(*) > 1 LIMIT 1);
@@ -67,7 +68,7 @@ END $$;
 
 -- The links that are left for each table. A key that leads to people only by coming back through its own
 -- table is no path.
-CREATE FUNCTION pgveil._candidates(anchors regclass[], links pgveil._link[], picks pgveil._link[])
+CREATE OR REPLACE FUNCTION pgveil._candidates(anchors regclass[], links pgveil._link[], picks pgveil._link[])
 RETURNS pgveil._link[] STABLE LANGUAGE plpgsql AS $$
 DECLARE
     allowed pgveil._link[] := picks || ARRAY(
@@ -90,7 +91,7 @@ BEGIN
 END $$;
 
 -- The tables that lead to `root`, and the links by which each could.
-CREATE FUNCTION pgveil._survey(
+CREATE OR REPLACE FUNCTION pgveil._survey(
     root regclass, via text[], skip regclass[],
     OUT below regclass[], OUT picks pgveil._link[], OUT candidates pgveil._link[]
 ) STABLE LANGUAGE plpgsql AS $$
@@ -107,7 +108,7 @@ BEGIN
     candidates := pgveil._candidates(anchors, links, picks);
 END $$;
 
-CREATE FUNCTION pgveil._ambiguous(candidates pgveil._link[])
+CREATE OR REPLACE FUNCTION pgveil._ambiguous(candidates pgveil._link[])
 RETURNS TABLE (relation regclass, first text, options text) STABLE LANGUAGE sql AS $$
     SELECT relation, min(label), string_agg(format('%s (to %s)', label, parent), ' or ' ORDER BY label)
     FROM unnest(candidates) AS link, pgveil._link_label(link) AS label
@@ -115,7 +116,8 @@ RETURNS TABLE (relation regclass, first text, options text) STABLE LANGUAGE sql 
     GROUP BY relation ORDER BY relation::text
 $$;
 
-CREATE FUNCTION pgveil._check_unambiguous(candidates pgveil._link[]) RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_unambiguous(candidates pgveil._link[]) RETURNS void
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     ambiguous record;
 BEGIN
@@ -130,7 +132,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil._check_reached(relations regclass[]) RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_reached(relations regclass[]) RETURNS void STABLE LANGUAGE plpgsql AS $$
 DECLARE
     unfit record;
 BEGIN
@@ -144,7 +146,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil._check_person(root regclass, person text) RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_person(root regclass, person text) RETURNS void STABLE LANGUAGE plpgsql AS $$
 DECLARE
     attribute pgveil._attributes := pgveil._attribute(root, person);
 BEGIN
@@ -155,7 +157,8 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil._check_choices(via text[], skip regclass[], ignore text[], same_person text[]) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil._check_choices(via text[], skip regclass[], ignore text[], same_person text[])
+RETURNS void
 STABLE LANGUAGE plpgsql AS $$
 DECLARE
     listing text := (SELECT string_agg(relation::text, ', ') FROM pgveil._declarations
@@ -172,7 +175,7 @@ BEGIN
 END $$;
 
 -- Declares `root` and the keys' roles. Returns the keys in `same_person`, which are checked once all paths are known.
-CREATE FUNCTION pgveil._declare_root(
+CREATE OR REPLACE FUNCTION pgveil._declare_root(
     root regclass, kind text, person text, via text[], skip regclass[], ignore text[], same_person text[]
 ) RETURNS pgveil._link[] LANGUAGE plpgsql AS $$
 BEGIN
@@ -186,7 +189,8 @@ BEGIN
 END $$;
 
 -- A table's path as far as it is certain.
-CREATE FUNCTION pgveil._path_text(start regclass, candidates pgveil._link[]) RETURNS text STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._path_text(start regclass, candidates pgveil._link[]) RETURNS text
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     next pgveil._link[] := ARRAY(SELECT link FROM unnest(candidates) AS link WHERE relation = start);
 BEGIN
@@ -198,7 +202,7 @@ BEGIN
 END $$;
 
 -- What `_protect` would do, a line for each table.
-CREATE FUNCTION pgveil._rehearse(
+CREATE OR REPLACE FUNCTION pgveil._rehearse(
     root regclass, kind text, person text, via text[], skip regclass[], ignore text[], same_person text[]
 ) RETURNS text SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 DECLARE
@@ -222,7 +226,7 @@ EXCEPTION WHEN SQLSTATE 'PV000' THEN
     RETURN report;
 END $$;
 
-CREATE FUNCTION pgveil._warn_if_public(target regclass) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._warn_if_public(target regclass) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF EXISTS (SELECT FROM pgveil._declarations WHERE relation = target AND kind = 'public') THEN
         RAISE WARNING '% was public and is now private', target
@@ -230,7 +234,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil._report_protected(relations regclass[]) RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._report_protected(relations regclass[]) RETURNS void STABLE LANGUAGE plpgsql AS $$
 DECLARE
     listing text;
 BEGIN
@@ -249,7 +253,7 @@ BEGIN
 END $$;
 
 -- SQL for the rows of a table that have an owner.
-CREATE FUNCTION pgveil._owned_rows(population regclass, person text, path pgveil._link[]) RETURNS text
+CREATE OR REPLACE FUNCTION pgveil._owned_rows(population regclass, person text, path pgveil._link[]) RETURNS text
 STABLE LANGUAGE plpgsql AS $$
 DECLARE
     link pgveil._link := path[1];
@@ -265,7 +269,7 @@ BEGIN
 END $$;
 
 -- Returns, for each table where constraints allow rows without an owner, SQL that counts them.
-CREATE FUNCTION pgveil._protect(
+CREATE OR REPLACE FUNCTION pgveil._protect(
     root regclass, kind text, person text, via text[], skip regclass[], ignore text[], same_person text[]
 ) RETURNS TABLE (name regclass, count_ownerless text)
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
@@ -294,7 +298,7 @@ END $$;
 
 -- Reading a table can run its owner's code, so that is done as the reader and never as a SECURITY DEFINER.
 -- The SET clause puts the caller's role back.
-CREATE FUNCTION pgveil._report_ownerless(reader text, relation regclass, counting text) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil._report_ownerless(reader text, relation regclass, counting text) RETURNS void
 SET role = 'none' SET row_security = off LANGUAGE plpgsql AS $$
 DECLARE
     ownerless bigint;
@@ -306,7 +310,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil._protect_or_rehearse(
+CREATE OR REPLACE FUNCTION pgveil._protect_or_rehearse(
     root regclass, kind text, person text, via text[], skip regclass[], ignore text[], same_person text[],
     dry_run boolean
 ) RETURNS text SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
@@ -321,13 +325,13 @@ BEGIN
     RETURN NULL;
 END $$;
 
-CREATE FUNCTION pgveil.protect(
+CREATE OR REPLACE FUNCTION pgveil.protect(
     "table" regclass, person text, via text[] DEFAULT '{}', skip regclass[] DEFAULT '{}',
     ignore text[] DEFAULT '{}', same_person text[] DEFAULT '{}', dry_run boolean DEFAULT false
 ) RETURNS text LANGUAGE sql
 RETURN pgveil._protect_or_rehearse("table", 'person', person, via, skip, ignore, same_person, dry_run);
 
-CREATE FUNCTION pgveil.protect_rows(
+CREATE OR REPLACE FUNCTION pgveil.protect_rows(
     "table" regclass, via text[] DEFAULT '{}', skip regclass[] DEFAULT '{}',
     ignore text[] DEFAULT '{}', same_person text[] DEFAULT '{}', dry_run boolean DEFAULT false
 ) RETURNS text LANGUAGE sql

@@ -1,6 +1,6 @@
 -- Declaring views. A proxy compiles a view's definition like an analyst's subquery, so the reader gets no grant on it.
 
-CREATE FUNCTION pgveil._check_reads(target regclass) RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_reads(target regclass) RETURNS void STABLE LANGUAGE plpgsql AS $$
 DECLARE
     unseen record;
 BEGIN
@@ -20,7 +20,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil.declare_view(view regclass) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.declare_view(view regclass) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._begin_declaring(view), pgveil._check_table(view, as_view => true);

@@ -1,25 +1,6 @@
 -- The record of k-anonymous copies, and what `pgveil publish` needs to know beyond the policy.
 
-CREATE TABLE pgveil.publications (
-    id bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
-    at timestamptz NOT NULL DEFAULT clock_timestamp(),
-    published_by text NOT NULL DEFAULT session_user,
-    source text NOT NULL,  -- Both as they were named at the time.
-    copy text NOT NULL,
-    method text NOT NULL,
-    k int NOT NULL,
-    l int,
-    t numeric,
-    rows bigint NOT NULL,  -- In the copy.
-    suppressed bigint NOT NULL,
-    classes bigint NOT NULL,
-    ncp float8 NOT NULL,
-    specification jsonb NOT NULL,
-    source_relation regclass NOT NULL,  -- These follow a rename, and tell a table from a later one of its name.
-    copy_relation regclass NOT NULL
-);
-
-CREATE FUNCTION pgveil._keep_publications() RETURNS trigger LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._keep_publications() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     RAISE insufficient_privilege USING
         MESSAGE = 'the record of publications is append-only',
@@ -30,7 +11,7 @@ CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON pgveil.publica
 EXECUTE FUNCTION pgveil._keep_publications();
 ALTER TABLE pgveil.publications ENABLE ALWAYS TRIGGER append_only;
 
-CREATE FUNCTION pgveil._record_publication(
+CREATE OR REPLACE FUNCTION pgveil._record_publication(
     source regclass, copy regclass, specification jsonb, rows bigint, suppressed bigint, classes bigint, ncp float8
 ) RETURNS void SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
     INSERT INTO pgveil.publications (source, copy, method, k, l, t, rows, suppressed, classes, ncp, specification,
@@ -41,7 +22,7 @@ CREATE FUNCTION pgveil._record_publication(
 $$;
 
 -- The columns that would tie a row of a copy to its person or to its source row.
-CREATE FUNCTION pgveil._identifiers(target regclass) RETURNS TABLE (name text, reason text)
+CREATE OR REPLACE FUNCTION pgveil._identifiers(target regclass) RETURNS TABLE (name text, reason text)
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE sql AS $$
     WITH defaults AS (
         SELECT (pgveil._column_names(target, ARRAY[adnum]))[1] AS name, refobjid, refobjsubid

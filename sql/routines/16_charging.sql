@@ -1,34 +1,7 @@
 -- The charge, and the answers that have been paid for.
 
--- `body` holds only what the analyst was shown. It is the proxy's to read.
-CREATE TABLE pgveil._answers (
-    charge bigint PRIMARY KEY,
-    question bytea NOT NULL,
-    at timestamptz NOT NULL,  -- The charge's. When the source finished would tell how long it took.
-    delta numeric NOT NULL,
-    body bytea NOT NULL
-);
-CREATE INDEX ON pgveil._answers (question, charge);
-
--- The newest answer to each question that an analyst has paid for.
-CREATE TABLE pgveil._receipts (
-    question bytea,
-    analyst text,
-    answer bigint NOT NULL REFERENCES pgveil._answers ON DELETE CASCADE,
-    PRIMARY KEY (question, analyst)
-);
-CREATE INDEX ON pgveil._receipts (answer);
-
--- What a proxy had seen of a ledger that has since gone backwards.
-CREATE TABLE pgveil._rollbacks (
-    head bytea PRIMARY KEY,
-    seen jsonb NOT NULL,
-    noticed_at timestamptz NOT NULL DEFAULT pgveil._now(),
-    recorded boolean NOT NULL DEFAULT false
-);
-
 -- Whether the ledger still has a row that a proxy saw, or the steward has made up for its loss.
-CREATE FUNCTION pgveil._remembers(seen jsonb) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._remembers(seen jsonb) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 DECLARE
     seen_head bytea := decode(seen ->> 'head', 'hex');
 BEGIN
@@ -39,11 +12,12 @@ BEGIN
     RETURN EXISTS (SELECT FROM pgveil._rollbacks WHERE head = seen_head AND recorded);
 END $$;
 
-CREATE FUNCTION pgveil._in_utc(moment timestamptz) RETURNS text STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._in_utc(moment timestamptz) RETURNS text STABLE LANGUAGE sql
 RETURN to_char(moment AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS "UTC"');
 
 -- Whether the analyst may have any private answer, even a stored one.
-CREATE FUNCTION pgveil._check_standing(account pgveil._accounts, seen jsonb) RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_standing(account pgveil._accounts, seen jsonb) RETURNS void
+STABLE LANGUAGE plpgsql AS $$
 BEGIN
     IF account.suspended THEN
         RAISE insufficient_privilege USING
@@ -61,7 +35,8 @@ BEGIN
 END $$;
 
 -- Names the limit that is hardest to lift: neither a renewal nor a larger budget gets past the cap.
-CREATE FUNCTION pgveil._refuse_charge(account pgveil._accounts, rho numeric, kind text, on_cap boolean) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil._refuse_charge(account pgveil._accounts, rho numeric, kind text, on_cap boolean)
+RETURNS void
 STABLE LANGUAGE plpgsql AS $$
 DECLARE
     fits numeric := pgveil._largest_epsilon(pgveil._rho_left(account, kind), account.delta);
@@ -95,7 +70,7 @@ BEGIN
 END $$;
 
 -- Locks the running totals until the transaction ends, and makes its commit durable.
-CREATE FUNCTION pgveil._lock_spend() RETURNS pgveil._total_spend LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._lock_spend() RETURNS pgveil._total_spend LANGUAGE plpgsql AS $$
 DECLARE
     total pgveil._total_spend;
 BEGIN
@@ -108,7 +83,7 @@ BEGIN
 END $$;
 
 -- The only writer of the ledger and its running totals. `total` is what `_lock_spend` gave.
-CREATE FUNCTION pgveil._append(entry pgveil.ledger, total pgveil._total_spend, account pgveil._accounts)
+CREATE OR REPLACE FUNCTION pgveil._append(entry pgveil.ledger, total pgveil._total_spend, account pgveil._accounts)
 RETURNS pgveil._total_spend LANGUAGE plpgsql AS $$
 DECLARE
     kinds jsonb := coalesce(account.rho_by_kind, '{}');
@@ -135,15 +110,17 @@ BEGIN
 END $$;
 
 -- How far the ledger has come, for a proxy to remember.
-CREATE FUNCTION pgveil._mark(total pgveil._total_spend, lifetimes jsonb) RETURNS jsonb STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._mark(total pgveil._total_spend, lifetimes jsonb) RETURNS jsonb STABLE LANGUAGE sql
 RETURN jsonb_build_object('charges', total.charges, 'at', total.charged_at, 'head', encode(total.head, 'hex'),
                           'rho', total.rho::text, 'delta', total.delta::text, 'analysts', lifetimes);
 
 -- Periods are counted on the session's clock, so that a day starts at its midnight and a week on Monday.
-CREATE FUNCTION pgveil._is_current(answered timestamptz, refresh interval, zone text) RETURNS boolean STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._is_current(answered timestamptz, refresh interval, zone text) RETURNS boolean
+STABLE LANGUAGE sql
 RETURN answered AT TIME ZONE zone >= date_bin(refresh, pgveil._now() AT TIME ZONE zone, '2001-01-01');
 
-CREATE FUNCTION pgveil._give_receipt(question bytea, analyst text, answer bigint) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._give_receipt(question bytea, analyst text, answer bigint) RETURNS void
+LANGUAGE plpgsql AS $$
 #variable_conflict use_column
 DECLARE
     superseded bigint := (SELECT answer FROM pgveil._receipts
@@ -162,7 +139,7 @@ END $$;
 -- Checks and charges the analyst and the whole database. `delta` is what the statement's thresholds may use.
 -- Given a question that someone else has a current answer to, it charges the analyst alone and returns that answer.
 -- Call it at READ COMMITTED: at stricter levels, concurrent callers get serialization failures.
-CREATE FUNCTION pgveil.charge(
+CREATE OR REPLACE FUNCTION pgveil.charge(
     analyst text, query text, rho numeric, thresholds boolean,
     epsilon numeric DEFAULT NULL, kind text DEFAULT 'counts', address text DEFAULT NULL,
     tables text[] DEFAULT '{}', mechanisms text[] DEFAULT '{}',
@@ -213,7 +190,7 @@ BEGIN
     RETURN NEXT;
 END $$;
 
-CREATE FUNCTION pgveil.store_answer(charge bigint, question bytea, body bytea) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.store_answer(charge bigint, question bytea, body bytea) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     entry pgveil.ledger;
@@ -225,7 +202,7 @@ BEGIN
 END $$;
 
 -- The newest answer that the analyst has paid for, if any.
-CREATE FUNCTION pgveil.recall(analyst text, rho numeric, question bytea, zone text, seen jsonb)
+CREATE OR REPLACE FUNCTION pgveil.recall(analyst text, rho numeric, question bytea, zone text, seen jsonb)
 RETURNS TABLE (epsilon_limit numeric, epsilon_spent numeric, queries_left bigint,
                answered_at timestamptz, body bytea, is_current boolean)
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
@@ -246,7 +223,7 @@ BEGIN
 END $$;
 
 -- Returns how many it removed. Asking those questions again costs again.
-CREATE FUNCTION pgveil.forget_answers(older_than interval DEFAULT '0') RETURNS bigint
+CREATE OR REPLACE FUNCTION pgveil.forget_answers(older_than interval DEFAULT '0') RETURNS bigint
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
 SELECT pgveil._lock_spend();  -- Or it could deadlock with charges that reuse several answers.
 WITH gone AS (DELETE FROM pgveil._answers WHERE at <= pgveil._now() - older_than RETURNING 1) SELECT count(*) FROM gone

@@ -1,6 +1,6 @@
 -- Declaring single tables and columns, and the reader's grants that follow from it.
 
-CREATE FUNCTION pgveil._begin_declaring(relation regclass) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._begin_declaring(relation regclass) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF relation IS NULL THEN
         RAISE invalid_parameter_value USING MESSAGE = 'the table must not be NULL', HINT = 'Name a table.';
@@ -9,13 +9,13 @@ BEGIN
 END $$;
 
 -- Before another table can get a dropped one's OID.
-CREATE FUNCTION pgveil._forget_dropped_tables() RETURNS void LANGUAGE sql AS $$
+CREATE OR REPLACE FUNCTION pgveil._forget_dropped_tables() RETURNS void LANGUAGE sql AS $$
     DELETE FROM pgveil._declarations WHERE pgveil._table_name(relation) IS NULL;
     DELETE FROM pgveil._declared_links WHERE pgveil._table_name(relation) IS NULL OR pgveil._table_name(parent) IS NULL;
     DELETE FROM pgveil._key_roles WHERE pgveil._table_name(relation) IS NULL OR pgveil._table_name(parent) IS NULL;
 $$;
 
-CREATE FUNCTION pgveil._check_table(relation regclass, as_view boolean DEFAULT false) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil._check_table(relation regclass, as_view boolean DEFAULT false) RETURNS void
 STABLE LANGUAGE plpgsql AS $$
 DECLARE
     obstacle record := pgveil._obstacle(relation, as_view);
@@ -26,7 +26,8 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil._declaration(target regclass) RETURNS pgveil._declarations STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._declaration(target regclass) RETURNS pgveil._declarations
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     declaration pgveil._declarations := (SELECT d FROM pgveil._declarations d WHERE relation = target);
 BEGIN
@@ -37,7 +38,7 @@ BEGIN
     RETURN declaration;
 END $$;
 
-CREATE FUNCTION pgveil._check_private(target regclass) RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_private(target regclass) RETURNS void STABLE LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT (pgveil._declaration(target)).private THEN
         RAISE object_not_in_prerequisite_state USING
@@ -45,7 +46,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil._attribute(target regclass, wanted text) RETURNS pgveil._attributes
+CREATE OR REPLACE FUNCTION pgveil._attribute(target regclass, wanted text) RETURNS pgveil._attributes
 STABLE LANGUAGE plpgsql AS $$
 DECLARE
     attribute pgveil._attributes := (SELECT a FROM pgveil._attributes a WHERE relation = target AND name = wanted);
@@ -59,7 +60,7 @@ BEGIN
     RETURN attribute;
 END $$;
 
-CREATE FUNCTION pgveil._declared_column(target regclass, wanted text) RETURNS pgveil._attributes
+CREATE OR REPLACE FUNCTION pgveil._declared_column(target regclass, wanted text) RETURNS pgveil._attributes
 STABLE SET jit = off LANGUAGE plpgsql AS $$
 DECLARE
     attribute pgveil._attributes := pgveil._attribute(target, wanted);
@@ -73,7 +74,7 @@ BEGIN
 END $$;
 
 -- A type's schema is also where its operators are.
-CREATE FUNCTION pgveil._schemas_used(target regclass) RETURNS SETOF regnamespace STABLE LANGUAGE sql AS $$
+CREATE OR REPLACE FUNCTION pgveil._schemas_used(target regclass) RETURNS SETOF regnamespace STABLE LANGUAGE sql AS $$
     SELECT relnamespace::regnamespace FROM pg_class WHERE oid = target
     UNION SELECT typnamespace FROM pgveil._attributes JOIN pg_type ON oid = type WHERE relation = target
     UNION SELECT collnamespace FROM pgveil._attributes JOIN pg_collation ON oid = collation_oid WHERE relation = target
@@ -81,7 +82,7 @@ CREATE FUNCTION pgveil._schemas_used(target regclass) RETURNS SETOF regnamespace
 $$;
 
 -- Grants the reader what it lacks, as far as we may. Returns the statements that are left to the owners.
-CREATE FUNCTION pgveil._grant_reading(target regclass) RETURNS SETOF text LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._grant_reading(target regclass) RETURNS SETOF text LANGUAGE plpgsql AS $$
 DECLARE
     reader regrole := (SELECT reader FROM pgveil._config);
     lacking record;
@@ -103,7 +104,7 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE FUNCTION pgveil._let_reader_in(relations regclass[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._let_reader_in(relations regclass[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     statements text := (SELECT string_agg(DISTINCT statement, ' ')
                         FROM unnest(relations) AS relation, pgveil._grant_reading(relation) AS statement);
@@ -115,7 +116,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil._shut_reader_out(relations regclass[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._shut_reader_out(relations regclass[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     reader regrole := (SELECT to_regrole(reader) FROM pgveil._config);
     extra record;
@@ -141,7 +142,7 @@ END $$;
 
 -- Declares a table with the columns it has now, and keeps its limits. A column that was hidden or sensitive
 -- stays so, renamed or replaced.
-CREATE FUNCTION pgveil._declare(
+CREATE OR REPLACE FUNCTION pgveil._declare(
     target regclass, kind text, person text DEFAULT NULL, link pgveil._link DEFAULT NULL, picked boolean DEFAULT false
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -163,7 +164,7 @@ BEGIN
     INSERT INTO pgveil._declared_columns SELECT * FROM unnest(columns);
 END $$;
 
-CREATE FUNCTION pgveil._warn_of_closed() RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._warn_of_closed() RETURNS void STABLE LANGUAGE plpgsql AS $$
 DECLARE
     listing text := (SELECT string_agg(format('%s (%s)', name, problem), ', ') FROM pgveil.tables
                      WHERE problem IS NOT NULL);
@@ -175,13 +176,14 @@ BEGIN
 END $$;
 
 -- Only if a view reads them: the check reads the whole policy, and `hide` is called column by column.
-CREATE FUNCTION pgveil._warn_of_closed_views(relations regclass[]) RETURNS void STABLE LANGUAGE sql AS $$
+CREATE OR REPLACE FUNCTION pgveil._warn_of_closed_views(relations regclass[]) RETURNS void STABLE LANGUAGE sql AS $$
     SELECT pgveil._warn_of_closed()
     WHERE EXISTS (SELECT FROM pgveil._declarations d, pgveil._reads(d.relation) r
                   WHERE d.kind = 'view' AND r.relation = ANY (relations))
 $$;
 
-CREATE FUNCTION pgveil._check_shows_no_people(target regclass) RETURNS void STABLE SET jit = off LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_shows_no_people(target regclass) RETURNS void
+STABLE SET jit = off LANGUAGE plpgsql AS $$
 DECLARE
     keys text[] := ARRAY(SELECT name FROM pgveil._columns
                          WHERE relation = target AND visible AND to_people ORDER BY number);
@@ -195,7 +197,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil.hide("table" regclass, "column" text) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.hide("table" regclass, "column" text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._begin_declaring("table"), pgveil._declaration("table");
@@ -206,7 +208,7 @@ BEGIN
     PERFORM pgveil._warn_of_closed_views(ARRAY["table"]);
 END $$;
 
-CREATE FUNCTION pgveil.show("table" regclass, "column" text) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.show("table" regclass, "column" text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._begin_declaring("table"), pgveil._declaration("table"), pgveil._declared_column("table", "column");
@@ -220,7 +222,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil.expose("table" regclass, hide text[] DEFAULT '{}') RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.expose("table" regclass, hide text[] DEFAULT '{}') RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._begin_declaring("table"), pgveil._check_table("table");
@@ -235,7 +237,7 @@ BEGIN
 END $$;
 
 -- Like `protect`, it covers the tables that reach their person through this one.
-CREATE FUNCTION pgveil.undeclare("table" regclass) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.undeclare("table" regclass) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     relations regclass[];

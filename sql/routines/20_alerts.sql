@@ -1,41 +1,21 @@
 -- Alerts, and what the console reads.
 
--- The ledger added up: by the minute since yesterday's midnight, and by the day (UTC) before that.
--- It spares pages and alerts a walk through every charge. Nothing is enforced from it.
-CREATE TABLE pgveil._summary (
-    by_minute boolean,
-    at timestamptz,
-    analyst text,
-    tables text[],
-    charges bigint NOT NULL,
-    rho numeric NOT NULL,
-    cap_rho numeric NOT NULL,  -- Without the charges that reused an answer.
-    cap_delta numeric NOT NULL
-);
--- Hashed, since a long list of tables would not fit in an index.
-CREATE FUNCTION pgveil._digest(names text[]) RETURNS bytea IMMUTABLE LANGUAGE sql
-RETURN sha256(convert_to(names::text, 'UTF8'));
-CREATE UNIQUE INDEX ON pgveil._summary (by_minute, at, analyst, pgveil._digest(tables));
-
-CREATE TABLE pgveil._summarised (only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row), last_id bigint NOT NULL);
-INSERT INTO pgveil._summarised (last_id) VALUES (0);
-
 -- The ledger in the summary's shape.
-CREATE VIEW pgveil._costs AS
+CREATE OR REPLACE VIEW pgveil._costs AS
 SELECT id, at, analyst, tables, 1::bigint AS charges, rho,
        CASE WHEN reused_from IS NULL THEN rho ELSE 0 END AS cap_rho,
        CASE WHEN reused_from IS NULL THEN delta ELSE 0 END AS cap_delta
 FROM pgveil.ledger;
 
 -- All that was spent, however far behind the summary is. The upper bound keeps the planner on the index.
-CREATE VIEW pgveil._spend AS
+CREATE OR REPLACE VIEW pgveil._spend AS
 SELECT at, analyst, tables, charges, rho, cap_rho, cap_delta FROM pgveil._summary
 UNION ALL
 SELECT at, analyst, tables, charges, rho, cap_rho, cap_delta FROM pgveil._costs
 WHERE id > (SELECT last_id FROM pgveil._summarised) AND id <= (SELECT max(id) FROM pgveil.ledger);
 
 -- Charges commit in the order of their ids, so none can turn up below `last_id` later.
-CREATE FUNCTION pgveil._summarise() RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._summarise() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     done bigint := (SELECT last_id FROM pgveil._summarised);
     last bigint := (SELECT max(id) FROM pgveil.ledger);
@@ -59,11 +39,8 @@ BEGIN
     UPDATE pgveil._summarised SET last_id = last WHERE last_id < last;
 END $$;
 
--- What proxies say of their samplers. It holds no sample.
-CREATE TABLE pgveil._drift (sampler text PRIMARY KEY, message text NOT NULL, reported_at timestamptz NOT NULL);
-
 -- What is wrong now. `level` orders the states of one alert, so that its record keeps the worst.
-CREATE VIEW pgveil._troubles (kind, subject, level, message) AS
+CREATE OR REPLACE VIEW pgveil._troubles (kind, subject, level, message) AS
 WITH accounts AS MATERIALIZED (
     SELECT * FROM pgveil._accounts WHERE rho_limit > 0
 ), recent AS (
@@ -101,25 +78,14 @@ SELECT 'rollback', 'ledger', 0,
        'the ledger has gone backwards: private answers resume after SELECT pgveil.record_missing_spend()'
 WHERE EXISTS (SELECT FROM pgveil._rollbacks WHERE NOT recorded);
 
-CREATE TABLE pgveil._alerts (
-    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-    raised_at timestamptz NOT NULL DEFAULT pgveil._now(),
-    cleared_at timestamptz,
-    kind text NOT NULL,
-    subject text NOT NULL,
-    level numeric NOT NULL,
-    message text NOT NULL
-);
-CREATE UNIQUE INDEX ON pgveil._alerts (kind, subject) WHERE cleared_at IS NULL;
-
-CREATE FUNCTION pgveil._current_troubles() RETURNS SETOF pgveil._troubles
+CREATE OR REPLACE FUNCTION pgveil._current_troubles() RETURNS SETOF pgveil._troubles
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off ROWS 5 LANGUAGE plpgsql AS $$
 BEGIN
     RETURN QUERY TABLE pgveil._troubles;
 END $$;
 
 -- The record, brought up to this moment. So it is right even while no proxy runs.
-CREATE VIEW pgveil.alerts AS
+CREATE OR REPLACE VIEW pgveil.alerts AS
 SELECT coalesce(a.raised_at, pgveil._now()) AS raised_at,
        CASE WHEN t.kind IS NULL THEN pgveil._now() END AS cleared_at,
        t.kind IS NOT NULL AS active, kind, subject, coalesce(t.message, a.message) AS message
@@ -129,7 +95,8 @@ SELECT raised_at, cleared_at, false, kind, subject, message FROM pgveil._alerts 
 
 -- Every proxy calls this every few seconds, with a message for each sampler of its own that has drifted.
 -- Returns the alerts that are active.
-CREATE FUNCTION pgveil.check_alerts(drift jsonb DEFAULT '{}') RETURNS TABLE (id bigint, kind text, message text)
+CREATE OR REPLACE FUNCTION pgveil.check_alerts(drift jsonb DEFAULT '{}')
+RETURNS TABLE (id bigint, kind text, message text)
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 #variable_conflict use_column
 BEGIN
@@ -155,13 +122,13 @@ BEGIN
 END $$;
 
 -- The console may run as a mere member of pgveil_proxy. These show it the steward's views and nothing behind them.
-CREATE VIEW pgveil._charges AS TABLE pgveil.ledger;
+CREATE OR REPLACE VIEW pgveil._charges AS TABLE pgveil.ledger;
 
-CREATE FUNCTION pgveil._read_budgets() RETURNS SETOF pgveil.budgets
+CREATE OR REPLACE FUNCTION pgveil._read_budgets() RETURNS SETOF pgveil.budgets
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS 'TABLE pgveil.budgets';
 
-CREATE FUNCTION pgveil._read_settings() RETURNS SETOF pgveil.settings
+CREATE OR REPLACE FUNCTION pgveil._read_settings() RETURNS SETOF pgveil.settings
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS 'TABLE pgveil.settings';
 
-CREATE FUNCTION pgveil._read_tables() RETURNS SETOF pgveil.tables
+CREATE OR REPLACE FUNCTION pgveil._read_tables() RETURNS SETOF pgveil.tables
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS 'TABLE pgveil.tables';

@@ -1,13 +1,14 @@
 -- What the catalog cannot tell about keys: links that it lacks, keys that are no path, and who is the same person.
 
 -- How the steward names a key: by its column where that is enough, or else by its constraint.
-CREATE FUNCTION pgveil._link_label(link pgveil._link) RETURNS text STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._link_label(link pgveil._link) RETURNS text STABLE LANGUAGE sql
 RETURN format('%s.%I', link.relation, CASE
     WHEN cardinality(link.columns) = 1
          AND (SELECT count(*) FROM pgveil._links(ARRAY[link.relation]) WHERE columns = link.columns) = 1
     THEN link.columns[1] ELSE link.name END);
 
-CREATE FUNCTION pgveil._find_link(label text, links pgveil._link[]) RETURNS pgveil._link STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._find_link(label text, links pgveil._link[]) RETURNS pgveil._link
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     parts text[] := parse_ident(label);
     last int := cardinality(parts);
@@ -25,17 +26,17 @@ BEGIN
 END $$;
 
 -- Where the table is known, the label may leave it out.
-CREATE FUNCTION pgveil._find_key(target regclass, label text) RETURNS pgveil._link STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._find_key(target regclass, label text) RETURNS pgveil._link STABLE LANGUAGE sql
 RETURN pgveil._find_link(
     CASE WHEN cardinality(parse_ident(label)) = 1 THEN format('%s.%s', target, label) ELSE label END,
     ARRAY(SELECT pgveil._links(ARRAY[target])));
 
-CREATE FUNCTION pgveil._role(link pgveil._link) RETURNS text STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._role(link pgveil._link) RETURNS text STABLE LANGUAGE sql
 RETURN (SELECT role FROM pgveil._key_roles
         WHERE (relation, columns, parent, referenced) = (link.relation, link.columns, link.parent, link.referenced));
 
 -- Without a role, a key can be a path.
-CREATE FUNCTION pgveil._set_role(link pgveil._link, new_role text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._set_role(link pgveil._link, new_role text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM pgveil._key_roles
     WHERE (relation, columns, parent, referenced) = (link.relation, link.columns, link.parent, link.referenced);
@@ -46,7 +47,7 @@ BEGIN
     WHERE new_role = 'ignored' AND relation = link.relation AND name = ANY (link.columns) AND NOT hidden;
 END $$;
 
-CREATE FUNCTION pgveil._end_role(target regclass, label text, role text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._end_role(target regclass, label text, role text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     link pgveil._link := pgveil._find_key(target, label);
 BEGIN
@@ -60,7 +61,8 @@ BEGIN
 END $$;
 
 -- A path has no role. `renewed` are the tables that are about to get a new path.
-CREATE FUNCTION pgveil._check_paths_keep_their_keys(renewed regclass[]) RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_paths_keep_their_keys(renewed regclass[]) RETURNS void
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     listing text := (
         SELECT string_agg(format('%s (%s)', relation, array_to_string(columns, ', ')), ', ')
@@ -74,7 +76,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil._check_agrees(link pgveil._link) RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_agrees(link pgveil._link) RETURNS void STABLE LANGUAGE plpgsql AS $$
 BEGIN
     IF (link.relation, link.columns, link.parent, link.referenced) NOT IN (TABLE pgveil._agreeing) THEN
         RAISE object_not_in_prerequisite_state USING
@@ -84,7 +86,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil.same_person("table" regclass, key text) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.same_person("table" regclass, key text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 DECLARE
     link pgveil._link;
@@ -96,19 +98,19 @@ BEGIN
     PERFORM pgveil._check_paths_keep_their_keys('{}'), pgveil._check_agrees(link);
 END $$;
 
-CREATE FUNCTION pgveil.not_same_person("table" regclass, key text) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.not_same_person("table" regclass, key text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._begin_declaring("table"), pgveil._end_role("table", key, 'agreeing');
 END $$;
 
-CREATE FUNCTION pgveil.unignore("table" regclass, key text) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.unignore("table" regclass, key text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._begin_declaring("table"), pgveil._end_role("table", key, 'ignored');
 END $$;
 
-CREATE FUNCTION pgveil._check_two_populations(table_a regclass, table_b regclass) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil._check_two_populations(table_a regclass, table_b regclass) RETURNS void
 STABLE LANGUAGE plpgsql AS $$
 DECLARE
     member regclass;
@@ -126,7 +128,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil.same_people(table_a regclass, table_b regclass) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.same_people(table_a regclass, table_b regclass) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 DECLARE
     shared uuid := gen_random_uuid();
@@ -147,7 +149,7 @@ BEGIN
 END $$;
 
 -- `table_a` stays with any others that are the same people.
-CREATE FUNCTION pgveil.separate_people(table_a regclass, table_b regclass) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.separate_people(table_a regclass, table_b regclass) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._begin_declaring(table_a), pgveil._begin_declaring(table_b);
@@ -162,7 +164,8 @@ BEGIN
     PERFORM pgveil._warn_of_closed();
 END $$;
 
-CREATE FUNCTION pgveil._key_columns(target regclass, names text[]) RETURNS text[] STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._key_columns(target regclass, names text[]) RETURNS text[]
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     columns text[] := ARRAY(SELECT a.name FROM unnest(names) AS wanted, pgveil._attribute(target, wanted) a
                             WHERE NOT a.is_virtual);
@@ -175,7 +178,7 @@ BEGIN
     RETURN columns;
 END $$;
 
-CREATE FUNCTION pgveil._check_link(link pgveil._declared_links) RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_link(link pgveil._declared_links) RETURNS void STABLE LANGUAGE plpgsql AS $$
 BEGIN
     IF cardinality(link.columns) <> cardinality(link.referenced) THEN
         RAISE invalid_parameter_value USING
@@ -194,7 +197,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil.link("table" regclass, columns text[], to_table regclass, to_columns text[] DEFAULT NULL)
+CREATE OR REPLACE FUNCTION pgveil.link("table" regclass, columns text[], to_table regclass, to_columns text[] DEFAULT NULL)
 RETURNS void SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 DECLARE
     link pgveil._declared_links;
@@ -215,7 +218,7 @@ BEGIN
                                        AND EXISTS (SELECT FROM pgveil._declarations WHERE private);
 END $$;
 
-CREATE FUNCTION pgveil.unlink("table" regclass, columns text[], to_table regclass DEFAULT NULL) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.unlink("table" regclass, columns text[], to_table regclass DEFAULT NULL) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._begin_declaring("table");
@@ -235,14 +238,15 @@ BEGIN
 END $$;
 
 -- A literal such as '{a, b}' also arrives as text.
-CREATE FUNCTION pgveil._as_array(names text) RETURNS text[] STABLE STRICT LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._as_array(names text) RETURNS text[] STABLE STRICT LANGUAGE plpgsql AS $$
 BEGIN
     RETURN CASE WHEN names LIKE '{%}' THEN names::text[] ELSE ARRAY[names] END;
 END $$;
 
-CREATE FUNCTION pgveil.link("table" regclass, columns text, to_table regclass, to_columns text DEFAULT NULL)
+CREATE OR REPLACE FUNCTION pgveil.link("table" regclass, columns text, to_table regclass, to_columns text DEFAULT NULL)
 RETURNS void LANGUAGE sql
 RETURN pgveil.link("table", pgveil._as_array(columns), to_table, pgveil._as_array(to_columns));
 
-CREATE FUNCTION pgveil.unlink("table" regclass, columns text, to_table regclass DEFAULT NULL) RETURNS void LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil.unlink("table" regclass, columns text, to_table regclass DEFAULT NULL) RETURNS void
+LANGUAGE sql
 RETURN pgveil.unlink("table", pgveil._as_array(columns), to_table);

@@ -3,10 +3,10 @@
 -- They take epsilon as float8, to which integers, numerics and a driver's floats all cast by themselves.
 
 -- Stewards change things one at a time.
-CREATE FUNCTION pgveil._lock_config() RETURNS pgveil._config LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._lock_config() RETURNS pgveil._config LANGUAGE sql
 AS 'SELECT * FROM pgveil._config FOR UPDATE';
 
-CREATE FUNCTION pgveil._check_analyst(name text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_analyst(name text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._lock_config();
     IF NOT EXISTS (SELECT FROM pgveil._accounts WHERE analyst = name) THEN
@@ -15,7 +15,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil.set_password(name text, password text) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.set_password(name text, password text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._check_analyst(name);
@@ -23,7 +23,7 @@ BEGIN
 END $$;
 
 -- A new schedule starts now, and takes over what the running period has spent. NULL: never renews.
-CREATE FUNCTION pgveil.set_budget(name text, epsilon float8, renews interval) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.set_budget(name text, epsilon float8, renews interval) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     -- The parts of an interval have signs of their own.
@@ -44,11 +44,11 @@ BEGIN
     PERFORM pgveil._check_cap(is_reserving => reserved) FROM pgveil._analysts a WHERE a.name = set_budget.name;
 END $$;
 
-CREATE FUNCTION pgveil.set_budget(name text, epsilon float8) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.set_budget(name text, epsilon float8) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql
 RETURN pgveil.set_budget(name, epsilon, (SELECT renews FROM pgveil._analysts a WHERE a.name = set_budget.name));
 
-CREATE FUNCTION pgveil.create_analyst(name text, password text, epsilon float8 DEFAULT 4, renews interval DEFAULT NULL)
+CREATE OR REPLACE FUNCTION pgveil.create_analyst(name text, password text, epsilon float8 DEFAULT 4, renews interval DEFAULT NULL)
 RETURNS void SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     -- Each analyst becomes a role on the proxy's own PostgreSQL.
@@ -69,7 +69,7 @@ BEGIN
     PERFORM pgveil.set_budget(name, epsilon, renews);
 END $$;
 
-CREATE FUNCTION pgveil.drop_analyst(name text) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.drop_analyst(name text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._check_analyst(name);
@@ -79,15 +79,20 @@ BEGIN
     WHERE a.name = drop_analyst.name;
 END $$;
 
-CREATE FUNCTION pgveil._check_statement_epsilon(setting text, epsilon numeric) RETURNS void IMMUTABLE LANGUAGE plpgsql AS $$
+-- Of a statement. It is LEAST_EPSILON in model/policy.py.
+CREATE OR REPLACE FUNCTION pgveil._least_epsilon() RETURNS numeric IMMUTABLE LANGUAGE sql RETURN 0.05;
+
+CREATE OR REPLACE FUNCTION pgveil._check_statement_epsilon(setting text, epsilon numeric) RETURNS void
+IMMUTABLE LANGUAGE plpgsql AS $$
 BEGIN
-    IF (epsilon BETWEEN 0.05 AND 1e100) IS NOT TRUE THEN
+    IF (epsilon BETWEEN pgveil._least_epsilon() AND 1e100) IS NOT TRUE THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('%s must be from 0.05 to 1e100', setting), HINT = 'It is for one statement. 0.5 is usual.';
+            MESSAGE = format('%s must be from %s to 1e100', setting, pgveil._least_epsilon()),
+            HINT = 'It is for one statement. 0.5 is usual.';
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil._check_refresh(refresh interval) RETURNS void IMMUTABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_refresh(refresh interval) RETURNS void IMMUTABLE LANGUAGE plpgsql AS $$
 BEGIN
     IF (refresh BETWEEN '1 second' AND '3650 days' AND date_trunc('month', refresh) = '0') IS NOT TRUE THEN
         RAISE invalid_parameter_value USING
@@ -96,7 +101,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil.configure_analyst(name text, setting text, value text) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.configure_analyst(name text, setting text, value text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     a pgveil._analysts;
@@ -140,13 +145,13 @@ BEGIN
     PERFORM pgveil._check_cap(is_reserving => a.reserved) WHERE setting IN ('expires', 'reserved');
 END $$;
 
-CREATE FUNCTION pgveil.configure_analyst(name text, setting text, value float8) RETURNS void LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil.configure_analyst(name text, setting text, value float8) RETURNS void LANGUAGE sql
 RETURN pgveil.configure_analyst(name, setting, value::numeric::text);
 
-CREATE FUNCTION pgveil.configure_analyst(name text, setting text, value boolean) RETURNS void LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil.configure_analyst(name text, setting text, value boolean) RETURNS void LANGUAGE sql
 RETURN pgveil.configure_analyst(name, setting, value::text);
 
-CREATE FUNCTION pgveil._set_delta(wanted numeric) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._set_delta(wanted numeric) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     config pgveil._config := pgveil._lock_config();
     spent pgveil._total_spend;
@@ -166,7 +171,7 @@ BEGIN
     UPDATE pgveil._analysts SET rho_limit = pgveil.rho(epsilon_limit, wanted);
 END $$;
 
-CREATE FUNCTION pgveil.configure(name text, value text) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.configure(name text, value text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     -- Text that is no number fails each setting's own check, as NULL.
@@ -194,5 +199,5 @@ BEGIN
     END CASE;
 END $$;
 
-CREATE FUNCTION pgveil.configure(name text, value float8) RETURNS void LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil.configure(name text, value float8) RETURNS void LANGUAGE sql
 RETURN pgveil.configure(name, value::numeric::text);

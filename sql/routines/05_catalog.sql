@@ -1,18 +1,19 @@
 -- What PostgreSQL's catalog proves about a table, whether or not it is declared.
 
-CREATE FUNCTION pgveil._name(namespace oid, name name) RETURNS jsonb STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._name(namespace oid, name name) RETURNS jsonb STABLE LANGUAGE sql
 RETURN (SELECT jsonb_build_array(nspname, name) FROM pg_namespace WHERE oid = namespace);
 
-CREATE FUNCTION pgveil._table_name(relation regclass) RETURNS jsonb STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._table_name(relation regclass) RETURNS jsonb STABLE LANGUAGE sql
 RETURN (SELECT pgveil._name(relnamespace, relname) FROM pg_class WHERE oid = relation);
 
-CREATE FUNCTION pgveil._column_names(relation oid, numbers int2[]) RETURNS text[] STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._column_names(relation oid, numbers int2[]) RETURNS text[]
+STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(SELECT attname FROM unnest(numbers) WITH ORDINALITY AS key (number, place)
                  JOIN pg_attribute ON attrelid = relation AND attnum = number ORDER BY place);
 END $$;
 
-CREATE FUNCTION pgveil._base_type(INOUT type oid, INOUT typmod int) STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._base_type(INOUT type oid, INOUT typmod int) STABLE LANGUAGE plpgsql AS $$
 DECLARE
     domain record;
 BEGIN
@@ -24,7 +25,7 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE VIEW pgveil._attributes AS
+CREATE OR REPLACE VIEW pgveil._attributes AS
 SELECT attrelid::regclass AS relation, attnum AS number, attname::text COLLATE "default" AS name,
        base.type, base.typmod, attcollation AS collation_oid,
        attgenerated = 'v' AS is_virtual,
@@ -39,7 +40,7 @@ WHERE attnum > 0 AND NOT attisdropped;
 
 -- The type whose default B-tree class GROUP BY uses for this one: itself, or else what it is stored as.
 -- Among several it is the preferred type: varchar compares as text, never as char.
-CREATE FUNCTION pgveil._compares_as(type oid) RETURNS oid STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._compares_as(type oid) RETURNS oid STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
         SELECT min(opcintype)
@@ -56,16 +57,16 @@ BEGIN
         GROUP BY rank HAVING count(*) = 1 ORDER BY rank LIMIT 1);
 END $$;
 
-CREATE FUNCTION pgveil._equality(type oid) RETURNS oid STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._equality(type oid) RETURNS oid STABLE LANGUAGE sql
 RETURN (SELECT amopopr FROM pg_opclass JOIN pg_am am ON am.oid = opcmethod
         JOIN pg_amop ON (amopfamily, amoplefttype, amoprighttype, amopstrategy) = (opcfamily, opcintype, opcintype, 3)
         WHERE amname = 'btree' AND opcdefault AND opcintype = (SELECT pgveil._compares_as(type)));
 
-CREATE FUNCTION pgveil._is_number(type regtype) RETURNS boolean IMMUTABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._is_number(type regtype) RETURNS boolean IMMUTABLE LANGUAGE sql
 RETURN type = ANY ('{int2, int4, int8, numeric, float4, float8}'::regtype[]);
 
 -- Unique over all rows, under each column's own equality.
-CREATE VIEW pgveil._unique_keys AS
+CREATE OR REPLACE VIEW pgveil._unique_keys AS
 SELECT indrelid::regclass AS relation, indexrelid AS index, indisprimary AS is_primary,
        pgveil._column_names(indrelid, (indkey::int2[])[:indnkeyatts - 1]) AS columns
 FROM pg_index
@@ -78,7 +79,7 @@ WHERE indisunique AND indisvalid AND NOT indisexclusion AND indpred IS NULL AND 
 
 -- Whether a plain `=` between two columns means what each column's own equality means. It does not between
 -- char and varchar, for one, where a row could match two rows of a unique key.
-CREATE FUNCTION pgveil._compare_alike(child pgveil._attributes, parent pgveil._attributes) RETURNS boolean
+CREATE OR REPLACE FUNCTION pgveil._compare_alike(child pgveil._attributes, parent pgveil._attributes) RETURNS boolean
 STABLE LANGUAGE sql
 RETURN (child.type = parent.type
         OR ARRAY[child.type, parent.type]::regtype[] <@ '{int2, int4, int8, numeric}'
@@ -87,17 +88,8 @@ RETURN (child.type = parent.type
         OR (SELECT bool_and(collisdeterministic) AND bool_or(collprovider = 'd') FROM pg_collation
             WHERE oid IN (child.collation_oid, parent.collation_oid)));
 
--- The steward's links stand in for foreign keys that the catalog lacks.
-CREATE TABLE pgveil._declared_links (
-    relation regclass,
-    columns text[],
-    parent regclass,
-    referenced text[],
-    PRIMARY KEY (relation, columns, parent, referenced)
-);
-
 -- Every foreign key and declared link, with a partition standing for its whole table.
-CREATE VIEW pgveil._references AS
+CREATE OR REPLACE VIEW pgveil._references AS
 SELECT coalesce(pg_partition_root(relation), relation) AS relation, columns,
        coalesce(pg_partition_root(parent), parent) AS parent
 FROM (SELECT conrelid::regclass, pgveil._column_names(conrelid, conkey), confrelid::regclass
@@ -108,7 +100,7 @@ FROM (SELECT conrelid::regclass, pgveil._column_names(conrelid, conkey), confrel
 ) AS key (relation, columns, parent);
 
 -- Triggers enforce a foreign key, and they can be switched off, on a partition too.
-CREATE VIEW pgveil._unenforced AS
+CREATE OR REPLACE VIEW pgveil._unenforced AS
 SELECT coalesce(pg_partition_root(tgrelid), tgrelid::regclass) AS relation
 FROM pg_trigger WHERE tgisinternal AND tgenabled IN ('D', 'R');
 
@@ -117,11 +109,11 @@ CREATE TYPE pgveil._link AS (
     operator_schemas text[], validated boolean
 );
 
-CREATE FUNCTION pgveil._is_unique_key(target regclass, names text[]) RETURNS boolean STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._is_unique_key(target regclass, names text[]) RETURNS boolean STABLE LANGUAGE sql
 RETURN EXISTS (SELECT FROM pgveil._unique_keys WHERE relation = target AND columns <@ names AND columns @> names);
 
 -- The keys of these tables that lead each row to at most one row. Duplicates count once.
-CREATE FUNCTION pgveil._links(relations regclass[]) RETURNS SETOF pgveil._link STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._links(relations regclass[]) RETURNS SETOF pgveil._link STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN QUERY
     WITH keys (relation, name, columns, parent, referenced, operators, validated) AS MATERIALIZED (
@@ -154,7 +146,7 @@ BEGIN
 END $$;
 
 -- The relations that a view reads, with column number 0, and their columns.
-CREATE FUNCTION pgveil._reads(target regclass) RETURNS TABLE (view regclass, relation regclass, number int)
+CREATE OR REPLACE FUNCTION pgveil._reads(target regclass) RETURNS TABLE (view regclass, relation regclass, number int)
 STABLE ROWS 10 LANGUAGE sql AS $$
     SELECT target, source, number FROM pg_rewrite rule, LATERAL (
         SELECT refobjid, refobjsubid FROM pg_depend
@@ -166,7 +158,7 @@ STABLE ROWS 10 LANGUAGE sql AS $$
 $$;
 
 -- A view's query or a check's condition, spelled the same whatever the session's settings.
-CREATE FUNCTION pgveil._spelling(relation regclass) RETURNS text STABLE
+CREATE OR REPLACE FUNCTION pgveil._spelling(relation regclass) RETURNS text STABLE
 SET search_path = pg_catalog, pg_temp SET quote_all_identifiers = off SET standard_conforming_strings = on
 SET datestyle = 'ISO, MDY' SET intervalstyle = postgres SET timezone = 'UTC' SET extra_float_digits = 1
 SET bytea_output = hex LANGUAGE sql
@@ -174,7 +166,7 @@ RETURN coalesce(btrim(pg_get_viewdef(relation), ' ;'),
                 (SELECT pg_get_expr(conbin, conrelid) FROM pg_constraint WHERE conrelid = relation AND contype = 'c'));
 
 -- Why a relation cannot be served, if it cannot. Analysts may see `problem`; `remedy` is for the steward.
-CREATE FUNCTION pgveil._obstacle(relation regclass, as_view boolean DEFAULT false, OUT problem text, OUT remedy text)
+CREATE OR REPLACE FUNCTION pgveil._obstacle(relation regclass, as_view boolean DEFAULT false, OUT problem text, OUT remedy text)
 STABLE LANGUAGE plpgsql AS $$
 DECLARE
     class record;

@@ -2,7 +2,7 @@
 
 -- The latest renewal (NULL before the first) or, with `ahead` = 1, the next.
 -- In UTC, so that the session's time zone cannot move it.
-CREATE FUNCTION pgveil._renewal(renews_from timestamptz, renews interval, ahead int) RETURNS timestamptz
+CREATE OR REPLACE FUNCTION pgveil._renewal(renews_from timestamptz, renews interval, ahead int) RETURNS timestamptz
 STABLE STRICT LANGUAGE plpgsql AS $$
 DECLARE
     origin timestamp := renews_from AT TIME ZONE 'UTC';
@@ -19,11 +19,12 @@ BEGIN
     RETURN (origin + nullif(periods + ahead, 0) * renews) AT TIME ZONE 'UTC';
 END $$;
 
-CREATE FUNCTION pgveil._period_start(a pgveil._analysts) RETURNS timestamptz STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._period_start(a pgveil._analysts) RETURNS timestamptz STABLE LANGUAGE sql
 RETURN coalesce(pgveil._renewal(a.renews_from, a.renews, 0), a.renewed_earlier);
 
 -- What an analyst could still spend up to a moment, renewals included.
-CREATE FUNCTION pgveil._rho_promised(a pgveil._analysts, until timestamptz) RETURNS numeric STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._rho_promised(a pgveil._analysts, until timestamptz) RETURNS numeric
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     spent numeric := (SELECT period_rho FROM pgveil._analyst_spend
                       WHERE analyst = a.name AND charged_at >= pgveil._period_start(a));
@@ -35,12 +36,12 @@ BEGIN
 END $$;
 
 -- Without an expiry, only the running period can be set aside.
-CREATE FUNCTION pgveil._rho_reserved() RETURNS numeric STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._rho_reserved() RETURNS numeric STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT coalesce(sum(pgveil._rho_promised(a, a.expires)), 0) FROM pgveil._analysts a WHERE reserved);
 END $$;
 
-CREATE VIEW pgveil._accounts AS
+CREATE OR REPLACE VIEW pgveil._accounts AS
 SELECT a.name AS analyst, a.epsilon_limit, a.rho_limit, a.renews, a.renews_from, a.expires, a.suspended, a.reserved,
        a.default_epsilon, a.max_epsilon, a.refresh, a.round_times, a.shares,
        CASE WHEN s.charged_at >= pgveil._period_start(a) THEN s.period_rho ELSE 0 END AS rho_spent,
@@ -58,15 +59,15 @@ CROSS JOIN (SELECT * FROM pgveil._total_spend LIMIT 1) t
 WHERE a.verifier IS NOT NULL;
 
 -- Rounding up must not make a budget that was kept look overspent.
-CREATE FUNCTION pgveil._epsilon_spent(rho numeric, rho_limit numeric, epsilon_limit numeric, delta numeric)
+CREATE OR REPLACE FUNCTION pgveil._epsilon_spent(rho numeric, rho_limit numeric, epsilon_limit numeric, delta numeric)
 RETURNS numeric IMMUTABLE LANGUAGE sql
 RETURN least(pgveil.epsilon(rho, delta), CASE WHEN rho <= rho_limit THEN epsilon_limit END);
 
 -- As its owner: a view calls functions as its user, and these read the internal tables.
-CREATE FUNCTION pgveil._all_accounts() RETURNS SETOF pgveil._accounts
+CREATE OR REPLACE FUNCTION pgveil._all_accounts() RETURNS SETOF pgveil._accounts
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 20 LANGUAGE sql AS 'TABLE pgveil._accounts';
 
-CREATE VIEW pgveil.budgets AS
+CREATE OR REPLACE VIEW pgveil.budgets AS
 SELECT analyst, epsilon_limit,
        pgveil._epsilon_spent(rho_spent, rho_limit, epsilon_limit, delta) AS epsilon_spent,
        renews, pgveil._renewal(renews_from, renews, 1) AS renews_at,
@@ -75,13 +76,14 @@ SELECT analyst, epsilon_limit,
        expires, suspended, reserved, default_epsilon, max_epsilon, refresh, round_times, shares, rho_by_kind
 FROM pgveil._all_accounts();
 
-CREATE VIEW pgveil.settings AS
+CREATE OR REPLACE VIEW pgveil.settings AS
 SELECT c.min_group_size, c.total_epsilon, c.delta,
        pgveil._epsilon_spent(t.rho, c.rho_limit, c.total_epsilon, c.delta) AS epsilon_spent,
        c.rho_limit, t.rho AS rho_spent, t.delta AS delta_spent, c.reader
 FROM pgveil._config c, pgveil._total_spend t;
 
-CREATE FUNCTION pgveil._account(name text, rho numeric) RETURNS pgveil._accounts STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._account(name text, rho numeric) RETURNS pgveil._accounts
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     account pgveil._accounts;
 BEGIN
@@ -99,30 +101,31 @@ BEGIN
 END $$;
 
 -- Three limits stand between an analyst and a charge. NULL is none.
-CREATE FUNCTION pgveil._left_of_cap(account pgveil._accounts) RETURNS numeric IMMUTABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._left_of_cap(account pgveil._accounts) RETURNS numeric IMMUTABLE LANGUAGE sql
 RETURN account.database_rho_left - account.reserved_for_others;
 
-CREATE FUNCTION pgveil._left_of_budget(account pgveil._accounts) RETURNS numeric IMMUTABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._left_of_budget(account pgveil._accounts) RETURNS numeric IMMUTABLE LANGUAGE sql
 RETURN account.rho_limit - account.rho_spent;
 
-CREATE FUNCTION pgveil._left_of_share(account pgveil._accounts, kind text) RETURNS numeric IMMUTABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._left_of_share(account pgveil._accounts, kind text) RETURNS numeric
+IMMUTABLE LANGUAGE sql
 RETURN account.rho_limit * (account.shares -> kind)::numeric - coalesce((account.rho_by_kind -> kind)::numeric, 0);
 
-CREATE FUNCTION pgveil._rho_left(account pgveil._accounts, kind text DEFAULT NULL) RETURNS numeric STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._rho_left(account pgveil._accounts, kind text DEFAULT NULL) RETURNS numeric
+STABLE LANGUAGE sql
 RETURN CASE WHEN account.suspended OR account.expires <= pgveil._now() THEN 0 ELSE greatest(0, least(
     pgveil._left_of_cap(account), pgveil._left_of_budget(account), pgveil._left_of_share(account, kind))) END;
 
-CREATE FUNCTION pgveil._how_many_fit(rho numeric, rho_left numeric) RETURNS bigint IMMUTABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._how_many_fit(rho numeric, rho_left numeric) RETURNS bigint IMMUTABLE LANGUAGE sql
 RETURN least(div(rho_left, rho), 9223372036854775807);
 
 -- The largest epsilon of three digits that costs at most `rho_left`, if an analyst may set one so small.
-CREATE FUNCTION pgveil._largest_epsilon(rho_left numeric, delta numeric) RETURNS numeric
+CREATE OR REPLACE FUNCTION pgveil._largest_epsilon(rho_left numeric, delta numeric) RETURNS numeric
 IMMUTABLE LANGUAGE plpgsql AS $$
 DECLARE
-    least_epsilon CONSTANT numeric := 0.05;
     epsilon numeric := pgveil.epsilon(rho_left, delta);
 BEGIN
-    WHILE epsilon >= least_epsilon LOOP
+    WHILE epsilon >= pgveil._least_epsilon() LOOP
         epsilon := trunc(epsilon, 2 - floor(log(epsilon))::int);
         IF pgveil.rho(epsilon, delta) <= rho_left THEN
             RETURN trim_scale(epsilon);
@@ -133,11 +136,11 @@ BEGIN
 END $$;
 
 -- What a statement's thresholds may use: at most half of what is left, so some always remains for a raised cap.
-CREATE FUNCTION pgveil._delta_for(account pgveil._accounts, rho numeric) RETURNS numeric STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._delta_for(account pgveil._accounts, rho numeric) RETURNS numeric STABLE LANGUAGE sql
 RETURN pgveil._twelve_digits(account.database_delta_left * rho / (2 * greatest(rho, account.database_rho_left)));
 
 -- `delta` is what a charge of `rho` would get now.
-CREATE FUNCTION pgveil.balance(analyst text, rho numeric)
+CREATE OR REPLACE FUNCTION pgveil.balance(analyst text, rho numeric)
 RETURNS TABLE (epsilon_limit numeric, epsilon_spent numeric, queries_left bigint, lifetime_epsilon numeric,
                renews_at timestamptz, expires timestamptz, delta numeric)
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
@@ -154,7 +157,7 @@ BEGIN
     RETURN NEXT;
 END $$;
 
-CREATE FUNCTION pgveil.history(analyst text, most int)
+CREATE OR REPLACE FUNCTION pgveil.history(analyst text, most int)
 RETURNS TABLE (at timestamptz, query text, epsilon numeric, rho numeric, kind text, tables text, reused boolean)
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
 SELECT at, left(query, 10000), epsilon, rho, kind, array_to_string(tables, ', '), reused_from IS NOT NULL

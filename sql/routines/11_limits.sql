@@ -1,6 +1,6 @@
 -- Ranges, row limits, sensitive columns and row filters. NULL removes each.
 
-CREATE FUNCTION pgveil._begin_limiting(target regclass) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._begin_limiting(target regclass) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._begin_declaring(target);
     IF (pgveil._declaration(target)).kind = 'view' THEN
@@ -9,7 +9,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION pgveil.set_range("table" regclass, "column" text, low numeric, high numeric) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.set_range("table" regclass, "column" text, low numeric, high numeric) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     type oid;
@@ -29,7 +29,7 @@ BEGIN
     UPDATE pgveil._declared_columns SET range = ends WHERE relation = "table" AND name = "column";
 END $$;
 
-CREATE FUNCTION pgveil.set_row_limit("table" regclass, rows int) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.set_row_limit("table" regclass, rows int) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._begin_limiting("table"), pgveil._check_private("table");
@@ -39,7 +39,7 @@ BEGIN
     UPDATE pgveil._declarations SET row_limit = rows WHERE relation = "table";
 END $$;
 
-CREATE FUNCTION pgveil.set_sensitive("table" regclass, "column" text, l int) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.set_sensitive("table" regclass, "column" text, l int) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     attribute pgveil._attributes;
@@ -60,7 +60,7 @@ BEGIN
 END $$;
 
 -- Takes the filter from the one check on `probe`. Nothing here evaluates it.
-CREATE FUNCTION pgveil._store_filter(target regclass, probe regclass) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil._store_filter(target regclass, probe regclass) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     condition pg_constraint := (SELECT c FROM pg_constraint c WHERE conrelid = probe AND contype = 'c');
@@ -84,12 +84,12 @@ BEGIN
     WHERE relation = target;
 END $$;
 
-CREATE FUNCTION pgveil._check_filterable(target regclass) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil._check_filterable(target regclass) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql
 AS 'SELECT pgveil._begin_limiting(target)';
 
 -- An empty temporary table with the same name and columns, as their base types.
-CREATE FUNCTION pgveil._create_probe(target regclass) RETURNS regclass
+CREATE OR REPLACE FUNCTION pgveil._create_probe(target regclass) RETURNS regclass
 SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     name text := format('pg_temp.%I', pgveil._table_name(target) ->> 1);
@@ -103,7 +103,7 @@ END $$;
 
 -- PostgreSQL parses the condition with the caller's own rights and search path, as a check on an empty table.
 -- That rules out subqueries, aggregates and other tables' columns.
-CREATE FUNCTION pgveil.set_filter("table" regclass, condition text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil.set_filter("table" regclass, condition text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     probe regclass;
     unread refcursor;

@@ -1,14 +1,14 @@
 -- Sizing budgets: what the cap must hold, what a dashboard needs, and shares by kind of query.
 
 -- The epsilon of three digits that buys at least `rho`.
-CREATE FUNCTION pgveil._epsilon_for(rho numeric) RETURNS numeric STABLE LANGUAGE sql AS $$
+CREATE OR REPLACE FUNCTION pgveil._epsilon_for(rho numeric) RETURNS numeric STABLE LANGUAGE sql AS $$
 SELECT trim_scale(trunc(least_epsilon * 1.000001, places) + ('1e' || -places)::numeric)
 FROM pgveil._config, greatest(pgveil.epsilon(rho, delta), 1e-3) AS least_epsilon,
      CAST(2 - floor(log(least_epsilon)) AS int) AS places
 $$;
 
 -- Refuses reservations that the cap cannot hold, and warns of other budgets that it cannot.
-CREATE FUNCTION pgveil._check_cap(is_reserving boolean) RETURNS void LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_cap(is_reserving boolean) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     cap pgveil.settings;
     reserved numeric := pgveil._rho_reserved();
@@ -31,7 +31,7 @@ BEGIN
 END $$;
 
 -- The z beyond which the normal distribution has the small probability p.
-CREATE FUNCTION pgveil._normal_tail(p float8) RETURNS float8 IMMUTABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._normal_tail(p float8) RETURNS float8 IMMUTABLE LANGUAGE plpgsql AS $$
 DECLARE
     z float8 := sqrt(-2 * ln(p));
 BEGIN
@@ -42,8 +42,8 @@ BEGIN
 END $$;
 
 -- What it takes for each analyst to keep a dashboard fresh, on top of what the database has spent.
-CREATE FUNCTION pgveil.plan(analysts int, charts int, refresh interval, days int, epsilon float8 DEFAULT 0.5,
-                            same_charts boolean DEFAULT false)
+CREATE OR REPLACE FUNCTION pgveil.plan(analysts int, charts int, refresh interval, days int, epsilon float8 DEFAULT 0.5,
+                                       same_charts boolean DEFAULT false)
 RETURNS TABLE (statements bigint, analyst_epsilon numeric, total_epsilon numeric, count_noise numeric, least_group bigint)
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
 DECLARE
@@ -73,11 +73,12 @@ BEGIN
     RETURN NEXT;
 END $$;
 
-CREATE FUNCTION pgveil._kinds() RETURNS text[] IMMUTABLE LANGUAGE sql RETURN ARRAY['counts', 'sums', 'quantiles', 'vectors'];
+CREATE OR REPLACE FUNCTION pgveil._kinds() RETURNS text[]
+IMMUTABLE LANGUAGE sql RETURN ARRAY['counts', 'sums', 'quantiles', 'vectors'];
 
 -- Weights, which need not add up to 1. With none, the budget is undivided again.
-CREATE FUNCTION pgveil.set_shares(name text, counts float8 DEFAULT 0, sums float8 DEFAULT 0,
-                                  quantiles float8 DEFAULT 0, vectors float8 DEFAULT 0) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.set_shares(name text, counts float8 DEFAULT 0, sums float8 DEFAULT 0,
+                                             quantiles float8 DEFAULT 0, vectors float8 DEFAULT 0) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     weights numeric[] := ARRAY[counts, sums, quantiles, vectors];
@@ -97,7 +98,7 @@ END $$;
 
 -- Each kind keeps what it has spent and a quarter of what it has not. The rest goes to the kinds in proportion to
 -- how much of their share they have used.
-CREATE FUNCTION pgveil.rebalance(name text) RETURNS jsonb
+CREATE OR REPLACE FUNCTION pgveil.rebalance(name text) RETURNS jsonb
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     account pgveil._accounts;

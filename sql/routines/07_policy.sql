@@ -1,14 +1,14 @@
 -- What still holds of the declarations in the live catalog, for stewards and for proxies.
 
-CREATE FUNCTION pgveil._link_json(link pgveil._link) RETURNS jsonb STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._link_json(link pgveil._link) RETURNS jsonb STABLE LANGUAGE sql
 RETURN jsonb_build_object('columns', link.columns, 'table', pgveil._table_name(link.parent),
                           'referenced', link.referenced, 'operator_schemas', link.operator_schemas,
                           'validated', link.validated);
 
-CREATE FUNCTION pgveil._key_text(columns text[], parent regclass) RETURNS text STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._key_text(columns text[], parent regclass) RETURNS text STABLE LANGUAGE sql
 RETURN format('(%s) -> %s', array_to_string(columns, ', '), parent);
 
-CREATE FUNCTION pgveil._column_json(col pgveil._columns) RETURNS jsonb STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._column_json(col pgveil._columns) RETURNS jsonb STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
         SELECT jsonb_build_object(
@@ -20,16 +20,17 @@ BEGIN
             'not_null', col.not_null, 'comment', col_description(col.relation, col.number),
             'deterministic', NOT EXISTS (SELECT FROM pg_collation
                                          WHERE oid = col.collation_oid AND NOT collisdeterministic),
-            'range', CASE WHEN pgveil._is_number(col.type) THEN col.range END, 'diversity', col.diversity)
+            'range', CASE WHEN pgveil._is_number(col.type) THEN col.range END, 'diversity', col.diversity,
+            'virtual', col.is_virtual)
         FROM pg_type WHERE oid = col.type);
 END $$;
 
-CREATE FUNCTION pgveil._can_read(reader regrole, relation regclass) RETURNS boolean STABLE LANGUAGE sql
+CREATE OR REPLACE FUNCTION pgveil._can_read(reader regrole, relation regclass) RETURNS boolean STABLE LANGUAGE sql
 RETURN (SELECT has_table_privilege(reader, oid, 'SELECT') AND has_schema_privilege(reader, relnamespace, 'USAGE')
         FROM pg_class WHERE oid = relation) IS TRUE;
 
 -- Each declared table as it is now. A private table has a population only while its whole path holds.
-CREATE FUNCTION pgveil._resolve() RETURNS TABLE (
+CREATE OR REPLACE FUNCTION pgveil._resolve() RETURNS TABLE (
     relation regclass, kind text, private boolean, row_limit int, row_filter text, problem text,
     visible text[], columns jsonb, hidden_columns jsonb,
     links pgveil._link[], agreeing_links pgveil._link[],
@@ -118,7 +119,7 @@ SELECT t.relation, t.kind, t.private, t.row_limit, t.row_filter,
 FROM tables t LEFT JOIN paths p USING (relation)
 $$;
 
-CREATE VIEW pgveil.tables AS
+CREATE OR REPLACE VIEW pgveil.tables AS
 SELECT relation AS name, private, population, person,
        (SELECT string_agg(format('%s (%s)', step.relation, array_to_string(step.columns, ', ')), ' -> '
                           ORDER BY ordinality) || ' -> ' || population
@@ -140,7 +141,7 @@ LATERAL (
 ORDER BY relation::text;
 
 -- A digest of everything that `policy` reads, without the work of interpreting it.
-CREATE FUNCTION pgveil.policy_version() RETURNS text
+CREATE OR REPLACE FUNCTION pgveil.policy_version() RETURNS text
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET jit = off SET plan_cache_mode = force_generic_plan LANGUAGE plpgsql AS $$
 DECLARE
@@ -210,7 +211,7 @@ BEGIN
 END $$;
 
 -- The shape of model/policy.py.
-CREATE FUNCTION pgveil.policy() RETURNS jsonb
+CREATE OR REPLACE FUNCTION pgveil.policy() RETURNS jsonb
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE sql AS $$
 SELECT jsonb_build_object(
     'version', pgveil.policy_version(), 'reader', reader, 'min_group_size', min_group_size, 'delta', delta,
@@ -251,6 +252,6 @@ SELECT jsonb_build_object(
 FROM pgveil._config
 $$;
 
-CREATE FUNCTION pgveil.schema_version() RETURNS int
+CREATE OR REPLACE FUNCTION pgveil.schema_version() RETURNS int
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql
 RETURN (SELECT max(version) FROM pgveil._migrations);
