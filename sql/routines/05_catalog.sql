@@ -206,7 +206,7 @@ BEGIN
         remedy := 'Keys do not hold across inheritance. Use declarative partitioning, or NO INHERIT.';
     ELSIF class.relrowsecurity AND NOT EXISTS (SELECT FROM pg_roles WHERE rolname = reader AND rolbypassrls) THEN
         problem := 'row-level security would filter its rows';
-        remedy := format('Run ALTER TABLE %s DISABLE ROW LEVEL SECURITY or, as a superuser, ALTER ROLE %I BYPASSRLS.',
-                         relation, reader);
+        remedy := format('Leave it on, and have a superuser run ALTER ROLE %I BYPASSRLS. From PostgreSQL 16 on, so may '
+                         'a role that has BYPASSRLS, CREATEROLE and ADMIN OPTION on that role.', reader);
     END IF;
 END $$;

@@ -220,7 +220,19 @@ def test_row_level_security_is_refused_with_the_remedy(clinic):
     clinic.run("CREATE TABLE notes (pid int REFERENCES people); ALTER TABLE notes ENABLE ROW LEVEL SECURITY")
     for statement in (PROTECT, "SELECT pgveil.protect('notes', 'pid')"):
         hint = clinic.refused("55000", statement).message_hint
-        assert "ALTER TABLE public.notes DISABLE ROW LEVEL SECURITY" in hint
+        assert f"ALTER ROLE {clinic.policy().reader} BYPASSRLS" in hint
+        assert "disable" not in hint.lower()
+
+
+def test_the_hint_is_right_about_who_may_let_the_reader_bypass_it(host, owner):
+    statement = f"ALTER ROLE {owner.policy().reader} BYPASSRLS"
+    owner.refused("42501", statement)
+    host.connect(owner.database, host.role("CREATEROLE BYPASSRLS")).refused("42501", statement)
+    host.superuser.run(f"ALTER ROLE {owner.user} BYPASSRLS")
+    if owner.connection.info.server_version < 160000:
+        owner.refused("42501", statement)
+    else:
+        owner.run(statement)
 
 
 def test_row_level_security_is_no_obstacle_to_a_reader_that_bypasses_it(host, owner):
