@@ -74,8 +74,9 @@ CREATE OR REPLACE FUNCTION pgveil._lock_spend() RETURNS pgveil._total_spend LANG
 DECLARE
     total pgveil._total_spend;
 BEGIN
-    -- Not a SET clause, which would be undone before the commit.
-    IF current_setting('synchronous_commit') = 'off' THEN
+    -- `on` waits until this server and its synchronous standbys have flushed the commit, so that a failover keeps
+    -- the charge. Only `remote_apply` waits longer. Not a SET clause, which would be undone before the commit.
+    IF current_setting('synchronous_commit') <> 'remote_apply' THEN
         SET LOCAL synchronous_commit = on;
     END IF;
     SELECT * INTO total FROM pgveil._total_spend FOR UPDATE;

@@ -1,21 +1,18 @@
 """Several workers on one port, and reads on a streaming replica."""
 
-import os
 import re
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
-import port_for
 import psutil
-import psycopg
 import pytest
 
-from pgveil.proxy.cluster import SUPERUSER, _unprivileged, find_binaries
+from pgveil.proxy.cluster import SUPERUSER
 from support.answers import assert_same_answer
 from support.proxy import deploy, eventually, has_ended, sqlstate
 from support.source import PASSWORD, run_source_server
+from support.standby import standby, try_connect
 
 COUNT = "SELECT count(*) FROM staff"
 
@@ -84,30 +81,6 @@ def test_a_worker_is_replaced_and_ends_with_a_killed_proxy(deployment):
         lead, second = workers_of(deployment)
         lead.kill()
         eventually(lambda: has_ended(second))
-
-
-@contextmanager
-def standby(server):
-    """Its port, and a way to kill it."""
-    folder, port, binaries = server.cluster.folder / "standby", port_for.get_port(None), find_binaries()
-    options = {"cwd": server.cluster.folder, "env": {"PATH": os.defpath}, **_unprivileged()}
-    primary = ["-h", server.cluster.folder, "-p", str(server.cluster.port), "-U", SUPERUSER]
-    subprocess.run(
-        [binaries / "pg_basebackup", *primary, "-D", folder, "-R", "-N", "-c", "fast"], check=True, **options
-    )
-    command = [binaries / "postgres", "-D", folder, "-p", str(port), "-k", folder, "--fsync=off"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL, **options) as process:
-        try:
-            yield port, lambda: process.send_signal(3)
-        finally:
-            process.send_signal(3)
-
-
-def try_connect(url):
-    try:
-        return psycopg.connect(url, autocommit=True)
-    except psycopg.OperationalError:
-        return None
 
 
 @pytest.fixture

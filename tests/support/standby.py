@@ -1,0 +1,34 @@
+"""A streaming standby of a source server."""
+
+import os
+import subprocess
+from contextlib import contextmanager
+
+import port_for
+import psycopg
+
+from pgveil.proxy.cluster import SUPERUSER, _unprivileged, find_binaries
+
+
+@contextmanager
+def standby(server):
+    """Its port, and a way to kill it."""
+    folder, port, binaries = server.cluster.folder / "standby", port_for.get_port(None), find_binaries()
+    options = {"cwd": server.cluster.folder, "env": {"PATH": os.defpath}, **_unprivileged()}
+    primary = ["-h", server.cluster.folder, "-p", str(server.cluster.port), "-U", SUPERUSER]
+    subprocess.run(
+        [binaries / "pg_basebackup", *primary, "-D", folder, "-R", "-N", "-c", "fast"], check=True, **options
+    )
+    command = [binaries / "postgres", "-D", folder, "-p", str(port), "-k", folder, "--fsync=off"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, **options) as process:
+        try:
+            yield port, lambda: process.send_signal(3)
+        finally:
+            process.send_signal(3)
+
+
+def try_connect(url):
+    try:
+        return psycopg.connect(url, autocommit=True)
+    except psycopg.OperationalError:
+        return None
