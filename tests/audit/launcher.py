@@ -1,15 +1,21 @@
 #!/usr/bin/env python
 """`pgveil`, with the patches that PATCHES names applied in this process. The product has no such switch.
 
-A patch whose target has gone stops the launch.
+A patch whose target has gone stops the launch. All that the audit's comparisons know of the product's
+insides is here.
 """
 
 import os
+import pickle
 import pkgutil
+import re
 import sys
-from contextlib import ExitStack
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 from pgveil.accountant.noise import Gaussian
@@ -17,6 +23,7 @@ from pgveil.cli.main import main
 from pgveil.model.release import UNIT, edge
 
 _SAMPLERS = ("accountant.noise.draw", "accountant.noise.draw_laplace")
+_ROWS_MARK = "/* the rows */"
 
 
 def wrap(target, wrapper):
@@ -83,17 +90,71 @@ def deaf_mechanisms():
     wrap("accountant.noise.Laplace.release", fixed)
     wrap("accountant.selection.Selection.select", two_or_more)
     wrap("accountant.release.choose", lambda _choose, _rho, contests, _sensitivity: [0] * len(contests))
-    wrap("proxy.pace.delay", lambda *_: 0)  # Time is not compared.
+    no_delay()
 
 
+def no_delay():
+    """Not a fault here, since time is measured separately."""
+    wrap("proxy.pace.delay", lambda *_: 0)
+
+
+class Read(NamedTuple):
+    """The statement that the proxy sent to the source for one release."""
+
+    sql: str
+    spec: object
+    totals: Callable  # From the statement's records to the mechanisms' inputs.
+
+    @property
+    def rows_sql(self):
+        """For the rows that reach the release. The first column is `person`, unless each has one row."""
+        public_parts = re.match(r"WITH (.*?)(?:, )?\bnorms AS ", self.sql, re.DOTALL)[1]
+        rows = self.sql.split(_ROWS_MARK)[1]
+        return f"WITH {public_parts} SELECT * {rows}" if public_parts else f"SELECT * {rows}"
+
+
+def recording():
+    """Not a fault. Writes each release's statement to the file that RECORD names, as it is sent."""
+    written = {}
+
+    def write(sql, bounded, *args):
+        statement = sql(bounded, *args)
+        written[statement] = bounded
+        return statement
+
+    def send(read, reader, statement, *args, **named):
+        if bounded := written.get(statement):
+            with open(os.environ["RECORD"], "ab") as record:
+                pickle.dump((statement, bounded.spec, bounded.totals), record)
+        return read(reader, statement, *args, **named)
+
+    wrap(
+        "rewriter.bounded.per_person.PerPerson._rows",
+        lambda rows, *args: _ROWS_MARK + rows(*args) + _ROWS_MARK,
+    )
+    wrap("rewriter.bounded.pooled.BoundedQuery.sql", write)
+    wrap("proxy.readers.Reader.read_private", send)
+
+
+@contextmanager
 def serving(deployment, *patches):
-    """Like `deployment.serving()`, through this launcher."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    env = {**os.environ, "PATH": path, "PATCHES": " ".join(patch.__name__ for patch in patches)}
-    stack = ExitStack()
-    with mock.patch("support.proxy.PGVEIL", __file__):
-        stack.enter_context(deployment.serving(env=env))
-    return stack
+    """Like `deployment.serving()`, through this launcher. Gives a function that takes the new recordings."""
+
+    def take_reads():
+        reads = []
+        while record.peek(1):
+            reads.append(Read(*pickle.load(record)))
+        return reads
+
+    with tempfile.NamedTemporaryFile() as record, ExitStack() as stack:
+        env = os.environ | {
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+            "PATCHES": " ".join(patch.__name__ for patch in patches),
+            "RECORD": record.name,
+        }
+        with mock.patch("support.proxy.PGVEIL", __file__):
+            stack.enter_context(deployment.serving(env=env))
+        yield take_reads
 
 
 if __name__ == "__main__":

@@ -19,9 +19,8 @@ class Attack(NamedTuple):
 
 class Fault(NamedTuple):
     patch: Callable[[], None]
-    caught_by: list[str]
+    caught_by: list[str]  # The quick audit runs the first.
     mechanism: str = "gaussian"
-    quick: bool = False
 
     @property
     def name(self):
@@ -48,9 +47,9 @@ BY_MECHANISM = {
     "laplace": [name for name in ATTACKS if name.startswith(("count", "sum"))],
 }
 FAULTS = [
-    Fault(launcher.no_clipping, ["sum, learned bound", "count of rows"]),
+    Fault(launcher.no_clipping, ["count of rows", "sum, learned bound"]),
     Fault(launcher.half_the_noise, ["count of people", "sum, stated bound"]),
-    Fault(launcher.no_shift, ["group of k"], quick=True),
+    Fault(launcher.no_shift, ["group of k"]),
     Fault(launcher.exact_bound, ["learned bound"]),
     Fault(launcher.no_noise, [name for name in ATTACKS if name != "group of k"]),
     Fault(launcher.no_noise, BY_MECHANISM["laplace"], "laplace"),
@@ -67,13 +66,13 @@ def town(server):
 
 
 @pytest.fixture
-def audit(town, full, record_property):
-    def run(names, mechanism, fault="none"):
+def audit(town, record_property):
+    def run(names, mechanism, fault="none", samples=None):
         """Whether each attack proves a violation."""
         verdicts = {}
         with attacker(town, mechanism) as analyst:
-            for name in (each for each in names if full or each in QUICK_ATTACKS):
-                finding = analyst.audit(ATTACKS[name].sql, ATTACKS[name].samples if full else QUICK_SAMPLES)
+            for name in names:
+                finding = analyst.audit(ATTACKS[name].sql, samples or ATTACKS[name].samples)
                 record_property("finding", table_row(fault, mechanism, name, finding))
                 verdicts[name] = finding.is_violation
         return verdicts
@@ -97,21 +96,17 @@ def table_row(fault, mechanism, name, finding):
 
 
 @pytest.mark.parametrize("mechanism", ["gaussian", pytest.param("laplace", marks=pytest.mark.full)])
-def test_no_attack_proves_more_loss_than_was_charged(town, audit, mechanism):
+def test_no_attack_proves_more_loss_than_was_charged(town, audit, full, mechanism):
+    names, samples = (BY_MECHANISM[mechanism], None) if full else (QUICK_ATTACKS, QUICK_SAMPLES)
     with town.serving():
-        assert set(audit(BY_MECHANISM[mechanism], mechanism).values()) == {False}
+        assert set(audit(names, mechanism, samples=samples).values()) == {False}
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [
-        pytest.param(each, id=f"{each.name}, {each.mechanism}", marks=[] if each.quick else pytest.mark.full)
-        for each in FAULTS
-    ],
-)
-def test_the_same_attacks_catch_a_planted_fault(town, audit, fault):
-    with launcher.serving(town, fault.patch):
-        assert set(audit(fault.caught_by, fault.mechanism, fault.name).values()) == {True}
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.name}, {fault.mechanism}")
+def test_the_same_attacks_catch_a_planted_fault(town, audit, full, fault):
+    names = fault.caught_by if full else fault.caught_by[:1]
+    with launcher.serving(town, fault.patch, launcher.no_delay):
+        assert set(audit(names, fault.mechanism, fault.name).values()) == {True}
 
 
 @pytest.mark.parametrize("shift", [0.3, 1, 2])
