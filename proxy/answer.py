@@ -63,7 +63,7 @@ class _Private:
         # Someone else's answer may not fit what the stage computes for us, and that shows only once paid for.
         reuse = reuse and not any(isinstance(each.origin, Staged) for each in self._inputs.pending.values())
         paces = {
-            at: Pace(each.release, self._work.efforts[at], question, reader)
+            at: Pace(each.hardened, self._work.efforts[at], question, reader)
             for at, each in self._work.private.items()
         }
         for pace in paces.values():

@@ -46,7 +46,7 @@ _LONGEST_REMEMBERED = 4000
 _compiled: LRUCache[str, tuple[Request, Query]] = LRUCache(maxsize=512)
 
 # A zone of the analyst's own making could have a name that breaks to_char, and in summer only.
-_OFFSET = re.compile(r"(<[-+][0-9:]{1,6}>|UTC|GMT)?[-+]?(0?[0-9]|1[0-5])(:[0-9]{1,2}){0,2}")
+_OFFSET = re.compile(r"(<[-+][0-9:]{1,6}>|UTC|GMT)?[-+]?(0?[0-9]|1[0-5])(:[0-5]?[0-9]){0,2}")
 
 
 class Interceptor:

@@ -23,6 +23,7 @@ from pgveil.rewriter.fingerprint import Session
 from pgveil.rewriter.plan import Public, Release, Scan, Values, nodes
 from pgveil.rewriter.query import Query
 from pgveil.rewriter.render import Renderer, printing
+from pgveil.rewriter.safety.barriers import push_into_barriers
 
 MAX_INPUT_ROWS = 200_000
 
@@ -110,21 +111,13 @@ def _write_sql(question: Question, rho: Decimal) -> Work:
         if isinstance(each.origin, Release):
             k, allowed = question.policy.min_group_size, resolution(Fraction(rho), question.mechanism)
             private[at] = BoundedQuery(
-                each.origin, question.values, k, allowed, sharded=_is_sharded(each.origin, question)
+                each.origin, question.values, k, allowed, question.policy.tables, question.timezone
             )
         elif isinstance(each.origin, Public):
-            exact = Renderer(question.values, guarded=False).query(each.origin.select)
+            exact = Renderer(question.values, guarded=False).query(push_into_barriers(each.origin.select))
             public[at] = printing(exact, len(each.types), MAX_INPUT_ROWS + 1)
-    efforts = {
-        at: effort(each.release, question.values, question.policy.tables) for at, each in private.items()
-    }
+    efforts = {at: effort(each.hardened, question.policy.tables) for at, each in private.items()}
     return Work(rho, public, private, efforts)
-
-
-def _is_sharded(release: Release, question: Question) -> bool:
-    return any(
-        question.policy.tables[node.table].sharded for node in nodes(release) if isinstance(node, Scan)
-    )
 
 
 def bill(question: Question, work: Work) -> Bill:

@@ -203,9 +203,9 @@ class Reader:
 
     async def measure(self, sql: str) -> Measurement:
         """The number that a query gives and the time that it takes, as of the last few minutes."""
-        if (found := self._measured.get(key := hash(sql))) is None:
+        if (found := self._measured.get(key := hash((sql, self._timezone)))) is None:
             started = perf_counter()
-            ((number,),) = await self.read_private(sql)
+            ((number,),) = await self.read_public(sql)
             found = self._measured[key] = Measurement(number, perf_counter() - started)
         return found
 

@@ -1,17 +1,22 @@
 """A plan's constants, which the stage evaluates, and the checks on their values before the charge."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from pgveil.model.errors import ClientError, TooLarge, Unsupported
-from pgveil.rewriter.plan import Call, Constant, Node, Origin, Values, nodes
-from pgveil.rewriter.render import Renderer
-from pgveil.rewriter.scalar.guards import MAX_PADDED_LENGTH, MAX_STRING_BYTES
+from pgveil.model.release import Row
+from pgveil.rewriter.plan import Call, Constant, Injected, Node, Origin, Values, nodes
+from pgveil.rewriter.render import Renderer, column_array
+from pgveil.rewriter.scalar.guards import (
+    MAX_FIXED_BYTES,
+    MAX_PADDED_LENGTH,
+    MAX_STRING_BYTES,
+    MAX_VALUE_BYTES,
+)
 from pgveil.rewriter.scalar.patterns import check_regex
 from pgveil.rewriter.scalar.text_functions import PADS, PATTERN_MATCHES, REGEX_MATCHES
-from pgveil.rewriter.types import MOMENTS, NUMBERS
+from pgveil.rewriter.types import MOMENTS, NUMBERS, STRINGS
 
-MAX_FIXED_BYTES = 1000
 MAX_REGEXES = 16  # PostgreSQL keeps 32 compiled, ours among them. With more it compiles for every row.
 
 _CLOCK = re.compile(
@@ -44,13 +49,13 @@ def reads_clock(constant: Constant) -> bool:
 
 
 def trials(origins: Iterable[Origin], values: Values) -> str | None:
-    """SQL for the source that reads no table, and fails if a unit, format or time zone is wrong there.
+    """SQL for the source that reads no table, and fails if a constant, unit, format or zone is wrong there.
 
-    Otherwise that would fail only once a row reached it.
+    Otherwise that would fail after the charge, and perhaps only once a row reached it.
     """
-    render, calls = Renderer(values, guarded=False), dict[str, None]()
-    parts = list(nodes(tuple(origins)))
+    render, parts = Renderer(values, guarded=False), list(nodes(tuple(origins)))
     _check_sizes(parts, values)
+    tried = [render.expression(node) for node in parts if isinstance(node, Constant)]
     for call in parts:
         # A server in FIPS mode has no md5.
         if isinstance(call, Call) and (call.function.fixed or call.function.name == "md5"):
@@ -61,8 +66,29 @@ def trials(origins: Iterable[Origin], values: Values) -> str | None:
                 else f"'{_SAMPLES.get(argument.type.kind, 0)}'::{argument.type.kind}"
                 for at, argument in enumerate(call.arguments)
             ]
-            calls[f"num_nulls({call.function.sql.format(*samples)})"] = None
-    return f"SELECT ARRAY[{', '.join(calls)}]" if calls else None
+            tried.append(call.function.sql.format(*samples))
+    return _trial(tried)
+
+
+def injected_trial(origin: Origin, inputs: Mapping[int, Sequence[Row]]) -> str | None:
+    """Likewise for the rows of earlier inputs, as far as they are known."""
+    tried = []
+    for injected in (node for node in nodes(origin) if isinstance(node, Injected)):
+        rows = inputs.get(injected.input, ())
+        if any(len(value or b"") > MAX_VALUE_BYTES for row in rows for value in row):
+            raise TooLarge(
+                f"a value that is joined to private rows is longer than {MAX_VALUE_BYTES:,} bytes",
+                hint="Shorten it, or leave it out of its subquery.",
+            )
+        for at, kind in enumerate(injected.types):
+            if rows and kind.kind not in (*STRINGS, "opaque"):  # Any text is read as it is.
+                tried.append(column_array(kind, at, rows))
+    return _trial(tried)
+
+
+def _trial(expressions: Iterable[str]) -> str | None:
+    tests = ", ".join(f"num_nulls({each})" for each in dict.fromkeys(expressions))
+    return f"SELECT cardinality(ARRAY[{tests}])" if tests else None
 
 
 def _check_sizes(parts: list[Node], values: Values) -> None:

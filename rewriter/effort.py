@@ -5,59 +5,72 @@ from dataclasses import dataclass
 from string import Formatter
 
 from pgveil.model.policy import Name, Table
+from pgveil.rewriter.lineage import Lineage, reads_private
 from pgveil.rewriter.plan import (
     Call,
     Constant,
     Derived,
     Expr,
     Filter,
+    Injected,
     Join,
     Release,
     Scan,
     SetOperation,
     Subquery,
-    Values,
-    columns_in,
+    UpFront,
     is_call,
     nodes,
     operands,
     outside_columns,
 )
-from pgveil.rewriter.row_cost import RowCost
+from pgveil.rewriter.safety.up_front import joined_subqueries
 
 
 @dataclass(frozen=True, slots=True)
 class Effort:
     scans: tuple[Scan, ...]
-    below_seconds: float  # For one row, up to the per-person step.
     can_skip: bool  # If few rows get through, the source may leave a table unread.
     has_optional_part: bool  # The rows of some part can vanish while the answer stays large.
     hides_skips: bool  # And then a table may be left unread.
 
 
-def effort(release: Release, values: Values, tables: Mapping[Name, Table]) -> Effort:
-    parts = list(nodes(release))
-    scans = tuple(node for node in parts if isinstance(node, Scan))
-    private = {scan.number for scan in scans if tables[scan.table].ownership}
+def effort(release: Release, tables: Mapping[Name, Table]) -> Effort:
+    parts = list(nodes(release, stop_at=UpFront))
     optional = [part for node in parts for part in _optional_parts(node)]
     # Only nested loops can run a correlated join, and without an optional part they do no harm.
     looped = (n for n in parts if isinstance(n, Subquery) or (isinstance(n, Derived) and n.lateral))
-    hides = len(scans) > 1 and (
-        any(len(_scans(part)) > 1 and _scans(part) & private for part in optional)
-        or (bool(optional) and any(len(_scans(each)) > 1 and outside_columns(each) for each in looped))
+    can_skip = _count_tables(release) > 1
+    hides = can_skip and (
+        any(_count_tables(part) > 1 and reads_private(part, tables) for part in optional)
+        or (bool(optional) and any(_count_tables(each) > 1 and outside_columns(each) for each in looped))
         or _gates_a_scan(release)
     )
     return Effort(
-        scans,
-        RowCost(values).seconds(nodes(release.rows)),
-        can_skip=len(scans) > 1,
+        tuple(_scans(release)),
+        can_skip=can_skip,
         has_optional_part=bool(optional),
         hides_skips=hides,
     )
 
 
-def _scans(root: object) -> set[int]:
-    return {node.number for node in nodes(root) if isinstance(node, Scan)}
+def _count_tables(root: object) -> int:
+    return len({item.number for item in joined_tables(root)} | {scan.number for scan in _scans(root)})
+
+
+def _scans(root: object) -> list[Scan]:
+    return [node for node in nodes(root, stop_at=UpFront) if isinstance(node, Scan)]
+
+
+def joined_tables(root: object) -> list[Scan | Injected | UpFront]:
+    """All but those in a subquery that runs by itself, whose whole cost counts as one person's."""
+    found = []
+    for node in nodes(root, stop_at=(Subquery, UpFront)):
+        if isinstance(node, Scan | Injected | UpFront):
+            found.append(node)
+        elif isinstance(node, Filter | Join):
+            found += joined_tables(tuple(each.select for each in joined_subqueries(node.condition)))
+    return found
 
 
 def _optional_parts(node: object) -> tuple[object, ...]:
@@ -81,14 +94,9 @@ def _gates_a_scan(release: Release) -> bool:
         if isinstance(node, Filter | Join) and node.condition
         for test in _connectives(node.condition)
     }
-    return any(_runs_a_scan(_lazy_arguments(node)) for node in nodes(release) if id(node) not in conjuncts)
-
-
-def _runs_a_scan(values: tuple[Expr, ...]) -> bool:
-    definitions = tuple(
-        each.definition for each in columns_in(values) if isinstance(each.definition, Call | Subquery)
-    )
-    return bool(_scans(values)) or (bool(definitions) and _runs_a_scan(definitions))
+    lineage = Lineage(release)
+    lazy = (_lazy_arguments(node) for node in nodes(release, stop_at=UpFront) if id(node) not in conjuncts)
+    return any(_scans(lineage.written_out(values)) for values in lazy if values)
 
 
 def _connectives(condition: Expr) -> Iterator[Call]:

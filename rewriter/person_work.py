@@ -1,18 +1,20 @@
-"""Estimate the work that the rows of one ordinary person can cause."""
+"""Estimate the work that the rows of one ordinary person can cause, or can let the source skip."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from pgveil.model.errors import TooLarge
 from pgveil.model.policy import Name, Table
-from pgveil.rewriter.ownership import Equality, equalities
+from pgveil.rewriter.effort import joined_tables
+from pgveil.rewriter.lineage import reads_private
+from pgveil.rewriter.ownership import Equality, equalities, uncast
 from pgveil.rewriter.plan import (
     Call,
     ColumnValue,
     Derived,
     Expr,
     Filter,
-    Fold,
-    Injected,
+    FromItem,
     Join,
     Node,
     Relation,
@@ -21,120 +23,205 @@ from pgveil.rewriter.plan import (
     Select,
     SetOperation,
     Subquery,
+    UpFront,
     Values,
     columns_in,
+    from_items,
     nodes,
     operands,
-    output_column,
     outside_columns,
-    written,
 )
+from pgveil.rewriter.public_sizes import PublicSizes
 from pgveil.rewriter.row_cost import JOIN_SECONDS, RowCost
-from pgveil.rewriter.types import INT8
+from pgveil.rewriter.safety.up_front import is_membership, is_merged, joined_subqueries
 
 ORDINARY_ROWS = 30  # That a person of ordinary size has in one table.
-_FURTHER_ROWS = 10  # Of those, on a fourth or later side of a join.
+MAX_PERSON_SECONDS = 10
+MAX_ROW_MEMORY = 64 * 2**20  # That the expressions on one ordinary row may compute.
 
-# Runs a query of public rows, which gives the most rows that one joined table can match.
-FanOut = Callable[[Select], int]
+_FURTHER_ROWS = 10  # Of ORDINARY_ROWS, on a fourth or later side of a join.
+_MOST_HASHED = 100_000  # PostgreSQL may search a longer list again for each row.
+_DEAR_SECONDS = 5e-6
 
-_Leaf = Scan | Derived | Injected
+
+class TimeEstimate(NamedTuple):
+    """In seconds, but for the last."""
+
+    one_person: float
+    one_row: float  # Up to the per-person step.
+    public_work: float  # That the source skips if no private row gets to a public table.
+    row_memory: int
+
+    def check(self) -> None:
+        if self.one_person > MAX_PERSON_SECONDS:
+            raise TooLarge(
+                "this query could take so long on one person's rows that the time would show",
+                hint="Join public tables by their keys, and aggregate each side of a self-join first.",
+            )
+        if self.row_memory > MAX_ROW_MEMORY:
+            raise TooLarge(
+                f"this query could compute over {MAX_ROW_MEMORY >> 20} MB of text for one private row",
+                hint="Use shorter values, or fewer copies of them.",
+            )
 
 
 class _Work(NamedTuple):
     rows: float
     seconds: float
     sides: int = 0  # The tables that multiplied the rows.
+    once: float = 0  # Seconds for subqueries that run when the first row needs them.
 
 
-def person_seconds(release: Release, values: Values, tables: Mapping[Name, Table], fan_out: FanOut) -> float:
-    outputs = (release.person, release.keys, release.aggregates)
-    return _Estimator(RowCost(values), tables, fan_out).block(release.rows, outputs).seconds
+def estimate_time(
+    release: Release, values: Values, tables: Mapping[Name, Table], sizes: PublicSizes
+) -> TimeEstimate:
+    cost = RowCost(release, values, tables, sizes)
+    estimator = _Estimator(cost, tables, sizes)
+    work = estimator.block(
+        release.rows, (release.person, release.keys, release.aggregates), is_repeated=False
+    )
+    for part in (node for node in nodes(release) if isinstance(node, UpFront)):
+        sizes.rows(part)  # So that it has run, and failed if it must, before the charge.
+    return TimeEstimate(
+        work.seconds + work.once,
+        cost.seconds(nodes(release.rows, stop_at=UpFront)),
+        estimator.public_work(release),
+        cost.bytes_made(nodes(release, stop_at=UpFront)),
+    )
 
 
 class _Estimator(NamedTuple):
     cost: RowCost
     tables: Mapping[Name, Table]
-    fan_out: FanOut
+    sizes: PublicSizes
 
-    def block(self, relation: Relation, outputs: tuple[object, ...]) -> _Work:
-        """Join the tables one by one, by keys wherever that is possible."""
-        pending = {leaf.number: leaf for leaf in _leaves(relation)}
-        pairs, conditions = list(_matches(relation)), tuple(_conditions(relation))
-        rows, seconds, sides, joins = 1.0, 0.0, 0, len(pending)
+    def block(self, relation: Relation, outputs: tuple[object, ...], is_repeated: bool) -> _Work:
+        """`is_repeated`: it runs anew for each row of a query around it."""
+        conditions = tuple(_conditions(relation))
+        parts = list(nodes((conditions, outputs), stop_at=Subquery))
+        each = self.cost.seconds(parts) + JOIN_SECONDS * len(from_items(relation))
+        joined = {id(subquery) for condition in conditions for subquery in joined_subqueries(condition)}
+        once = 0.0
+        for subquery in (node for node in parts if isinstance(node, Subquery)):
+            if outside_columns(subquery):
+                work = self._query(subquery.select, is_repeated or id(subquery) not in joined)
+                each, once = each + work.seconds, once + work.once
+            elif (is_repeated or id(subquery) not in joined) and not reads_private(subquery, self.tables):
+                work = self._query(subquery.select, False)
+                once += work.seconds + work.once
+                tests = _tests_of(subquery, parts)
+                if is_repeated or work.rows > _MOST_HASHED or not all(map(is_membership, tests)):
+                    each += work.seconds + work.rows * self.cost.seconds(tests)
+        work = self._join(relation, each, is_repeated)
+        return work._replace(once=work.once + once)
 
-        def fixed(leaf: _Leaf) -> tuple[Expr, ...]:
+    def public_work(self, release: Release) -> float:
+        """A nested loop can read a public table, and test its rows, again for each of a person's rows."""
+        public = [item for item in joined_tables(release.rows) if not reads_private(item, self.tables)]
+        calls = (node for node in nodes(release.rows, stop_at=UpFront) if isinstance(node, Call))
+        tests = self.cost.seconds(call for call in calls if self._is_public(call)) if public else 0
+        # A stored table has its own part in the deadline, which covers cheap tests.
+        rows = sum(
+            self.sizes.rows(item) for item in public if tests > _DEAR_SECONDS or not isinstance(item, Scan)
+        )
+        return rows * (JOIN_SECONDS + tests) * (1 if release.one_row_each else ORDINARY_ROWS)
+
+    def _is_public(self, value: Expr) -> bool:
+        items = map(self.cost.lineage.item, columns_in(self.cost.lineage.written_out((value,))))
+        return not any(isinstance(item, Scan) and self.tables[item.table].ownership for item in items)
+
+    def _join(self, relation: Relation, each: float, is_repeated: bool) -> _Work:
+        """Join the tables one by one, by keys wherever that is possible. A joined row costs `each`."""
+        pending, pairs = {item.number: item for item in from_items(relation)}, list(_matches(relation))
+        rows, seconds, sides, once = 1.0, 0.0, 0, 0.0
+
+        def fixed(item: FromItem) -> tuple[Expr, ...]:
             known = (value for value, other in pairs if _scans_of(other).isdisjoint(pending))
-            return tuple(value for value in known if _scans_of(value) == {leaf.number})
+            return tuple(value for value in known if _scans_of(value) == {item.number})
 
-        def rank(leaf: _Leaf) -> tuple[int, ...]:
-            by = fixed(leaf)
-            return self._is_single(leaf, by), self._depth(leaf), len(by)
+        def rank(item: FromItem) -> tuple[int, ...]:
+            by = fixed(item)
+            return self._is_single(item, by), self._depth(item), len(by)
 
         while pending:
-            leaf = max(pending.values(), key=rank)
-            own = self._leaf(leaf, fixed(leaf), ORDINARY_ROWS if sides < 3 else _FURTHER_ROWS)
-            seconds += own.seconds * (rows if isinstance(leaf, Derived) and leaf.lateral else 1)
-            rows, sides = rows * own.rows, sides + (own.rows > 1)
-            del pending[leaf.number]
-        parts = list(nodes((conditions, outputs), stop_at=Subquery))
-        each = self.cost.seconds(parts) + JOIN_SECONDS * joins
-        for select in (node.select for node in parts if isinstance(node, Subquery)):
-            if outside_columns(select):
-                each += self._query(select).seconds
-            elif self._depth(select) < 0 and (once := self._query(select)).sides > 1:
-                seconds += once.seconds  # More than the deadline allows for reading its tables.
-        return _Work(rows, seconds + rows * each, sides)
+            item = max(pending.values(), key=rank)
+            own = self._item(item, fixed(item), ORDINARY_ROWS if sides < 3 else _FURTHER_ROWS, is_repeated)
+            seconds += own.seconds * (rows if isinstance(item, Derived) and item.lateral else 1)
+            if is_repeated and self._is_public_table(item) and not self._has_index(item, fixed(item)):
+                seconds += self.sizes.rows(item) * each
+            rows, sides, once = rows * own.rows, sides + (own.rows > 1), once + own.once
+            del pending[item.number]
+        return _Work(rows, seconds + rows * each, sides, once)
 
-    def _query(self, query: Select | SetOperation | None) -> _Work:
+    def _query(self, query: Select | SetOperation | None, is_repeated: bool) -> _Work:
         match query:
             case SetOperation(_, left, right):
-                one, other = self._query(left), self._query(right)
-                return _Work(one.rows + other.rows, one.seconds + other.seconds, max(one.sides, other.sides))
+                one, other = self._query(left, is_repeated), self._query(right, is_repeated)
+                sides = max(one.sides, other.sides)
+                return _Work(one.rows + other.rows, one.seconds + other.seconds, sides, one.once + other.once)
             case Select():
-                work = self.block(query.rows, query.columns)
+                work = self.block(query.rows, query.columns, is_repeated)
                 return work._replace(rows=1) if query.keys == 0 else work
         return _Work(1, 0)
 
-    def _leaf(self, leaf: _Leaf, by: tuple[Expr, ...], private_rows: int) -> _Work:
-        is_single = self._is_single(leaf, by)
-        if self._depth(leaf) < 0 and not outside_columns(leaf):
-            return _Work(1 if is_single else self.fan_out(_largest_match(leaf, by)), 0)
-        work = self._query(leaf.query) if isinstance(leaf, Derived) else _Work(private_rows, 0)
+    def _item(self, item: FromItem, by: tuple[Expr, ...], private_rows: int, is_repeated: bool) -> _Work:
+        is_single = self._is_single(item, by)
+        if self._is_public_table(item):
+            work = _Work(1 if is_single else self.sizes.largest_match(item, by), 0)
+            if is_repeated and isinstance(item, Derived) and not self._has_index(item, by):
+                return self._query(item.query, is_repeated)._replace(rows=work.rows)
+            return work
+        if not isinstance(item, Derived):
+            return _Work(1 if is_single else private_rows, 0)
+        work = self._query(item.query, is_repeated or bool(outside_columns(item)))
         return work._replace(rows=1) if is_single else work
+
+    def _is_public_table(self, item: FromItem) -> bool:
+        is_correlated = isinstance(item, Derived) and (item.query is None or outside_columns(item))
+        return not (is_correlated or reads_private(item, self.tables))
+
+    def _has_index(self, item: FromItem, by: tuple[Expr, ...]) -> bool:
+        columns = [column for column in map(uncast, by) if isinstance(column, ColumnValue)]
+        match item:
+            case Scan():
+                return self._is_single(item, by) or any(self.sizes.is_indexed(item, each) for each in columns)
+            case Derived(_, Select(rows) as select) if is_merged(select) and len(from_items(rows)) == 1:
+                inner = tuple(value for column in columns for value in self.cost.lineage.definitions(column))
+                return self._has_index(from_items(rows)[0], inner)
+        return False
 
     def _depth(self, root: Node) -> int:
         """How far its private tables are from the person, or -1 if it has none."""
         owned = (self.tables[node.table].ownership for node in nodes(root) if isinstance(node, Scan))
         return max((len(each.path) for each in owned if each), default=-1)
 
-    def _is_single(self, leaf: _Leaf, by: tuple[Expr, ...]) -> bool:
+    def _is_single(self, item: FromItem, by: tuple[Expr, ...]) -> bool:
         names = {value.name for value in by if isinstance(value, ColumnValue)}
-        match leaf:
+        match item:
             case Scan():
-                table = self.tables[leaf.table]
+                table = self.tables[item.table]
                 keyed = any(key and names.issuperset(key) for key in (table.primary_key, *table.unique_keys))
                 return keyed or bool(table.ownership and table.ownership.one_row_each)
-            case Derived(_, Select(keys=keys, distinct_on=distinct)) if keys is not None or distinct:
-                return names.issuperset(f"c{at}" for at in range(keys or distinct))
-        return isinstance(leaf, Derived) and leaf.query is None
+            case Derived(_, Select() as select) | UpFront(_, Select() as select):
+                return _is_keyed(select, names)
+        return isinstance(item, Derived) and item.query is None
 
 
-def _largest_match(leaf: _Leaf, by: tuple[Expr, ...]) -> Select:
-    count = Fold("count(*)", (), INT8)
-    most = Fold("max({0})", (output_column(0, len(by), count),), INT8)
-    counts = Derived(0, Select(leaf, (*by, count), keys=len(by)))
-    return Select(counts, (written("most", "COALESCE({0}, 1)", (most,), INT8),))
+def _is_keyed(select: Select, names: set[str]) -> bool:
+    """Whether these of its columns hold all that it groups by."""
+    if select.keys is None and not select.distinct_on:
+        return False
+    return names.issuperset(f"c{at}" for at in range(select.keys or select.distinct_on))
+
+
+def _tests_of(subquery: Subquery, parts: list[Node]) -> list[Call]:
+    """The ANY or the ALL whose list it is."""
+    tests = (node for node in parts if isinstance(node, Call) and node.function.name in ("ANY", "ALL"))
+    return [test for test in tests if test.arguments[-1] is subquery]
 
 
 def _scans_of(value: Expr) -> set[int]:
     return {column.scan for column in columns_in(value)}
-
-
-def _leaves(relation: Relation) -> list[_Leaf]:
-    if isinstance(relation, Filter):
-        return _leaves(relation.input)
-    return [*_leaves(relation.left), *_leaves(relation.right)] if isinstance(relation, Join) else [relation]
 
 
 def _conditions(relation: Relation) -> Iterator[Expr]:
@@ -154,7 +241,7 @@ def _matches(relation: Relation) -> Iterator[Equality]:
         if step.condition is None or (isinstance(step, Join) and step.kind == "FULL"):
             continue
         side = step.right if isinstance(step, Join) and step.kind == "LEFT" else step
-        within = {leaf.number for leaf in _leaves(side)}
+        within = {item.number for item in from_items(side)}
         tests = operands("AND", step.condition)
         links = (test.arguments for test in tests if isinstance(test, Call) and test.function.name == "link")
         for one, other in (*equalities(step.condition), *links):

@@ -1,10 +1,13 @@
 """The typed plan. SQL for the source is generated from these nodes and from nothing else."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from decimal import Decimal
+from enum import Enum, auto
 from fractions import Fraction
 from functools import cache
+from itertools import count
+from operator import is_
 from typing import Any, ClassVar, TypeVar
 
 from pgveil.model.policy import Name, Table
@@ -25,6 +28,7 @@ class Function:
     sql: str  # What PostgreSQL would run.
     total: str | None  # The same, but NULL where that would fail. None: allowed on constants only.
     fixed: tuple[int, ...] = ()  # Arguments that must be constants. They are tried out before the charge.
+    longest: int | None = None  # The most bytes that `total` gives, whatever its arguments.
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +84,15 @@ class Over(Node):
     frame: str
 
 
+class Ties(Enum):
+    """What the order of rows with equal values can do to an aggregate or a window function."""
+
+    IGNORED = auto()
+    PICKS = auto()  # It gives one of several equal values of its last argument, such as 1.0 or 1.00.
+    COMPUTES = auto()  # It computes with one of them.
+    POSITIONAL = auto()  # It depends on the order of rows that sort alike.
+
+
 @dataclass(frozen=True, slots=True)
 class Fold(Node):
     """An exact aggregate or window function. On private rows it never reaches across people."""
@@ -87,9 +100,9 @@ class Fold(Node):
     sql: str
     arguments: tuple["Expr", ...]
     type: Type
+    ties: Ties
     block: int = 0  # The query block whose rows it reads.
     over: Over | None = None
-    minds_ties: bool = False  # Its value depends on the order of rows that sort alike.
     size: ClassVar[int] = 1
 
 
@@ -109,6 +122,7 @@ class Scan(Node):
     number: int
     table: Name
     only: bool = False
+    barrier: Expr | None = None  # No other expression sees a row that fails it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +144,14 @@ class Injected(Node):
 
 
 @dataclass(frozen=True, slots=True)
+class UpFront(Node):
+    """A subquery of public rows that the source computes once, whether or not a private row needs it."""
+
+    number: int
+    query: "Select | SetOperation"
+
+
+@dataclass(frozen=True, slots=True)
 class Filter(Node):
     input: "Relation"
     condition: Expr
@@ -143,7 +165,8 @@ class Join(Node):
     kind: str = "INNER"
 
 
-Relation = Scan | Derived | Injected | Filter | Join
+FromItem = Scan | Derived | Injected | UpFront
+Relation = FromItem | Filter | Join
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +178,7 @@ class Select(Node):
     order: tuple[tuple[int, str], ...] = ()  # Columns by position, each with its direction.
     limit: Expr | None = None
     offset: Expr | None = None
+    row_key: tuple[Expr, ...] | None = None  # No two of `rows` agree on it, so it can break their ties.
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,6 +231,10 @@ class Release(Node):
     margins: tuple[int, ...] = ()  # The aggregates whose margins it yields. They cost nothing.
 
 
+# All that a release's plan is made of.
+PlanNode = Expr | Relation | Sort | Over | Select | SetOperation | Aggregate | Secret | Release
+
+
 @dataclass(frozen=True, slots=True)
 class Public(Node):
     select: Select
@@ -251,7 +279,7 @@ def part_names(node: object) -> tuple[str, ...]:
     return _compared_fields(kind)
 
 
-def nodes(root: object, *, stop_at: type[Node] = Constant) -> Iterator[Node]:
+def nodes(root: object, *, stop_at: type[Node] | tuple[type[Node], ...] = Constant) -> Iterator[Node]:
     """Every node in a tree or a tuple of trees, subqueries included, but nothing below a `stop_at`."""
     pending = [root]
     while pending:
@@ -288,7 +316,7 @@ def output_column(scan: int, at: int, value: Expr) -> ColumnValue:
 
 def outside_columns(root: object) -> list[ColumnValue]:
     """Those that refer to a table which is not itself in the tree."""
-    inside = {node.number for node in nodes(root) if isinstance(node, Scan | Derived | Injected)}
+    inside = {node.number for node in nodes(root) if isinstance(node, FromItem)}
     return [column for column in columns_in(root) if column.scan not in inside]
 
 
@@ -306,9 +334,60 @@ def substitute(root: _T, replacements: Mapping[Any, Node]) -> _T:
     return new  # type: ignore[no-any-return]
 
 
-def written(name: str, sql: str, arguments: tuple[Expr, ...], result: Type) -> Call:
+def with_parts(node: _T, change: Callable[[Any], Node]) -> _T:
+    """The node, with `change` applied to each node directly below it."""
+
+    def changed(part: object) -> object:
+        if type(part) is tuple:
+            new = tuple(map(changed, part))
+            return part if all(map(is_, new, part)) else new
+        return change(part) if isinstance(part, Node) else part
+
+    parts = {name: getattr(node, name) for name in part_names(node)}
+    changes = {name: new for name, part in parts.items() if (new := changed(part)) is not part}
+    return replace(node, **changes) if changes else node  # type: ignore[type-var]
+
+
+def rewrite(root: _T, rule: Callable[[Any], Node]) -> _T:
+    """Apply a rule to every node, from the leaves up. A node that is shared stays shared."""
+    done: dict[int, Any] = {}
+
+    def visit(node: Any) -> Any:
+        if id(node) not in done:
+            done[id(node)] = rule(with_parts(node, visit))
+        return done[id(node)]
+
+    return visit(root)  # type: ignore[no-any-return]
+
+
+def unused_numbers(root: object) -> Iterator[int]:
+    """For new items in FROM."""
+    yield from count(1 + max(node.number for node in nodes(root) if isinstance(node, FromItem)))
+
+
+def from_items(relation: Relation) -> list[FromItem]:
+    if isinstance(relation, Filter):
+        return from_items(relation.input)
+    if isinstance(relation, Join):
+        return [*from_items(relation.left), *from_items(relation.right)]
+    return [relation]
+
+
+def column_position(column: ColumnValue) -> int:
+    """Requires: it is a subquery's column."""
+    return int(column.name.removeprefix("c"))
+
+
+def selects_of(query: Select | SetOperation) -> tuple[Select, ...]:
+    return (query,) if isinstance(query, Select) else (query.left, query.right)
+
+
+def written(
+    name: str, sql: str, arguments: tuple[Expr, ...], result: Type, *, longest: int | None = None
+) -> Call:
     """SQL of our own that cannot fail. It is left for the source to evaluate, even on constants."""
-    function = Function(name, tuple(each.type.kind for each in arguments), result.kind, sql, sql)
+    kinds = tuple(each.type.kind for each in arguments)
+    function = Function(name, kinds, result.kind, sql, sql, longest=longest)
     return Call(
         function,
         arguments,

@@ -20,9 +20,9 @@ def literal(value: str | Value) -> str:
     return f"E'{text.translate(_ESCAPES)}'"
 
 
-def text_array(values: Iterable[Value]) -> str:
+def array_literal(values: Iterable[Value]) -> str:
     elements = (
         b"NULL" if value is None else b'"' + value.replace(b"\\", b"\\\\").replace(b'"', b'\\"') + b'"'
         for value in values
     )
-    return literal(b"{" + b",".join(elements) + b"}") + "::pg_catalog.text[]"
+    return literal(b"{" + b",".join(elements) + b"}")

@@ -1,7 +1,7 @@
 """Write expressions and relations as SQL for the source, whose search_path is pg_catalog alone."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import assert_never
 
 from pgveil.model.errors import TooLarge
@@ -22,14 +22,15 @@ from pgveil.rewriter.plan import (
     Select,
     SetOperation,
     Subquery,
+    UpFront,
     Values,
     is_call,
     nodes,
 )
-from pgveil.rewriter.quoting import identifier, literal, text_array
+from pgveil.rewriter.quoting import array_literal, identifier, literal
 from pgveil.rewriter.scalar.guards import MAX_NUMERIC_DIGITS, MAX_STRING_BYTES, in_calendar, modest, when
 from pgveil.rewriter.scalar.precision import precision
-from pgveil.rewriter.types import STRINGS, Type
+from pgveil.rewriter.types import STRINGS, TEXT, Type
 
 # A guard repeats its arguments, so nested guards would grow exponentially. Longer ones are named once.
 _LONGEST_REPEATED = 600
@@ -42,10 +43,16 @@ def printed(sql: str) -> str:
     return when(f"num_nonnulls({sql}) = 1", f"convert_to(concat({sql}), getdatabaseencoding())")
 
 
+def column_array(kind: Type, at: int, rows: Sequence[Row]) -> str:
+    """A literal of the column's own type, so a bad value fails at parsing, and not once a row reaches it."""
+    element = TEXT if kind.kind == "opaque" else kind
+    return f"{array_literal(row[at] for row in rows)}::{element.array.sql}"
+
+
 def constant_rows(types: Sequence[Type], rows: Sequence[Row]) -> str:
     """A query that yields these rows, as c0, c1 and so on."""
     columns = [f"c{at}::{kind.sql}{kind.collate} AS c{at}" for at, kind in enumerate(types)]
-    arrays = [f"pg_catalog.unnest({text_array(row[at] for row in rows)})" for at in range(len(types))]
+    arrays = [f"pg_catalog.unnest({column_array(kind, at, rows)})" for at, kind in enumerate(types)]
     functions = ", ".join([f"pg_catalog.generate_series(1, {len(rows)})", *arrays])
     names = ", ".join(["n", *(f"c{at}" for at in range(len(types)))])
     return f"SELECT {', '.join(columns)} FROM ROWS FROM ({functions}) AS injected({names})"
@@ -62,6 +69,15 @@ class Renderer:
     values: Values
     guarded: bool  # On public rows an expression fails as it would in PostgreSQL.
     inputs: Mapping[int, Sequence[Row]] = field(default_factory=dict)  # The rows of those computed so far.
+    up_front: dict[str, str] = field(default_factory=dict)  # The CTEs that it has referred to, by their SQL.
+
+    def ctes(self) -> list[str]:
+        """Their definitions, which must stand around all that has been written."""
+        return [f"{name} AS MATERIALIZED ({sql})" for sql, name in self.up_front.items()]
+
+    def statement(self, select: Select) -> str:
+        sql = self.query(select)
+        return f"WITH {', '.join(self.ctes())} {sql}" if self.up_front else sql
 
     def expression(self, expr: Expr) -> str:
         """Ensures: the text can stand as any operand."""
@@ -138,8 +154,16 @@ class Renderer:
 
     def _tables(self, relation: Relation) -> str:
         match relation:
-            case Scan(number, table, only):
+            case Scan(number, table, only, None):
                 return f"{'ONLY ' * only}{identifier(*table)} t{number}"
+            case Scan(number, barrier=barrier):
+                # The planner moves no condition past an OFFSET. An error in here would quote a removed row.
+                assert barrier is not None
+                rows = replace(self, guarded=True).relation(Filter(replace(relation, barrier=None), barrier))
+                return f"(SELECT * {rows} OFFSET 0) t{number}"
+            case UpFront(number, query):
+                sql = self.query(query)
+                return f"{self.up_front.setdefault(sql, f'public{len(self.up_front)}')} t{number}"
             case Derived(number, query, lateral):
                 return f"{'LATERAL ' * lateral}({self.query(query) if query else 'SELECT'}) t{number}"
             case Injected(number, at, types):

@@ -6,11 +6,14 @@ from pgveil.model.errors import Unsupported
 from pgveil.model.release import Mechanism, ReleaseSpec
 from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, Total
 from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Release
-from pgveil.rewriter.relational.layers import as_text
 from pgveil.rewriter.render import Renderer
 from pgveil.rewriter.scalar.guards import MAX_STRING_BYTES, in_calendar, when
 from pgveil.rewriter.scalar.precision import precision
+from pgveil.rewriter.scalar.spellings import as_text
 from pgveil.rewriter.types import FLOATS, MOMENTS, NUMBERS, STRINGS
+
+# In the arrays of one person's values in one group, together. An array fails at 1 GB.
+MAX_KEPT_VALUES = 4_000_000
 
 _COUNTABLE = (*NUMBERS, *STRINGS, *MOMENTS, "time", "bool", "uuid", "enum")
 _WHOLE_FIELDS = b"year isoyear quarter month week day doy dow isodow hour minute".split()
@@ -70,6 +73,10 @@ class PerPerson:
         ]
         columns += [f"{sql} AS {name}" for sql, name in self._inputs.items()]
         rows = select(columns, self._render.relation(release.rows))
+        if not release.one_row_each and (arrays := sum(total.keeps_values for total in self.totals)):
+            size = f"count(*) OVER (PARTITION BY {', '.join(['person', *self.keys])}) AS size"
+            sized = select(["*", size], f"FROM {nested(rows)} unsized")
+            return f"FROM {nested(sized)} owned_rows WHERE size <= {MAX_KEPT_VALUES // arrays}"
         if not (release.one_group_each or self._sharded):
             # One parallel sort serves both the grouping and the window, and beats hashing so many pairs.
             rows += f"\nORDER BY person, {', '.join(self.keys)} OFFSET 0"
@@ -80,9 +87,7 @@ class PerPerson:
     def _repeats_dear_values(self) -> bool:
         if self._release.one_row_each:  # A value is then its own total, and its norm and factor read it too.
             return any(total.function in ("sum", "buckets") for total in self.totals)
-        return not self._sharded and any(
-            total.function == "buckets" or total.degree > 1 for total in self.totals
-        )
+        return not self._sharded and any(total.degree > 1 for total in self.totals)
 
     def _totals(self) -> str:
         if self._release.one_row_each:
@@ -116,11 +121,14 @@ class PerPerson:
 
     def _input(self, total: Total) -> str:
         assert total.value is not None
-        return (
-            self._comparable(total.value)
-            if total.function == "distinct"
-            else self._render.expression(total.value)
-        )
+        if total.function != "distinct":
+            return self._render.expression(total.value)
+        sql, kind = self._comparable(total.value), total.value.type.kind
+        if kind not in (*STRINGS, "numeric"):
+            return sql
+        # A hash has a fixed width. Two of n values share one with a chance of n² / 2^65.
+        text = f"trim_scale({sql})::text" if kind == "numeric" else f"({sql})::text"
+        return f"hashtextextended({text}, 0)"
 
     def _norm(self, at: int) -> str:
         if self.totals[at].mechanism is Mechanism.LAPLACE:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from math import log
 from typing import Any
 
+from pgveil.model.policy import Name, Table
 from pgveil.model.release import (
     UNIT,
     ZERO_CELL,
@@ -27,8 +28,9 @@ from pgveil.model.release import (
 )
 from pgveil.rewriter.bounded.measures import Decomposition
 from pgveil.rewriter.bounded.per_person import PerPerson, nested, select
-from pgveil.rewriter.plan import Release, Values
+from pgveil.rewriter.plan import Release, Scan, Values, nodes
 from pgveil.rewriter.render import Renderer, printed
+from pgveil.rewriter.safety.harden import harden
 
 # Without it, float error could lift a norm of exactly 2 into the next cell. SENSITIVITY allows for it.
 _EDGE_SLACK = 1e-9
@@ -41,19 +43,20 @@ class BoundedQuery:
         values: Values,
         min_group_size: int,
         resolution: Resolution,
-        *,
-        sharded: bool = False,
+        tables: Mapping[Name, Table],
+        zone: str,
     ) -> None:
-        self.release, self._values, self.sharded = release, values, sharded
-        decomposition = Decomposition(release, values, min_group_size, resolution)
+        self.release, self._values = release, values
+        self.hardened = harden(release, values, tables, zone)
+        self.sharded = any(tables[node.table].sharded for node in nodes(release) if isinstance(node, Scan))
+        decomposition = Decomposition(self.hardened, values, min_group_size, resolution)
         self.spec, self._totals = decomposition.spec, decomposition.totals
         self.sql({})  # Whatever it refuses, it must refuse before the charge.
 
     def sql(self, inputs: Mapping[int, Sequence[Row]]) -> str:
         render = Renderer(self._values, guarded=True, inputs=inputs)
-        return _Writer(
-            PerPerson(self.release, self._totals, self.spec, render, self.sharded), self.spec
-        ).sql()
+        people = PerPerson(self.hardened, self._totals, self.spec, render, self.sharded)
+        return _Writer(people, self.spec, render).sql()
 
     def totals(self, records: Iterable[Iterable[Any]]) -> ExactTotals:
         groups, census = [], Counter[tuple[int, int]]()
@@ -74,8 +77,8 @@ def _float(number: float) -> str:
 
 
 class _Writer:
-    def __init__(self, people: PerPerson, spec: ReleaseSpec) -> None:
-        self._people, self._spec = people, spec
+    def __init__(self, people: PerPerson, spec: ReleaseSpec, render: Renderer) -> None:
+        self._people, self._spec, self._render = people, spec, render
         self._keys, self._totals = list(people.keys), people.totals
         self._learned = [at for at, part in enumerate(spec.parts) if part.grid]
         # The others are at most their bound by now: proven to be, or scaled down to it.
@@ -90,7 +93,7 @@ class _Writer:
         ]
         return "\n".join(
             [
-                f"WITH {', '.join(steps)}",
+                f"WITH {', '.join([*self._render.ctes(), *steps])}",
                 self._groups(),
                 *(["UNION ALL", self._census()] if self._learned else []),
             ]
@@ -215,7 +218,13 @@ class _Writer:
         having = (
             " AND ".join([f"\nHAVING sum(people) >= {k}", *(f"{rest} > 0" for rest in rests)]) if k else ""
         )
-        return select(columns, "FROM scaled", self._keys) + having
+        # Conditions that read no row are tested first, and these run each public CTE to its end.
+        forced = " AND ".join(
+            f"(SELECT count(*) FROM {name}) >= 0" for name in self._render.up_front.values()
+        )
+        return (
+            select(columns, f"FROM scaled WHERE {forced}" if forced else "FROM scaled", self._keys) + having
+        )
 
     def _census(self) -> str:
         """Someone in t groups has been counted t times."""

@@ -31,7 +31,7 @@ from pgveil.rewriter.scalar.calls import call, cast, construct, placeholders, un
 from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
 from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax import parse_one, strings, unwrap
-from pgveil.rewriter.types import BOOL, INT8, Type
+from pgveil.rewriter.types import BOOL, INT8, INTEGERS, Type
 
 # Has the stage compute a subquery first. Gives that input's number and columns, or None for private rows.
 Stager = Callable[[pb.SelectStmt, Ctes], tuple[int, Sequence[tuple[str, Type]]] | None]
@@ -259,8 +259,6 @@ def _count(select: pb.SelectStmt, clause: str, scope: Scope) -> Expr | None:
     if not isinstance(count, Constant) or select.limit_option == pb.LIMIT_OPTION_WITH_TIES:
         raise Unsupported("this LIMIT or OFFSET is not supported on private rows", hint="Give a constant.")
     # A negative one would fail only once a row ran the subquery.
-    return (
-        count
-        if count.sql.isdigit()
-        else written("count", "CASE WHEN {0} < 0 THEN 0 ELSE {0} END", (cast(count, INT8),), INT8)
-    )
+    if count.sql.isdigit() and count.type.kind in INTEGERS:
+        return count
+    return written("count", "CASE WHEN {0} < 0 THEN 0 ELSE {0} END", (cast(count, INT8),), INT8)

@@ -8,10 +8,7 @@ from dataclasses import dataclass
 
 from pgveil.rewriter.ownership import Equality, Party, sure, uncast
 from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr
-from pgveil.rewriter.types import INTEGERS, MOMENTS
-
-# Equal values of these cannot be told apart. 1.0 and 1.00 can.
-_ONE_SPELLING = {*INTEGERS, *MOMENTS, "text", "varchar", "uuid", "bool", "enum"}
+from pgveil.rewriter.scalar.spellings import ONE_SPELLING
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +53,7 @@ class Determined:
         return uncast(value) in self._values or self.is_identical(value)
 
     def is_identical(self, value: Expr) -> bool:
-        if isinstance(value, Constant) or (
-            value.type.kind in _ONE_SPELLING and uncast(value) in self._values
-        ):
+        if isinstance(value, Constant) or (value.type.kind in ONE_SPELLING and uncast(value) in self._values):
             return True
         if isinstance(value, ColumnValue):
             return value.scan in self.scans or value.scan not in self._local

@@ -6,7 +6,7 @@ from dataclasses import replace
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
-from pgveil.rewriter.plan import Call, Expr, Fold, Function, Over, Sort, written
+from pgveil.rewriter.plan import Call, Expr, Fold, Function, Over, Sort, Ties, written
 from pgveil.rewriter.relational.clauses import direction
 from pgveil.rewriter.scalar.calls import apply, cast, placeholders, unify
 from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
@@ -70,9 +70,7 @@ def bind_fold(call: pb.FuncCall, scope: Scope, block: int, windows: Sequence[pb.
     if call.agg_within_group:
         return _percentile(name, call, value, scope, block)
     template = f"pg_catalog.{name}({'DISTINCT ' * call.agg_distinct}{{0}})"
-    fold = Fold(
-        template, (value,), BOOL, block, over, minds_ties=bool(over and over.frame.startswith("ROWS"))
-    )
+    fold = Fold(template, (value,), BOOL, _ties(name, call.agg_distinct, over), block, over)
     if name in ("bool_or", "bool_and", "every"):
         return replace(fold, arguments=(cast(value, BOOL),))
     if name not in ("count", "sum", "avg", "min", "max", *SPREADS) or (
@@ -86,6 +84,14 @@ def bind_fold(call: pb.FuncCall, scope: Scope, block: int, windows: Sequence[pb.
     if name in ("count", "min", "max") or value.type.kind not in ("numeric", *FLOATS):
         return replace(fold, type=result)
     return _through_numeric(fold, value, result)
+
+
+def _ties(name: str, distinct: bool, over: Over | None) -> Ties:
+    if over and over.frame.startswith("ROWS"):
+        return Ties.POSITIONAL
+    if name in ("min", "max"):
+        return Ties.PICKS
+    return Ties.COMPUTES if distinct and name != "count" else Ties.IGNORED
 
 
 def _through_numeric(fold: Fold, value: Expr, result: Type) -> Expr:
@@ -117,13 +123,15 @@ def _percentile(name: str, call: pb.FuncCall, fraction: Expr, scope: Scope, bloc
         )
     value = cast(value, FLOAT8) if name == "percentile_cont" else value
     sql = f"pg_catalog.{name}({{0}}) WITHIN GROUP (ORDER BY {{1}} {direction(order)})"
-    return Fold(sql, (cast(fraction, FLOAT8), value), replace(value.type, modifiers=()), block)
+    ties = Ties.COMPUTES if name == "percentile_cont" else Ties.PICKS
+    return Fold(sql, (cast(fraction, FLOAT8), value), replace(value.type, modifiers=()), ties, block)
 
 
 def _positional(name: str, call: pb.FuncCall, arguments: list[Expr], over: Over) -> Fold | None:
     """The window functions that are not aggregates."""
     if name in _RANKS:
-        return Fold(f"pg_catalog.{name}()", (), _RANKS[name], over=over, minds_ties=name == "row_number")
+        ties = Ties.POSITIONAL if name == "row_number" else Ties.IGNORED
+        return Fold(f"pg_catalog.{name}()", (), _RANKS[name], ties, over=over)
     if name not in ("ntile", "lag", "lead", "first_value", "last_value", "nth_value"):
         return None
     if not all((integer(node) or 0) > 0 for node in call.args[name != "ntile" :][:1]):
@@ -142,7 +150,7 @@ def _positional(name: str, call: pb.FuncCall, arguments: list[Expr], over: Over)
     values = tuple(map(known, arguments))
     sql = f"pg_catalog.{name}({placeholders(len(values))})"
     result = collated(values[0].type.bare, (value.type for value in values))
-    return Fold(sql, values, result, over=over, minds_ties=True)
+    return Fold(sql, values, result, Ties.POSITIONAL, over=over)
 
 
 def _over(window: pb.WindowDef, windows: Sequence[pb.WindowDef], scope: Scope) -> Over:

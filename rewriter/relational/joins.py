@@ -15,6 +15,7 @@ from pgveil.rewriter.plan import (
     Join,
     Select,
     Subquery,
+    Ties,
     outside_columns,
     substitute,
     written,
@@ -166,7 +167,9 @@ def cap_rows(rows: Rows, scanner: Scanner) -> tuple[Rows, int | None]:
     cap, relation = round(MAX_JOINED_ROWS ** (1 / len(sides))), rows.relation
     for side in sides:
         person, number = scanner.person(side.party), scanner.number()
-        counts = Derived(number, Select(side.relation, (person, Fold("count(*)", (), INT8)), keys=1))
+        counts = Derived(
+            number, Select(side.relation, (person, Fold("count(*)", (), INT8, Ties.IGNORED)), keys=1)
+        )
         who, count = ColumnValue(number, "c0", person.type), ColumnValue(number, "c1", INT8)
         over_cap = Filter(counts, written("cap", f"{{0}} IS NOT NULL AND {{1}} > {cap}", (who, count), BOOL))
         allowed = written(

@@ -19,6 +19,7 @@ from pgveil.rewriter.plan import (
     Select,
     Sort,
     Subquery,
+    Ties,
     nodes,
     output_column,
     outside_columns,
@@ -29,6 +30,7 @@ from pgveil.rewriter.relational.dependencies import Unit
 from pgveil.rewriter.relational.rows import Leaf, Rows
 from pgveil.rewriter.relational.scanner import Scanner
 from pgveil.rewriter.scalar.expressions import known
+from pgveil.rewriter.scalar.spellings import as_text, observable
 from pgveil.rewriter.types import INT8, TEXT
 
 # Whatever holds the expressions that will read the new rows. Each step returns it pointed at them.
@@ -59,17 +61,19 @@ def group(
     if not all(keys and column in fixed for column in loose):
         raise not_grouped()
     anchored = [value for anchor in rows.party for value in anchor.values if value in fixed]
-    all_keys = tuple(dict.fromkeys([*keys, *loose, *anchored]))
+    stand_ins = {column: observable(column) for column in loose if column not in anchored}
+    all_keys = _distinct([*keys, *stand_ins.values(), *anchored])
     secrets = tuple(
         each
         if each.column in all_keys
-        else replace(each, column=Fold("min({0})", (as_text(each.column),), TEXT))
+        else replace(each, column=Fold("min({0})", (as_text(each.column),), TEXT, Ties.PICKS))
         for each in rows.secrets
     )
     select = Select(
         rows.relation, _distinct([*all_keys, *folds, *(each.column for each in secrets)]), len(all_keys)
     )
     derived, outputs = _derive(replace(rows, secrets=secrets), select, [keys], scanner)
+    outputs |= {column: outputs[stand_in] for column, stand_in in stand_ins.items()}
     return derived, substitute(above, outputs)
 
 
@@ -81,7 +85,6 @@ def not_grouped() -> Unsupported:
 
 
 def window(rows: Rows, block: int, above: _Above, scanner: Scanner) -> tuple[Rows, _Above]:
-    """Left to the plan, the order of one person's rows could depend on other people's. So ties are broken."""
     if not (folds := _folds(above, block)):
         return rows, above
     if not all(rows.confined_by(fold.over.partition) for fold in folds if fold.over):
@@ -89,20 +92,16 @@ def window(rows: Rows, block: int, above: _Above, scanner: Scanner) -> tuple[Row
             "a window over the rows of several people is not supported",
             hint="Put the person in its PARTITION BY, or apply the window to the aggregated answer.",
         )
-    carried, keys = _carried(rows, rows.own_columns(above)), rows.unique_keys
-    tie_breaks = tuple(_sortable(value) for value in carried if not keys or value in keys[0])
-    if not keys and len({fold.over for fold in folds if fold.minds_ties}) > 1:
+    carried, row_key = _carried(rows, rows.own_columns(above)), _row_key(rows)
+    if row_key is None and len({fold.over for fold in folds if fold.ties is Ties.POSITIONAL}) > 1:
         # Two windows must agree on which of two identical rows comes first, so number the copies.
-        columns = (*carried, Fold("row_number()", (), INT8, over=Over(tie_breaks, (), "")))
-        numbered, outputs = _derive(rows, Select(rows.relation, columns), [columns], scanner)
+        alike = tuple(map(observable, carried))
+        copy = Fold("row_number()", (), INT8, Ties.POSITIONAL, over=Over(alike, (), ""))
+        select = Select(rows.relation, _distinct([*carried, *alike, copy]))
+        numbered, outputs = _derive(rows, select, [(*alike, copy)], scanner)
         return window(numbered, block, substitute(above, outputs), scanner)
-    settled = {
-        fold: replace(fold, over=replace(fold.over, order=(*fold.over.order, *map(Sort, tie_breaks))))
-        for fold in folds
-        if fold.over and fold.minds_ties
-    }
-    above = substitute(above, settled)
-    derived, outputs = _derive(rows, Select(rows.relation, (*carried, *_folds(above, block))), keys, scanner)
+    select = Select(rows.relation, (*carried, *folds), row_key=row_key)
+    derived, outputs = _derive(rows, select, rows.unique_keys, scanner)
     return derived, substitute(above, outputs)
 
 
@@ -114,7 +113,7 @@ def pick(
     offset: Expr | None,
     scanner: Scanner,
 ) -> Rows:
-    """DISTINCT ON, LIMIT and OFFSET. Ties are broken as for a window."""
+    """DISTINCT ON, LIMIT and OFFSET."""
     if rows.party and (limit or offset):
         raise Unsupported(
             "LIMIT or OFFSET over the rows of several people is not supported: one could push out another",
@@ -126,29 +125,26 @@ def pick(
             hint="Put the person among its expressions, or use GROUP BY.",
         )
     carried = _carried(rows, (known(value) for _, value in rows.columns))
-    sorts = [*order, *map(Sort, distinct_on), *(Sort(_sortable(value)) for value in carried)]
+    sorts = [*order, *map(Sort, distinct_on)]
     columns = _distinct([*distinct_on, *carried, *(sort.value for sort in sorts)])
     positions = tuple((columns.index(sort.value), sort.direction) for sort in sorts)
-    select = Select(rows.relation, columns, None, len(set(distinct_on)), positions, limit, offset)
+    select = Select(
+        rows.relation, columns, None, len(set(distinct_on)), positions, limit, offset, _row_key(rows)
+    )
     keys: list[Iterable[Expr]] = [*rows.unique_keys, *filter(None, [distinct_on])]
     if isinstance(limit, Constant) and limit.sql == "1":
         keys.append(())
     return _derive(rows, select, keys, scanner)[0]
 
 
-def as_text(value: Expr) -> Expr:
-    """Equal where the values are, and ordered whatever their type."""
-    printed = "trim_scale({0})" if value.type.kind == "numeric" else "{0}"
-    sql = f'CASE WHEN num_nonnulls({{0}}) = 1 THEN left(concat({printed}), 1000) END COLLATE "C"'
-    return written("as text", sql, (value,), TEXT)
+def _row_key(rows: Rows) -> tuple[Expr, ...] | None:
+    """A unique key that can be sorted by."""
+    keys = (key for key in rows.unique_keys if all(column.type.kind != "opaque" for column in key))
+    return next((tuple(sorted(key, key=_place)) for key in keys), None)
 
 
-def _sortable(value: Expr) -> Expr:
-    return (
-        written("as text", 'concat({0}) COLLATE "C"', (value,), TEXT)
-        if value.type.kind == "opaque"
-        else value
-    )
+def _place(column: ColumnValue) -> tuple[int, str]:
+    return column.scan, column.name
 
 
 def _folds(root: object, block: int) -> tuple[Fold, ...]:
@@ -163,9 +159,7 @@ def _distinct(values: Iterable[Expr]) -> tuple[Expr, ...]:
 
 def _carried(rows: Rows, wanted: Iterable[Expr]) -> tuple[Expr, ...]:
     """With what names the owner, keys and sensitive columns. The planner drops those that nothing reads."""
-    keys = sorted(
-        (column for key in rows.unique_keys for column in key), key=lambda each: (each.scan, each.name)
-    )
+    keys = sorted((column for key in rows.unique_keys for column in key), key=_place)
     anchored = (value for anchor in rows.party for value in anchor.values)
     return _distinct([*wanted, *anchored, *keys, *(each.column for each in rows.secrets)])
 

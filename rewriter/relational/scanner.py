@@ -25,6 +25,7 @@ from pgveil.rewriter.relational.rows import Leaf, Rows
 from pgveil.rewriter.row_filters import parse_filter
 from pgveil.rewriter.scalar.calls import placeholders
 from pgveil.rewriter.scalar.expressions import bind_condition
+from pgveil.rewriter.scalar.spellings import as_text
 from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.types import BOOL, Type, column_type
 
@@ -71,16 +72,17 @@ class Scanner:
         rows = Rows(scan, [(each.name, values[each.name]) for each in table.columns], (unit,)).named(
             table.name.name
         )
-        if table.row_filter:
-            rows = rows.where(written("row filter", "{0}", (self._filter(table, values),), BOOL))
-        if table.ownership is None:
-            return rows
+        row_filter = self._filter(table, values) if table.row_filter else None
+        if table.ownership is None:  # Here an analyst's expression can fail, and quote the row.
+            return replace(rows, relation=replace(scan, barrier=row_filter))
+        if row_filter:
+            rows = rows.where(row_filter)
         party = self._anchors(table, scan.number, values)
         if any(self._catalog.tables[link.table].row_filter for link in table.ownership.path):
             parent, found = self._follow(self._link(table.ownership.path[0], values, Trust.SURE)[0])
             rows = rows.where(exists(Filter(parent.relation, found)))
         secrets = tuple(
-            Secret(identifier(*table.name, each.name), values[each.name], each.diversity)
+            Secret(identifier(*table.name, each.name), _comparable(values[each.name]), each.diversity)
             for each in stored
             if each.diversity
         )
@@ -91,12 +93,13 @@ class Scanner:
     def _filter(self, table: Table, values: dict[str, ColumnValue]) -> Expr:
         condition = parse_filter(table.row_filter or "")
         try:
-            return bind_condition(condition, Scope(list(values.items()), {}, (), self._catalog.enums))
+            test = bind_condition(condition, Scope(list(values.items()), {}, (), self._catalog.enums))
         except Unsupported as refusal:
             raise Unsupported(
                 f'the row filter of "{table.name.name}" cannot be applied: {refusal}',
                 hint="Ask the steward to rewrite it.",
             ) from None
+        return written("row filter", "{0}", (test,), BOOL)
 
     def _anchors(self, table: Table, number: int, values: dict[str, ColumnValue]) -> Party:
         ownership = table.ownership
@@ -194,6 +197,11 @@ def check_usable(table: Table) -> None:
     if table.problem:
         message = f'"{table.name.name}" cannot be queried: {table.problem}'
         raise ClientError(message, hint="Ask the steward to declare it again.", sqlstate="55000")
+
+
+def _comparable(sensitive: ColumnValue) -> Expr:
+    """Nothing further on may read an opaque value, since its ties cannot be broken."""
+    return as_text(sensitive) if sensitive.type.kind == "opaque" else sensitive
 
 
 def _implies_parent(link: Link, pointers: dict[str, ColumnValue], part: tuple[str, ...]) -> bool:

@@ -16,6 +16,7 @@ from pgveil.rewriter.plan import (
     Join,
     Select,
     Subquery,
+    Ties,
     columns_in,
     nodes,
     output_column,
@@ -132,6 +133,7 @@ def _scalar(rows: Rows, scanner: Scanner, guarded: bool) -> Expr:
         "CASE WHEN count(*) = 1 THEN (array_agg({0}))[1] END",
         (output_column(number, 0, value),),
         value.type,
+        Ties.IGNORED,
     )
     check_orderable(value)  # Arrays of unlike shapes cannot be gathered.
     return Subquery(Select(two, (only,)), value.type)

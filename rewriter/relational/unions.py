@@ -7,10 +7,10 @@ from pgveil.model.errors import Unsupported
 from pgveil.rewriter.ownership import Anchor, Party, sure, uncast
 from pgveil.rewriter.plan import ColumnValue, Derived, Expr, Secret, Select, SetOperation, columns_in, written
 from pgveil.rewriter.relational.dependencies import Unit
-from pgveil.rewriter.relational.layers import as_text
 from pgveil.rewriter.relational.rows import Leaf, Rows
 from pgveil.rewriter.relational.scanner import Scanner
 from pgveil.rewriter.scalar.calls import unify
+from pgveil.rewriter.scalar.spellings import as_text
 from pgveil.rewriter.types import TEXT, common_collation
 
 _Pair = tuple[Expr, Expr]

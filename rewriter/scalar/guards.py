@@ -11,9 +11,13 @@ _FLOAT_RANGES = {"float4": ("1.5e-45", "3.4028234e38"), "float8": ("5e-324", "1.
 _NAN = "'NaN'"
 
 MAX_TEXT_BYTES = 2**20  # That a function may copy.
+MAX_VALUE_BYTES = 3 * MAX_TEXT_BYTES  # That it may give, since `upper` can triple a text.
 MAX_STRING_BYTES = 10_000  # In a constant or a group key.
 MAX_NUMERIC_DIGITS = 1000
 MAX_PADDED_LENGTH = 1000
+MAX_FIXED_BYTES = 1000  # In a pattern or a format.
+MAX_FORMATTED_BYTES = 12 * MAX_FIXED_BYTES  # PostgreSQL allows as much for `to_char`.
+CHARACTER_BYTES = 4  # In any encoding.
 
 EXPONENTS = (-708, 709.78)  # The powers of e that are normal float8s.
 INFINITE_INTERVALS = "current_setting('server_version_num')::int >= 170000"

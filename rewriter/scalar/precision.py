@@ -35,7 +35,7 @@ def precision(expr: Expr, values: Values) -> Precision:
 
 def _of_call(call: Call, values: Values) -> Precision:
     name, operands = call.function.name, [precision(argument, values) for argument in call.arguments]
-    if name in ("cast", "abs", "NULLIF") or (name in ("+", "-") and len(operands) == 1):
+    if name in ("cast", "abs", "NULLIF", "exact") or (name in ("+", "-") and len(operands) == 1):
         return operands[0]
     if name in ("round", "trunc", "floor", "ceil", "ceiling"):
         last = call.arguments[-1]

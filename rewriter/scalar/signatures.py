@@ -16,6 +16,7 @@ def define(
     only_if: str = "",
     sql: str = "",
     fixed: tuple[int, ...] = (),
+    longest: int | None = None,
 ) -> Function:
     """`total` is a template that replaces the call; `only_if` is a condition to put around it."""
     kinds = tuple(parameters.split())
@@ -24,4 +25,4 @@ def define(
     sql = sql or (f"{{0}} {name} {{1}}" if len(kinds) == 2 else f"{name} {{0}}")
     if total == SAFE:
         total = when(only_if, sql) if only_if else sql
-    return Function(name, kinds, result, sql, total, fixed)
+    return Function(name, kinds, result, sql, total, fixed, longest)

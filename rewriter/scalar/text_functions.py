@@ -5,8 +5,12 @@ from itertools import product
 
 from pgveil.rewriter.plan import Function
 from pgveil.rewriter.scalar.guards import (
+    CHARACTER_BYTES,
+    MAX_FORMATTED_BYTES,
+    MAX_PADDED_LENGTH,
     MAX_STRING_BYTES,
     MAX_TEXT_BYTES,
+    MAX_VALUE_BYTES,
     modest,
     printable,
     searchable,
@@ -21,6 +25,7 @@ REGEX_MATCHES = ("~", "!~", "~*", "!~*")
 PADS = ("lpad", "rpad")
 
 _TRIMS = ("btrim", "ltrim", "rtrim")
+SEARCHES = ("position", "strpos", *_TRIMS, "split_part", "translate", "replace")
 
 
 def text_functions() -> Iterator[Function]:
@@ -34,13 +39,18 @@ def concatenation(name: str, kinds: Sequence[str]) -> Function:
     fits = f"{' + '.join(sizes) or 0} <= {MAX_TEXT_BYTES}"
     if name == "concat_ws":
         fits += f" AND {sizes[0]} * {len(kinds)} <= {MAX_STRING_BYTES}"
-    return define(name, " ".join(kinds), "text", only_if=fits)
+    return _of_short_text(name, " ".join(kinds), fits)
+
+
+def _of_short_text(name: str, parameters: str, only_if: str) -> Function:
+    return define(name, parameters, "text", only_if=only_if, longest=MAX_VALUE_BYTES)
 
 
 def _strings() -> Iterator[Function]:
-    yield define("||", "text text", "text", only_if=short("{0}", "{1}"))
-    for name in ("lower", "upper", "initcap", "reverse", "md5", *_TRIMS):
-        yield define(name, "text", "text", only_if=short("{0}"))
+    yield _of_short_text("||", "text text", short("{0}", "{1}"))
+    for name in ("lower", "upper", "initcap", "reverse", *_TRIMS):
+        yield _of_short_text(name, "text", short("{0}"))
+    yield define("md5", "text", "text", only_if=short("{0}"), longest=32)
     for name, kind in product(
         ("length", "char_length", "character_length", "octet_length"), ("text", "bpchar")
     ):
@@ -62,13 +72,13 @@ def _searches() -> Iterator[Function]:
     for name in ("position", "strpos"):
         yield define(name, "text text", "int4", only_if=found)
     for name in _TRIMS:
-        yield define(name, "text text", "text", only_if=found)
-    yield define("split_part", "text text int4", "text", only_if=f"{found} AND {{2}} <> 0")
-    yield define("translate", "text text text", "text", only_if=f"{found} AND {short('{2}')}")
+        yield _of_short_text(name, "text text", found)
+    yield _of_short_text("split_part", "text text int4", f"{found} AND {{2}} <> 0")
+    yield _of_short_text("translate", "text text text", f"{found} AND {short('{2}')}")
     # It may add no more than `||` with a constant could, or nested calls would multiply the text's length.
     matches = "(octet_length({0}) - octet_length(replace({0}, {1}, ''))) / GREATEST(octet_length({1}), 1)"
     growth = f"({matches})::int8 * (octet_length({{2}}) - octet_length({{1}}))"
-    yield define("replace", "text text text", "text", only_if=when(found, f"{growth} <= {MAX_STRING_BYTES}"))
+    yield _of_short_text("replace", "text text text", when(found, f"{growth} <= {MAX_STRING_BYTES}"))
 
 
 def _patterns() -> Iterator[Function]:
@@ -86,12 +96,15 @@ def _patterns() -> Iterator[Function]:
 
 def _formats() -> Iterator[Function]:
     """`constants.py` limits these lengths and formats."""
+    padded = CHARACTER_BYTES * MAX_PADDED_LENGTH
     for name in PADS:
-        yield define(name, "text int4", "text", only_if=short("{0}"), fixed=(1,))
-        yield define(name, "text int4 text", "text", only_if=short("{0}", "{2}"), fixed=(1,))
+        yield define(name, "text int4", "text", only_if=short("{0}"), fixed=(1,), longest=padded)
+        yield define(name, "text int4 text", "text", only_if=short("{0}", "{2}"), fixed=(1,), longest=padded)
     for kind in ("int4", "int8", "numeric", *FLOATS):
         in_range = modest("{0}") if kind == "numeric" else ""
-        yield define("to_char", f"{kind} text", "text", only_if=in_range, fixed=(1,))
+        yield define(
+            "to_char", f"{kind} text", "text", only_if=in_range, fixed=(1,), longest=MAX_FORMATTED_BYTES
+        )
 
 
 def _jsonb() -> Iterator[Function]:
@@ -100,6 +113,6 @@ def _jsonb() -> Iterator[Function]:
         yield define(f"{step}>", f"jsonb {key}", "text", only_if=printable(f"{{0}} {step} {{1}}"), fixed=(1,))
     for name, operand in (("?", "text"), ("?|", "text[]"), ("?&", "text[]"), ("@>", "jsonb")):
         yield define(name, f"jsonb {operand}", "bool", fixed=(1,))
-    yield define("jsonb_typeof", "jsonb", "text")
+    yield define("jsonb_typeof", "jsonb", "text", longest=len("boolean"))
     yield define("jsonb_array_length", "jsonb", "int4", only_if="jsonb_typeof({0}) = 'array'")
     yield define("||", "jsonb jsonb", "jsonb", CONSTANTS_ONLY)

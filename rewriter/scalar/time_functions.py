@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pgveil.rewriter.plan import Function
 from pgveil.rewriter.scalar.guards import (
     INFINITE_INTERVALS,
+    MAX_FORMATTED_BYTES,
     fullness,
     in_calendar,
     shift_fits,
@@ -60,7 +61,9 @@ def _intervals() -> Iterator[Function]:
         yield define("*", parameters, "interval", only_if=f"{finite} OR {infinite}")
     yield define("/", "interval float8", "interval", only_if=f"{first} < abs({{1}}) AND {{1}} <> 'NaN'")
     yield define("date_trunc", "text interval", "interval", fixed=(0,))
-    yield define("to_char", "interval text", "text", only_if=f"{first} < 1", fixed=(1,))
+    yield define(
+        "to_char", "interval text", "text", only_if=f"{first} < 1", fixed=(1,), longest=MAX_FORMATTED_BYTES
+    )
 
 
 def _calendar() -> Iterator[Function]:
@@ -74,7 +77,14 @@ def _calendar() -> Iterator[Function]:
         yield define("timezone", f"interval {kind}", other, only_if=in_calendar("{1}"), fixed=(0,))
         binnable = f"{in_calendar('{1}')} AND {in_calendar('{2}')} AND {{0}} <= interval '500 years'"
         yield define("date_bin", f"interval {kind} {kind}", kind, only_if=binnable, fixed=(0, 2))
-        yield define("to_char", f"{kind} text", "text", only_if=in_calendar("{0}"), fixed=(1,))
+        yield define(
+            "to_char",
+            f"{kind} text",
+            "text",
+            only_if=in_calendar("{0}"),
+            fixed=(1,),
+            longest=MAX_FORMATTED_BYTES,
+        )
     yield define(
         "date_trunc", "text timestamptz text", "timestamptz", only_if=in_calendar("{1}"), fixed=(0, 2)
     )

@@ -8,11 +8,8 @@ import pytest
 from pgveil.accountant.calibration import Cost, calibrate
 from pgveil.accountant.release import release
 from pgveil.accountant.timing import delay, is_nearly_empty
-from pgveil.model.policy import Policy
 from pgveil.rewriter.effort import effort
-from pgveil.rewriter.person_work import person_seconds
-from pgveil.rewriter.render import Renderer
-from support.neighbours import compile_releases
+from support.neighbours import compile_releases, policy_of, time_estimate
 from support.proxy import sqlstate
 
 HAS_ORDER = "EXISTS (SELECT FROM orders WHERE o_custkey = c_custkey)"
@@ -20,16 +17,11 @@ HAS_LINE = "EXISTS (SELECT FROM orders JOIN lineitem ON l_orderkey = o_orderkey 
 
 
 def effort_of(shop, rows):
-    (bounded,) = compile_releases(shop.steward, f"SELECT count(*) FROM {rows}", k=5)
-    policy = Policy.from_json(shop.steward.execute("SELECT pgveil.policy()::text").fetchone()[0])
-    render, matches = Renderer(bounded._values, guarded=True), []
-
-    def fan_out(match):
-        matches.extend(shop.steward.execute(render.query(match)).fetchone())
-        return matches[-1]
-
-    terms = bounded.release, bounded._values, policy.tables
-    return effort(*terms), matches, person_seconds(*terms, fan_out)
+    sql, answers = f"SELECT count(*) FROM {rows}", {}
+    (bounded,) = compile_releases(shop.steward, sql, k=5)
+    estimate = time_estimate(shop.steward, sql, answers)
+    matches = [number for asked, number in answers.items() if "GROUP BY" in asked]
+    return effort(bounded.hardened, policy_of(shop.steward).tables), matches, estimate.one_person
 
 
 @pytest.mark.parametrize(

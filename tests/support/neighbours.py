@@ -21,7 +21,9 @@ from pgveil.model.release import (
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.catalog import Catalog, Context
 from pgveil.rewriter.constants import constants
+from pgveil.rewriter.person_work import estimate_time
 from pgveil.rewriter.plan import Release
+from pgveil.rewriter.public_sizes import PublicSizes
 from pgveil.rewriter.query import compile_query
 from pgveil.rewriter.render import printed
 from pgveil.rewriter.statements import split
@@ -29,14 +31,35 @@ from pgveil.rewriter.statements import split
 _CELLS = (ZERO_CELL, -20, 0, 1, 6, 20, 21, 90, 260)
 
 
+def policy_of(steward):
+    return Policy.from_json(steward.execute("SELECT pgveil.policy()::text").fetchone()[0])
+
+
 def compile_releases(steward, sql, k, spread=1, mechanism=Mechanism.GAUSSIAN):
     """Of a query whose releases need nothing from the stage."""
-    catalog = Catalog(Policy.from_json(steward.execute("SELECT pgveil.policy()::text").fetchone()[0]))
+    catalog = Catalog(policy_of(steward))
     context = Context(catalog, dict.fromkeys(catalog.bare_names, "public"), ())
     origins = [each.origin for each in compile_query(split(sql)[0].tree, context).inputs.values()]
     values = {c: steward.execute(f"SELECT {printed(f'({c.sql})')}").fetchone()[0] for c in constants(origins)}
+    zone = steward.info.parameter_status("TimeZone")
     resolution = Resolution(spread, fine=False, mechanism=mechanism)
-    return [BoundedQuery(each, values, k, resolution) for each in origins if isinstance(each, Release)]
+    return [
+        BoundedQuery(each, values, k, resolution, catalog.tables, zone)
+        for each in origins
+        if isinstance(each, Release)
+    ]
+
+
+def time_estimate(steward, sql, answers=None):
+    """`answers` collects what the source was asked about public tables."""
+    (bounded,) = compile_releases(steward, sql, k=5)
+    sizes, tables = PublicSizes(bounded._values, {}), policy_of(steward).tables
+    sizes.answers = {} if answers is None else answers
+    while True:
+        estimate = estimate_time(bounded.hardened, bounded._values, tables, sizes)
+        if not sizes.unanswered:
+            return estimate
+        sizes.answers |= {sql: steward.execute(sql).fetchone()[0] for sql in sizes.unanswered}
 
 
 def neighbours(steward, bounded, add_person, sql=None):

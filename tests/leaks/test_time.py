@@ -1,0 +1,95 @@
+"""What one person can make the source do is either done anyway, or is in the estimate that sets the delay.
+
+benchmarks/timing.py tries the same statements with a stopwatch.
+"""
+
+import pytest
+
+from support.neighbours import compile_releases, time_estimate
+from support.proxy import sqlstate
+
+NOBODY = "SELECT count(*) FROM (SELECT * FROM patients WHERE id < 0) p"
+SLOW_PATTERN = f"'%{'a' * 900}b'"
+
+
+def only_for_them(test):
+    return f"SELECT count(*) FROM patients p WHERE CASE WHEN id = 0 AND smoker THEN {test} END"
+
+
+def scans(plan):
+    yield from [plan] if "Relation Name" in plan else ()
+    for below in plan.get("Plans", ()):
+        yield from scans(below)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        only_for_them("(SELECT max(c) FROM (SELECT count(*) c FROM numbers, words) t) > 0"),
+        only_for_them("(SELECT max(md5(md5(n::text))) FROM numbers) > ''"),
+        only_for_them("EXISTS (SELECT FROM numbers WHERE md5(n::text) = '')"),
+        only_for_them("age NOT IN (SELECT n FROM numbers WHERE md5(n::text) < '8')"),
+        only_for_them("(SELECT count(*) FROM (SELECT max(n) FROM numbers) t WHERE max > age) > 0"),
+        f"{NOBODY} JOIN (SELECT n % 9 AS k FROM numbers GROUP BY 1) t ON k = id",
+        f"{NOBODY} JOIN (SELECT md5(n::text) AS k FROM numbers) t ON k = name",
+    ],
+)
+def test_a_public_subquery_is_computed_though_nobody_needs_it(clinic, sql):
+    (bounded,) = compile_releases(clinic.steward, sql, k=5)
+    ((explained,),) = clinic.steward.execute(f"EXPLAIN (ANALYZE, FORMAT JSON) {bounded.sql({})}").fetchone()
+    (scan,) = (each for each in scans(explained["Plan"]) if each["Relation Name"] == "numbers")
+    assert scan["Actual Loops"] * (scan["Actual Rows"] + scan.get("Rows Removed by Filter", 0)) >= 20_000
+
+
+def test_a_subquery_of_injected_rows_is_computed_first_too(clinic):
+    crossed = "(SELECT count(*) c FROM generate_series(1, 3000) a, generate_series(1, 3000) b)"
+    chain = "(SELECT max(md5(md5(md5(g::text)))) FROM generate_series(1, 20000) g)"
+    with clinic.connect() as analyst:
+        for test in (f"(SELECT c FROM {crossed} t WHERE c > age) > 0", f"{chain} > name"):
+            plan = str(analyst.execute(f"EXPLAIN {only_for_them(test)}").fetchall())
+            assert "public0 AS MATERIALIZED" in plan
+            assert "(SELECT count(*) FROM public0) >= 0" in plan
+
+
+def test_a_public_value_counts_at_its_real_length(clinic):
+    sql = f"SELECT count(*) FROM patients JOIN words ON n = id WHERE word || name LIKE {SLOW_PATTERN}"
+    assert time_estimate(clinic.steward, sql).one_person > 0.4  # What the match takes.
+
+
+def test_so_does_an_injected_one(clinic):
+    sql = f"SELECT count(*) FROM visits, (VALUES (repeat('a', {{}}))) t(s) WHERE s || n LIKE {SLOW_PATTERN}"
+    with clinic.connect() as analyst:
+        assert sqlstate(analyst, sql.format(10)) is None
+        assert sqlstate(analyst, sql.format(300_000)) == "54000"
+        assert clinic.charges(analyst) == 1
+
+
+def test_text_that_doubles_counts_at_its_full_length(clinic):
+    rows = "patients"
+    for _ in range(11):
+        rows = f"(SELECT name || name AS name FROM {rows}) t"
+    sql = f"SELECT count(*) FROM {rows} WHERE name LIKE {SLOW_PATTERN}"
+    assert time_estimate(clinic.steward, sql).one_person > 50 * 2**11 * 900e-9
+
+
+@pytest.mark.parametrize("rows", ["patients WHERE note", "patients, staff WHERE staff.name"])
+def test_a_private_value_or_a_removed_row_does_not_count_at_its_own(clinic, rows):
+    assert time_estimate(clinic.steward, f"SELECT count(*) FROM {rows} LIKE {SLOW_PATTERN}").one_person < 1e-3
+
+
+def test_a_correlated_subquery_reads_a_whole_public_table_unless_it_has_an_index(clinic):
+    whole, through_index = (
+        time_estimate(clinic.steward, only_for_them(f"(SELECT count(*) FROM numbers WHERE {key} = p.id) > 0"))
+        for key in ("plain", "indexed")
+    )
+    assert whole.one_person > 1000 * through_index.one_person
+
+
+def test_a_costly_test_on_a_joined_public_table_is_in_the_deadline(clinic):
+    sql = "SELECT count(*) FROM visits v JOIN numbers ON plain = v.id WHERE {} <> ''"
+    cheap, costly = (
+        time_estimate(clinic.steward, sql.format(each))
+        for each in ("plain::text", "md5(lpad(plain::text, 900))")
+    )
+    assert cheap.public_work == 0
+    assert costly.public_work > 20_000 * 10e-6
