@@ -35,6 +35,8 @@ FILTERS = {
     "CASE": "(CASE WHEN p.id = 7 AND p.segment = 'X' THEN true ELSE false END)",
 }
 COSTLY = "concat({})".format(", ".join(f"md5(lpad(p.note, 1000, '{n}'))" for n in range(100)))
+SLOW_MATCH = f"s || p.note LIKE '%{'a' * 900}b'"
+HASHED = "md5(md5(md5(md5(md5(md5(g::text))))))"
 OWN_ORDERS = "FROM orders mine JOIN people p ON p.id = mine.pid WHERE {}"
 SHAPES = {
     "empty join side": "SELECT count(*) FROM people p JOIN orders ON pid = p.id WHERE {}",
@@ -58,6 +60,18 @@ SHAPES = {
     "public subquery": """SELECT count(*) FROM people p
         WHERE CASE WHEN {} THEN (SELECT count(*) FROM days a, days b WHERE a.n + b.n > p.id) > 0
               ELSE true END""",
+    "public derived table": """SELECT count(*) FROM people p WHERE CASE WHEN {} THEN (
+            SELECT max(c)
+            FROM (SELECT count(*) c FROM generate_series(1, 1500) a, generate_series(1, 1500) b) t
+            WHERE c > p.id) > 0 ELSE true END""",
+    "one-sided subquery": f"""SELECT count(*) FROM people p WHERE CASE WHEN {{}}
+        THEN (SELECT max({HASHED}) FROM generate_series(1, 20000) g) > '' ELSE true END""",
+    "long injected value": f"""SELECT count(*) FROM people p, (VALUES (repeat('a', 30000))) t(s)
+        WHERE CASE WHEN {{}} THEN {SLOW_MATCH} ELSE true END""",
+    "costly injected side": f"""SELECT count(*) FROM people p JOIN generate_series(1, 10000) g
+        ON g = p.id AND {HASHED} <> '' WHERE {{}}""",
+    "injected, correlated": """SELECT count(*) FROM people p WHERE CASE WHEN {}
+        THEN (SELECT count(*) FROM generate_series(1, 100000) g WHERE g = p.id) > 0 ELSE true END""",
     "join to own rows": """SELECT count(*) FROM people p, orders a, orders b, orders c
         WHERE a.pid = p.id AND b.pid = p.id AND c.pid = p.id
           AND ({} OR p.id BETWEEN 100 AND 200 AND a.price = 1)""",

@@ -8,6 +8,7 @@ from pgveil.rewriter.safety.barriers import push_into_barriers
 from pgveil.rewriter.safety.prune import prune_columns
 from pgveil.rewriter.safety.ties import settle_ties
 from pgveil.rewriter.safety.up_front import compute_up_front
+from pgveil.rewriter.safety.virtual import compute_virtual_columns
 from pgveil.rewriter.safety.widths import limit_widths
 from pgveil.rewriter.safety.zones import compare_as_instants
 
@@ -19,6 +20,7 @@ def harden(release: Release, values: Values, tables: Mapping[Name, Table], zone:
     wide for PostgreSQL; and no private row decides whether a public subquery is computed.
     """
     release = prune_columns(release)
+    release = compute_virtual_columns(release, tables)
     release = compare_as_instants(release, zone)
     release = settle_ties(release, values)
     release = limit_widths(release, values)

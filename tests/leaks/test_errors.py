@@ -108,6 +108,19 @@ def test_someone_with_more_values_than_an_array_should_hold_is_left_out(clinic, 
     assert not moves_the_census(101)
 
 
+def test_a_public_virtual_column_fails_before_the_charge_or_not_at_all(clinic):
+    if clinic.steward.info.server_version < 180000:
+        pytest.skip("virtual generated columns need PostgreSQL 18")
+    clinic.steward.execute("""
+        CREATE TABLE ratios (n int PRIMARY KEY, good int GENERATED ALWAYS AS (n + 1),
+                             bad int GENERATED ALWAYS AS (1 / (n - 7)));
+        INSERT INTO ratios VALUES (6), (7); SELECT pgveil.expose('ratios')""")
+    sql = "SELECT count(*) FROM patients WHERE smoker AND (SELECT {} FROM ratios WHERE n = id) > 0"
+    assert outcome(clinic, sql.format("good")) == (None, 1)
+    assert outcome(clinic, sql.format("bad")) == ("22012", 0)
+    clinic.steward.execute("DROP TABLE ratios")
+
+
 def test_a_column_without_equality_can_pass_through_a_group(clinic):
     clinic.steward.execute("""
         CREATE TABLE forms AS SELECT id, CASE WHEN smoker THEN '{}'::json END AS form FROM patients;

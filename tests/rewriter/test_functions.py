@@ -173,12 +173,15 @@ def test_the_table_has_every_family_of_functions():
 @pytest.mark.parametrize(
     "name", [name for name in TABLE if any({*STRINGS} & {*f.parameters} for f in TABLE[name])]
 )
-def test_guarded_call_never_fails_on_very_long_text(postgres, name):
+def test_guarded_call_never_fails_on_very_long_text_nor_passes_its_stated_length(postgres, name):
     for function in (each for each in TABLE[name] if each.total):
         for arguments, tables, _ in calls(postgres, function):
             if (longs := re.sub(f"of_(?={'|'.join(STRINGS)})", "long_", tables)) != tables:
-                query = f"SELECT count(*), count({function.total.format(*arguments)}) FROM {longs}"
-                assert postgres.execute(query).fetchone()[0] > len(LONG_TEXT)
+                call = function.total.format(*arguments)
+                query = f"SELECT count(*), max(octet_length(concat({call}))) FROM {longs}"
+                rows, longest = postgres.execute(query).fetchone()
+                assert rows > len(LONG_TEXT)
+                assert function.longest is None or longest <= function.longest
 
 
 @pytest.mark.parametrize(
