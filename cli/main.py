@@ -47,12 +47,19 @@ pgveil.add_command(publish)
 pgveil.add_command(report)
 
 
+def _show_warning(notice: psycopg.errors.Diagnostic) -> None:
+    if notice.severity_nonlocalized == "WARNING":
+        parts = (notice.message_primary, notice.message_hint)
+        click.echo("Warning: " + ". ".join(filter(None, parts)), err=True)
+
+
 @pgveil.command()
 @options.database
 def init(database: str) -> None:
     """Install or upgrade schema pgveil. Safe to repeat."""
     try:
         with psycopg.connect(**parse_dsn(database), autocommit=True) as connection:
+            connection.add_notice_handler(_show_warning)
             applied = migrate(connection)
     except psycopg.Error as error:
         raise SetupError(str(error)) from None

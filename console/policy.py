@@ -51,7 +51,7 @@ def _owner(row: Row) -> str:
     if not row.private:
         return ""
     if row.path:
-        return str(row.path).replace(" -> ", " → ")
+        return str(row.path).replace(" -> ", " → ").replace(" <- ", " ← ")
     return f"The person in column {row.person}" if row.person else "A person of its own"
 
 
@@ -65,6 +65,8 @@ def _rules(row: Row) -> Iterator[str]:
         "Sensitive": [f"{column} (l = {least})" for column, least in (row.sensitive or {}).items()],
     }
     yield from (f"{label}: {', '.join(items)}" for label, items in lists.items() if items)
+    if row.about_nobody:
+        yield "Declared to be about nobody"
     if row.row_filter:
         yield f"Only rows where {row.row_filter}"
     if row.row_limit:

@@ -39,7 +39,7 @@ class Column:
 
 @dataclass(frozen=True, slots=True)
 class Link:
-    """A foreign key or a declared link. `referenced` is a unique key of `table`."""
+    """A foreign key or a declared link. `referenced` is a unique key of `table`, but see `details` below."""
 
     columns: tuple[str, ...]
     table: Name
@@ -57,6 +57,9 @@ class Ownership:
     path: tuple[Link, ...]
     one_row_each: bool  # Unique keys prove that nobody owns two rows of this table.
     people: Name = _UNNAMED  # Shared by populations that were declared the same. By default `population`.
+    # The first step of the path runs backward: its `columns` are a unique key, which `table` points at.
+    # Each person who points at a row has their own copy of it, so the table's keys repeat.
+    details: bool = False
 
     def __post_init__(self) -> None:
         if self.people is _UNNAMED:

@@ -46,6 +46,11 @@ def find_source(connection: Connection, policy: Policy, oid: int, specification:
         )
     if table.problem:
         raise CannotPublish(f"{specification.table} is closed, because {table.problem}: declare it again")
+    if table.ownership.details:
+        raise CannotPublish(
+            f"{specification.table} holds details, whose rows several people can share: "
+            "join its columns to the people in a table of your own, and protect and publish that"
+        )
     [(identifiers,)] = connection.execute(_IDENTIFIERS, [oid])
     source = Source(
         table,

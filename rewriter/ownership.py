@@ -32,6 +32,7 @@ class Anchor:
     trust: Trust = Trust.SURE
     final: bool = False  # Each value is one person who exists, so no join is needed to find them.
     operator_schemas: tuple[str, ...] = ()
+    shared: bool = False  # It points at a row of details, which other people may point at too.
 
     @property
     def target(self) -> tuple[Name, tuple[str, ...]]:
@@ -44,6 +45,13 @@ Party = tuple[Anchor, ...]
 
 def sure(party: Party) -> list[Anchor]:
     return [anchor for anchor in party if anchor.trust is Trust.SURE]
+
+
+def without_shared(party: Party, others: Iterable[Party]) -> Party:
+    """Without the rows of details that both sides point at. Two people can have one address."""
+    theirs = {anchor.target for other in others for anchor in other if anchor.shared}
+    shared = {anchor.target for anchor in party if anchor.shared} & theirs
+    return tuple(anchor for anchor in party if anchor.target not in shared)
 
 
 def _family(value: Expr) -> str:
@@ -98,6 +106,7 @@ class Proof:
 
     def tie(self, one: Party, other: Party) -> tuple[Anchor, Anchor] | None:
         """Two anchors that name the same row, with as little taken on trust as can be."""
+        one = without_shared(one, [other])
         pairs = [
             (a, b) for a in one for b in other if a.target == b.target and self._equal(a.values, b.values)
         ]

@@ -78,6 +78,8 @@ def _migrate(cursor: Cursor) -> list[str]:
 
     done = [] if is_current else _upgrade(cursor, pending, owner)
     cursor.execute("SELECT pgveil._set_privileges()")
+    if pending:
+        cursor.execute("SELECT pgveil._close_details()")  # An earlier release may have let one be exposed.
     return done
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from pgveil.model.errors import Unsupported
-from pgveil.rewriter.ownership import Anchor, Party, Proof, Trust, coalesce, equalities
+from pgveil.rewriter.ownership import Anchor, Party, Proof, Trust, coalesce, equalities, without_shared
 from pgveil.rewriter.plan import (
     ColumnValue,
     Derived,
@@ -64,7 +64,8 @@ def outer(kept: Rows, optional: Rows, condition: Expr, scanner: Scanner) -> Rows
     optional = merge_parties(optional, scanner)
     proof, parties = Proof(inner(kept, optional, condition).equalities), list(kept.parties)
     for party in optional.parties:
-        at = next((at for at, own in enumerate(kept.parties) if proof.tie(own, party)), None)
+        telling = without_shared(party, kept.parties)
+        at = next((at for at, own in enumerate(kept.parties) if proof.tie(own, telling)), None)
         if at is None:
             raise DifferentPeople("this outer join")
         for check in _checks(proof, kept.parties[at], party, scanner):
@@ -149,7 +150,8 @@ def settle_owner(rows: Rows, around: Sequence[Party], scanner: Scanner) -> Rows:
     rows = merge_parties(rows, scanner)
     proof, free, tied = Proof(rows.equalities), [], list(rows.tied)
     for party in rows.parties:
-        if other := next((each for each in around if proof.tie(party, each)), None):
+        telling = without_shared(party, around)
+        if other := next((each for each in around if proof.tie(telling, each)), None):
             rows = rows.where(*_checks(proof, party, other, scanner))
             tied.append(party)
         else:

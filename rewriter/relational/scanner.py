@@ -1,6 +1,7 @@
 """Read declared tables, and follow their keys to the person."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pgveil.model.errors import ClientError, TooLarge, Unsupported
@@ -9,6 +10,7 @@ from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.ownership import Anchor, Party, Trust, sure
 from pgveil.rewriter.plan import (
     ColumnValue,
+    Derived,
     Expr,
     Filter,
     Join,
@@ -17,6 +19,7 @@ from pgveil.rewriter.plan import (
     Secret,
     Select,
     Subquery,
+    output_column,
     written,
 )
 from pgveil.rewriter.quoting import identifier
@@ -52,17 +55,7 @@ class Scanner:
         check_usable(table)
         scan = Scan(self.number(), table.name, only)
         stored = (*table.columns, *table.hidden_columns)
-        values = {
-            each.name: ColumnValue(
-                scan.number,
-                each.name,
-                column_type(each),
-                not each.not_null,
-                range=each.range,
-                sensitive=bool(each.diversity),
-            )
-            for each in stored
-        }
+        values = _stored_values(table, scan.number)
         keys = tuple(
             frozenset(map(values.__getitem__, key)) for key in (table.primary_key, *table.unique_keys) if key
         )
@@ -77,18 +70,52 @@ class Scanner:
             return replace(rows, relation=replace(scan, barrier=row_filter))
         if row_filter:
             rows = rows.where(row_filter)
-        party = self._anchors(table, scan.number, values)
-        if any(self._catalog.tables[link.table].row_filter for link in table.ownership.path):
-            parent, found = self._follow(self._link(table.ownership.path[0], values, Trust.SURE)[0])
-            rows = rows.where(exists(Filter(parent.relation, found)))
+        if table.ownership.details:
+            rows = self._copies(rows, table, values)
+        else:
+            party = self._anchors(table, scan.number, values)
+            rows = replace(rows, parties=(party,), leaves=(Leaf(scan, unit, party, table.row_limit),))
+            if any(self._catalog.tables[link.table].row_filter for link in table.ownership.path):
+                parent, found = self._follow(self._link(table.ownership.path[0], values, Trust.SURE)[0])
+                rows = rows.where(exists(Filter(parent.relation, found)))
         secrets = tuple(
             Secret(identifier(*table.name, each.name), _comparable(values[each.name]), each.diversity)
             for each in stored
             if each.diversity
         )
-        return replace(
-            rows, parties=(party,), leaves=(Leaf(scan, unit, party, table.row_limit),), secrets=secrets
+        return replace(rows, secrets=secrets)
+
+    def _copies(self, rows: Rows, table: Table, values: dict[str, ColumnValue]) -> Rows:
+        """A table of details, with each row once for each person who points at it.
+
+        Ensures: a person's copies do not depend on who else points at the same rows.
+        """
+        assert table.ownership is not None
+        step = table.ownership.path[0]
+        holder = self._catalog.tables[step.table]
+        holders = self.scan(holder)
+        relation, person = self.with_person(holders.relation, holders.party, by_id=True)
+        stored = _stored_values(holder, min(holders.scans))  # The table itself is numbered first.
+        columns = (*(stored[name] for name in step.referenced), person)
+        pairs = Derived(self.number(), Select(relation, columns, keys=len(columns)))
+        *pointers, owner = (output_column(pairs.number, at, value) for at, value in enumerate(columns))
+        owner = replace(owner, nullable=False)
+
+        key = {name: values[name] for name in sorted(step.columns)}
+        found = _all_equal([values[name] for name in step.columns], pointers, step.operator_schemas)
+        copies = Join(rows.relation, pairs, found)
+        party = (
+            Anchor(table.ownership.people, (), (owner,), final=True),
+            Anchor(table.name, tuple(key), tuple(key.values()), Trust.CLAIMED),
+            *self._agreeing(table, values),
         )
+        # The table's own keys repeat, once for each owner.
+        copy_key = frozenset({*(replace(column, nullable=False) for column in key.values()), owner})
+        unit = Unit(
+            frozenset({*rows.scans, pairs.number}), (copy_key,), per_person=table.ownership.one_row_each
+        )
+        leaf = Leaf(copies, unit, party, table.row_limit)
+        return replace(rows, relation=copies, units=(unit,), parties=(party,), leaves=(leaf,))
 
     def _filter(self, table: Table, values: dict[str, ColumnValue]) -> Expr:
         condition = parse_filter(table.row_filter or "")
@@ -105,9 +132,7 @@ class Scanner:
         ownership = table.ownership
         assert ownership is not None
         anchors = [anchor for link in ownership.path[:1] for anchor in self._link(link, values, Trust.SURE)]
-        anchors += [
-            anchor for link in table.agreeing_links for anchor in self._link(link, values, Trust.CLAIMED)
-        ]
+        anchors += self._agreeing(table, values)
         rows_are_people = not ownership.path and not ownership.person
         for key in filter(None, (table.primary_key, *table.unique_keys)):
             columns = tuple(values[name] for name in sorted(key))
@@ -122,6 +147,9 @@ class Scanner:
             anchors.append(Anchor(ownership.people, (), (values[ownership.person],), final=True))
         return tuple(anchors)
 
+    def _agreeing(self, table: Table, values: dict[str, ColumnValue]) -> list[Anchor]:
+        return [anchor for link in table.agreeing_links for anchor in self._link(link, values, Trust.CLAIMED)]
+
     def _link(self, link: Link, values: dict[str, ColumnValue], trust: Trust) -> list[Anchor]:
         """The parent's row first. Then the rows nearer to the person whose keys are part of this one."""
         parent = self._catalog.tables[link.table].ownership
@@ -130,6 +158,8 @@ class Scanner:
             *sorted(zip(link.referenced, link.columns, link.operator_schemas, strict=True)), strict=True
         )
         pointers = {name: values[column] for name, column in zip(key, columns, strict=True)}
+        if parent.details:
+            return [Anchor(link.table, key, tuple(pointers.values()), Trust.CLAIMED, shared=True)]
         is_person = link.validated and not parent.path and not parent.person
         anchors = [Anchor(link.table, key, tuple(pointers.values()), trust, is_person, schemas)]
         if parent.path:
@@ -177,16 +207,34 @@ class Scanner:
         parent = self.scan(self._catalog.tables[anchor.table])
         (number,) = parent.scans
         schemas = anchor.operator_schemas or ["pg_catalog"] * len(anchor.key)
-        tests = [
-            written(
-                "link",
-                f"{{0}} {_equals(schema)} {{1}}",
-                (value, ColumnValue(number, name, replace(value.type, collation=None))),
-                BOOL,
-            )
-            for name, value, schema in zip(anchor.key, anchor.values, schemas, strict=True)
+        key = [
+            ColumnValue(number, name, replace(value.type, collation=None))
+            for name, value in zip(anchor.key, anchor.values, strict=True)
         ]
-        return parent, written("AND", placeholders(len(tests), " AND "), tuple(tests), BOOL)
+        return parent, _all_equal(anchor.values, key, schemas)
+
+
+def _stored_values(table: Table, scan: int) -> dict[str, ColumnValue]:
+    return {
+        each.name: ColumnValue(
+            scan,
+            each.name,
+            column_type(each),
+            not each.not_null,
+            range=each.range,
+            sensitive=bool(each.diversity),
+        )
+        for each in (*table.columns, *table.hidden_columns)
+    }
+
+
+def _all_equal(ones: Sequence[Expr], others: Sequence[Expr], schemas: Sequence[str]) -> Expr:
+    """By the operators of a key."""
+    tests = tuple(
+        written("link", f"{{0}} {_equals(schema)} {{1}}", (one, other), BOOL)
+        for one, other, schema in zip(ones, others, schemas, strict=True)
+    )
+    return written("AND", placeholders(len(tests), " AND "), tests, BOOL)
 
 
 def exists(relation: Relation) -> Expr:

@@ -45,7 +45,8 @@ def combine(operator: str, left: Rows, right: Rows, scanner: Scanner) -> Rows:
         values = tuple(filter(None, map(output, one.values, other.values)))
         if len(values) == len(one.values):
             trust = max(one.trust, other.trust, key=lambda each: each.value)
-            party += (replace(one, values=values, trust=trust, final=one.final and other.final),)
+            final, shared = one.final and other.final, one.shared or other.shared
+            party += (replace(one, values=values, trust=trust, final=final, shared=shared),)
     relations, secrets = (left.relation, right.relation), list(_paired_secrets(left.secrets, right.secrets))
     if operator != "UNION ALL":
         _check_comparable(operator, bool(left.party), party, [output(*pair) for _, pair in secrets])

@@ -109,6 +109,10 @@ CREATE TYPE pgveil._link AS (
     operator_schemas text[], validated boolean
 );
 
+-- The same key, as a step from the table that it points at.
+CREATE OR REPLACE FUNCTION pgveil._backward(link pgveil._link) RETURNS pgveil._link IMMUTABLE LANGUAGE sql
+RETURN (link.parent, link.name, link.referenced, link.relation, link.columns, link.operator_schemas, false)::pgveil._link;
+
 CREATE OR REPLACE FUNCTION pgveil._is_unique_key(target regclass, names text[]) RETURNS boolean STABLE LANGUAGE sql
 RETURN EXISTS (SELECT FROM pgveil._unique_keys WHERE relation = target AND columns <@ names AND columns @> names);
 

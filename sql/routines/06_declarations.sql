@@ -38,6 +38,7 @@ CREATE TRIGGER renumber_restored AFTER DELETE ON pgveil._declarations EXECUTE FU
 CREATE OR REPLACE VIEW pgveil._ignored AS SELECT relation, columns, parent FROM pgveil._key_roles WHERE role = 'ignored';
 
 -- Private tables, undeclared ones that a person column refers to, and undeclared ones that lead to either.
+-- To point at a table of details is not to lead to its people: a store has an address too.
 CREATE OR REPLACE RECURSIVE VIEW pgveil._personal (relation) AS
 WITH keys AS MATERIALIZED (SELECT relation, columns, parent FROM pgveil._references)
 SELECT relation FROM pgveil._declarations WHERE private
@@ -47,7 +48,8 @@ WHERE k.columns = ARRAY[d.person] AND k.parent NOT IN (SELECT relation FROM pgve
 UNION
 SELECT k.relation FROM _personal p JOIN keys k ON k.parent = p.relation
 WHERE k.relation NOT IN (SELECT relation FROM pgveil._declarations)
-  AND (k.relation, k.columns, k.parent) NOT IN (TABLE pgveil._ignored);
+  AND (k.relation, k.columns, k.parent) NOT IN (TABLE pgveil._ignored)
+  AND k.parent NOT IN (SELECT relation FROM pgveil._declarations WHERE kind = 'details');
 
 -- The pairs of populations that were declared the same people, though their person columns do not compare alike.
 CREATE OR REPLACE VIEW pgveil._unlike_people AS
@@ -70,13 +72,15 @@ FROM pgveil._declarations d WHERE kind IN ('person', 'rows')
 UNION ALL
 SELECT d.relation, p.people FROM _people p JOIN pgveil._declarations d ON d.parent = p.relation;
 
--- A key agrees only while both of its tables hold the same people.
+-- A key agrees only while both of its tables hold the same people. The key to a table of details always does.
 CREATE OR REPLACE VIEW pgveil._agreeing AS
 WITH people AS MATERIALIZED (TABLE pgveil._people)
 SELECT k.relation, k.columns, k.parent, k.referenced
 FROM pgveil._key_roles k JOIN people own USING (relation) JOIN people other ON other.relation = k.parent
 WHERE role = 'agreeing' AND own.people = other.people
-  AND (k.relation, k.columns, k.parent) IN (TABLE pgveil._references);
+  AND (k.relation, k.columns, k.parent) IN (TABLE pgveil._references)
+UNION
+SELECT parent, referenced, relation, columns FROM pgveil._declarations WHERE kind = 'details';
 
 -- The declared columns that are still there. The number tells a column from another that took its name,
 -- but a restore renumbers them.

@@ -52,6 +52,9 @@ WITH RECURSIVE columns AS MATERIALIZED (
     FROM pgveil._links(ARRAY(SELECT relation FROM pgveil._declarations)) l
     JOIN columns own USING (relation) LEFT JOIN columns parent ON parent.relation = l.parent
     WHERE l.columns <@ own.stored AND (l.referenced <@ parent.stored OR parent.relation IS NULL)
+), steps AS MATERIALIZED (
+    SELECT 'linked' AS kind, (link).*, link FROM links
+    UNION ALL SELECT 'details', step.*, step FROM links, pgveil._backward(link) AS step
 ), tables AS MATERIALIZED (
     SELECT d.*, c.visible, c.json, c.hidden_json, l.link,
            coalesce(
@@ -62,11 +65,13 @@ WITH RECURSIVE columns AS MATERIALIZED (
                         THEN 'pgveil has lost the right to read it'
                     WHEN d.kind = 'public' AND c.shows_people
                         THEN 'it is public but has a foreign key to people'
+                    WHEN d.about = 'people'
+                        THEN 'it is public but looks like people''s own details'
                     WHEN d.kind = 'person' AND (d.person = ANY (c.stored) AND (
                         SELECT pgveil._compares_as(a.type) IS NOT NULL FROM pgveil._attributes a
                         WHERE a.relation = d.relation AND a.name = d.person)) IS NOT TRUE
                         THEN 'its person column has changed'
-                    WHEN d.kind = 'linked' AND l.relation IS NULL
+                    WHEN d.parent IS NOT NULL AND l.relation IS NULL
                         THEN 'the foreign key that leads to its person has changed'
                     WHEN NOT d.filter_columns <@ coalesce(c.stored, '{}')
                         THEN 'a column that its row filter needs has changed'
@@ -87,8 +92,8 @@ WITH RECURSIVE columns AS MATERIALIZED (
     JOIN pg_class ON oid = d.relation
     CROSS JOIN (SELECT reader FROM pgveil._config LIMIT 1) AS config
     LEFT JOIN columns c ON c.relation = d.relation
-    LEFT JOIN links l
-        ON (l.relation, l.columns, l.parent, l.referenced) = (d.relation, d.columns, d.parent, d.referenced)
+    LEFT JOIN steps l ON (l.kind, l.relation, l.columns, l.parent, l.referenced)
+                       = (d.kind, d.relation, d.columns, d.parent, d.referenced)
 ), paths AS (
     SELECT relation, relation AS population, people, person, '{}'::pgveil._link[] AS path, is_unique, is_total
     FROM tables JOIN pgveil._people USING (relation) WHERE kind IN ('person', 'rows') AND problem IS NULL
@@ -121,17 +126,20 @@ $$;
 
 CREATE OR REPLACE VIEW pgveil.tables AS
 SELECT relation AS name, private, population, person,
-       (SELECT string_agg(format('%s (%s)', step.relation, array_to_string(step.columns, ', ')), ' -> '
-                          ORDER BY ordinality) || ' -> ' || population
-        FROM unnest(path) WITH ORDINALITY AS step) AS path,
+       (SELECT string_agg(format('%s (%s) %s ', step.relation, array_to_string(step.columns, ', '),
+                                 CASE d.kind WHEN 'details' THEN format('<- (%s)', array_to_string(step.referenced, ', '))
+                                             ELSE '->' END), '' ORDER BY ordinality) || population
+        FROM unnest(path) WITH ORDINALITY AS step JOIN pgveil._declarations d USING (relation)) AS path,
        one_row_each,
        ARRAY(SELECT a.name FROM pgveil._attributes a WHERE a.relation = t.relation AND a.name <> ALL (visible)
              ORDER BY a.number) AS hidden_columns,
        problem, kind = 'view' AS is_view, people,
        ARRAY(SELECT pgveil._key_text(k.columns, k.parent) FROM unnest(declared_links) AS k) AS links,
        ARRAY(SELECT pgveil._key_text(k.columns, k.parent) FROM unnest(ignored_keys) AS k) AS ignored_keys,
-       ARRAY(SELECT pgveil._key_text(k.columns, k.parent) FROM unnest(agreeing_links) AS k) AS same_person,
-       row_filter, row_limit, marks.ranges, marks.sensitive
+       ARRAY(SELECT pgveil._key_text(k.columns, k.parent) FROM unnest(agreeing_links) AS k
+             JOIN pgveil._key_roles USING (relation, columns, parent, referenced)) AS same_person,
+       row_filter, row_limit, marks.ranges, marks.sensitive,
+       relation IN (SELECT relation FROM pgveil._declarations WHERE about = 'nobody') AS about_nobody
 FROM pgveil._resolve() t,
 LATERAL (
     SELECT jsonb_object_agg(name, range) FILTER (WHERE range IS NOT NULL) AS ranges,
@@ -229,7 +237,8 @@ SELECT jsonb_build_object(
             'ownership', CASE WHEN private THEN jsonb_build_object(
                 'population', pgveil._table_name(coalesce(population, relation)), 'person', person,
                 'path', ARRAY(SELECT pgveil._link_json(step) FROM unnest(path) AS step),
-                'one_row_each', one_row_each IS TRUE, 'people', pgveil._table_name(coalesce(people, relation))) END,
+                'one_row_each', one_row_each IS TRUE, 'people', pgveil._table_name(coalesce(people, relation)),
+                'details', kind = 'details') END,
             'primary_key', coalesce(keys.primary_key, '[]'),
             'unique_keys', coalesce(keys.others, '[]'),
             'foreign_keys', ARRAY(SELECT pgveil._link_json(link) FROM unnest(links) AS link),

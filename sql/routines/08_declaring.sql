@@ -222,8 +222,10 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION pgveil.expose("table" regclass, hide text[] DEFAULT '{}') RETURNS void
+CREATE OR REPLACE FUNCTION pgveil._expose("table" regclass, hide text[], about_nobody boolean) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    said_before boolean := (SELECT about = 'nobody' FROM pgveil._declarations WHERE relation = "table");
 BEGIN
     PERFORM pgveil._begin_declaring("table"), pgveil._check_table("table");
     IF EXISTS (SELECT FROM pgveil._declarations WHERE relation = "table" AND private) THEN
@@ -232,9 +234,27 @@ BEGIN
             HINT = 'To make every row of it public, call pgveil.undeclare first.';
     END IF;
     PERFORM pgveil._declare("table", 'public');
+    UPDATE pgveil._declarations SET about = 'nobody' WHERE relation = "table" AND coalesce(about_nobody, said_before);
     PERFORM pgveil.hide("table", name) FROM unnest(coalesce(hide, '{NULL}')) AS name;
     PERFORM pgveil._check_shows_no_people("table"), pgveil._let_reader_in(ARRAY["table"]);
 END $$;
+
+-- Not a SECURITY DEFINER, since it counts rows as the reader. Without `about_nobody`, the steward's last word holds.
+CREATE OR REPLACE FUNCTION pgveil.expose("table" regclass, hide text[] DEFAULT '{}', about_nobody boolean DEFAULT NULL)
+RETURNS void SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgveil._expose("table", hide, about_nobody);
+    PERFORM pgveil._check_not_details("table");
+END $$;
+
+-- A table, and then those that reach their person through it.
+CREATE OR REPLACE FUNCTION pgveil._below(target regclass) RETURNS regclass[] STABLE LANGUAGE sql AS $$
+    WITH RECURSIVE below (relation) AS (
+        SELECT target
+        UNION SELECT d.relation FROM below JOIN pgveil._declarations d ON d.parent = below.relation
+    )
+    SELECT array_agg(relation) FROM below
+$$;
 
 -- Like `protect`, it covers the tables that reach their person through this one.
 CREATE OR REPLACE FUNCTION pgveil.undeclare("table" regclass) RETURNS void
@@ -243,11 +263,7 @@ DECLARE
     relations regclass[];
 BEGIN
     PERFORM pgveil._begin_declaring("table"), pgveil._declaration("table");
-    relations := ARRAY(
-        WITH RECURSIVE below (relation) AS (
-            SELECT "table"
-            UNION SELECT d.relation FROM below JOIN pgveil._declarations d ON d.parent = below.relation
-        ) TABLE below);
+    relations := pgveil._below("table");
     DELETE FROM pgveil._declarations WHERE relation = ANY (relations);
     DELETE FROM pgveil._key_roles WHERE relation = ANY (relations) AND role = 'agreeing';
     PERFORM pgveil._shut_reader_out(relations), pgveil._warn_of_closed_views(relations);

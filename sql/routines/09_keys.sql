@@ -66,8 +66,11 @@ STABLE LANGUAGE plpgsql AS $$
 DECLARE
     listing text := (
         SELECT string_agg(format('%s (%s)', relation, array_to_string(columns, ', ')), ', ')
-        FROM pgveil._declarations JOIN pgveil._key_roles USING (relation, columns, parent, referenced)
-        WHERE relation <> ALL (renewed));
+        FROM (SELECT relation, columns, parent, referenced FROM pgveil._declarations
+              WHERE kind = 'linked' AND relation <> ALL (renewed)
+              UNION ALL
+              SELECT parent, referenced, relation, columns FROM pgveil._declarations WHERE kind = 'details') AS steps
+        JOIN pgveil._key_roles USING (relation, columns, parent, referenced));
 BEGIN
     IF listing IS NOT NULL THEN
         RAISE object_not_in_prerequisite_state USING
@@ -197,7 +200,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION pgveil.link("table" regclass, columns text[], to_table regclass, to_columns text[] DEFAULT NULL)
+CREATE OR REPLACE FUNCTION pgveil._add_link("table" regclass, columns text[], to_table regclass, to_columns text[])
 RETURNS void SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 DECLARE
     link pgveil._declared_links;
@@ -216,6 +219,13 @@ BEGIN
     -- Only then can it close anything, and the check reads the whole policy.
     PERFORM pgveil._warn_of_closed() WHERE EXISTS (SELECT FROM pgveil._declarations WHERE NOT private)
                                        AND EXISTS (SELECT FROM pgveil._declarations WHERE private);
+END $$;
+
+CREATE OR REPLACE FUNCTION pgveil.link("table" regclass, columns text[], to_table regclass, to_columns text[] DEFAULT NULL)
+RETURNS void SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgveil._add_link("table", columns, to_table, to_columns);
+    PERFORM pgveil._close_details();
 END $$;
 
 CREATE OR REPLACE FUNCTION pgveil.unlink("table" regclass, columns text[], to_table regclass DEFAULT NULL) RETURNS void

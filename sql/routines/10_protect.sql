@@ -13,7 +13,7 @@ RETURNS regclass[] IMMUTABLE LANGUAGE sql AS $$
 $$;
 
 -- The links by which a table could get its owner. A table that was given to `protect` needs none, and a
--- public one whose key is hidden stays public.
+-- public one whose key is hidden stays public. A table of details is no way to people, as they may share its rows.
 CREATE OR REPLACE FUNCTION pgveil._possible_links(skip regclass[]) RETURNS pgveil._link[] STABLE LANGUAGE sql AS $$
     WITH visible AS MATERIALIZED (
         SELECT relation, array_agg(name) AS names FROM pgveil._columns WHERE visible GROUP BY relation
@@ -23,6 +23,7 @@ CREATE OR REPLACE FUNCTION pgveil._possible_links(skip regclass[]) RETURNS pgvei
     LEFT JOIN pgveil._declarations d USING (relation)
     LEFT JOIN visible USING (relation)
     WHERE link.parent <> link.relation AND pgveil._role(link) IS NULL
+      AND link.parent NOT IN (SELECT relation FROM pgveil._declarations WHERE kind = 'details')
       AND (d.kind IS NULL OR d.kind = 'linked' OR d.kind = 'public' AND link.columns && visible.names)
 $$;
 
@@ -252,6 +253,11 @@ BEGIN
     PERFORM pgveil._warn_of_closed();
 END $$;
 
+CREATE OR REPLACE FUNCTION pgveil._link_condition(link pgveil._link, child text, parent text) RETURNS text
+STABLE LANGUAGE sql
+RETURN (SELECT string_agg(format('%I.%I OPERATOR(%I.=) %I.%I', parent, referenced, namespace, child, name), ' AND ')
+        FROM unnest(link.referenced, link.operator_schemas, link.columns) AS pair (referenced, namespace, name));
+
 -- SQL for the rows of a table that have an owner.
 CREATE OR REPLACE FUNCTION pgveil._owned_rows(population regclass, person text, path pgveil._link[]) RETURNS text
 STABLE LANGUAGE plpgsql AS $$
@@ -263,10 +269,13 @@ BEGIN
             || coalesce(' WHERE ' || quote_ident(person) || ' IS NOT NULL', '');
     END IF;
     RETURN format('SELECT * FROM %s child WHERE EXISTS (SELECT FROM (%s) parent WHERE %s)',
-        link.relation, pgveil._owned_rows(population, person, path[2:]),
-        (SELECT string_agg(format('parent.%I OPERATOR(%I.=) child.%I', referenced, namespace, name), ' AND ')
-         FROM unnest(link.referenced, link.operator_schemas, link.columns) AS pair (referenced, namespace, name)));
+        link.relation, pgveil._owned_rows(population, person, path[2:]), pgveil._link_condition(link, 'child', 'parent'));
 END $$;
+
+CREATE OR REPLACE FUNCTION pgveil._count_ownerless(relation regclass, population regclass, person text, path pgveil._link[])
+RETURNS text STABLE LANGUAGE sql
+RETURN format('SELECT (SELECT count(*) FROM %s) - count(*) FROM (%s) owned',
+              relation, pgveil._owned_rows(population, person, path));
 
 -- Returns, for each table where constraints allow rows without an owner, SQL that counts them.
 CREATE OR REPLACE FUNCTION pgveil._protect(
@@ -291,8 +300,7 @@ BEGIN
     PERFORM pgveil._report_protected(survey.below);
 
     RETURN QUERY
-    SELECT t.relation, format('SELECT (SELECT count(*) FROM %s) - count(*) FROM (%s) owned',
-                              t.relation, pgveil._owned_rows(t.population, t.person, t.path))
+    SELECT t.relation, pgveil._count_ownerless(t.relation, t.population, t.person, t.path)
     FROM pgveil._resolve() t WHERE t.relation = ANY (survey.below) AND NOT t.all_owned ORDER BY t.relation::text;
 END $$;
 
@@ -322,6 +330,7 @@ BEGIN
     END IF;
     PERFORM pgveil._report_ownerless((SELECT reader FROM pgveil.settings), name, count_ownerless)
     FROM pgveil._protect(root, kind, person, via, skip, ignore, same_person);
+    PERFORM pgveil._close_details();
     RETURN NULL;
 END $$;
 

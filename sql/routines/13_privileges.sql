@@ -63,6 +63,10 @@ BEGIN
         EXECUTE format('REVOKE ALL ON ALL TABLES IN SCHEMA pgveil FROM %1$s CASCADE;'
                        'REVOKE ALL ON ALL ROUTINES IN SCHEMA pgveil FROM %1$s CASCADE;'
                        'REVOKE ALL ON SCHEMA pgveil FROM %1$s CASCADE', grantee);
+        IF grantee NOT IN ('PUBLIC', 'pgveil_admin', 'pgveil_proxy', 'pg_database_owner') THEN
+            RAISE WARNING 'the grants to % in schema pgveil were revoked', grantee
+                USING HINT = 'Make a steward a member of pgveil_admin. Give an auditor a view of your own on the ledger.';
+        END IF;
     END LOOP;
 END $$;
 

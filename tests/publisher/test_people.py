@@ -114,6 +114,15 @@ def test_only_an_open_private_table_is_copied(town):
     assert "row-level security" in town.refusal()
 
 
+def test_a_table_of_details_is_refused(town):
+    town.run("""
+        CREATE TABLE homes (LIKE people INCLUDING ALL); ALTER TABLE homes ADD no int UNIQUE;
+        ALTER TABLE people ADD home int REFERENCES homes (no);
+        SELECT pgveil.protect('people', 'id'), pgveil.protect_details('homes')
+    """)
+    assert "several people can share" in town.refusal(table="homes")
+
+
 def test_a_copy_is_undeclared_until_it_is_exposed(town):
     listed = "SELECT private, problem FROM pgveil.tables WHERE name = 'copy'::regclass"
     readable = "SELECT has_table_privilege(reader, 'copy', 'SELECT') FROM pgveil.settings"

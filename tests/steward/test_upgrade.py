@@ -96,6 +96,26 @@ def test_a_used_database_of_an_earlier_release_upgrades_whole(old):
         assert old.value("SELECT count(*) FROM people") == 20
 
 
+def test_an_upgrade_closes_details_that_the_first_release_exposed(old):
+    old.run("""
+        CREATE TABLE homes (id int PRIMARY KEY); INSERT INTO homes SELECT generate_series(1, 50);
+        ALTER TABLE accounts ADD home int REFERENCES homes;
+        INSERT INTO accounts SELECT id, 'basic', id FROM homes;
+        SELECT pgveil.expose('homes')
+    """)
+    migrate(old.connection)
+    assert [name for (_, name), table in old.policy().tables.items() if table.problem] == ["homes"]
+    assert any("homes was public and is now closed" in notice for notice in old.notices)
+
+
+def test_init_says_whose_grants_it_revokes(host, owner):
+    auditor = host.role()
+    assert owner.notices == []
+    owner.run(f"GRANT USAGE ON SCHEMA pgveil TO {auditor}; GRANT SELECT ON pgveil.ledger TO {auditor}")
+    migrate(owner.connection)
+    assert owner.notices == [f"the grants to {auditor} in schema pgveil were revoked"]
+
+
 def test_an_upgraded_schema_equals_a_fresh_one(host, old):
     fresh = host.database(old.user)
     migrate(fresh.connection)
