@@ -162,6 +162,13 @@ def test_a_virtual_column_of_a_private_table_is_never_visible(steward):
     assert (steward.visible("t"), steward.table("t").hidden_columns) == (["id"], ())
 
 
+def test_a_public_table_s_virtual_column_is_marked(steward):
+    needs_18(steward)
+    steward.run("CREATE TABLE t (id int, twice int GENERATED ALWAYS AS (2 * id) VIRTUAL)")
+    steward.run("SELECT pgveil.expose('t')")
+    assert [column.virtual for column in steward.table("t").columns] == [False, True]
+
+
 EVERY_PRIVATE = {"people", "visits", "drugs"}
 
 

@@ -13,6 +13,7 @@ from pgveil.model.policy import LEAST_EPSILON
 from pgveil.proxy.cluster import find_binaries
 from pgveil.sql import release
 from pgveil.sql.migrate import migrate
+from support.proxy import PGVEIL
 
 # Each is `pg_dump --no-owner --no-acl` of a database on which its release ran the script beside it.
 DUMPS = sorted((Path(__file__).parent / "upgrades").glob("*.dump.gz"))
@@ -163,6 +164,15 @@ def test_edited_retyped_and_removed_routines_take_effect(owner, release_with):
     release_with("")
     migrate(owner.connection)
     assert schema_facts(owner) == fresh
+
+
+def test_a_proxy_does_not_start_on_another_release_s_routines(host, owner, release_with):
+    release_with(extra(1))
+    migrate(owner.connection)
+    url = host.server.url(owner.database, owner.user)
+    command = [PGVEIL, "serve", "--database", url, "--listen", "127.0.0.1:0"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, "routines of another release" in ended.stderr) == (1, True)
 
 
 def test_a_steward_s_view_and_its_grants_survive_changes_beneath_it(host, owner, release_with):
