@@ -41,38 +41,44 @@ def heat_map(books: Books, rho: Decimal, threshold_delta: Decimal) -> Section:
     )
 
 
-def household(books: Books, rho: Decimal) -> Section:
-    """Group privacy: n² ρ for zCDP, and (nε, δ (e^nε - 1) / (e^ε - 1)) for any (ε, δ)."""
-    epsilons = books.epsilons([rho * people**2 for people in _HOUSEHOLDS])
-    one, delta = epsilons[0], books.settings.delta
-    rows = [
-        [
-            Cell(str(people)),
-            Cell(number(epsilon), "number"),
-            Cell(odds(epsilon), "number"),
-            Cell(_whole_guarantee(people, one, delta), "number"),
-        ]
-        for people, epsilon in zip(_HOUSEHOLDS, epsilons, strict=True)
-    ]
+def household(books: Books, rho: Decimal, threshold_delta: Decimal) -> Section:
+    """Group privacy. n people cost n² ρ under zCDP, but group thresholds make it only approximate zCDP.
+
+    That has no such rule, which leaves the one for any (ε, δ).
+    """
+    delta, epsilons = books.settings.delta, books.epsilons([rho * people**2 for people in _HOUSEHOLDS])
+    rows = []
+    for people, without_thresholds in zip(_HOUSEHOLDS, epsilons, strict=True):
+        bound = chained(people, epsilons[0], delta) if threshold_delta else (without_thresholds, delta)
+        texts = (number(bound[0]), number(bound[1]), odds(bound[0])) if bound else ("no bound",) * 3
+        rows.append([Cell(str(people)), *(Cell(text, "number") for text in texts)])
     note = (
         "The guarantee is for one person. Several people who share a secret, as a household may, are "
-        "covered less well: the noise on figures covers n people at n² times the ρ, shown here at δ = "
-        f"{setting(delta)}. Whether a group appears at all is covered only by the general bound in the last "
-        "column."
+        "covered less well. "
     )
-    columns = ["People", "ε of figures", "Factor on the odds", "(ε, δ) of everything"]
+    if threshold_delta:
+        note += (
+            "Together they can make a group appear. So for n people ε is n times as large, and δ grows "
+            "about e^ε times with each person, until it promises nothing."
+        )
+    else:
+        note += "No statement has used GROUP BY, so n people are covered at n² times the ρ and the same δ."
+    columns = ["People", "ε", "δ", "Factor on the odds"]
     return Section(
         "What it means for a household", [table(columns, rows), Paragraph(note, "quiet")], half=True
     )
 
 
+def chained(people: int, epsilon: Decimal, delta: Decimal) -> tuple[Decimal, Decimal] | None:
+    """The (ε, δ) for several people, from that for one. None once δ reaches 1.
+
+    Take them out one at a time. Each step multiplies the chance so far by e^ε, δ included, and adds δ.
+    """
+    if (people - 1) * epsilon >= -delta.ln():
+        return None
+    delta *= sum((epsilon * step).exp() for step in range(people))
+    return (people * epsilon, delta) if delta < 1 else None
+
+
 def odds(epsilon: Decimal) -> str:
     return f"up to {number(epsilon.exp())}" if epsilon < 14 else "over a million"
-
-
-def _whole_guarantee(people: int, epsilon: Decimal, delta: Decimal) -> str:
-    if people > 1:
-        if (people - 1) * epsilon >= -delta.ln():
-            return "no bound"
-        delta *= sum((epsilon * step).exp() for step in range(people))
-    return f"({number(people * epsilon)}, {number(delta)})" if delta < 1 else "no bound"

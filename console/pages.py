@@ -70,7 +70,7 @@ class _Pages:
                 spending=spending.sections(books, Period.of_days(first, None)),
                 loss=[
                     loss.heat_map(books, cap.rho_spent, cap.delta_spent),
-                    loss.household(books, cap.rho_spent),
+                    loss.household(books, cap.rho_spent, cap.delta_spent),
                 ],
             )
 

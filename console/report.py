@@ -34,7 +34,7 @@ def compose(books: Books, period: Period) -> Report:
     sections = [
         Section("Summary", [Tiles(tiles), Paragraph(_against_the_cap(settings, so_far))]),
         _guarantee(settings, epsilon),
-        loss.household(books, so_far.rho),
+        loss.household(books, so_far.rho, so_far.delta),
         loss.heat_map(books, so_far.rho, so_far.delta),
         *spending.sections(books, period),
         audit.alerts(books, period),

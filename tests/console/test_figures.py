@@ -4,11 +4,15 @@ import csv
 import io
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from fractions import Fraction
 from math import exp, isnan
+from statistics import NormalDist
 
 import pypdfium2
 import pytest
 
+from pgveil.accountant.noise import Gaussian
+from pgveil.accountant.selection import Selection
 from pgveil.console import budgets, charts, html, loss, pdf, records, report, spending
 from pgveil.console.blocks import Section, table
 from pgveil.console.books import Period, open_books
@@ -64,11 +68,26 @@ def test_the_heat_map_marks_the_budget_and_promises_nothing_below_the_thresholds
     assert shares[x + 1][y] < shares[x][y] < shares[x][y - 1]
 
 
-def test_a_household_of_n_has_n_squared_times_the_rho(books, history):
-    found, one = rows(loss.household(books, books.settings.rho_spent)), epsilon(history, 15)
-    assert [found[str(n)][0] for n in (1, 2, 3)] == [number(epsilon(history, 15 * n * n)) for n in (1, 2, 3)]
-    assert found["2"][2] == f"({number(2 * one)}, {number(1e-6 * (1 + exp(one)))})"
-    assert found["6"][2] == "no bound"
+def test_without_thresholds_a_household_of_n_has_n_squared_times_the_rho(books, history):
+    found = rows(loss.household(books, books.settings.rho_spent, Decimal(0)))
+    for n in (1, 2, 3):
+        assert found[str(n)][:2] == [number(epsilon(history, 15 * n * n)), number(1e-6)]
+
+
+def test_with_thresholds_a_households_delta_grows_until_it_promises_nothing(books, history):
+    found, one = rows(loss.household(books, books.settings.rho_spent, Decimal("2e-8"))), epsilon(history, 15)
+    assert found["1"][:2] == [number(one), number(1e-6)]
+    assert found["2"][:2] == [number(2 * one), number(1e-6 * (1 + exp(one)))]
+    assert found["6"] == ["no bound"] * 3
+
+
+@pytest.mark.parametrize("people", [2, 3, 4])
+def test_a_households_delta_covers_the_group_that_only_they_make_appear(books, people):
+    """Without them it has k - 1 people and is never shown. So δ must cover its chance, at any ε."""
+    rho, delta = Decimal("0.2"), books.settings.delta
+    selection = Selection(Gaussian(Fraction(rho)), float(delta / 2), 5, max_groups=1, spread=1)
+    shown = 1 - NormalDist(4 + people, selection.sigma).cdf(selection.threshold)
+    assert delta < shown <= float(rows(loss.household(books, rho, delta / 2))[str(people)][1])
 
 
 def test_when_budgets_run_out(deployment):
