@@ -24,10 +24,10 @@ from pgveil.console.process import Console
 from pgveil.console.watch import Watch
 from pgveil.model.errors import SetupError
 from pgveil.proxy import server
+from pgveil.proxy.address import parse_dsn
 from pgveil.proxy.listener import Listener
 from pgveil.proxy.login import Tls
 from pgveil.proxy.server import Service
-from pgveil.proxy.source import parse_dsn
 from pgveil.proxy.stage_client import StageClient
 from pgveil.proxy.workers import keep_worker, work
 from pgveil.sql.migrate import migrate

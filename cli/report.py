@@ -9,7 +9,7 @@ from psycopg.conninfo import make_conninfo
 
 from pgveil.cli import options
 from pgveil.model.errors import SetupError
-from pgveil.proxy.source import parse_dsn
+from pgveil.proxy.address import parse_dsn
 from pgveil.sql.release import schema_problem
 
 _DAY = click.DateTime(["%Y-%m-%d"])

@@ -14,6 +14,7 @@ import asyncpg
 from cachetools import TTLCache
 
 from pgveil.model.errors import ClientError
+from pgveil.proxy.address import Address
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +51,6 @@ _READER_SETTINGS = {
 
 
 Confirm = Callable[[], Awaitable[None]]  # Raises if the tables are no longer what the SQL was written for.
-
-
-class Address(NamedTuple):
-    url: str
-    connect_seconds: int | None
 
 
 class Planner(NamedTuple):
@@ -114,6 +110,7 @@ def _pool(address: Address, role: str, least: int) -> Any:
     options: dict[str, Any] = {
         "init": partial(_Connection.become_reader, role=role),
         "reset": _Connection.unlock,
+        "ssl": address.tls,
         "timeout": address.connect_seconds,
     }
     return asyncpg.create_pool(
@@ -144,7 +141,7 @@ class _Replica:
             await asyncio.sleep(1)
 
     async def _watch_until_lost(self, positions: Sequence[int]) -> None:
-        monitor = await asyncpg.connect(self._address.url, timeout=_PATIENCE_SECONDS)
+        monitor = await asyncpg.connect(self._address.url, ssl=self._address.tls, timeout=_PATIENCE_SECONDS)
         try:
             self.pool = await _pool(self._address, self._role, least=0)
             while True:

@@ -7,18 +7,16 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
-from urllib.parse import urlencode
 
 import asyncpg
-import psycopg
-from psycopg.conninfo import conninfo_to_dict
 
 from pgveil.accountant.batches import Batches
 from pgveil.accountant.ledger import Ledger
 from pgveil.model.errors import SetupError, SourceUnavailable
 from pgveil.model.policy import Policy, Table
+from pgveil.proxy.address import CONNECT_SECONDS, address
 from pgveil.proxy.readers import DRIVER_ERRORS as DRIVER_ERRORS
-from pgveil.proxy.readers import Address, Readers
+from pgveil.proxy.readers import Readers
 from pgveil.proxy.refusals import Refusals
 from pgveil.rewriter.render import printing
 from pgveil.sql import release
@@ -27,11 +25,6 @@ log = logging.getLogger(__name__)
 
 _BOOKKEEPERS = 4
 _LONGEST_HISTORY = 1000
-_CONNECT_SECONDS = 10
-_DSN_KEYS = {
-    *("host", "port", "dbname", "user", "password", "passfile", "service", "options", "application_name"),
-    *("sslmode", "sslcert", "sslkey", "sslpassword", "sslrootcert", "sslcrl", "target_session_attrs"),
-}
 # Charges wait for each other's locks. At a stricter level they would fail instead.
 _BOOKKEEPER_SETTINGS = {"default_transaction_isolation": "read committed"}
 
@@ -66,7 +59,7 @@ class Source:
         return await self._versions.submit(None)
 
     async def _policy_versions(self, callers: Sequence[None]) -> list[str]:
-        version = await self._books.fetchval("SELECT pgveil.policy_version()", timeout=_CONNECT_SECONDS)
+        version = await self._books.fetchval("SELECT pgveil.policy_version()", timeout=CONNECT_SECONDS)
         return [version] * len(callers)
 
     async def policy(self) -> Policy:
@@ -107,14 +100,14 @@ def hiding_errors() -> Iterator[None]:
 
 @asynccontextmanager
 async def open_source(dsn: str, replicas: Sequence[str] = ()) -> AsyncIterator[Source]:
-    primary, standbys = _address(dsn, "--database"), [_address(each, "--replica") for each in replicas]
+    primary, standbys = address(dsn, "--database"), [address(each, "--replica") for each in replicas]
 
     async def keep_settings(_: object) -> None:
         pass
 
     options: dict[str, Any] = {"min_size": 1, "timeout": primary.connect_seconds, "reset": keep_settings}
     books = asyncpg.create_pool(
-        primary.url, max_size=_BOOKKEEPERS, server_settings=_BOOKKEEPER_SETTINGS, **options
+        primary.url, ssl=primary.tls, max_size=_BOOKKEEPERS, server_settings=_BOOKKEEPER_SETTINGS, **options
     )
     async with AsyncExitStack() as opened:
         try:
@@ -142,22 +135,3 @@ async def _check_schema(pool: "asyncpg.Pool[asyncpg.Record]") -> None:
         raise
     if problem := release.mismatch(version, checksum):
         raise SetupError(problem)
-
-
-def parse_dsn(dsn: str, option: str = "--database") -> dict[str, Any]:
-    try:
-        given = conninfo_to_dict(dsn)
-        return given | {"connect_timeout": int(given.get("connect_timeout") or _CONNECT_SECONDS)}
-    except (psycopg.Error, ValueError):  # Its text can quote the password.
-        raise SetupError(f"{option} is not a DSN such as postgresql://user:password@host/database") from None
-
-
-def _address(dsn: str, option: str) -> Address:
-    """libpq takes both URLs and key=value pairs, and asyncpg only URLs."""
-    given = parse_dsn(dsn, option)
-    seconds = given.pop("connect_timeout") or None
-    if unknown := given.keys() - _DSN_KEYS:
-        raise SetupError(
-            f"the DSN has options that `pgveil serve` cannot honour: {', '.join(sorted(unknown))}"
-        )
-    return Address(f"postgresql://?{urlencode({'application_name': 'pgveil', **given})}", seconds)
