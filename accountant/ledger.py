@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from functools import partial
@@ -64,7 +64,7 @@ class Ledger:
     def __init__(self, pool: "asyncpg.Pool[asyncpg.Record]") -> None:
         self._pool = pool
         self._charges = Batches[Sequence[Any], asyncpg.Record](partial(self._call_for_each, "charge"))
-        self._stores = Batches[tuple[bytes, str, int, bytes], None](self._store_all)
+        self._stores = Batches[tuple[bytes, str, int, bytes, timedelta], None](self._store_all)
         self._prices: dict[tuple[Decimal, Decimal], Decimal] = {}
         # How far the ledger had come, and each analyst's lifetime ρ, so that going backwards shows.
         self._mark: Mapping[str, Any] = {"charges": 0}
@@ -93,15 +93,18 @@ class Ledger:
             mark["charges"], bill.analyst, Cost(Fraction(bill.rho), Fraction(delta)), balance, stored
         )
 
-    async def recall(self, analyst: str, rho: Decimal, question: bytes, zone: str) -> StoredAnswer | None:
+    async def recall(
+        self, analyst: str, rho: Decimal, question: bytes, zone: str, clock_lag: timedelta
+    ) -> StoredAnswer | None:
         """The newest answer that the analyst has paid for."""
-        found = await self._call("recall", analyst, rho, question, zone, json.dumps(self._mark))
+        found = await self._call("recall", analyst, rho, question, zone, json.dumps(self._mark), clock_lag)
         for limit, spent, left, answered_at, body, is_current, _ in found:
             return StoredAnswer(answered_at, body, Balance(limit, spent, left), is_current)
         return None
 
-    async def store(self, receipt: Receipt, question: bytes, body: bytes) -> None:
-        await self._stores.submit((question, receipt.analyst, receipt.id, body))
+    async def store(self, receipt: Receipt, question: bytes, body: bytes, clock_lag: timedelta) -> None:
+        """`clock_lag` is how long before the charge the question read the clock."""
+        await self._stores.submit((question, receipt.analyst, receipt.id, body, clock_lag))
 
     async def quote(self, analyst: str, rho: Decimal) -> Cost:
         """What a charge of `rho` would buy now."""
@@ -127,12 +130,14 @@ class Ledger:
         with _passing_on_refusals():
             return await self._pool.fetch(*_statement(function, [arguments]))
 
-    async def _store_all(self, answers: Sequence[tuple[bytes, str, int, bytes]]) -> list[Exception | None]:
+    async def _store_all(
+        self, answers: Sequence[tuple[bytes, str, int, bytes, timedelta]]
+    ) -> list[Exception | None]:
         """In the order of the rows that they lock, so that two proxies do not deadlock."""
-        ordered = [(charge, question, body) for question, _, charge, body in sorted(answers)]
+        ordered = [(charge, question, *rest) for question, _, charge, *rest in sorted(answers)]
         results = zip(ordered, await self._call_for_each("store_answer", ordered), strict=True)
         failures = {charge: result for (charge, *_), result in results if isinstance(result, Exception)}
-        return [failures.get(charge) for _, _, charge, _ in answers]
+        return [failures.get(charge) for _, _, charge, *_ in answers]
 
     async def _call_for_each(
         self, function: str, calls: Sequence[Sequence[Any]]

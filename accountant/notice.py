@@ -1,15 +1,32 @@
 """The notice that goes with each private answer. It reads only noisy and public values."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC
 from decimal import Decimal
 from math import ceil
+from typing import NamedTuple
 
 from pgveil.accountant.ledger import Balance, StoredAnswer
 from pgveil.accountant.release import NoisyRelease
-from pgveil.model.release import ZERO_CELL, edge
+from pgveil.model.release import ZERO_CELL, ReleaseSpec, edge
 
 _NOTABLE_LOSS = 0.01
+
+
+class Clipping(NamedTuple):
+    """What was learned of one part."""
+
+    limit: float | None  # On what one person adds. None: too few people to learn it. 0: nobody adds anything.
+    unseen: int
+    loss: float
+
+
+class Findings(NamedTuple):
+    """What a notice tells of one release. It has no words, since whoever shares the answer has their own."""
+
+    threshold: float | None
+    has_rows: bool
+    parts: Sequence[tuple[int | None, Clipping]]  # By place in the specification, if the reader's has it.
 
 
 def describe(epsilon: Decimal, balance: Balance, remarks: Sequence[str], totals_groups: bool) -> str:
@@ -31,9 +48,22 @@ def describe_threshold(threshold: float, max_groups: int) -> str:
     return f"A group needs about {ceil(threshold):,} people to appear{several}."
 
 
-def remarks(releases: Iterable[NoisyRelease]) -> list[str]:
-    """The part of the notice that is stored with the answer."""
-    return list(dict.fromkeys(line for release in releases for line in _explain(release)))
+def findings(release: NoisyRelease) -> Findings:
+    parts = []
+    for at, (part, bound) in enumerate(zip(release.spec.parts, release.bounds, strict=True)):
+        if bound is None:
+            clipping = Clipping(None, 0, 0)
+        elif bound.cell == ZERO_CELL:
+            clipping = Clipping(0, 0, bound.loss)
+        else:
+            clipping = Clipping(edge(bound.cell) * part.bound, bound.unseen, bound.loss)
+        parts.append((at, clipping))
+    return Findings(release.threshold, bool(release.rows), parts)
+
+
+def remarks(releases: Sequence[tuple[ReleaseSpec, Findings]]) -> list[str]:
+    """The findings, in the words of the statement whose specifications these are."""
+    return list(dict.fromkeys(line for spec, found in releases for line in _explain(spec, found)))
 
 
 def _notice(opening: str, balance: Balance, remarks: Sequence[str], totals_groups: bool) -> str:
@@ -44,29 +74,26 @@ def _notice(opening: str, balance: Balance, remarks: Sequence[str], totals_group
     return "\n".join(lines)
 
 
-def _explain(release: NoisyRelease) -> Iterator[str]:
-    if release.threshold is not None:
-        yield describe_threshold(release.threshold, release.spec.max_groups)
-    yield from release.spec.remarks
-    if not release.rows:
+def _explain(spec: ReleaseSpec, found: Findings) -> Iterator[str]:
+    if found.threshold is not None:
+        yield describe_threshold(found.threshold, spec.max_groups)
+    yield from spec.remarks
+    if not found.has_rows:
         return
-    parts = list(zip(release.spec.parts, release.bounds, strict=True))
-    learned = [(part, bound) for part, bound in parts if bound and bound.cell != ZERO_CELL]
-    limits = dict.fromkeys(
-        f"{_number(edge(bound.cell) * part.bound, 3)} to {part.label}" for part, bound in learned
-    )
+    parts = [("a figure" if at is None else spec.parts[at].label, each) for at, each in found.parts]
+    limits = dict.fromkeys(f"{_number(each.limit, 3)} to {label}" for label, each in parts if each.limit)
     if limits or not parts:
         yield f"One person adds at most {', '.join(limits) or '1 to a group'}."
-    if unseen := max((bound.unseen for _, bound in learned), default=0):
+    if unseen := max((each.unseen for _, each in parts), default=0):
         yield f"Up to about {unseen:,} people could lie far above that, unseen."
-    for part, bound in parts:
-        if bound is None:
+    for label, each in parts:
+        if each.limit is None:
             yield (
-                f"Warning: too few people to learn a bound for {part.label}, so what needs it is NULL "
+                f"Warning: too few people to learn a bound for {label}, so what needs it is NULL "
                 "(0 for a count that looks empty). Widen the query, raise epsilon or use pgveil.bounded."
             )
-        elif bound.loss >= _NOTABLE_LOSS:
-            yield f"Warning: clipping may have taken about {bound.loss:.0%} off {part.label}."
+        elif each.loss >= _NOTABLE_LOSS:
+            yield f"Warning: clipping may have taken about {each.loss:.0%} off {label}."
 
 
 def _number(value: float | Decimal, digits: int = 4) -> str:

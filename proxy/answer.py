@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from pgveil.accountant.calibration import Cost, calibrate
 from pgveil.accountant.ledger import StoredAnswer
-from pgveil.accountant.notice import describe, describe_stored, remarks
+from pgveil.accountant.notice import describe, describe_stored, findings, remarks
 from pgveil.accountant.release import NoisyRelease, release
 from pgveil.model.errors import BudgetExhausted
 from pgveil.model.release import Row
@@ -74,6 +74,7 @@ class _Private:
             notice = await self._replay(receipt.stored, paid_now=True)
             assert notice, "only a step on the stage can differ"
             return notice
+        clock_lag = question.clock_lag()
         releases, staged = dict[int, NoisyRelease](), []
         for at, each in self._inputs.pending.items():
             if bounded := self._work.private.get(at):
@@ -82,9 +83,10 @@ class _Private:
             else:
                 rows = await self._inputs.derive(at)
                 staged += [rows_digest(rows)] * isinstance(each.origin, Staged)
-        fresh = Answer({at: each.rows for at, each in releases.items()}, staged, remarks(releases.values()))
-        await ledger.store(receipt, key, self._shelf.pack(fresh))
-        return describe(question.epsilon, receipt.balance, fresh.remarks, question.query.totals_groups)
+        found = {at: findings(each) for at, each in releases.items()}
+        fresh = Answer({at: each.rows for at, each in releases.items()}, staged, found)
+        await ledger.store(receipt, key, self._shelf.pack(fresh), clock_lag)
+        return describe(question.epsilon, receipt.balance, self._remarks(fresh), question.query.totals_groups)
 
     async def _release(self, bounded: BoundedQuery, cost: Cost, pace: Pace) -> NoisyRelease:
         mechanisms = calibrate(bounded.spec, self._work.share(bounded, cost))
@@ -98,7 +100,7 @@ class _Private:
     async def _recall(self) -> StoredAnswer | None:
         question = self._question
         return await self._source.ledger.recall(
-            question.analyst, self._work.rho, self._shelf.key, question.timezone
+            question.analyst, self._work.rho, self._shelf.key, question.timezone, question.clock_lag()
         )
 
     async def _replay_current(self, stored: StoredAnswer | None) -> str | None:
@@ -115,4 +117,7 @@ class _Private:
             ):
                 return None
         cost = self._question.epsilon if paid_now else None
-        return describe_stored(stored, cost, kept.remarks, self._question.query.totals_groups)
+        return describe_stored(stored, cost, self._remarks(kept), self._question.query.totals_groups)
+
+    def _remarks(self, answer: Answer) -> list[str]:
+        return remarks([(each.spec, answer.findings[at]) for at, each in self._work.private.items()])

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -21,11 +21,11 @@ from pgveil.proxy.relay import Relay
 from pgveil.proxy.source import Source, hiding_errors
 from pgveil.proxy.turns import in_turn
 from pgveil.rewriter.catalog import Context, Undescribed
-from pgveil.rewriter.constants import constants
+from pgveil.rewriter.constants import constants, reads_clock
 from pgveil.rewriter.fingerprint import Session, digest
 from pgveil.rewriter.plan import Constant, Values
 from pgveil.rewriter.query import Query, Request, compile_query, open_request
-from pgveil.rewriter.row_filters import check_filters
+from pgveil.rewriter.row_filters import check_filters, filters_in
 from pgveil.rewriter.statements import Statement
 from pgveil.rewriter.time_limits import round_time_limits
 from pgveil.rewriter.types import CATEGORIES, STRINGS, TEXT, Type, parameter_type
@@ -41,6 +41,8 @@ _ASSUMED = {
 # These decide what names and literals mean.
 _STYLES = ("DateStyle", "IntervalStyle")
 _READING = ("search_path", "client_encoding", *_STYLES)
+# These decide what casts to text and to_char give.
+_WRITING = ("extra_float_digits", "lc_monetary", "lc_numeric", "lc_time")
 
 _LONGEST_REMEMBERED = 4000
 _compiled: LRUCache[str, tuple[Request, Query]] = LRUCache(maxsize=512)
@@ -84,7 +86,7 @@ class Interceptor:
         if statement.executes and (prepared := await probe.prepared(statement.executes)):
             written_out = await in_turn(self._analyst, statement.written_out, *prepared)
             statement = written_out or statement
-        state = await probe.session_state(statement.relations, ["TimeZone", *_READING, *_ASSUMED])
+        state = await probe.session_state(statement.relations, ["TimeZone", *_READING, *_WRITING, *_ASSUMED])
         context = Context(catalog, state.schemas, [parameter_type(oid) for oid in probe.parameter_types])
         reading = (*probe.parameter_types, *(state.settings[name] for name in _READING))
         key = digest(policy.version, self._analyst, statement.text, state.schemas, reading)
@@ -119,10 +121,9 @@ class Interceptor:
             settings.mechanism(state.settings["pgveil.mechanism"]),
             reuse=state.settings["pgveil.reuse"].lower() in ("on", "true", "yes", "1"),
             timezone=state.settings["TimeZone"],
-            session=Session(
-                digest(reading, bind.parameters), digest(*(state.settings[name] for name in _STYLES))
-            ),
+            session=Session(digest(reading, bind.parameters), _styles(state)),
             identity=digest(key, [*values.values()], state.settings, bind.parameters) if is_small else "",
+            clock=_clock(query, needed, state),
         )
         sql = await self._interruptible(self._final_sql(request, question, probe, remark), state.timeout)
         probe.bind_to(sql, keep=keep)
@@ -180,6 +181,20 @@ class Interceptor:
             self._cancelled = None
             task.cancel()
             await asyncio.sleep(0)  # Lets it stop using the stage. It can finish with the source by itself.
+
+
+def _styles(state: SessionState) -> str:
+    styles = {name: state.settings[name] for name in (*_STYLES, *_WRITING)}
+    # Drivers ask for 1, 2 or 3, which all mean the shortest exact form.
+    return digest(styles | {"extra_float_digits": min(1, int(styles["extra_float_digits"]))})
+
+
+def _clock(query: Query, needed: Sequence[Constant], state: SessionState) -> float | None:
+    """The earliest time that a constant may have read. The steward's filters read the statement's."""
+    if not (clocks := set(filter(reads_clock, needed))):
+        return None
+    only_in_filters = clocks <= set(constants(filters_in(query.inputs.values())))
+    return state.statement_began if only_in_filters else state.transaction_began
 
 
 def _rounded(query: Query, values: Values, preferences: Preferences) -> tuple[dict[Constant, bytes], str]:

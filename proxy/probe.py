@@ -19,6 +19,8 @@ _NO_PARAMETERS = wire.Bind(HIDDEN, HIDDEN)
 @dataclass(frozen=True, slots=True)
 class SessionState:
     settings: Mapping[str, str]
+    transaction_began: float  # Both in seconds since 1970.
+    statement_began: float
     timeout: float | None  # statement_timeout, in seconds.
     schemas: Mapping[str, str | None]
 

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from datetime import timedelta
 from decimal import Decimal
 from fractions import Fraction
+from time import time
 
 from cachetools import LRUCache
 
@@ -50,6 +52,11 @@ class Question:
     timezone: str
     session: Session
     identity: str  # The same for a repeat of the very statement. Empty if it is too large to remember.
+    clock: float | None  # The time that its constants have read, if any has. In seconds since 1970.
+
+    def clock_lag(self) -> timedelta:
+        """How far that clock is behind by now. The stage, whose clock it is, runs on this machine."""
+        return timedelta(seconds=0 if self.clock is None else max(0, time() - self.clock))
 
     def reader(self, source: Source) -> AbstractAsyncContextManager[Reader]:
         async def confirm() -> None:

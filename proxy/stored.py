@@ -3,31 +3,36 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from cachetools import LRUCache
 
+from pgveil.accountant.notice import Clipping, Findings
 from pgveil.model.policy import Name, Ownership
 from pgveil.model.release import Row
 from pgveil.proxy.question import Question, Work
 from pgveil.rewriter.fingerprint import Fingerprints, digest
 from pgveil.rewriter.plan import Release, Scan, nodes
 
-_FORMAT = 1  # Raise it when the body, or what a plan means, changes. Older answers then match no question.
+_FORMAT = 2  # Raise it when the body, or what a plan means, changes. Older answers then match no question.
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """It holds nothing that its analyst wrote, since others may be given it."""
+
     releases: Mapping[int, Sequence[Row]]  # By input.
     staged: Sequence[str]  # Digests of the rows that the stage computed from releases, for later ones.
-    remarks: Sequence[str]
+    findings: Mapping[int, Findings]  # By input.
 
 
 class Shelf:
     """Where one question's answer is kept."""
 
     def __init__(self, question: Question, work: Work, public: Mapping[int, Sequence[Row]]) -> None:
-        found = Fingerprints(question.query.inputs, question.values, public, question.session).releases
-        self._prints = dict(sorted(found.items(), key=lambda pair: pair[1].digest))
+        found = Fingerprints(question.query.inputs, question.values, public, question.session)
+        self._prints = dict(sorted(found.releases.items(), key=lambda pair: pair[1].digest))
+        self._parts = {at: found.of_parts(each.hardened, each.parts) for at, each in work.private.items()}
         releases = [work.private[at].release for at in self._prints]
         terms = (
             work.rho.normalize(),
@@ -51,17 +56,37 @@ class Shelf:
             ]
             for at, each in self._prints.items()
         ]
-        return json.dumps([columns, answer.staged, answer.remarks], separators=(",", ":")).encode()
+        findings = []
+        for at in self._prints:
+            threshold, has_rows, parts = answer.findings[at]
+            by_digest = [(self._parts[at][place], each) for place, each in parts if place is not None]
+            findings.append((threshold, has_rows, by_digest))
+        return json.dumps([columns, answer.staged, findings], separators=(",", ":")).encode()
 
     def unpack(self, body: bytes) -> Answer:
-        tables, staged, remarks = json.loads(body)
+        tables, staged, stored = json.loads(body)
         releases = {}
         for (at, each), rows in zip(self._prints.items(), tables, strict=True):
             places = sorted(range(len(each.layout)), key=each.layout.__getitem__)
             releases[at] = [
                 [None if row[at] is None else row[at].encode("latin-1") for at in places] for row in rows
             ]
-        return Answer(releases, staged, remarks)
+        findings = {
+            at: Findings(threshold, has_rows, _placed(parts, self._parts[at]))
+            for at, (threshold, has_rows, parts) in zip(self._prints, stored, strict=True)
+        }
+        return Answer(releases, staged, findings)
+
+
+def _placed(stored: Sequence[Any], digests: Sequence[str]) -> list[tuple[int | None, Clipping]]:
+    """In the order of the reader's own parts. Another spelling may have had a part that this one shares."""
+    unplaced = [(name, Clipping(*each)) for name, each in stored]
+    placed = list[tuple[int | None, Clipping]]()
+    for place, wanted in enumerate(digests):
+        if found := next((pair for pair in unplaced if pair[0] == wanted), None):
+            unplaced.remove(found)
+            placed.append((place, found[1]))
+    return placed + [(None, each) for _, each in unplaced]
 
 
 _shelves: LRUCache[str, Shelf] = LRUCache(maxsize=256)

@@ -19,9 +19,11 @@ from pgveil.rewriter.types import MOMENTS, NUMBERS, STRINGS
 
 MAX_REGEXES = 16  # PostgreSQL keeps 32 compiled, ours among them. With more it compiles for every row.
 
+_LITERAL = re.compile(r"'(?:[^']|'')*+'")
+_CLOCK_WORD = re.compile(r"' *(now|today|tomorrow|yesterday)\b", re.IGNORECASE)
 _CLOCK = re.compile(
-    r"\b(now|\w+_timestamp)\(\)|\b(current_(date|timestamp)|localtime)|' *(now|today|tomorrow|yesterday)\b",
-    re.IGNORECASE,
+    r"\b(now|\w+_timestamp)\(\)|\b(current_(date|timestamp)|localtime)"
+    r"|'now'\)(::[\w.]*text\))?::[\w.]*(date|time)"
 )
 _SAMPLES = {**dict.fromkeys(MOMENTS, "2000-01-01"), "time": "00:00"}
 
@@ -40,12 +42,17 @@ _FORMATS = {
 }
 
 
-def constants(origins: Iterable[Origin]) -> list[Constant]:
+def constants(origins: Iterable[Origin | Node]) -> list[Constant]:
     return list(dict.fromkeys(node for node in nodes(tuple(origins)) if isinstance(node, Constant)))
 
 
 def reads_clock(constant: Constant) -> bool:
-    return bool(_CLOCK.search(constant.sql))
+    """It can miss an odd spelling. That is safe: its value then tells questions apart."""
+
+    def meaning(literal: re.Match[str]) -> str:
+        return "'now'" if _CLOCK_WORD.match(literal[0]) else "''"
+
+    return bool(_CLOCK.search(_LITERAL.sub(meaning, constant.sql)))
 
 
 def trials(origins: Iterable[Origin], values: Values) -> str | None:

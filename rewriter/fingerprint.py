@@ -12,6 +12,7 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from pgveil.model.release import Row
+from pgveil.rewriter.bounded.totals import Total
 from pgveil.rewriter.constants import reads_clock
 from pgveil.rewriter.plan import (
     Call,
@@ -60,7 +61,7 @@ class Session(NamedTuple):
     """Digests of what a constant's text leaves open."""
 
     parameters: str
-    styles: str  # By which literals are read.
+    styles: str  # The settings by which values are read and written.
 
 
 class Fingerprints:
@@ -79,6 +80,15 @@ class Fingerprints:
         for at, each in inputs.items():
             if isinstance(each.origin, Release):
                 self.releases[at] = self._release(each.origin)
+
+    def of_parts(self, release: Release, parts: Sequence[Total]) -> list[str]:
+        """A digest for each of the counts and sums that the release's figures are made of."""
+        self._labels = _labels(release)
+        return [self._part(each) for each in parts]
+
+    def _part(self, part: Total) -> str:
+        scaled_with = sorted(map(self._part, part.scaled_with))
+        return digest(part.function, self._of(part.value), part.bound, part.position, scaled_with)
 
     def _release(self, release: Release) -> Fingerprint:
         self._labels = _labels(release)
@@ -101,13 +111,9 @@ class Fingerprints:
             case ColumnValue(scan, name, kind):
                 return digest(self._labels.get(scan, scan), name, kind, part.range)
             case Constant(sql, kind) if reads_clock(part):
-                return digest(
-                    "clock",
-                    sql,
-                    kind,
-                    "$" in sql and self._session.parameters,
-                    "'" in sql and self._session.styles,
-                )
+                # Its value moves on, so the key has all that the value depends on but the clock.
+                parameters = "$" in sql and self._session.parameters
+                return digest("clock", sql, kind, parameters, self._session.styles)
             case Constant(_, kind):
                 return digest("constant", "integer" if kind.kind in INTEGERS else kind, self._values[part])
             case Call():

@@ -8,12 +8,18 @@ from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.constants import reads_clock
-from pgveil.rewriter.plan import Call, Constant, Input, is_call, nodes
+from pgveil.rewriter.plan import Call, Constant, Input, Node, is_call, nodes
 from pgveil.rewriter.syntax import builtin_name, children, parse_one, value_function_name
 
 _CLOCKS = {
     **dict.fromkeys(("now", "transaction_timestamp", "current_timestamp"), "timestamptz"),
     **{"current_date": "date", "localtimestamp": "timestamp", "localtime": "time"},
+}
+_CLOCK_WORDS = {
+    "now": "statement_timestamp()",
+    "today": "statement_timestamp()::date",
+    "tomorrow": "statement_timestamp()::date + 1",
+    "yesterday": "statement_timestamp()::date - 1",
 }
 _IN_ANY_ZONE = ("=", "<>", "<", "<=", ">", ">=", "+", "-", "IS NULL", "IS NOT NULL", "COALESCE")
 _LOCAL = re.compile(
@@ -23,9 +29,14 @@ _LOCAL = re.compile(
 
 def parse_filter(text: str) -> pb.Node:
     """With the statement's clock, since an open transaction would hold its own still."""
-    condition: pb.Node = parse_one(f"SELECT WHERE {text}").select_stmt.where_clause
+    condition = _expression(text)
     _use_statement_clock(condition)
     return condition
+
+
+def _expression(sql: str) -> pb.Node:
+    expression: pb.Node = parse_one(f"SELECT WHERE {sql}").select_stmt.where_clause
+    return expression
 
 
 def _use_statement_clock(message: Message) -> None:
@@ -37,18 +48,24 @@ def _use_statement_clock(message: Message) -> None:
             else builtin_name(message.func_call.funcname)
         )
         if kind := _CLOCKS.get(name):
-            message.CopyFrom(
-                parse_one(f"SELECT WHERE statement_timestamp()::{kind}").select_stmt.where_clause
-            )
+            message.CopyFrom(_expression(f"statement_timestamp()::{kind}"))
+        elif builtin_name(message.type_cast.type_name.names) in _CLOCKS.values():
+            # PostgreSQL has already read a bare 'now'. Cast to text first, it is read at each statement.
+            word = message.type_cast.arg.type_cast.arg.a_const.sval.sval
+            if meaning := _CLOCK_WORDS.get(word.strip().lower()):
+                message.type_cast.arg.CopyFrom(_expression(meaning))
     for child in children(message):
         _use_statement_clock(child)
+
+
+def filters_in(inputs: Iterable[Input]) -> tuple[Node, ...]:
+    return tuple(node for each in inputs for node in nodes(each.origin) if is_call(node, "row filter"))
 
 
 def check_filters(inputs: Iterable[Input], zone: str, database_zone: str) -> None:
     if zone == database_zone or {zone, database_zone} <= {"UTC", "Etc/UTC", "GMT"}:
         return
-    filters = tuple(node for each in inputs for node in nodes(each.origin) if is_call(node, "row filter"))
-    if any(map(_depends_on_zone, nodes(filters))):
+    if any(map(_depends_on_zone, nodes(filters_in(inputs)))):
         raise Unsupported(
             "the steward's row filter on a table in this query depends on the time zone",
             hint=f"Run SET TimeZone = '{database_zone}'.",

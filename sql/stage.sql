@@ -17,6 +17,8 @@ CREATE FUNCTION pgveil.session_state(tables text[], settings text[]) RETURNS jso
 BEGIN
     RETURN json_build_object(
         'settings', (SELECT json_object_agg(name, current_setting(name)) FROM unnest(settings) AS name),
+        'transaction_began', extract(epoch FROM pg_catalog.now()),
+        'statement_began', extract(epoch FROM pg_catalog.statement_timestamp()),
         'timeout', nullif(extract(epoch FROM current_setting('statement_timeout')::interval), 0),
         'schemas', (
             SELECT json_object_agg(name, (
@@ -76,5 +78,70 @@ BEGIN
         EXECUTE format('REVOKE EXECUTE ON FUNCTION %s FROM PUBLIC', harmful);
     END LOOP;
 END $$;
+
+-- Analysts see only their own sessions. PostgreSQL shows everyone's, through functions that cannot be redefined.
+-- So each is renamed and revoked, and one of ours takes its name and its place in the views.
+
+-- Afresh, since another analyst's session may by now have a number that a transaction remembers.
+CREATE FUNCTION pgveil.visible_pids() RETURNS int[] LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_stat_clear_snapshot();
+    RETURN ARRAY(SELECT pid FROM pgveil_pg_stat_get_activity(NULL) WHERE pgveil.may_see(usesysid));
+END $$;
+
+CREATE FUNCTION pgveil.may_see(role oid) RETURNS boolean LANGUAGE sql STABLE
+RETURN pg_has_role(session_user, role, 'MEMBER');
+
+-- What stands in for the function `name`, given a call of it. One that is not listed gives nothing.
+CREATE FUNCTION pgveil.stand_in(name text, call text, result regtype, is_set boolean) RETURNS text LANGUAGE sql
+RETURN CASE
+    WHEN name = 'pg_stat_get_activity' THEN format('SELECT * FROM %s WHERE pgveil.may_see(usesysid)', call)
+    WHEN name IN ('pg_lock_status', 'pg_stat_get_progress_info')
+        THEN format('SELECT * FROM %s WHERE pid IN (SELECT unnest(pgveil.visible_pids()))', call)
+    WHEN name = 'pg_blocking_pids'
+        THEN format('SELECT ARRAY(SELECT pid FROM unnest(%s) pid WHERE ARRAY[pid, $1] <@ pgveil.visible_pids())', call)
+    WHEN name IN ('pg_cancel_backend', 'pg_terminate_backend')
+        THEN format('SELECT CASE WHEN $1 = ANY (pgveil.visible_pids()) THEN %s ELSE false END', call)
+    WHEN name = 'pg_stat_get_backend_idset'
+        THEN format('SELECT id FROM %s id WHERE pgveil.may_see(pgveil_pg_stat_get_backend_userid(id))', call)
+    WHEN name ~ '^pg_stat_get_backend_' AND result <> 'record'::regtype
+        THEN format('SELECT %s WHERE pgveil.may_see(pgveil_pg_stat_get_backend_userid($1))', call)
+    WHEN result IN ('int', 'bigint', 'float8') AND NOT is_set THEN format('SELECT 0::%s', result)
+    ELSE format('SELECT * FROM %s WHERE false', call)
+END;
+
+DO $$
+DECLARE
+    -- Sessions, locks, and the counters of everyone's work. Those of tables stay at 0, as track_counts is off.
+    shared CONSTANT text := 'pg_(stat_get_(activity|progress_info|backend_\w+|db_\w+|io|slru|wal|buf_\w+)'
+                            '|lock_status|\w*blocking_pids|isolation_test_\w+|(cancel|terminate)_backend)';
+    views text[] := ARRAY(
+        SELECT format('CREATE OR REPLACE VIEW pg_catalog.%I AS %s', viewname, definition) FROM pg_views
+        WHERE CASE WHEN viewname ~ '^pg_(stat_|locks)' THEN definition ~ (shared || '\(') END);
+    original record;
+    statement text;
+BEGIN
+    SET LOCAL allow_system_table_mods = on;
+    SET LOCAL check_function_bodies = off;
+    FOR original IN
+        SELECT oid::regprocedure AS signature, proname AS name, prorettype, proretset,
+               pg_get_function_arguments(oid) AS parameters, pg_get_function_result(oid) AS result,
+               (SELECT string_agg('$' || n, ', ') FROM generate_series(1, pronargs) n) AS arguments
+        FROM pg_proc WHERE proname ~ ('^' || shared || '$')
+    LOOP
+        EXECUTE format('REVOKE EXECUTE ON FUNCTION %1$s FROM PUBLIC; ALTER FUNCTION %1$s RENAME TO %2$I',
+                       original.signature, 'pgveil_' || original.name);
+        EXECUTE format(
+            'CREATE FUNCTION pg_catalog.%I(%s) RETURNS %s LANGUAGE sql '
+            'SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS %L',
+            original.name, original.parameters, original.result,
+            pgveil.stand_in(original.name, format('pgveil_%s(%s)', original.name, original.arguments),
+                             original.prorettype, original.proretset));
+    END LOOP;
+    FOREACH statement IN ARRAY views LOOP
+        EXECUTE statement;
+    END LOOP;
+END $$;
+DROP FUNCTION pgveil.stand_in;
 
 REVOKE USAGE ON LANGUAGE plpgsql, sql FROM PUBLIC;

@@ -50,12 +50,12 @@ class BoundedQuery:
         self.hardened = harden(release, values, tables, zone)
         self.sharded = any(tables[node.table].sharded for node in nodes(release) if isinstance(node, Scan))
         decomposition = Decomposition(self.hardened, values, min_group_size, resolution)
-        self.spec, self._totals = decomposition.spec, decomposition.totals
+        self.spec, self.parts = decomposition.spec, decomposition.totals
         self.sql({})  # Whatever it refuses, it must refuse before the charge.
 
     def sql(self, inputs: Mapping[int, Sequence[Row]]) -> str:
         render = Renderer(self._values, guarded=True, inputs=inputs)
-        people = PerPerson(self.hardened, self._totals, self.spec, render, self.sharded)
+        people = PerPerson(self.hardened, self.parts, self.spec, render, self.sharded)
         return _Writer(people, self.spec, render).sql()
 
     def totals(self, records: Iterable[Iterable[Any]]) -> ExactTotals:

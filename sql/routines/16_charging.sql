@@ -163,8 +163,10 @@ BEGIN
             HINT = format('SET pgveil.epsilon = %s or less.', account.max_epsilon);
     END IF;
     IF question IS NOT NULL THEN
+        -- An answer from a clock that stood still counts later rows than that time had. It stays its buyer's.
         SELECT * INTO stored FROM pgveil._answers a
-        WHERE a.question = charge.question AND pgveil._is_current(a.at, account.refresh, zone)
+        WHERE a.question = charge.question AND a.clock_lag < interval '1 second'
+          AND pgveil._is_current(a.at - a.clock_lag, account.refresh, zone)
         ORDER BY a.charge DESC LIMIT 1 FOR KEY SHARE;
     END IF;
     IF rho > least(pgveil._left_of_budget(account), pgveil._left_of_share(account, kind),
@@ -186,31 +188,35 @@ BEGIN
     epsilon_spent := pgveil._epsilon_spent(account.rho_spent, account.rho_limit, epsilon_limit, account.delta);
     queries_left := pgveil._how_many_fit(rho, pgveil._rho_left(account));
     mark := pgveil._mark(total, jsonb_build_object(analyst, (account.lifetime_rho + rho)::text));
-    answered_at := stored.at;
+    answered_at := stored.at - stored.clock_lag;
     body := stored.body;
     RETURN NEXT;
 END $$;
 
-CREATE OR REPLACE FUNCTION pgveil.store_answer(charge bigint, question bytea, body bytea) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil.store_answer(charge bigint, question bytea, body bytea,
+                                               clock_lag interval DEFAULT '0') RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     entry pgveil.ledger;
 BEGIN
     SET LOCAL synchronous_commit = off;  -- Losing it would cost budget, not privacy.
     SELECT * INTO STRICT entry FROM pgveil.ledger WHERE id = charge;
-    INSERT INTO pgveil._answers VALUES (entry.id, question, entry.at, entry.delta, body);
+    INSERT INTO pgveil._answers VALUES (entry.id, question, entry.at, entry.delta, body, clock_lag);
     PERFORM pgveil._give_receipt(question, entry.analyst, entry.id);
 END $$;
 
 -- The newest answer that the analyst has paid for, if any.
-CREATE OR REPLACE FUNCTION pgveil.recall(analyst text, rho numeric, question bytea, zone text, seen jsonb)
+CREATE OR REPLACE FUNCTION pgveil.recall(analyst text, rho numeric, question bytea, zone text, seen jsonb,
+                                         clock_lag interval DEFAULT '0')
 RETURNS TABLE (epsilon_limit numeric, epsilon_spent numeric, queries_left bigint,
                answered_at timestamptz, body bytea, is_current boolean)
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
 DECLARE
     account pgveil._accounts;
+    charged_at timestamptz;
 BEGIN
-    SELECT a.at, a.body INTO answered_at, body FROM pgveil._receipts r JOIN pgveil._answers a ON a.charge = r.answer
+    SELECT a.at, a.at - a.clock_lag, a.body INTO charged_at, answered_at, body
+    FROM pgveil._receipts r JOIN pgveil._answers a ON a.charge = r.answer
     WHERE r.question = recall.question AND r.analyst = recall.analyst;
     IF FOUND THEN
         account := pgveil._account(analyst, rho);
@@ -218,7 +224,10 @@ BEGIN
         epsilon_limit := account.epsilon_limit;
         epsilon_spent := pgveil._epsilon_spent(account.rho_spent, account.rho_limit, epsilon_limit, account.delta);
         queries_left := pgveil._how_many_fit(rho, pgveil._rho_left(account));
-        is_current := pgveil._is_current(answered_at, account.refresh, zone);
+        -- A clock from an earlier period serves only a caller whose own clock is still there.
+        is_current := pgveil._is_current(charged_at, account.refresh, zone)
+                      AND (pgveil._is_current(answered_at, account.refresh, zone)
+                           OR NOT pgveil._is_current(pgveil._now() - clock_lag, account.refresh, zone));
         RETURN NEXT;
     END IF;
 END $$;
