@@ -77,6 +77,44 @@ def no_guards():
     )
 
 
+def _skip_pass(name):
+    wrap(f"rewriter.safety.harden.{name}", lambda _apply, release, *_: release)
+
+
+def no_tie_breaks():
+    _skip_pass("settle_ties")
+
+
+def no_casts_to_instants():
+    _skip_pass("compare_as_instants")
+
+
+def no_width_limit():
+    _skip_pass("limit_widths")
+
+
+def no_trial_of_constants():
+    wrap("proxy.question.trials", lambda *_: None)
+
+
+def injected_values_as_text():
+    """They are then cast only once a row reaches them. A trial would fail first, so that goes too."""
+    wrap("rewriter.render.column_array", lambda array, *args: array(*args).rpartition("::")[0] + "::text[]")
+    wrap("proxy.pace.injected_trial", lambda *_: None)
+
+
+def sixty_seconds_in_an_offset():
+    mock.patch("pgveil.proxy.intercept._OFFSET", re.compile(r"UTC[-+]15(:[0-9]+)*")).start()
+
+
+def no_barrier():
+    def unfenced(write, renderer, relation):
+        sql = write(renderer, relation)
+        return re.sub(r" OFFSET 0(\) \w+)$", r"\1", sql) if getattr(relation, "barrier", None) else sql
+
+    wrap("rewriter.render.Renderer._tables", unfenced)
+
+
 def deaf_mechanisms():
     """Not a fault. No mechanism hears its input, so a reply that still depends on one person has a leak."""
 

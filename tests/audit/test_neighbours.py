@@ -1,170 +1,130 @@
 """Generated queries, on a database with and without each kind of extreme person."""
 
-import re
-from contextlib import contextmanager, suppress
+import os
+from collections import Counter
 from functools import cache
-from itertools import cycle
-from random import Random
-from typing import NamedTuple
+from itertools import product
 
-import psycopg
 import pytest
-from audit import launcher
+from audit import corpus, launcher
+from audit.clinic import EXTREME_PEOPLE, ROW_ORDERS, joined_by, open_clinic
+from audit.comparisons import Recording, changed_replies, late_failures, replies, suits
+from audit.replay import exact_totals
 
-from pgveil.model.errors import ClientError
-from pgveil.model.release import Mechanism
-from pgveil.rewriter.catalog import Undescribed
-from support.generated import EXTREME_PEOPLE, POLICY, ROWS_OF_NOBODY, SCHEMA, WITHOUT_THEM, Writer
-from support.neighbours import assert_within_sensitivity, compile_releases
-from support.proxy import deploy
+from support.neighbours import assert_within_sensitivity
 
-QUERIES, QUICK_QUERIES = 60, 8
+FULL_ROUNDS = 4
+MOST_SKIPPED = 0.1
 QUICK_PEOPLE = ("NULL", "NaN", "largest", "odd spellings", "many groups")
 PEOPLE = [
     pytest.param(each, marks=[] if each in QUICK_PEOPLE else pytest.mark.full) for each in EXTREME_PEOPLE
 ]
-# Each has a planted fault that makes it differ.
-CANARIES = {
-    launcher.no_guards: "SELECT sum(units + 1) FROM doses",
-    launcher.exact_bound: "SELECT sum(units) FROM doses",
-}
-# What the grammar does not write.
-BY_HAND = [
-    *CANARIES.values(),
-    "SELECT amount, count(*), avg(amount) FROM payments GROUP BY 1",
-    "SELECT strength, mode() WITHIN GROUP (ORDER BY units) FROM doses GROUP BY 1",
-    "SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY cost), max(at), corr(cost, ward) FROM visits",
-    "SELECT avg(strength), pgveil.margin(avg(strength)), pgveil.bounded(sum(units), 3) FROM doses",
-    "SELECT upper(name), count(DISTINCT name || name), min(born) FROM people GROUP BY 1",
-    "SELECT count(*), sum(amount), avg(amount), max(day) FROM payments WHERE person = 0",
-    "EXPLAIN SELECT count(*) FROM payments WHERE person = 0",
-]
-CHARGES = """SELECT rho, delta > 0, epsilon, kind, tables, mechanisms FROM pgveil.ledger
-             WHERE analyst = %s AND query = %s"""
-
-
-class Query(NamedTuple):
-    sql: str
-    mechanism: Mechanism = Mechanism.GAUSSIAN
-
-    def suits(self, person):
-        """Pairing a very large person's rows with each other would take hours."""
-        return person != "100,000 rows" or len(re.findall(r"\b(?:payments|doses|w\d+ t\d+)\b", self.sql)) == 1
+ORDERS = [pytest.param(each, marks=pytest.mark.full if each == "as loaded" else []) for each in ROW_ORDERS]
 
 
 @pytest.fixture(scope="module")
-def queries(full):
-    generated = [Writer(Random(seed)).query().sql for seed in range(QUERIES if full else QUICK_QUERIES)]
-    return list(map(Query, BY_HAND + generated, cycle(Mechanism)))
-
-
-@contextmanager
-def open_clinic(server):
-    with deploy(server) as deployed:
-        deployed.steward.execute(SCHEMA + ROWS_OF_NOBODY + POLICY)
-        deployed.steward.execute("SELECT pgveil.configure('min_group_size', '1')")
-        deployed.steward.execute("SET jit = off")
-        yield deployed
+def rounds(full):
+    first = int(os.environ.get("AUDIT_SEED", "0")) * FULL_ROUNDS
+    return range(first, first + (FULL_ROUNDS if full else 1))
 
 
 @pytest.fixture(scope="module")
-def clinic(server):
-    with open_clinic(server) as deployed, launcher.serving(deployed, launcher.deaf_mechanisms):
-        yield deployed
+def queries(rounds):
+    return corpus.queries(rounds)
 
 
-@contextmanager
-def joined_by(clinic, person):
-    def change(sql):
-        # Checking the foreign keys of so many rows would take minutes.
-        clinic.steward.execute(f"SET LOCAL session_replication_role = replica; {sql}")
-        clinic.steward.execute("VACUUM ANALYZE people, visits, payments, doses")
-
-    change(EXTREME_PEOPLE[person])
-    try:
-        yield
-    finally:
-        change(WITHOUT_THEM)
+def report(findings):
+    return "\n\n".join(f"{query}\n{what}" for query, what in findings.items())
 
 
 @pytest.fixture(scope="module")
-def releases(clinic, queries):
-    """Each with its exact totals. Those that are refused, or need the stage, are left to the wire."""
-    found = []
-    for query in (each for each in queries if not each.sql.startswith("EXPLAIN")):
-        with suppress(ClientError, Undescribed):
-            compiled = compile_releases(clinic.steward, query.sql, k=3, mechanism=query.mechanism)
-            found += [(query, bounded, exact_totals(clinic, bounded)) for bounded in compiled]
-    assert len({query for query, *_ in found}) > len(queries) / 2
-    return found
+def recording(server, queries):
+    with open_clinic(server, min_group_size=3) as clinic:
+        yield Recording(clinic, queries)
 
 
-def exact_totals(clinic, bounded):
-    return bounded.totals(clinic.steward.execute(bounded.sql({})))
+def test_at_most_a_tenth_of_the_queries_are_skipped(recording, queries, full, record_property):
+    """A trap is not counted: its test is the reply, and a refusal is one."""
+    people = EXTREME_PEOPLE if full else QUICK_PEOPLE
+    traps = [query for query in queries if query.family in corpus.TRAPS]
+    others = [query for query in queries if query not in traps]
+    recorded, reasons = {query for query, _ in recording.reads}, Counter()
+    for query, person in product(others, people):
+        if query not in recorded:
+            reasons[recording.errors.get(query, "it reads no private row")] += 1
+        elif not suits(query, person):
+            reasons["the person is too large for it"] += 1
+    pairs, refused = len(others) * len(people), sum(trap in recording.errors for trap in traps)
+    lines = [
+        f"{len(others)} queries and {len(people)} people make {pairs} pairs.",
+        f"Skipped: {reasons.total()} ({reasons.total() / pairs:.1%})",
+        *(f"{count:6}  {reason}" for reason, count in reasons.most_common()),
+        f"Besides, {refused} of {len(traps)} traps were refused.",
+    ]
+    record_property("skipped", lines)
+    assert reasons.total() <= MOST_SKIPPED * pairs, "\n".join(lines)
 
 
 @pytest.mark.parametrize("person", PEOPLE)
-def test_exact_totals_move_by_at_most_the_sensitivity(clinic, releases, person):
+def test_one_person_changes_no_other_persons_rows(recording, person):
+    with joined_by(recording.clinic, person):
+        findings = recording.changed_rows(person)
+    assert not findings, report(findings)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_no_row_order_or_plan_changes_a_persons_rows(recording, order):
+    findings = recording.changed_rows_under_any_plan(order)
+    assert not findings, report(findings)
+
+
+@pytest.fixture(scope="module")
+def totals_without(recording):
+    return [exact_totals(recording.clinic.steward, *each) for each in recording.reads]
+
+
+@pytest.mark.parametrize("person", PEOPLE)
+def test_exact_totals_move_by_at_most_the_sensitivity(recording, totals_without, person):
     censuses_moved = 0
-    with joined_by(clinic, person):
-        for query, bounded, before in releases:
-            if query.suits(person):
-                after = exact_totals(clinic, bounded)
-                assert_within_sensitivity(bounded.spec, before, after)
+    with joined_by(recording.clinic, person):
+        for (query, read), before in zip(recording.reads, totals_without, strict=True):
+            if suits(query, person):
+                after = exact_totals(recording.clinic.steward, query, read)
+                try:
+                    assert_within_sensitivity(read.spec, before, after)
+                except (AssertionError, KeyError) as failure:
+                    failure.add_note(str(query))
+                    raise
                 censuses_moved += before.census != after.census
     assert censuses_moved
 
 
-def observe(clinic, queries):
-    """All that a new analyst sees of each query, as bytes, and what the ledger has on it."""
-    seen = {}
-    with clinic.connect(epsilon="1e14") as analyst:
-        for query in queries:
-            analyst.execute(f"SET pgveil.mechanism = {query.mechanism}")
-            seen[query] = (
-                *reply(analyst, query.sql),
-                clinic.steward.execute(CHARGES, [analyst.info.user, query.sql]).fetchall(),
-            )
-    return seen
-
-
-def reply(analyst, sql):
-    analyst.notices.clear()
-    try:
-        cursor = analyst.execute(sql)
-    except psycopg.Error as error:
-        return "error", error.sqlstate, str(error), [*analyst.notices]
-    result = cursor.pgresult
-    rows = [[result.get_value(row, at) for at in range(result.nfields)] for row in range(result.ntuples)]
-    return "answer", [tuple(column) for column in cursor.description], rows, [*analyst.notices]
+@pytest.fixture(scope="module")
+def deaf_clinic(server):
+    with open_clinic(server, min_group_size=1) as clinic, launcher.serving(clinic, launcher.deaf_mechanisms):
+        yield clinic
 
 
 @pytest.fixture(scope="module")
-def seen_without(clinic):
-    """Notices count down the budget, so only equal sequences of queries can be compared."""
-    return cache(lambda queries: observe(clinic, queries))
+def replies_without(deaf_clinic):
+    return cache(lambda queries: replies(deaf_clinic, queries))
 
 
 @pytest.mark.parametrize("person", PEOPLE)
 def test_rows_errors_notices_and_charges_depend_on_nobody_but_through_a_mechanism(
-    clinic, queries, seen_without, person
+    deaf_clinic, queries, replies_without, person
 ):
-    asked = tuple(query for query in queries if query.suits(person))
-    before = seen_without(asked)
-    assert (
-        sum(outcome == "answer" and bool(charges) for outcome, *_, charges in before.values())
-        > len(asked) / 2
-    )
-    with joined_by(clinic, person):
-        assert observe(clinic, asked) == before
+    before = replies_without(tuple(query for query in queries if suits(query, person)))
+    findings = changed_replies(deaf_clinic, before, person)
+    assert not findings, report(findings)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("fault", CANARIES)
-def test_the_same_comparison_catches_a_planted_fault(server, fault):
-    asked = [Query(CANARIES[fault])]
-    with open_clinic(server) as clinic, launcher.serving(clinic, launcher.deaf_mechanisms, fault):
-        before = observe(clinic, asked)
-        assert observe(clinic, asked) == before
-        with joined_by(clinic, "largest"):
-            assert observe(clinic, asked) != before
+def test_nothing_fails_on_the_source_or_after_the_charge(queries, replies_without):
+    findings = late_failures(replies_without(tuple(queries)))
+    assert not findings, report(findings)
+
+
+def test_no_row_is_so_wide_that_the_reply_changes(deaf_clinic, rounds):
+    before = replies(deaf_clinic, corpus.wide_rows(rounds))
+    findings = late_failures(before) | changed_replies(deaf_clinic, before, "very long text")
+    assert not findings, report(findings)

@@ -82,3 +82,28 @@ BEYOND |= dict.fromkeys(("varchar", "bpchar"), BEYOND["text"])
 
 # As SQL. Each is past a limit on length that some guard has, or just within it.
 LONG_TEXT = ["repeat('a', 1000)", "repeat('9', 200000)", "repeat('żż', 262144)", "repeat('a ', 2000000)"]
+
+# As SQL. The values of each type are equal, but can be told apart.
+SPELLINGS = {
+    "numeric": ["1.0", "1.00", "1.0000000000000000000000"],
+    "float8": ["'0'::float8", "'-0'::float8"],
+    "interval": [
+        "interval '1 mon'",
+        "interval '30 days'",
+        "interval '720 hours'",
+        "interval '29 days 24:00'",
+    ],
+    "bpchar": ["'a'::bpchar", "'a '::bpchar", "'a   '::bpchar"],
+    "jsonb": ["""'{"a": 1.0}'::jsonb""", """'{"a": 1.00}'::jsonb""", """'{"a": 1}'::jsonb"""],
+}
+
+# As SQL. PostgreSQL computes these, but some versions or zones cannot read back what it prints for them.
+HARD_TO_READ_BACK = {
+    "interval": ["interval '-9223372036854775807 us' - interval '1 us'"],
+    "timestamptz": ["to_timestamp(0)", "to_timestamp(-210866803200)"],
+}
+
+# Offsets of seconds, a skipped day, half an hour of daylight saving, and the furthest from UTC.
+ODD_ZONES = ["Africa/Monrovia", "Pacific/Apia", "Australia/Lord_Howe", "UTC+15:59", "UTC-15:59"]
+# A session can be in these, but no timestamptz that it prints can be read.
+IMPOSSIBLE_ZONES = ["UTC+15:59:60", "UTC-15:59:60", "UTC+100"]

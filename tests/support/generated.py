@@ -46,72 +46,6 @@ INSERT INTO doses VALUES (999, 1, 0.5, true), (NULL, 2, 0.25, false);
 """
 POLICY = "SELECT pgveil.expose('towns'), pgveil.protect('people', person => 'id')"
 
-# One more person. Their own rows have ids under 1, and share keys with other people's groups.
-_PERSON = """
-INSERT INTO people VALUES (0, {town}, {text}, {date}, {bool});
-INSERT INTO visits VALUES (0, 0, 1, 0.5, '2024-02-28 15:30'), (-1, 0, {int2}, {cost}, {timestamp});
-INSERT INTO payments VALUES (0, 1.5, 'ash', '2024-02-28'), (0, {numeric}, left({text}, 9), {date});
-INSERT INTO doses VALUES (0, 1, 0.25, true), (-1, {int}, {float}, {bool}), (0, {int}, {float}, {bool});
-INSERT INTO payments SELECT * FROM payments WHERE person = 0;
-"""
-_MORE_ROWS = """
-INSERT INTO payments SELECT 0, n * 1.5, 'ash', date '2024-02-28' + n % 5 FROM generate_series(1, {each}) n;
-INSERT INTO doses SELECT -n % {visits}, n % 5, n * 0.25, n % 2 = 0 FROM generate_series(1, {each}) n;
-"""
-_USUAL = {"town": "1", "text": "'ash'", "date": "'2024-02-29'", "timestamp": "'2024-02-27 22:30'"}
-_USUAL |= {"bool": "true", "int2": "0", "int": "2", "cost": "3", "numeric": "3.0", "float": "0.75"}
-
-
-def _person(**literals):
-    return _PERSON.format(**_USUAL | literals)
-
-
-def _infinite(sign):
-    return _person(**dict.fromkeys(("numeric", "float", "date", "timestamp"), f"'{sign}infinity'"))
-
-
-EXTREME_PEOPLE = {
-    "NULL": _person(**dict.fromkeys(_USUAL, "NULL")),
-    "NaN": _person(cost="'NaN'", numeric="'NaN'", float="'NaN'"),
-    "infinity": _infinite(""),
-    "minus infinity": _infinite("-"),
-    "largest": _person(
-        **{
-            "int2": "32767",
-            "int": "2147483647",
-            "cost": "9999.99",
-            "numeric": "repeat('9', 131072)::numeric",
-        },
-        **{"float": "1.7976931348623157e308", "date": "'5874897-12-31'", "text": "chr(1114111)"},
-        timestamp="'294276-12-31 23:59:59.999999'",
-    ),
-    "smallest": _person(
-        **{
-            "int2": "-32768",
-            "int": "-2147483648",
-            "cost": "-9999.99",
-            "numeric": "-9.9e131071",
-            "text": "''",
-        },
-        **{"float": "-1.7976931348623157e308", "date": "'4714-11-24 BC'", "timestamp": "'4714-11-24 BC'"},
-    ),
-    "largest that is summed": _person(numeric="4.9e29", float="-4.9e29"),
-    "nearest to zero": _person(cost="0.01", numeric="-1e-16383", float="5e-324"),
-    "odd spellings": _person(numeric="1.500000", float="'-0'", timestamp="'2024-02-28 24:00'")
-    + "INSERT INTO payments VALUES (0, 0.0000), (0, 3), (0, 0);",
-    "very long text": _person(text="repeat('ash żółw ', 200000)"),
-    "many groups": _person()
-    + """
-    INSERT INTO visits SELECT -n, 0, n % 9, n % 7 * 1.25, timestamp '2024-02-27 22:30' + n * interval '17h'
-    FROM generate_series(2, 30) n;"""
-    + _MORE_ROWS.format(each=30, visits=9),
-    "100,000 rows": _person() + _MORE_ROWS.format(each=50_000, visits=2),
-}
-WITHOUT_THEM = """
-DELETE FROM doses WHERE visit <= 0; DELETE FROM payments WHERE person = 0;
-DELETE FROM visits WHERE person = 0; DELETE FROM people WHERE id = 0;
-"""
-
 # Equal keys of one of these kinds mean one owner. The other kinds are values.
 _KEYS = ("person", "visit")
 _TABLES = {
@@ -254,6 +188,9 @@ def _values(columns):
 class Writer:
     """Writes one query. The first of any choices is the simplest, which is where hypothesis shrinks to."""
 
+    forms, within_a_person = _FORMS, _WITHIN_A_PERSON
+    strays_one_in = 25
+
     def __init__(self, random):
         self.pick = random.choice
         self.numbers = itertools.count(1)
@@ -276,7 +213,7 @@ class Writer:
 
     def strays(self):
         """Now and then, break a rule that keeps people apart."""
-        strays = self.one_in(25)
+        strays = self.one_in(self.strays_one_in)
         self.answerable &= not strays
         return strays
 
@@ -292,7 +229,7 @@ class Writer:
             sql = self.test(columns) if kind == "bool" else self.scalar(columns, kind)
         elif depth and (not own or self.one_in(2)):
             general = self.one_in(4)
-            form = self.pick(_OF_ANY_KIND if general else _FORMS[kind])
+            form = self.pick(_OF_ANY_KIND if general else self.forms[kind])
             sql = self.fill(form, columns, depth - 1, kind if general else None)
         elif own and (depth or not self.one_in(4)):
             return self.pick(own)
@@ -318,7 +255,8 @@ class Writer:
         sql = self.fill(form, columns)
         return f"{sql} FILTER (WHERE {self.condition(columns)})" if self.one_in(5) else sql
 
-    def fold(self, columns, forms=_WITHIN_A_PERSON):
+    def fold(self, columns, forms=None):
+        forms = forms or self.within_a_person
         form = self.pick(list(forms))
         return Value(self.aggregate(form, columns), forms[form])
 
@@ -352,7 +290,7 @@ class Writer:
             forms = {form: kind for form in _EXACT if _EXACT[form] == kind}
             return self.select(block, [self.fold(block.columns, forms)])
         block = self.correlated(around)
-        forms = {form: kind for form in _WITHIN_A_PERSON if _WITHIN_A_PERSON[form] == kind}
+        forms = {form: kind for form in self.within_a_person if self.within_a_person[form] == kind}
         if self.one_in(2):
             return self.select(block, [self.fold(block.columns, forms)])
         return self.select(block, [self.value(block.columns, kind)], f"{self.order_outputs(1)} LIMIT 1")
@@ -541,7 +479,7 @@ class Writer:
         outputs, partition = self.outputs(block), f"PARTITION BY {_listed(self.partition(block))}"
         by, argument = self.pick(block.columns), self.pick(_values(block.columns))
         if self.one_in(2):  # These treat ties alike.
-            folds = {form: kind for form, kind in _WITHIN_A_PERSON.items() if "DISTINCT" not in form}
+            folds = {form: kind for form, kind in self.within_a_person.items() if "DISTINCT" not in form}
             call = self.pick([self.fold(block.columns, folds), Value("rank()", "int")])
             over = self.pick([partition, f"{partition} {self.order([by])}"])
         else:
