@@ -1,7 +1,7 @@
 """The client of the ledger, which lives in the source database and does the arithmetic itself."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -19,6 +19,11 @@ from pgveil.model.errors import BudgetExhausted, ClientError
 
 _REMEMBERED_PRICES = 1000
 _FOR_THE_ANALYST = ("28000", "42501", "53400", "55000")  # With a hint, these are the ledger's own words.
+_ON_HOLD = "PV001"
+
+
+class OnHold(Exception):
+    """The ledger gives this analyst no private answer. It is not for showing: see proxy/holds.py."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +109,12 @@ class Ledger:
 
     async def store(self, receipt: Receipt, question: bytes, body: bytes, clock_lag: timedelta) -> None:
         """`clock_lag` is how long before the charge the question read the clock."""
-        await self._stores.submit((question, receipt.analyst, receipt.id, body, clock_lag))
+        with _passing_on_refusals():
+            await self._stores.submit((question, receipt.analyst, receipt.id, body, clock_lag))
+
+    async def held(self, analysts: Collection[str]) -> list[str]:
+        """Those of them who are on hold."""
+        return list(await self._pool.fetchval("SELECT pgveil.held($1)", list(analysts)))
 
     async def quote(self, analyst: str, rho: Decimal) -> Cost:
         """What a charge of `rho` would buy now."""
@@ -172,6 +182,8 @@ def _passing_on_refusals() -> Iterator[None]:
     try:
         yield
     except asyncpg.PostgresError as error:
+        if error.sqlstate == _ON_HOLD:
+            raise OnHold from None
         if error.sqlstate not in _FOR_THE_ANALYST or not error.hint:
             raise
         refusal = BudgetExhausted if error.sqlstate == BudgetExhausted.sqlstate else ClientError

@@ -9,6 +9,7 @@ ALERT_KINDS = {
     "cap": "Database budget nearly spent",
     "fast_spending": "Fast spending",
     "refusals": "Run of refusals",
+    "hold": "Analyst on hold",
     "noise_drift": "Noise drift",
     "rollback": "Ledger went backwards",
 }

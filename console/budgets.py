@@ -18,6 +18,7 @@ class Forecast:
     def __init__(self, books: Books) -> None:
         self._now: datetime = books.settings.now
         self._since = datetime.combine(self._now.date() - 7 * _DAY, time.min, self._now.tzinfo)
+        self._held = {alert.subject for alert in books.active_alerts if alert.kind == "hold"}
         self._recent = {row.analyst: row for row in books.spend_since(self._since)}
         (self._cheapest,) = books.rhos([LEAST_EPSILON], books.settings.delta)
         everyone = self._recent.values()
@@ -28,6 +29,8 @@ class Forecast:
         return self._when(self._cap_days)
 
     def of(self, budget: Row) -> Cell:
+        if budget.analyst in self._held:
+            return Cell("On hold", "bad")
         if budget.suspended:
             return Cell("Suspended", "warn")
         if budget.expires and budget.expires <= self._now:

@@ -67,7 +67,11 @@ def _charge(row: Row) -> list[Cell]:
 def _event(row: Row) -> list[Cell]:
     return [
         Cell(moment(row.at), "time"),
-        Cell(row.kind, "warn" if row.kind in ("refusal", "rollback") else "text", note=row.sqlstate or ""),
+        Cell(
+            row.kind,
+            "warn" if row.kind in ("refusal", "rollback", "incident") else "text",
+            note=row.sqlstate or "",
+        ),
         Cell(row.actor, note=row.address or ""),
         Cell(row.message),
         _statement(row.query or ""),

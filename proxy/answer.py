@@ -1,14 +1,14 @@
 """Answer a question. The order that protects privacy is here: charge, read, add noise, wait."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 
-from pgveil.accountant.calibration import Cost, calibrate
-from pgveil.accountant.ledger import StoredAnswer
+from pgveil.accountant.calibration import calibrate
+from pgveil.accountant.ledger import Receipt, StoredAnswer
 from pgveil.accountant.notice import describe, describe_stored, findings, remarks
 from pgveil.accountant.release import NoisyRelease, release
 from pgveil.model.errors import BudgetExhausted
 from pgveil.model.release import Row
+from pgveil.proxy.holds import Watch
 from pgveil.proxy.inputs import Evaluate, Inputs
 from pgveil.proxy.pace import Pace
 from pgveil.proxy.question import Question, Work, bill
@@ -21,13 +21,13 @@ from pgveil.rewriter.plan import Staged
 
 
 async def answer(
-    question: Question, work: Work, source: Source, evaluate: Evaluate
+    question: Question, work: Work, source: Source, evaluate: Evaluate, watch: Watch
 ) -> tuple[Mapping[int, Sequence[Row]], str | None]:
     """The rows of each input, and the notice if any were private."""
     inputs = Inputs(question, work, source, evaluate)
     await inputs.read_public()
     if work.private:
-        return inputs.rows, await _Private(question, work, source, inputs).answer()
+        return inputs.rows, await _Private(question, work, source, inputs, watch).answer()
     for at in inputs.pending:
         await inputs.derive(at)
     return inputs.rows, None
@@ -36,15 +36,17 @@ async def answer(
 class _Private:
     """Its methods fill the inputs and return the notice."""
 
-    def __init__(self, question: Question, work: Work, source: Source, inputs: Inputs) -> None:
+    def __init__(self, question: Question, work: Work, source: Source, inputs: Inputs, watch: Watch) -> None:
         self._question, self._work, self._source, self._inputs = question, work, source, inputs
-        self._shelf = shelf_for(question, work, inputs.public)
+        self._shelf, self._watch = shelf_for(question, work, inputs.public), watch
 
     async def answer(self) -> str:
         question = self._question
-        if question.reuse and (notice := await self._replay_current(await self._recall())):
-            return notice
-        async with question.reader(self._source) as reader:
+        async with self._watch.private():
+            if question.reuse and (notice := await self._replay_current(await self._recall())):
+                return notice
+        # A held statement keeps its reader and its lock, whose release would set it apart from the others.
+        async with question.reader(self._source) as reader, self._watch.private():
             if not question.reuse:
                 return await self._buy(reader, reuse=False)
             await reader.lock(self._shelf.key)  # Whoever held it may have paid for this very answer.
@@ -74,27 +76,40 @@ class _Private:
             notice = await self._replay(receipt.stored, paid_now=True)
             assert notice, "only a step on the stage can differ"
             return notice
-        clock_lag = question.clock_lag()
+        async with self._watch.paid():
+            fresh = await self._measure(reader, receipt, paces)
+        return describe(question.epsilon, receipt.balance, self._remarks(fresh), question.query.totals_groups)
+
+    async def _measure(self, reader: Reader, receipt: Receipt, paces: Mapping[int, Pace]) -> Answer:
+        """Computes the answer and stores it."""
+        clock_lag = self._question.clock_lag()
         releases, staged = dict[int, NoisyRelease](), []
         for at, each in self._inputs.pending.items():
             if bounded := self._work.private.get(at):
-                releases[at] = await self._release(bounded, receipt.cost, paces[at])
+                releases[at] = await self._release(bounded, reader, receipt, paces[at])
                 self._inputs.keep_release(at, bounded.release, releases[at].rows)
             else:
+                await self._watch.check()  # The analyst can see what the stage runs.
                 rows = await self._inputs.derive(at)
                 staged += [rows_digest(rows)] * isinstance(each.origin, Staged)
         found = {at: findings(each) for at, each in releases.items()}
         fresh = Answer({at: each.rows for at, each in releases.items()}, staged, found)
-        await ledger.store(receipt, key, self._shelf.pack(fresh), clock_lag)
-        return describe(question.epsilon, receipt.balance, self._remarks(fresh), question.query.totals_groups)
+        await self._watch.wait_for_reports()
+        await self._source.ledger.store(receipt, self._shelf.key, self._shelf.pack(fresh), clock_lag)
+        return fresh
 
-    async def _release(self, bounded: BoundedQuery, cost: Cost, pace: Pace) -> NoisyRelease:
-        mechanisms = calibrate(bounded.spec, self._work.share(bounded, cost))
+    async def _release(
+        self, bounded: BoundedQuery, reader: Reader, receipt: Receipt, pace: Pace
+    ) -> NoisyRelease:
+        mechanisms = calibrate(bounded.spec, self._work.share(bounded, receipt.cost))
         if len(self._inputs.rows) > len(self._inputs.public):  # It may join to earlier answers.
             await pace.weigh(self._inputs.rows)
-        records = await pace.read(bounded.sql(self._inputs.rows), by_shard=bounded.sharded)
-        noisy = await asyncio.to_thread(lambda: release(bounded.spec, mechanisms, bounded.totals(records)))
-        await pace.wait(noisy)
+        with self._watch.reading(reader, receipt):
+            records = await pace.read(bounded.sql(self._inputs.rows), by_shard=bounded.sharded)
+            noisy = await self._watch.compute(
+                reader, receipt, lambda: release(bounded.spec, mechanisms, bounded.totals(records))
+            )
+            await pace.wait(noisy)
         return noisy
 
     async def _recall(self) -> StoredAnswer | None:

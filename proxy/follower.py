@@ -41,9 +41,10 @@ class Follower:
         return self.policy, self.catalog
 
     async def follow(self) -> None:
-        """Two loops, since a stuck ledger must not hold up the policy."""
+        """Separate loops, since a stuck ledger must not hold up the others."""
         async with asyncio.TaskGroup() as loops:
             loops.create_task(self._keep_books())
+            loops.create_task(self._source.holds.follow())
             while True:
                 await asyncio.sleep(_POLL_SECONDS)
                 await self.refresh()

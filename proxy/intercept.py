@@ -15,6 +15,7 @@ from pgveil.proxy import settings, wire
 from pgveil.proxy.answer import answer
 from pgveil.proxy.explain import explain
 from pgveil.proxy.follower import Follower
+from pgveil.proxy.holds import Watch, held_error
 from pgveil.proxy.probe import Probe, SessionState
 from pgveil.proxy.question import Question, plan
 from pgveil.proxy.relay import Relay
@@ -125,7 +126,9 @@ class Interceptor:
             identity=digest(key, [*values.values()], state.settings, bind.parameters) if is_small else "",
             clock=_clock(query, needed, state),
         )
-        sql = await self._interruptible(self._final_sql(request, question, probe, remark), state.timeout)
+        with self._source.holds.watching(self._analyst) as watch:
+            work = self._final_sql(request, question, probe, remark, watch)
+            sql = await self._interruptible(work, state.timeout, watch)
         probe.bind_to(sql, keep=keep)
 
     async def _compile(self, request: Request, context: Context, probe: Probe) -> Query:
@@ -154,25 +157,31 @@ class Interceptor:
             for column, kind in zip(described, types, strict=True)
         ]
 
-    async def _final_sql(self, request: Request, question: Question, probe: Probe, remark: str) -> str:
+    async def _final_sql(
+        self, request: Request, question: Question, probe: Probe, remark: str, watch: Watch
+    ) -> str:
         with hiding_errors():
             work = await plan(question, self._source)
             if request.explain:
                 return explain(question, work, await self._source.ledger.quote(self._analyst, work.rho))
-            rows, notice = await answer(question, work, self._source, probe.evaluate)
+            rows, notice = await answer(question, work, self._source, probe.evaluate, watch)
         if question.query.rows_withheld:
             notice = "The rows are private, so this shows only the columns. Ask for aggregates to see data."
         if notice:
             self._relay.notify(notice + remark)
         return request.wrap(question.query.fill(question.query.outer, rows))
 
-    async def _interruptible(self, work: Coroutine[None, None, str], seconds: float | None) -> str:
+    async def _interruptible(
+        self, work: Coroutine[None, None, str], seconds: float | None, watch: Watch
+    ) -> str:
         """Cancel requests and statement_timeout are ours to honour, even while the source is stuck."""
         task = asyncio.create_task(work)
         self._cancelled = asyncio.get_running_loop().create_future()
         try:
-            either: list[asyncio.Future[Any]] = [task, self._cancelled]
-            await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            endings: list[asyncio.Future[Any]] = [task, self._cancelled, watch.ended]
+            await asyncio.wait(endings, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            if watch.ended.done():
+                raise held_error(self._analyst)
             if task.done():
                 return task.result()
             reason = "user request" if self._cancelled.done() else "statement timeout"

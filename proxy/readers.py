@@ -51,6 +51,7 @@ _READER_SETTINGS = {
 
 
 Confirm = Callable[[], Awaitable[None]]  # Raises if the tables are no longer what the SQL was written for.
+OnError = Callable[[Exception], Awaitable[None]]  # If it returns, the error takes its usual course.
 
 
 class Planner(NamedTuple):
@@ -75,7 +76,9 @@ class _Connection(asyncpg.Connection):
         query = "SELECT set_config(name, value, false) FROM unnest($1::text[], $2::text[]) AS s(name, value)"
         await self.execute(query, list(settings), list(settings.values()))
 
-    async def read(self, sql: str, timezone: str, planner: Planner) -> list[asyncpg.Record]:
+    async def read(
+        self, sql: str, timezone: str, planner: Planner, on_error: OnError | None
+    ) -> list[asyncpg.Record]:
         if self.get_settings().TimeZone != timezone:
             await self.execute("SELECT set_config('TimeZone', $1, false)", timezone)
         if self.planner != planner:
@@ -86,7 +89,12 @@ class _Connection(asyncpg.Connection):
                 f"SET enable_partitionwise_join = {planner.by_shard}"
             )
             self.planner = planner
-        return await self.fetch(sql)
+        try:
+            return await self.fetch(sql)
+        except Exception as error:
+            if on_error:  # At once, before a cancel could take the error's place.
+                await on_error(error)
+            raise
 
     async def lock(self, key: int) -> None:
         self.holds_lock = True
@@ -169,31 +177,37 @@ class Reader:
         measured: MutableMapping[int, Measurement],
         confirm: Confirm,
     ) -> None:
-        self._confirm = confirm
+        self.confirm = confirm
+        self.on_error: OnError | None = None  # Of private reads, on a replica too.
         self._primary, self._replica, self._timezone, self._measured = primary, replica, timezone, measured
 
     async def read_private(self, sql: str, planner: Planner = _USUAL) -> list[asyncpg.Record]:
+        return await self._read_and_confirm(sql, planner, self.on_error)
+
+    async def _read_and_confirm(
+        self, sql: str, planner: Planner, on_error: OnError | None
+    ) -> list[asyncpg.Record]:
         """Confirms afterwards, since a read that waits for a schema change then sees the new names."""
         try:
-            rows = await self._read(sql, planner)
+            rows = await self._read(sql, planner, on_error)
         except asyncpg.PostgresError:
-            await self._confirm()
+            await self.confirm()
             raise
-        await self._confirm()
+        await self.confirm()
         return rows
 
-    async def _read(self, sql: str, planner: Planner) -> list[asyncpg.Record]:
+    async def _read(self, sql: str, planner: Planner, on_error: OnError | None) -> list[asyncpg.Record]:
         if self._replica:
             try:
                 async with self._replica.pool.acquire() as connection:
-                    return list(await connection.read(sql, self._timezone, planner))
+                    return list(await connection.read(sql, self._timezone, planner, on_error))
             except DRIVER_ERRORS:
                 self._replica = None  # No noise has been drawn, so reading again reveals nothing.
-        return await _alive(self._primary).read(sql, self._timezone, planner)
+        return await _alive(self._primary).read(sql, self._timezone, planner, on_error)
 
     async def read_public(self, sql: str) -> list[tuple[Any, ...]]:
         try:
-            return [tuple(record) for record in await self.read_private(sql)]
+            return [tuple(record) for record in await self._read_and_confirm(sql, _USUAL, None)]
         except (asyncpg.DataError, asyncpg.FeatureNotSupportedError) as error:
             # It can only be about public values.
             raise ClientError(error.args[0], sqlstate=error.sqlstate) from None

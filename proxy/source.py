@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import asyncpg
@@ -15,6 +16,7 @@ from pgveil.accountant.ledger import Ledger
 from pgveil.model.errors import SetupError, SourceUnavailable
 from pgveil.model.policy import Policy, Table
 from pgveil.proxy.address import CONNECT_SECONDS, address
+from pgveil.proxy.holds import Connect, Holds
 from pgveil.proxy.readers import DRIVER_ERRORS as DRIVER_ERRORS
 from pgveil.proxy.readers import Readers
 from pgveil.proxy.refusals import Refusals
@@ -50,9 +52,12 @@ FROM pg_database d WHERE datname = current_database()
 
 
 class Source:
-    def __init__(self, books: "asyncpg.Pool[asyncpg.Record]", readers: Readers, database: Database) -> None:
+    def __init__(
+        self, books: "asyncpg.Pool[asyncpg.Record]", readers: Readers, database: Database, connect: Connect
+    ) -> None:
         self._books, self.readers, self.database = books, readers, database
         self.ledger, self.refusals = Ledger(books), Refusals()
+        self.holds = Holds(books, connect, self.ledger)
         self._versions = Batches[None, str](self._policy_versions)
 
     async def policy_version(self) -> str:
@@ -121,9 +126,11 @@ async def open_source(dsn: str, replicas: Sequence[str] = ()) -> AsyncIterator[S
             raise SetupError(
                 f"cannot use the database: {str(error) or 'it did not answer in time'}"
             ) from None
-        yield Source(
-            books, readers, Database(name, json.loads(row), encoding, json.loads(settings), frozenset(zones))
-        )
+        database = Database(name, json.loads(row), encoding, json.loads(settings), frozenset(zones))
+        connect = partial(asyncpg.connect, primary.url, ssl=primary.tls, timeout=CONNECT_SECONDS)
+        source = Source(books, readers, database, connect)
+        opened.push_async_callback(source.holds.close)
+        yield source
 
 
 async def _check_schema(pool: "asyncpg.Pool[asyncpg.Record]") -> None:

@@ -88,7 +88,8 @@ BEGIN
     GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgveil TO pgveil_admin, pg_database_owner;
     GRANT EXECUTE ON FUNCTION pgveil.schema_version, pgveil.policy, pgveil.policy_version, pgveil.rho,
                               pgveil.epsilon, pgveil.charge, pgveil.balance, pgveil.history, pgveil.recall,
-                              pgveil.store_answer, pgveil.witness, pgveil.record_refusals, pgveil.check_alerts
+                              pgveil.store_answer, pgveil.witness, pgveil.record_refusals, pgveil.check_alerts,
+                              pgveil.held, pgveil.record_incident
     TO pgveil_proxy;
 
     -- What the console reads.

@@ -19,6 +19,7 @@ RETURN to_char(moment AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS "UTC"');
 CREATE OR REPLACE FUNCTION pgveil._check_standing(account pgveil._accounts, seen jsonb) RETURNS void
 STABLE LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM pgveil._check_hold(account.analyst);
     IF account.suspended THEN
         RAISE insufficient_privilege USING
             MESSAGE = format('analyst "%s" is suspended', account.analyst), HINT = 'Ask the steward.';
@@ -69,16 +70,21 @@ BEGIN
             ' The budget does not renew; the steward can raise it.');
 END $$;
 
--- Locks the running totals until the transaction ends, and makes its commit durable.
-CREATE OR REPLACE FUNCTION pgveil._lock_spend() RETURNS pgveil._total_spend LANGUAGE plpgsql AS $$
-DECLARE
-    total pgveil._total_spend;
+CREATE OR REPLACE FUNCTION pgveil._commit_durably() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     -- `on` waits until this server and its synchronous standbys have flushed the commit, so that a failover keeps
     -- the charge. Only `remote_apply` waits longer. Not a SET clause, which would be undone before the commit.
     IF current_setting('synchronous_commit') <> 'remote_apply' THEN
         SET LOCAL synchronous_commit = on;
     END IF;
+END $$;
+
+-- Locks the running totals until the transaction ends, and makes its commit durable.
+CREATE OR REPLACE FUNCTION pgveil._lock_spend() RETURNS pgveil._total_spend LANGUAGE plpgsql AS $$
+DECLARE
+    total pgveil._total_spend;
+BEGIN
+    PERFORM pgveil._commit_durably();
     SELECT * INTO total FROM pgveil._total_spend FOR UPDATE;
     RETURN total;
 END $$;
@@ -201,6 +207,7 @@ DECLARE
 BEGIN
     SET LOCAL synchronous_commit = off;  -- Losing it would cost budget, not privacy.
     SELECT * INTO STRICT entry FROM pgveil.ledger WHERE id = charge;
+    PERFORM pgveil._check_hold(entry.analyst);
     INSERT INTO pgveil._answers VALUES (entry.id, question, entry.at, entry.delta, body, clock_lag);
     PERFORM pgveil._give_receipt(question, entry.analyst, entry.id);
 END $$;

@@ -72,6 +72,12 @@ FROM pgveil.events, coalesce((detail ->> 'times')::int, 1) AS times
 WHERE kind = 'refusal' AND at > pgveil._now() - interval '10 minutes'
 GROUP BY actor HAVING sum(times) >= 10
 UNION ALL
+SELECT 'hold', analyst, count(*),
+       format('analyst "%s" is on hold, since a private read failed: %s. Look into it, then run '
+              'SELECT pgveil.lift_hold(%L)', analyst,
+              string_agg(format('charge %s with SQLSTATE %s', charge, sqlstate), ', ' ORDER BY charge), analyst)
+FROM pgveil._incidents GROUP BY analyst
+UNION ALL
 SELECT 'noise_drift', sampler, 0, message FROM pgveil._drift WHERE reported_at > pgveil._now() - interval '10 minutes'
 UNION ALL
 SELECT 'rollback', 'ledger', 0,

@@ -1,6 +1,7 @@
 """Concurrent callers share a trip to the database, but never a result, a refusal or a charge."""
 
 import asyncio
+from datetime import timedelta
 from decimal import Decimal
 
 import asyncpg
@@ -144,7 +145,7 @@ def test_answers_stored_at_once_each_keep_their_question(deployment):
 
     async def store_and_recall(ledger, receipts):
         pairs = zip(receipts, questions, strict=True)
-        await asyncio.gather(*(ledger.store(receipt, each, each * 2) for receipt, each in pairs))
-        return [(await ledger.recall(analyst, RHO, each, "UTC")).body for each in questions]
+        await asyncio.gather(*(ledger.store(receipt, each, each * 2, timedelta()) for receipt, each in pairs))
+        return [(await ledger.recall(analyst, RHO, each, "UTC", timedelta())).body for each in questions]
 
     assert charge_at_once(deployment, [analyst] * 3, store_and_recall) == [b"cc", b"aa", b"bb"]

@@ -228,7 +228,7 @@ def test_faults_leave_no_answer_unpaid_and_no_budget_overspent(rig, full):
 
 
 def test_a_charge_that_is_not_flushed_is_caught(rig):
-    ((definition,),) = rig.steward("SELECT pg_get_functiondef('pgveil._lock_spend'::regproc)")
+    ((definition,),) = rig.steward("SELECT pg_get_functiondef('pgveil._commit_durably'::regproc)")
     with rig.server.connect("postgres") as steward:
         steward.execute("SET synchronous_commit = on")
         steward.execute(definition.replace("synchronous_commit = on", "synchronous_commit = off"))

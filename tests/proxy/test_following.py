@@ -137,7 +137,8 @@ def test_a_reader_that_is_lost_during_the_charge_is_the_sources_failure(server, 
             eventually(
                 lambda: served.steward.execute(f"SELECT 1 {ours} AND wait_event_type = 'Lock'").fetchone()
             )
-            served.steward.execute(f"SELECT pg_terminate_backend(pid, 20000) {ours} AND query ~ 'set_config'")
+            readers = f"{ours} AND query !~ 'pgveil[.]'"
+            assert served.steward.execute(f"SELECT pg_terminate_backend(pid, 20000) {readers}").rowcount
         assert [each.error_field(ord("C")) for each in iter(analyst.pgconn.get_result, None)] == [b"58000"]
 
 
