@@ -6,6 +6,7 @@ pytest_plugins = ["support.source", "support.proxy", "support.shop"]
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--full", action="store_true", help="run the whole audit, not only its quick part")
+    parser.addoption("--pin", action="store_true", help="rewrite the files of pinned SQL")
 
 
 def pytest_configure(config: pytest.Config) -> None:
