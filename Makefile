@@ -20,6 +20,7 @@ superset: .venv/.dev postgres
 	$(BIN)/python tests/superset/run.py $(ARGS)
 
 lint: .venv/.dev
+	@$(BIN)/python scripts/mend_postgast_stub.py
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

@@ -1,1 +1,1 @@
-"""Mechanisms, their calibration and the ledger. The only place that draws noise."""
+"""Calibration, their calibration and the ledger. The only place that draws noise."""

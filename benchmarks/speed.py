@@ -18,7 +18,7 @@ from matplotlib import pyplot
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from pgveil.accountant.timing import delay
+from pgveil.accountant.estimates.delay import delay
 from support.proxy import deploy, sqlstate
 from support.source import run_source_server
 from support.tpch import load_tpch, peers_queries, tpch_queries

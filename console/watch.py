@@ -6,7 +6,7 @@ import logging
 import psycopg
 from psycopg.types.json import Jsonb
 
-from pgveil.accountant import drift
+from pgveil.accountant.mechanisms import drift
 from pgveil.console.wording import printable
 
 log = logging.getLogger(__name__)

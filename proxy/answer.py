@@ -1,11 +1,12 @@
 """Answer a question. The order that protects privacy is here: charge, read, add noise, wait."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 
-from pgveil.accountant.calibration import calibrate
-from pgveil.accountant.ledger import Receipt, StoredAnswer
-from pgveil.accountant.notice import describe, describe_stored, findings, remarks
-from pgveil.accountant.release import NoisyRelease, release
+from pgveil.accountant.mechanisms.calibration import calibrate
+from pgveil.accountant.ledger.client import Receipt, StoredAnswer
+from pgveil.accountant.estimates.notice import describe, describe_stored, findings, remarks
+from pgveil.accountant.mechanisms.release import NoisyRelease, release
 from pgveil.model.errors import BudgetExhausted
 from pgveil.model.release import Row
 from pgveil.proxy.holds import Watch
@@ -83,34 +84,36 @@ class _Private:
     async def _measure(self, reader: Reader, receipt: Receipt, paces: Mapping[int, Pace]) -> Answer:
         """Computes the answer and stores it."""
         clock_lag = self._question.clock_lag()
-        releases, staged = dict[int, NoisyRelease](), []
+        released, found, staged = dict[int, Sequence[Row]](), dict[int, Findings](), list[str]()
+        odometer = Odometer(receipt.cost)
         for at, each in self._inputs.pending.items():
             if bounded := self._work.private.get(at):
-                releases[at] = await self._release(bounded, reader, receipt, paces[at])
-                self._inputs.keep_release(at, bounded.release, releases[at].rows)
+                found[at], released[at] = await self._release(bounded, reader, receipt, odometer, paces[at])
+                self._inputs.keep_release(at, bounded.release, released[at])
             else:
                 await self._watch.check()  # The analyst can see what the stage runs.
                 rows = await self._inputs.derive(at)
-                staged += [rows_digest(rows)] * isinstance(each.origin, Staged)
-        found = {at: findings(each) for at, each in releases.items()}
-        fresh = Answer({at: each.rows for at, each in releases.items()}, staged, found)
+                if isinstance(each.origin, Staged):
+                    staged.append(rows_digest(rows))
+        fresh = Answer(released, staged, found)
         await self._watch.wait_for_reports()
         await self._source.ledger.store(receipt, self._shelf.key, self._shelf.pack(fresh), clock_lag)
         return fresh
 
     async def _release(
-        self, bounded: BoundedQuery, reader: Reader, receipt: Receipt, pace: Pace
-    ) -> NoisyRelease:
+        self, bounded: BoundedQuery, reader: Reader, receipt: Receipt, odometer: Odometer, pace: Pace
+    ) -> tuple[Findings, Sequence[Row]]:
         mechanisms = calibrate(bounded.spec, self._work.share(bounded, receipt.cost))
         if len(self._inputs.rows) > len(self._inputs.public):  # It may join to earlier answers.
             await pace.weigh(self._inputs.rows)
         with self._watch.reading(reader, receipt):
             records = await pace.read(bounded.sql(self._inputs.rows), by_shard=bounded.sharded)
             noisy = await self._watch.compute(
-                reader, receipt, lambda: release(bounded.spec, mechanisms, bounded.totals(records))
+                reader, receipt, lambda: release(bounded.spec, mechanisms, bounded.totals(records), odometer)
             )
-            await pace.wait(noisy)
-        return noisy
+            rows = await asyncio.to_thread(noisy_rows, noisy)
+            await pace.wait(noisy, rows)
+        return findings(noisy), rows
 
     async def _recall(self) -> StoredAnswer | None:
         question = self._question

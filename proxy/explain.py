@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
-from pgveil.accountant.calibration import Cost, Mechanisms, calibrate, mechanism_name
-from pgveil.accountant.noise import Laplace, Noise
-from pgveil.accountant.notice import describe_threshold
+from pgveil.accountant.cost import Cost
+from pgveil.accountant.estimates.notice import describe_threshold
+from pgveil.accountant.mechanisms.calibration import Calibration, calibrate, mechanism_name
+from pgveil.accountant.mechanisms.noise import Laplace, Noise
 from pgveil.model.release import ReleaseSpec
 from pgveil.proxy.question import Question, Work
 from pgveil.rewriter.quoting import literal
@@ -31,11 +32,11 @@ def _lines(question: Question, work: Work, cost: Cost) -> Iterator[str]:
         yield from _indented(bounded.sql({}))
 
 
-def _mechanisms(spec: ReleaseSpec, dearest: Mechanisms, rho: Fraction) -> Iterator[str]:
+def _mechanisms(spec: ReleaseSpec, dearest: Calibration, rho: Fraction) -> Iterator[str]:
     """Bounds cost more on small tables than on large ones, so some shares are ranges."""
     cheapest = dearest
-    for part in dearest.censuses:
-        cheapest = cheapest.after_looks(spec, part, 1)
+    for contribution in dearest.histograms:
+        cheapest = cheapest.after_looks(spec, contribution, 1)
 
     def share(purpose: str, *extremes: Iterable[Noise]) -> str:
         shares = (float(100 * sum(noise.rho for noise in each) / rho) for each in extremes)
@@ -45,11 +46,15 @@ def _mechanisms(spec: ReleaseSpec, dearest: Mechanisms, rho: Fraction) -> Iterat
         yield share("choosing groups: gaussian threshold", [selection.noise])
         if selection.delta:
             yield f"    {describe_threshold(selection.threshold, spec.max_groups)}"
-    for part, looks in dearest.censuses.items():
-        yield share(f"the bound on {spec.parts[part].label}: gaussian census", cheapest.censuses[part], looks)
+    for contribution, looks in dearest.histograms.items():
+        yield share(
+            f"the bound on {spec.contributions[contribution].label}: gaussian histogram",
+            cheapest.histograms[contribution],
+            looks,
+        )
     for measure, least, most in zip(spec.measures, dearest.measures, cheapest.measures, strict=True):
-        labels = " and ".join(dict.fromkeys(spec.parts[at].label for at in measure.parts))
-        name, runs = mechanism_name(spec, measure), len(measure.parts)
+        labels = " and ".join(dict.fromkeys(spec.contributions[at].label for at in measure.contributions))
+        name, runs = mechanism_name(spec, measure), len(measure.contributions)
         if isinstance(least, Laplace) and isinstance(most, Laplace):
             name += f" at epsilon {_range(each.split(runs).epsilon for each in (least, most))}" + " each" * (
                 runs > 1

@@ -15,7 +15,7 @@ from typing import NoReturn, TypeVar
 
 import asyncpg
 
-from pgveil.accountant.ledger import Ledger, OnHold, Receipt
+from pgveil.accountant.ledger.client import Ledger, OnHold, Receipt
 from pgveil.model.errors import ClientError, Forbidden
 from pgveil.proxy.readers import DRIVER_ERRORS, Confirm, Reader
 

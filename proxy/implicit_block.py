@@ -3,7 +3,7 @@
 from pgveil.model.errors import ClientError
 from pgveil.proxy import wire
 from pgveil.proxy.relay import Relay
-from pgveil.rewriter.statements import Control, Statement
+from pgveil.rewriter.syntax.statements import Control, Statement
 
 
 class ImplicitBlock:

@@ -23,11 +23,12 @@ from pgveil.proxy.source import Source, hiding_errors
 from pgveil.proxy.turns import in_turn
 from pgveil.rewriter.catalog import Context, Undescribed
 from pgveil.rewriter.constants import constants, reads_clock
-from pgveil.rewriter.fingerprint import Session, digest
+from pgveil.rewriter.digests import digest
+from pgveil.rewriter.fingerprint import SessionDigests
 from pgveil.rewriter.plan import Constant, Values
 from pgveil.rewriter.query import Query, Request, compile_query, open_request
 from pgveil.rewriter.row_filters import check_filters, filters_in
-from pgveil.rewriter.statements import Statement
+from pgveil.rewriter.syntax.statements import Statement
 from pgveil.rewriter.time_limits import round_time_limits
 from pgveil.rewriter.types import CATEGORIES, STRINGS, TEXT, Type, parameter_type
 
@@ -122,7 +123,7 @@ class Interceptor:
             settings.mechanism(state.settings["pgveil.mechanism"]),
             reuse=state.settings["pgveil.reuse"].lower() in ("on", "true", "yes", "1"),
             timezone=state.settings["TimeZone"],
-            session=Session(digest(reading, bind.parameters), _styles(state)),
+            session=SessionDigests(digest(reading, bind.parameters), _styles(state)),
             identity=digest(key, [*values.values()], state.settings, bind.parameters) if is_small else "",
             clock=_clock(query, needed, state),
         )

@@ -6,24 +6,24 @@ from time import perf_counter
 
 import asyncpg
 
-from pgveil.accountant.release import NoisyRelease
-from pgveil.accountant.timing import delay, is_nearly_empty
+from pgveil.accountant.estimates.delay import delay, is_nearly_empty
+from pgveil.accountant.measurements import NoisyRelease
 from pgveil.model.release import Row
 from pgveil.proxy.question import Question
 from pgveil.proxy.readers import Planner, Reader
 from pgveil.proxy.turns import in_turn
 from pgveil.rewriter.constants import injected_trial
-from pgveil.rewriter.effort import Effort
-from pgveil.rewriter.person_work import TimeEstimate, estimate_time
 from pgveil.rewriter.plan import Release
-from pgveil.rewriter.public_sizes import PublicSizes
 from pgveil.rewriter.quoting import identifier
+from pgveil.rewriter.timing.person_work import TimeEstimate, estimate_time
+from pgveil.rewriter.timing.public_sizes import PublicSizes
+from pgveil.rewriter.timing.skips import Skips
 
 _SCANS_PER_TABLE = 3  # One may be the measurement itself. Another is room for a slower or serial plan.
 
 
 class Pace:
-    def __init__(self, release: Release, effort: Effort, question: Question, reader: Reader) -> None:
+    def __init__(self, release: Release, effort: Skips, question: Question, reader: Reader) -> None:
         self._release, self._effort, self._question, self._reader = release, effort, question, reader
         self._estimate, self._started = TimeEstimate(0, 0, 0, 0), 0.0
 
@@ -49,8 +49,10 @@ class Pace:
         self._started = perf_counter()
         return await self._reader.read_private(sql, Planner(loops, by_shard))
 
-    async def wait(self, noisy: NoisyRelease) -> None:
-        may_have_skipped = self._effort.hides_skips or (self._effort.can_skip and is_nearly_empty(noisy))
+    async def wait(self, noisy: NoisyRelease, rows: Sequence[Row]) -> None:
+        may_have_skipped = self._effort.hides_skips or (
+            self._effort.can_skip and is_nearly_empty(noisy, rows)
+        )
         deadline = await self._full_work() if may_have_skipped else 0
         await asyncio.sleep(delay(perf_counter() - self._started, deadline, self._estimate.one_person))
 

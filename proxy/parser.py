@@ -17,7 +17,7 @@ import postgast
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import TooLarge
-from pgveil.rewriter import syntax
+from pgveil.rewriter.syntax import tree as syntax
 
 MAX_MEGABYTES, MAX_CPU_SECONDS = 1024, 10
 MAX_TREE_BYTES = 2**23  # We walk it in Python, at about two megabytes a second.

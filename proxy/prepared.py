@@ -5,7 +5,7 @@ from functools import partial
 
 from pgveil.model.errors import TooLarge
 from pgveil.proxy import limits
-from pgveil.rewriter.statements import Statement
+from pgveil.rewriter.syntax.statements import Statement
 
 _NAME_BYTES = 63  # PostgreSQL tells statements apart by no more than this.
 

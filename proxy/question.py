@@ -10,31 +10,40 @@ from time import time
 
 from cachetools import LRUCache
 
-from pgveil.accountant.calibration import Cost, mechanism_names, resolution
-from pgveil.accountant.ledger import Bill
+from pgveil.accountant.cost import Cost
+from pgveil.accountant.ledger.client import Bill
+from pgveil.accountant.mechanisms.calibration import mechanism_names, noise_level
 from pgveil.model.errors import ClientError
 from pgveil.model.policy import Policy
-from pgveil.model.release import Mechanism
+from pgveil.model.release import Mechanism, Thresholded
 from pgveil.proxy.readers import Reader
 from pgveil.proxy.source import Source
 from pgveil.proxy.turns import in_turn
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.constants import trials
-from pgveil.rewriter.effort import Effort, effort
-from pgveil.rewriter.fingerprint import Session
-from pgveil.rewriter.plan import Public, Release, Scan, Values, nodes
+from pgveil.rewriter.fingerprint import SessionDigests
+from pgveil.rewriter.plan import AggregateKind, Public, Release, Scan, Values
 from pgveil.rewriter.query import Query
 from pgveil.rewriter.render import Renderer, printing
 from pgveil.rewriter.safety.barriers import push_into_barriers
+from pgveil.rewriter.timing.skips import Skips, find_skips
+from pgveil.rewriter.trees import nodes
 
 MAX_INPUT_ROWS = 200_000
 
-# By aggregate function. A statement is of the last kind that any of its figures has.
+# By aggregate function. A statement is of the last kind that any of its aggregates has.
 _KINDS = {
-    "counts": ("count", "people", "distinct", "first", "min", "max"),
-    "sums": (),
-    "quantiles": ("percentile_cont", "percentile_disc"),
-    "vectors": ("vector",),
+    "counts": (
+        AggregateKind.COUNT,
+        AggregateKind.COUNT_PEOPLE,
+        AggregateKind.COUNT_DISTINCT,
+        AggregateKind.FIRST_PRESENT,
+        AggregateKind.LEAST_PRESENT,
+        AggregateKind.GREATEST_PRESENT,
+    ),
+    "sums": (AggregateKind.SUM, AggregateKind.AVG, AggregateKind.MOMENT),
+    "quantiles": (AggregateKind.PERCENTILE_CONT, AggregateKind.PERCENTILE_DISC),
+    "vectors": (AggregateKind.VECTOR_SUM,),
 }
 
 
@@ -50,7 +59,7 @@ class Question:
     mechanism: Mechanism
     reuse: bool
     timezone: str
-    session: Session
+    session: SessionDigests
     identity: str  # The same for a repeat of the very statement. Empty if it is too large to remember.
     clock: float | None  # The time that its constants have read, if any has. In seconds since 1970.
 
@@ -81,11 +90,11 @@ class Work:
     rho: Decimal
     public: Mapping[int, str]
     private: Mapping[int, BoundedQuery]
-    efforts: Mapping[int, Effort]
+    efforts: Mapping[int, Skips]
 
     @property
     def thresholds(self) -> int:
-        return sum(each.spec.min_group_size is not None for each in self.private.values())
+        return sum(isinstance(each.spec.selection, Thresholded) for each in self.private.values())
 
     def share(self, bounded: BoundedQuery, cost: Cost) -> Cost:
         """One release's part of the statement's cost. Only those with a threshold use δ."""
@@ -116,22 +125,22 @@ def _write_sql(question: Question, rho: Decimal) -> Work:
     public, private = {}, {}
     for at, each in question.query.inputs.items():
         if isinstance(each.origin, Release):
-            k, allowed = question.policy.min_group_size, resolution(Fraction(rho), question.mechanism)
+            k, allowed = question.policy.min_group_size, noise_level(Fraction(rho), question.mechanism)
             private[at] = BoundedQuery(
                 each.origin, question.values, k, allowed, question.policy.tables, question.timezone
             )
         elif isinstance(each.origin, Public):
             exact = Renderer(question.values, guarded=False).query(push_into_barriers(each.origin.select))
             public[at] = printing(exact, len(each.types), MAX_INPUT_ROWS + 1)
-    efforts = {at: effort(each.hardened, question.policy.tables) for at, each in private.items()}
+    efforts = {at: find_skips(each.hardened, question.policy.tables) for at, each in private.items()}
     return Work(rho, public, private, efforts)
 
 
 def bill(question: Question, work: Work) -> Bill:
     releases = tuple(each.release for each in work.private.values())
     tables = {".".join(node.table) for node in nodes(releases) if isinstance(node, Scan)}
-    functions = {each.function.partition(" ")[0] for release in releases for each in release.aggregates}
-    kinds = {next((kind for kind, names in _KINDS.items() if name in names), "sums") for name in functions}
+    functions = {each.kind for release in releases for each in release.aggregates}
+    kinds = {next(kind for kind, names in _KINDS.items() if name in names) for name in functions}
     return Bill(
         question.analyst,
         question.text,

@@ -17,7 +17,7 @@ from pgveil.proxy.prepared import Prepared
 from pgveil.proxy.relay import AlreadyReported, Overflow, Relay
 from pgveil.proxy.turns import in_turn
 from pgveil.rewriter.quoting import literal
-from pgveil.rewriter.statements import Statement, split, without_passwords
+from pgveil.rewriter.syntax.statements import Statement, split, without_passwords
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import asyncpg
 
-from pgveil.accountant.batches import Batches
-from pgveil.accountant.ledger import Ledger
+from pgveil.accountant.ledger.batches import Batches
+from pgveil.accountant.ledger.client import Ledger
 from pgveil.model.errors import SetupError, SourceUnavailable
 from pgveil.model.policy import Policy, Table
 from pgveil.proxy.address import CONNECT_SECONDS, address

@@ -7,12 +7,14 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from pgveil.accountant.notice import Clipping, Findings
+from pgveil.accountant.estimates.notice import Clipping, Findings
 from pgveil.model.policy import Name, Ownership
 from pgveil.model.release import Row
 from pgveil.proxy.question import Question, Work
-from pgveil.rewriter.fingerprint import Fingerprints, digest
-from pgveil.rewriter.plan import Release, Scan, nodes
+from pgveil.rewriter.digests import digest
+from pgveil.rewriter.fingerprint import Fingerprints
+from pgveil.rewriter.plan import Release, Scan
+from pgveil.rewriter.trees import nodes
 
 _FORMAT = 2  # Raise it when the body, or what a plan means, changes. Older answers then match no question.
 
@@ -32,7 +34,9 @@ class Shelf:
     def __init__(self, question: Question, work: Work, public: Mapping[int, Sequence[Row]]) -> None:
         found = Fingerprints(question.query.inputs, question.values, public, question.session)
         self._prints = dict(sorted(found.releases.items(), key=lambda pair: pair[1].digest))
-        self._parts = {at: found.of_parts(each.hardened, each.parts) for at, each in work.private.items()}
+        self._contributions = {
+            at: found.of_contributions(each.hardened, each.contributions) for at, each in work.private.items()
+        }
         releases = [work.private[at].release for at in self._prints]
         terms = (
             work.rho.normalize(),
@@ -58,8 +62,10 @@ class Shelf:
         ]
         findings = []
         for at in self._prints:
-            threshold, has_rows, parts = answer.findings[at]
-            by_digest = [(self._parts[at][place], each) for place, each in parts if place is not None]
+            threshold, has_rows, contributions = answer.findings[at]
+            by_digest = [
+                (self._contributions[at][place], each) for place, each in contributions if place is not None
+            ]
             findings.append((threshold, has_rows, by_digest))
         return json.dumps([columns, answer.staged, findings], separators=(",", ":")).encode()
 
@@ -72,14 +78,14 @@ class Shelf:
                 [None if row[at] is None else row[at].encode("latin-1") for at in places] for row in rows
             ]
         findings = {
-            at: Findings(threshold, has_rows, _placed(parts, self._parts[at]))
-            for at, (threshold, has_rows, parts) in zip(self._prints, stored, strict=True)
+            at: Findings(threshold, has_rows, _placed(contributions, self._contributions[at]))
+            for at, (threshold, has_rows, contributions) in zip(self._prints, stored, strict=True)
         }
         return Answer(releases, staged, findings)
 
 
 def _placed(stored: Sequence[Any], digests: Sequence[str]) -> list[tuple[int | None, Clipping]]:
-    """In the order of the reader's own parts. Another spelling may have had a part that this one shares."""
+    """In the order of the reader's own contributions. Another spelling may have had one that this one shares."""
     unplaced = [(name, Clipping(*each)) for name, each in stored]
     placed = list[tuple[int | None, Clipping]]()
     for place, wanted in enumerate(digests):

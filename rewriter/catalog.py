@@ -10,8 +10,8 @@ from pgveil.model.policy import Column, Name, Policy, Table
 from pgveil.rewriter.plan import Input
 from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.render import constant_rows
-from pgveil.rewriter.syntax import walk
-from pgveil.rewriter.template import Template
+from pgveil.rewriter.syntax.template import Template
+from pgveil.rewriter.syntax.tree import walk
 from pgveil.rewriter.types import Type, column_type
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from pgveil.model.errors import ClientError, TooLarge, Unsupported
 from pgveil.model.release import Row
-from pgveil.rewriter.plan import Call, Constant, Injected, Node, Origin, Values, nodes
+from pgveil.rewriter.plan import Call, Constant, Injected, Node, Origin, Values
 from pgveil.rewriter.render import Renderer, column_array
 from pgveil.rewriter.scalar.guards import (
     MAX_FIXED_BYTES,
@@ -15,6 +15,7 @@ from pgveil.rewriter.scalar.guards import (
 )
 from pgveil.rewriter.scalar.patterns import check_regex
 from pgveil.rewriter.scalar.text_functions import PADS, PATTERN_MATCHES, REGEX_MATCHES
+from pgveil.rewriter.trees import nodes
 from pgveil.rewriter.types import MOMENTS, NUMBERS, STRINGS
 
 MAX_REGEXES = 16  # PostgreSQL keeps 32 compiled, ours among them. With more it compiles for every row.

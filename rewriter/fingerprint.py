@@ -1,54 +1,74 @@
 """What makes two statements the same question: equal releases, however they are spelt.
 
-Ensures: releases with one digest compute the same figures, in the order of their `layout`. Some that are
+Ensures: releases with one digest compute the same outputs, in the order of their `layout`. Some that are
 alike have different digests, which only costs budget.
 """
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from hashlib import sha256
 from typing import NamedTuple
 
 from pgveil.model.release import Row
-from pgveil.rewriter.bounded.totals import Total
+from pgveil.rewriter.bounded.totals import PersonTotal
 from pgveil.rewriter.constants import reads_clock
+from pgveil.rewriter.digests import digest, rows_digest
+from pgveil.rewriter.function import Form
 from pgveil.rewriter.plan import (
     Call,
     ColumnValue,
     Constant,
     Derived,
+    ExactAggregate,
     Expr,
     Filter,
+    FromItem,
     Injected,
     Input,
     Join,
+    JoinKind,
     Node,
-    Public,
+    NoRows,
+    OutputAggregate,
+    Over,
+    OwnView,
     Relation,
     Release,
     Scan,
+    Select,
+    SensitiveColumn,
+    SetOperation,
+    Sort,
     Staged,
+    Subquery,
+    UpFront,
     Values,
-    is_call,
-    nodes,
-    operands,
-    part_names,
 )
+from pgveil.rewriter.quoting import identifier
+from pgveil.rewriter.trees import is_call, nodes, operands, part_names
 from pgveil.rewriter.types import INTEGERS, UNKNOWN
 
 _ARRAY_ELEMENT = re.compile(rb'"(?:[^"\\]|\\.)*"|[^,{}]+', re.DOTALL)
 _ANYONE = ColumnValue(-1, "", UNKNOWN)
+# What each kind of node is called in a digest.
+_TAGS: dict[type, str] = {
+    Scan: "table",
+    Derived: "subquery",
+    Injected: "injected",
+    UpFront: "up front",
+    Join: "join",
+    Select: "select",
+    SetOperation: "set operation",
+    Subquery: "sublink",
+    ExactAggregate: "exact aggregate",
+    Over: "window",
+    Sort: "sort",
+    OutputAggregate: "output",
+    SensitiveColumn: "sensitive",
+    Release: "release",
+}
 _MIRRORED = {"=": "=", "<>": "<>", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
-
-
-def digest(*parts: object) -> str:
-    return sha256(repr(parts).encode()).hexdigest()
-
-
-def rows_digest(rows: Iterable[Row]) -> str:
-    return digest(sorted(repr(tuple(row)) for row in rows))
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +77,7 @@ class Fingerprint:
     layout: tuple[int, ...]  # The columns of its noisy rows, in an order that spelling cannot change.
 
 
-class Session(NamedTuple):
+class SessionDigests(NamedTuple):
     """Digests of what a constant's text leaves open."""
 
     parameters: str
@@ -72,7 +92,7 @@ class Fingerprints:
         inputs: Mapping[int, Input],
         values: Values,
         known: Mapping[int, Sequence[Row]],
-        session: Session,
+        session: SessionDigests,
     ) -> None:
         self._inputs, self._values, self._known, self._session = inputs, values, known, session
         self._labels: dict[int, str] = {}
@@ -81,27 +101,27 @@ class Fingerprints:
             if isinstance(each.origin, Release):
                 self.releases[at] = self._release(each.origin)
 
-    def of_parts(self, release: Release, parts: Sequence[Total]) -> list[str]:
-        """A digest for each of the counts and sums that the release's figures are made of."""
+    def of_contributions(self, release: Release, totals: Sequence[PersonTotal]) -> list[str]:
+        """A digest for each of the counts and sums that the release's outputs are made of."""
         self._labels = _labels(release)
-        return [self._part(each) for each in parts]
+        return [self._total(each) for each in totals]
 
-    def _part(self, part: Total) -> str:
-        scaled_with = sorted(map(self._part, part.scaled_with))
-        return digest(part.function, self._of(part.value), part.bound, part.position, scaled_with)
+    def _total(self, total: PersonTotal) -> str:
+        scaled_with = sorted(map(self._total, total.scaled_with))
+        return digest(total.kind, self._of(total.value), total.bound, total.position, scaled_with)
 
     def _release(self, release: Release) -> Fingerprint:
         self._labels = _labels(release)
         keys = [self._of(key) for key in release.keys or ()]
-        figures = [] if release.mode else [self._of(each) for each in release.aggregates]
+        outputs = [] if release.mode else [self._of(each) for each in release.aggregates]
         # The last key of a mode is the value that it chooses.
         key_order = sorted(range(len(keys)), key=lambda at: (release.mode and at == len(keys) - 1, keys[at]))
-        figure_order = sorted(range(len(figures)), key=figures.__getitem__)
+        output_order = sorted(range(len(outputs)), key=outputs.__getitem__)
         # Which column names the owner depends on the order of FROM. The tables' paths say who it is.
         rest = replace(release, person=_ANYONE, keys=None, aggregates=(), margins=())
         return Fingerprint(
-            digest([keys[at] for at in key_order], sorted(figures), self._of(rest)),
-            (*key_order, *(len(keys) + shift + at for shift in (0, len(figures)) for at in figure_order)),
+            digest([keys[at] for at in key_order], sorted(outputs), self._of(rest)),
+            (*key_order, *(len(keys) + shift + at for shift in (0, len(outputs)) for at in output_order)),
         )
 
     def _of(self, part: object) -> str:
@@ -118,9 +138,9 @@ class Fingerprints:
                 return digest("constant", "integer" if kind.kind in INTEGERS else kind, self._values[part])
             case Call():
                 return self._call(part)
-            case Filter() | Join(kind="INNER"):
+            case Filter() | Join(kind=JoinKind.INNER):
                 tables, conditions = _flatten(part)
-                tests = {self._of(each) for each in conditions if not is_call(each, "owned")}
+                tests = {self._of(each) for each in conditions if not is_call(each, Form.HAS_OWNER)}
                 return digest("rows", sorted(map(self._of, tables)), sorted(tests))
             case Scan(number) | Derived(number):
                 return digest(self._labels[number], self._fields(replace(part, number=0)))
@@ -128,20 +148,20 @@ class Fingerprints:
                 return digest(self._labels[number], self._input(at), types)
             case Node():
                 return self._fields(part)
-        return repr(part)
+        return digest(part)
 
     def _fields(self, node: Node) -> str:
         compared = (name for name in part_names(node) if name != "block")
-        return digest(type(node).__name__, *(self._of(getattr(node, name)) for name in compared))
+        return digest(_TAGS[type(node)], *(self._of(getattr(node, name)) for name in compared))
 
     def _call(self, call: Call) -> str:
         function, name = call.function, call.function.name
-        if name in ("AND", "OR"):
+        if name is Form.AND or name is Form.OR:
             return digest(name, sorted(set(map(self._of, operands(name, call)))))
         arguments = [self._of(each) for each in call.arguments]
         if name in _MIRRORED and len(arguments) == 2:
             return digest(min((name, arguments), (_MIRRORED[name], arguments[::-1])))
-        if name in ("ANY", "ALL") and isinstance(array := call.arguments[-1], Constant):
+        if name in (Form.IN, Form.QUANTIFIED) and isinstance(array := call.arguments[-1], Constant):
             text = self._values[array]
             if text and not reads_clock(array):
                 arguments[-1] = digest(array.type, sorted(set(_ARRAY_ELEMENT.findall(text))))
@@ -156,16 +176,19 @@ class Fingerprints:
             case Staged(query):
                 pieces = [each if isinstance(each, str) else self._input(each) for each in query.pieces]
                 return digest(pieces, any("$" in each for each in pieces) and self._session.parameters)
-        assert not isinstance(origin, Public), "public rows are read first"
-        return repr(origin)
+            case OwnView(table):
+                return digest("own view", table.name)
+            case NoRows():
+                return digest("no rows")
+        raise AssertionError("public rows are read first")
 
 
 def _labels(release: Release) -> dict[int, str]:
     """A name for each table's number that does not depend on where in FROM it stands."""
     labels, seen = dict[int, str](), Counter[str]()
     for node in nodes(release):
-        if isinstance(node, Scan | Derived | Injected) and node.number not in labels:
-            kind = repr(node.table) if isinstance(node, Scan) else type(node).__name__
+        if isinstance(node, FromItem) and node.number not in labels:
+            kind = identifier(*node.table) if isinstance(node, Scan) else _TAGS[type(node)]
             seen[kind] += 1
             labels[node.number] = f"{kind} {seen[kind]}"
     return labels
@@ -176,8 +199,8 @@ def _flatten(relation: Relation) -> tuple[list[Relation], list[Expr]]:
     match relation:
         case Filter(inner, condition):
             tables, conditions = _flatten(inner)
-            return tables, conditions + operands("AND", condition)
-        case Join(left, right, on, "INNER"):
+            return tables, conditions + operands(Form.AND, condition)
+        case Join(left, right, on, JoinKind.INNER):
             (tables, conditions), (more_tables, more) = _flatten(left), _flatten(right)
-            return tables + more_tables, conditions + more + (operands("AND", on) if on else [])
+            return tables + more_tables, conditions + more + (operands(Form.AND, on) if on else [])
     return [relation], []

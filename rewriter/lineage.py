@@ -4,18 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from pgveil.model.policy import Name, Table
-from pgveil.rewriter.plan import (
-    ColumnValue,
-    Derived,
-    Expr,
-    FromItem,
-    Scan,
-    UpFront,
-    column_position,
-    columns_in,
-    nodes,
-    selects_of,
-)
+from pgveil.rewriter.plan import ColumnValue, Derived, Expr, FromItem, Scan, UpFront
+from pgveil.rewriter.trees import column_position, columns_in, nodes, selects_of
 
 
 class Lineage:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from pgveil.model.policy import Name
+from pgveil.rewriter.function import Form
 from pgveil.rewriter.plan import Call, Expr, written
+from pgveil.rewriter.trees import is_call
 from pgveil.rewriter.types import INTEGERS, NUMBERS, coerces
 
 Equality = tuple[Expr, Expr]
@@ -20,7 +22,7 @@ class Trust(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Anchor:
+class OwnerKey:
     """The row belongs to whoever owns the row of `table` whose `key` has these values.
 
     Without a key the value is the person's id, and `table` names the people.
@@ -39,19 +41,19 @@ class Anchor:
         return self.table, self.key
 
 
-# Anchors that all name the same person.
-Party = tuple[Anchor, ...]
+# Owner keys that all name the same person.
+Owner = tuple[OwnerKey, ...]
 
 
-def sure(party: Party) -> list[Anchor]:
-    return [anchor for anchor in party if anchor.trust is Trust.SURE]
+def sure(owner: Owner) -> list[OwnerKey]:
+    return [owner_key for owner_key in owner if owner_key.trust is Trust.SURE]
 
 
-def without_shared(party: Party, others: Iterable[Party]) -> Party:
+def without_shared(owner: Owner, others: Iterable[Owner]) -> Owner:
     """Without the rows of details that both sides point at. Two people can have one address."""
-    theirs = {anchor.target for other in others for anchor in other if anchor.shared}
-    shared = {anchor.target for anchor in party if anchor.shared} & theirs
-    return tuple(anchor for anchor in party if anchor.target not in shared)
+    theirs = {owner_key.target for other in others for owner_key in other if owner_key.shared}
+    shared = {owner_key.target for owner_key in owner if owner_key.shared} & theirs
+    return tuple(owner_key for owner_key in owner if owner_key.target not in shared)
 
 
 def _family(value: Expr) -> str:
@@ -60,13 +62,13 @@ def _family(value: Expr) -> str:
 
 def uncast(value: Expr) -> Expr:
     """Without the casts that keep different values different."""
-    while isinstance(value, Call) and value.function.name == "cast":
+    while is_call(value, Form.CAST):
         inner = value.arguments[0]
         narrows = inner.type.kind in NUMBERS and not coerces(inner.type.kind, value.type.kind)
         if narrows or _family(inner) != _family(value):
             break
         value = inner
-    if isinstance(value, Call) and value.function.name == "COALESCE" and len(value.arguments) == 2:
+    if is_call(value, Form.COALESCE) and len(value.arguments) == 2:
         return coalesce(*map(uncast, value.arguments))
     return value
 
@@ -75,7 +77,7 @@ def coalesce(one: Expr, other: Expr) -> Expr:
     """Requires: their types are of one family."""
     wider = max(one.type, other.type, key=lambda each: (each.kind in ("numeric", "text"), each.name))
     return written(
-        "COALESCE", "COALESCE({0}, {1})", (one, other), wider if one.type == other.type else wider.bare
+        Form.COALESCE, "COALESCE({0}, {1})", (one, other), wider if one.type == other.type else wider.bare
     )
 
 
@@ -83,13 +85,13 @@ def equalities(condition: Expr | None) -> Iterator[Equality]:
     """Those that hold wherever the condition does, in the sense of each side's own equality."""
     if not isinstance(condition, Call):
         return
-    if condition.function.name == "AND":
+    if condition.function.name is Form.AND:
         for part in condition.arguments:
             yield from equalities(part)
-    elif condition.function.name == "OR":
+    elif condition.function.name is Form.OR:
         first, *others = (list(equalities(part)) for part in condition.arguments)
         yield from (pair for pair in first if all(pair in each or pair[::-1] in each for each in others))
-    elif condition.function.name == "=":
+    elif condition.function.name == Form.EQUALS:
         left, right = map(uncast, condition.arguments)
         if _family(left) == _family(right):
             yield left, right
@@ -104,13 +106,13 @@ class Proof:
             merged = self._classes.get(left, {left}) | self._classes.get(right, {right})
             self._classes.update(dict.fromkeys(merged, merged))
 
-    def tie(self, one: Party, other: Party) -> tuple[Anchor, Anchor] | None:
-        """Two anchors that name the same row, with as little taken on trust as can be."""
+    def tie(self, one: Owner, other: Owner) -> tuple[OwnerKey, OwnerKey] | None:
+        """Two owner keys that name the same row, with as little taken on trust as can be."""
         one = without_shared(one, [other])
         pairs = [
             (a, b) for a in one for b in other if a.target == b.target and self._equal(a.values, b.values)
         ]
-        return min(pairs, key=lambda pair: max(anchor.trust.value for anchor in pair), default=None)
+        return min(pairs, key=lambda pair: max(owner_key.trust.value for owner_key in pair), default=None)
 
     def _equal(self, ones: Sequence[Expr], others: Sequence[Expr]) -> bool:
         return all(b in self._classes.get(a, ()) for a, b in zip(ones, others, strict=True))

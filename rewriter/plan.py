@@ -1,34 +1,17 @@
 """The typed plan. SQL for the source is generated from these nodes and from nothing else."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from decimal import Decimal
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from fractions import Fraction
-from functools import cache
-from itertools import count
-from operator import is_
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar
 
 from pgveil.model.policy import Name, Table
-from pgveil.model.release import Value
-from pgveil.rewriter.template import Template
+from pgveil.model.release import Statistic, Value
+from pgveil.rewriter.function import Form, Function, guard_of
+from pgveil.rewriter.syntax.template import Template
 from pgveil.rewriter.types import Type, collated
-
-_T = TypeVar("_T")
-
-
-@dataclass(frozen=True, slots=True)
-class Function:
-    """A function, operator, cast or construct. In its templates, {0} is the first argument."""
-
-    name: str
-    parameters: tuple[str, ...]
-    result: str
-    sql: str  # What PostgreSQL would run.
-    total: str | None  # The same, but NULL where that would fail. None: allowed on constants only.
-    fixed: tuple[int, ...] = ()  # Arguments that must be constants. They are tried out before the charge.
-    longest: int | None = None  # The most bytes that `total` gives, whatever its arguments.
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +77,7 @@ class Ties(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Fold(Node):
+class ExactAggregate(Node):
     """An exact aggregate or window function. On private rows it never reaches across people."""
 
     sql: str
@@ -113,7 +96,7 @@ class Subquery(Node):
     size: ClassVar[int] = 200  # Dear, so that few copies are allowed.
 
 
-Expr = ColumnValue | Constant | Call | Fold | Subquery
+Expr = ColumnValue | Constant | Call | ExactAggregate | Subquery
 Values = Mapping[Constant, Value]
 
 
@@ -157,12 +140,18 @@ class Filter(Node):
     condition: Expr
 
 
+class JoinKind(StrEnum):
+    INNER = "INNER"
+    LEFT = "LEFT"
+    FULL = "FULL"
+
+
 @dataclass(frozen=True, slots=True)
 class Join(Node):
     left: "Relation"
     right: "Relation"
     condition: Expr | None
-    kind: str = "INNER"
+    kind: JoinKind = JoinKind.INNER
 
 
 FromItem = Scan | Derived | Injected | UpFront
@@ -181,28 +170,54 @@ class Select(Node):
     row_key: tuple[Expr, ...] | None = None  # No two of `rows` agree on it, so it can break their ties.
 
 
+class SetOperator(StrEnum):
+    UNION = "UNION"
+    UNION_ALL = "UNION ALL"
+    INTERSECT = "INTERSECT"
+    INTERSECT_ALL = "INTERSECT ALL"
+    EXCEPT = "EXCEPT"
+    EXCEPT_ALL = "EXCEPT ALL"
+
+
 @dataclass(frozen=True, slots=True)
 class SetOperation(Node):
-    operator: str
+    operator: SetOperator
     left: Select
     right: Select
 
 
-@dataclass(frozen=True, slots=True)
-class Aggregate(Node):
-    """One figure of a release."""
+class AggregateKind(Enum):
+    COUNT = auto()
+    COUNT_PEOPLE = auto()  # count(DISTINCT person).
+    COUNT_DISTINCT = auto()
+    SUM = auto()
+    AVG = auto()
+    FIRST_PRESENT = auto()  # The first of some constants that people have, as in bool_or.
+    LEAST_PRESENT = auto()  # The min of a few constants.
+    GREATEST_PRESENT = auto()
+    PERCENTILE_CONT = auto()
+    PERCENTILE_DISC = auto()
+    MOMENT = auto()  # A variance, a correlation or the like.
+    VECTOR_SUM = auto()
 
-    function: str
+
+@dataclass(frozen=True, slots=True)
+class OutputAggregate(Node):
+    """One aggregate across people, which a release gives."""
+
+    kind: AggregateKind
     arguments: tuple[Expr, ...]
     type: Type
     parameters: tuple[Expr, ...] = ()  # A quantile's fraction, the candidates of a MAX, or centres.
     bounds: tuple[Constant, ...] = ()  # As the analyst stated: on one person's total, and on their rows.
     position: int = 0  # In a vector.
+    descending: bool = False  # Of a percentile.
+    statistic: Statistic | None = None  # Of a moment.
     label: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)
-class Secret(Node):
+class SensitiveColumn(Node):
     """A sensitive column, of which a group needs `diversity` different values."""
 
     name: str
@@ -220,11 +235,11 @@ class Release(Node):
     rows: Relation
     person: Expr
     keys: tuple[Expr, ...] | None  # None: no GROUP BY.
-    aggregates: tuple[Aggregate, ...]
+    aggregates: tuple[OutputAggregate, ...]
     one_row_each: bool  # Both are proven by keys.
     one_group_each: bool
     row_limit: int | None = None  # As the steward declared.
-    secrets: tuple[Secret, ...] = ()
+    sensitive_columns: tuple[SensitiveColumn, ...] = ()
     remarks: tuple[str, ...] = ()
     mode: bool = False  # Keep only the commonest value of the last key, for each value of the others.
     share: Fraction = Fraction(1)  # Of the statement's cost, beside its other releases.
@@ -232,7 +247,7 @@ class Release(Node):
 
 
 # All that a release's plan is made of.
-PlanNode = Expr | Relation | Sort | Over | Select | SetOperation | Aggregate | Secret | Release
+PlanNode = Expr | Relation | Sort | Over | Select | SetOperation | OutputAggregate | SensitiveColumn | Release
 
 
 @dataclass(frozen=True, slots=True)
@@ -269,125 +284,12 @@ class Input:
     types: tuple[Type, ...]
 
 
-@cache
-def _compared_fields(kind: type) -> tuple[str, ...]:
-    return tuple(each.name for each in fields(kind) if each.compare)
-
-
-def part_names(node: object) -> tuple[str, ...]:
-    kind: type = type(node)
-    return _compared_fields(kind)
-
-
-def nodes(root: object, *, stop_at: type[Node] | tuple[type[Node], ...] = Constant) -> Iterator[Node]:
-    """Every node in a tree or a tuple of trees, subqueries included, but nothing below a `stop_at`."""
-    pending = [root]
-    while pending:
-        if type(part := pending.pop()) is tuple:
-            pending += reversed(part)
-        elif isinstance(part, Node):
-            yield part
-            if not isinstance(part, (ColumnValue, Constant, stop_at)):
-                pending += [getattr(part, name) for name in reversed(part_names(part))]
-
-
-def columns_in(root: object) -> list[ColumnValue]:
-    return list(dict.fromkeys(node for node in nodes(root) if isinstance(node, ColumnValue)))
-
-
-def is_call(node: object, name: str) -> bool:
-    return isinstance(node, Call) and node.function.name == name
-
-
-def operands(connective: str, condition: Expr) -> list[Expr]:
-    """Of an AND or an OR, however it is nested."""
-    if isinstance(condition, Call) and condition.function.name == connective:
-        return [each for argument in condition.arguments for each in operands(connective, argument)]
-    return [condition]
-
-
-def output_column(scan: int, at: int, value: Expr) -> ColumnValue:
-    """How a column of a subquery looks from outside."""
-    if isinstance(value, ColumnValue):
-        return replace(value, scan=scan, name=f"c{at}")
-    sensitive = any(column.sensitive for column in columns_in(value))
-    return ColumnValue(scan, f"c{at}", value.type, definition=value, sensitive=sensitive)
-
-
-def outside_columns(root: object) -> list[ColumnValue]:
-    """Those that refer to a table which is not itself in the tree."""
-    inside = {node.number for node in nodes(root) if isinstance(node, FromItem)}
-    return [column for column in columns_in(root) if column.scan not in inside]
-
-
-def substitute(root: _T, replacements: Mapping[Any, Node]) -> _T:
-    """The largest parts that have a replacement get it."""
-    new: Any = root
-    if type(root) is tuple:
-        new = tuple(substitute(part, replacements) for part in new)
-    elif isinstance(root, Node) and root in replacements:
-        new = replacements[root]
-    elif isinstance(root, Node) and not isinstance(root, ColumnValue | Constant):
-        new = replace(
-            root, **{name: substitute(getattr(root, name), replacements) for name in part_names(root)}
-        )
-    return new  # type: ignore[no-any-return]
-
-
-def with_parts(node: _T, change: Callable[[Any], Node]) -> _T:
-    """The node, with `change` applied to each node directly below it."""
-
-    def changed(part: object) -> object:
-        if type(part) is tuple:
-            new = tuple(map(changed, part))
-            return part if all(map(is_, new, part)) else new
-        return change(part) if isinstance(part, Node) else part
-
-    parts = {name: getattr(node, name) for name in part_names(node)}
-    changes = {name: new for name, part in parts.items() if (new := changed(part)) is not part}
-    return replace(node, **changes) if changes else node  # type: ignore[type-var]
-
-
-def rewrite(root: _T, rule: Callable[[Any], Node]) -> _T:
-    """Apply a rule to every node, from the leaves up. A node that is shared stays shared."""
-    done: dict[int, Any] = {}
-
-    def visit(node: Any) -> Any:
-        if id(node) not in done:
-            done[id(node)] = rule(with_parts(node, visit))
-        return done[id(node)]
-
-    return visit(root)  # type: ignore[no-any-return]
-
-
-def unused_numbers(root: object) -> Iterator[int]:
-    """For new items in FROM."""
-    yield from count(1 + max(node.number for node in nodes(root) if isinstance(node, FromItem)))
-
-
-def from_items(relation: Relation) -> list[FromItem]:
-    if isinstance(relation, Filter):
-        return from_items(relation.input)
-    if isinstance(relation, Join):
-        return [*from_items(relation.left), *from_items(relation.right)]
-    return [relation]
-
-
-def column_position(column: ColumnValue) -> int:
-    """Requires: it is a subquery's column."""
-    return int(column.name.removeprefix("c"))
-
-
-def selects_of(query: Select | SetOperation) -> tuple[Select, ...]:
-    return (query,) if isinstance(query, Select) else (query.left, query.right)
-
-
 def written(
-    name: str, sql: str, arguments: tuple[Expr, ...], result: Type, *, longest: int | None = None
+    name: str | Form, sql: str, arguments: tuple[Expr, ...], result: Type, *, longest: int | None = None
 ) -> Call:
     """SQL of our own that cannot fail. It is left for the source to evaluate, even on constants."""
     kinds = tuple(each.type.kind for each in arguments)
-    function = Function(name, kinds, result.kind, sql, sql, longest=longest)
+    function = Function(name, kinds, result.kind, sql, sql, longest=longest, guard=guard_of(name))
     return Call(
         function,
         arguments,

@@ -10,13 +10,14 @@ from pgveil.model.errors import Unsupported
 from pgveil.model.release import Row
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.cutter import Cutter, RowsRequested
-from pgveil.rewriter.plan import Injected, Input, Release, Staged, nodes
+from pgveil.rewriter.plan import Injected, Input, Release, Staged
 from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.relational.clauses import is_aggregate, output_clauses
 from pgveil.rewriter.render import constant_rows
-from pgveil.rewriter.statements import Statement
-from pgveil.rewriter.syntax import clone, deparse, integer, parse_one, strings, unwrap, walk
-from pgveil.rewriter.template import Template
+from pgveil.rewriter.syntax.statements import Statement
+from pgveil.rewriter.syntax.template import Template
+from pgveil.rewriter.syntax.tree import clone, deparse, integer, parse_one, strings, unwrap, walk
+from pgveil.rewriter.trees import nodes
 
 
 @dataclass(frozen=True, slots=True)

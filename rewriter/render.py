@@ -6,14 +6,15 @@ from typing import assert_never
 
 from pgveil.model.errors import TooLarge
 from pgveil.model.release import Row
+from pgveil.rewriter.function import Guard
 from pgveil.rewriter.plan import (
     Call,
     ColumnValue,
     Constant,
     Derived,
+    ExactAggregate,
     Expr,
     Filter,
-    Fold,
     Injected,
     Join,
     Over,
@@ -24,18 +25,15 @@ from pgveil.rewriter.plan import (
     Subquery,
     UpFront,
     Values,
-    is_call,
-    nodes,
 )
 from pgveil.rewriter.quoting import array_literal, identifier, literal
-from pgveil.rewriter.scalar.guards import MAX_NUMERIC_DIGITS, MAX_STRING_BYTES, in_calendar, modest, when
+from pgveil.rewriter.scalar.guards import MAX_NUMERIC_DIGITS, MAX_STRING_BYTES, when
 from pgveil.rewriter.scalar.precision import precision
-from pgveil.rewriter.types import STRINGS, TEXT, Type
+from pgveil.rewriter.trees import nodes
+from pgveil.rewriter.types import MOMENTS, STRINGS, TEXT, Type
 
 # A guard repeats its arguments, so nested guards would grow exponentially. Longer ones are named once.
 _LONGEST_REPEATED = 600
-
-_ONLY_AGAINST_OVERFLOW = (modest("{0}"), f"{modest('{0}')} AND {modest('{1}')}")
 
 
 def printed(sql: str) -> str:
@@ -92,7 +90,7 @@ class Renderer:
                 return f"({literal(self.values[expr])}::{kind.sql})"
             case Call():
                 return self._call(expr)
-            case Fold():
+            case ExactAggregate():
                 return f"({expr.sql.format(*map(self.expression, expr.arguments))}{self._over(expr.over)})"
             case Subquery(select):
                 return f"({self.query(select)})"
@@ -112,7 +110,7 @@ class Renderer:
         return f"(SELECT {body} FROM (SELECT {', '.join(named)} OFFSET 0) once)" if named else f"({body})"
 
     def _cannot_overflow(self, call: Call) -> bool:
-        if not any(call.function.total == when(test, call.function.sql) for test in _ONLY_AGAINST_OVERFLOW):
+        if call.function.guard is not Guard.OVERFLOW:
             return False
         digits = (precision(argument, self.values).digits for argument in call.arguments)
         return all(count is not None and count <= MAX_NUMERIC_DIGITS for count in digits)
@@ -137,7 +135,8 @@ class Renderer:
         if query.order:
             clauses.append("ORDER BY " + ", ".join(f"{at + 1} {direction}" for at, direction in query.order))
         for word, count in (("LIMIT", query.limit), ("OFFSET", query.offset)):
-            clauses += [f"{word} {self.expression(count)}"] if count else []
+            if count:
+                clauses.append(f"{word} {self.expression(count)}")
         return " ".join(clauses)
 
     def relation(self, relation: Relation) -> str:
@@ -155,7 +154,7 @@ class Renderer:
     def _tables(self, relation: Relation) -> str:
         match relation:
             case Scan(number, table, only, None):
-                return f"{'ONLY ' * only}{identifier(*table)} t{number}"
+                return f"{'ONLY ' if only else ''}{identifier(*table)} t{number}"
             case Scan(number, barrier=barrier):
                 # The planner moves no condition past an OFFSET. An error in here would quote a removed row.
                 assert barrier is not None
@@ -165,7 +164,9 @@ class Renderer:
                 sql = self.query(query)
                 return f"{self.up_front.setdefault(sql, f'public{len(self.up_front)}')} t{number}"
             case Derived(number, query, lateral):
-                return f"{'LATERAL ' * lateral}({self.query(query) if query else 'SELECT'}) t{number}"
+                return (
+                    f"{'LATERAL ' if lateral else ''}({self.query(query) if query else 'SELECT'}) t{number}"
+                )
             case Injected(number, at, types):
                 return f"({constant_rows(types, self.inputs.get(at, ()))}) t{number}"
             case Join(left, right, condition, kind):
@@ -185,17 +186,14 @@ def _stays_in_calendar(call: Call) -> bool:
     return (
         isinstance(inner, Call)
         and _guarded_moment(inner) is not None
-        and sum(is_call(node, "date_trunc") for node in nodes(call)) <= 1
+        and sum(node.function.name == "date_trunc" for node in nodes(call) if isinstance(node, Call)) <= 1
     )
 
 
 def _guarded_moment(call: Call) -> Expr | None:
-    function = call.function
-    if function.name in ("cast", "date_trunc", "date_part", "to_char"):
-        for at, argument in enumerate(call.arguments):
-            if function.total == when(in_calendar(f"{{{at}}}"), function.sql):
-                return argument
-    return None
+    if call.function.guard is not Guard.CALENDAR:
+        return None
+    return next(argument for argument in call.arguments if argument.type.kind in MOMENTS)
 
 
 def _positions(count: int) -> str:

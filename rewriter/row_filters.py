@@ -8,8 +8,10 @@ from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.constants import reads_clock
-from pgveil.rewriter.plan import Call, Constant, Input, Node, is_call, nodes
-from pgveil.rewriter.syntax import builtin_name, children, parse_one, value_function_name
+from pgveil.rewriter.function import Form
+from pgveil.rewriter.plan import Call, Constant, Input, Node
+from pgveil.rewriter.syntax.tree import builtin_name, children, parse_one, value_function_name
+from pgveil.rewriter.trees import is_call, nodes
 
 _CLOCKS = {
     **dict.fromkeys(("now", "transaction_timestamp", "current_timestamp"), "timestamptz"),
@@ -59,7 +61,7 @@ def _use_statement_clock(message: Message) -> None:
 
 
 def filters_in(inputs: Iterable[Input]) -> tuple[Node, ...]:
-    return tuple(node for each in inputs for node in nodes(each.origin) if is_call(node, "row filter"))
+    return tuple(node for each in inputs for node in nodes(each.origin) if is_call(node, Form.ROW_FILTER))
 
 
 def check_filters(inputs: Iterable[Input], zone: str, database_zone: str) -> None:

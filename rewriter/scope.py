@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
-from pgveil.rewriter.ownership import Party
+from pgveil.rewriter.ownership import Owner
 from pgveil.rewriter.plan import Expr
 from pgveil.rewriter.types import Type
 
@@ -21,7 +21,7 @@ class Scope:
     tables: Mapping[str, Columns]
     parameters: Sequence[Type]
     enums: Mapping[tuple[str, ...], Type]  # By each name that a cast may use.
-    parties: tuple[Party, ...] = ()  # Whose rows are in reach, here and in the blocks around.
+    owners: tuple[Owner, ...] = ()  # Whose rows are in reach, here and in the blocks around.
     parent: "Scope | None" = None
     # For what an expression cannot bind by itself: subqueries, aggregates and windows.
     bind_special: Callable[[pb.Node, "Scope"], Expr | None] = lambda *_: None

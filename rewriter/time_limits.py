@@ -6,7 +6,9 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 
 from pgveil.rewriter.constants import reads_clock
-from pgveil.rewriter.plan import Call, Constant, Origin, Release, Values, is_call, nodes
+from pgveil.rewriter.function import Form
+from pgveil.rewriter.plan import Call, Constant, Origin, Release, Values
+from pgveil.rewriter.trees import is_call, nodes
 from pgveil.rewriter.types import MOMENTS
 
 _ORIGIN = datetime(2001, 1, 1)  # As in pgveil._is_current.
@@ -21,7 +23,7 @@ def round_time_limits(origins: Iterable[Origin], values: Values, period: timedel
     parts = list(nodes(tuple(each for each in origins if isinstance(each, Release))))
     # The steward's filters and public subqueries keep their constants, which may be spelt like a limit.
     exact: list[object] = [each for each in origins if not isinstance(each, Release)]
-    exact += [node for node in parts if is_call(node, "row filter")]
+    exact += [node for node in parts if is_call(node, Form.ROW_FILTER)]
     kept = {node for node in nodes(tuple(exact)) if isinstance(node, Constant)}
     kinds = MOMENTS if period >= timedelta(days=1) else ("timestamp", "timestamptz")
     # What reads the clock is one question as it stands.

@@ -4,10 +4,11 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from pgveil.rewriter.constants import MAX_FIXED_BYTES, MAX_REGEXES
-from pgveil.rewriter.plan import Function
+from pgveil.rewriter.constants import MAX_REGEXES
+from pgveil.rewriter.function import Function
 from pgveil.rewriter.scalar.functions import CASTS, FUNCTIONS
 from pgveil.rewriter.scalar.guards import (
+    MAX_FIXED_BYTES,
     MAX_NUMERIC_DIGITS,
     MAX_PADDED_LENGTH,
     MAX_STRING_BYTES,

@@ -1,1 +1,1 @@
-"""A release's specification, and the SQL that bounds each person's part in it."""
+"""A release's specification, and the SQL that bounds each person's contribution in it."""

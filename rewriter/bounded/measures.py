@@ -3,129 +3,159 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
+from typing import assert_never
 
 from pgveil.model.errors import ClientError, TooLarge
 from pgveil.model.release import (
     MAX_GROUPS_PER_PERSON,
-    Commonest,
+    Contribution,
     Count,
     DistinctValues,
-    Figure,
-    First,
+    Estimator,
+    FirstPresent,
     Mean,
     Measure,
+    Measured,
     Mechanism,
+    Mode,
     Moment,
-    Noisy,
-    Part,
-    People,
+    NoiseLevel,
     Quantile,
     Quantiles,
+    QuantileTarget,
     ReleaseSpec,
-    Resolution,
-    Search,
+    SelectionCount,
+    Statistic,
     Sum,
+    Thresholded,
     Totals,
+    Ungrouped,
 )
-from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, Total, bucket, declared_range, summable
-from pgveil.rewriter.plan import Aggregate, ColumnValue, Constant, Expr, Release, Values, written
+from pgveil.rewriter.bounded.totals import (
+    MAX_MEASURE_DIGITS,
+    PersonTotal,
+    TotalKind,
+    bucket,
+    declared_range,
+    summable,
+)
+from pgveil.rewriter.plan import (
+    AggregateKind,
+    ColumnValue,
+    Constant,
+    Expr,
+    OutputAggregate,
+    Release,
+    Values,
+    written,
+)
 from pgveil.rewriter.quoting import literal
-from pgveil.rewriter.relational.folds import filtered
+from pgveil.rewriter.relational.aggregates import filtered
 from pgveil.rewriter.scalar.precision import Precision, precision
 from pgveil.rewriter.types import BOOL, MOMENTS, NUMBERS, NUMERIC
 
-MAX_PARTS = 200
+MAX_CONTRIBUTIONS = 200
 
 _LARGEST = {"int8": 9e18, "float4": 3e38}
 _MOMENTS_NEEDED = {
-    **dict.fromkeys(("covar_pop", "covar_samp", "regr_sxy"), ("x", "y", "xy")),
-    **dict.fromkeys(("corr", "regr_r2"), ("x", "y", "xx", "yy", "xy")),
-    "regr_slope": ("x", "y", "xx", "xy"),
-    "regr_syy": ("y", "yy"),
+    **dict.fromkeys(Statistic, ("x", "xx")),
+    **dict.fromkeys((Statistic.COVAR_POP, Statistic.COVAR_SAMP, Statistic.REGR_SXY), ("x", "y", "xy")),
+    **dict.fromkeys((Statistic.CORR, Statistic.REGR_R2), ("x", "y", "xx", "yy", "xy")),
+    Statistic.REGR_SLOPE: ("x", "y", "xx", "xy"),
+    Statistic.REGR_SYY: ("y", "yy"),
 }
+_PERCENTILES = (AggregateKind.PERCENTILE_CONT, AggregateKind.PERCENTILE_DISC)
 
 
 class Decomposition:
-    def __init__(self, release: Release, values: Values, min_group_size: int, resolution: Resolution) -> None:
-        self._release, self._values, self._resolution = release, values, resolution
+    def __init__(
+        self, release: Release, values: Values, min_group_size: int, noise_level: NoiseLevel
+    ) -> None:
+        self._release, self._values, self._noise_level = release, values, noise_level
         self._most_rows = 1 if release.one_row_each else release.row_limit
-        self.totals: list[Total] = []
+        self.totals: list[PersonTotal] = []
         self._measures: list[Measure] = []
-        self._shared: dict[Total, tuple[Noisy, Noisy | None]] = {}  # A sum comes with its count.
-        # Averages first, so that sums and counts can use their parts.
-        ordered = sorted(release.aggregates, key=lambda each: each.function != "avg")
-        figures = {each: self._figure(each) for each in ordered if not release.mode}
+        self._shared: dict[PersonTotal, tuple[Measured, Measured | None]] = {}  # A sum comes with its count.
+        # Averages first, so that sums and counts can use their contributions.
+        ordered = sorted(release.aggregates, key=lambda each: each.kind is not AggregateKind.AVG)
+        outputs = {each: self._output(each) for each in ordered if not release.mode}
         if release.mode:
-            self._measure(Commonest((self._part(self._count(None, "the values of mode()")),)))
+            self._measure(Mode((self._contribution(self._count(None, "the values of mode()")),)))
         diversity = [
-            f"It also needs {each.diversity} values of a sensitive column." for each in release.secrets
+            f"It also needs {each.diversity} values of a sensitive column."
+            for each in release.sensitive_columns
         ]
+        max_groups = 1 if release.one_group_each else MAX_GROUPS_PER_PERSON
         self.spec = ReleaseSpec(
-            min_group_size if release.keys else None,
-            1 if release.one_group_each else MAX_GROUPS_PER_PERSON,
-            resolution,
+            Thresholded(min_group_size, max_groups) if release.keys else Ungrouped(),
+            noise_level,
             tuple(map(self._describe, self.totals)),
             tuple(self._measures),
-            tuple(figures[each] for each in release.aggregates if not release.mode),
+            tuple(outputs[each] for each in release.aggregates if not release.mode),
             (*diversity, *release.remarks),
         )
 
-    def _is_proven(self, total: Total) -> bool:
+    def _is_proven(self, total: PersonTotal) -> bool:
         """Whether keys prove that nobody's norm is above 1."""
-        if total.function == "people":
+        if total.kind is TotalKind.PRESENCE:
             return self._release.one_group_each
-        return total.function != "sum" and self._release.one_row_each
+        return total.kind is not TotalKind.SUM and self._release.one_row_each
 
-    def _is_learned(self, total: Total) -> bool:
+    def _is_learned(self, total: PersonTotal) -> bool:
         return total.bound is None and not self._is_proven(total)
 
-    def _describe(self, total: Total) -> Part:
+    def _describe(self, total: PersonTotal) -> Contribution:
         grid = total.grid(self._release.one_row_each) if self._is_learned(total) else None
-        return Part(total.label, grid, total.bound or 1, total.mechanism)
+        return Contribution(total.label, grid, total.bound or 1, total.mechanism)
 
-    def _figure(self, aggregate: Aggregate) -> Figure:
-        match aggregate.function.partition(" ")[0]:
-            case "count" | "people":
-                return self._counting(aggregate)
-            case "distinct":
-                total = self._count(
-                    aggregate.arguments[0], aggregate.label, "distinct", self._bound(aggregate, 0)
-                )
-                total = replace(total, mechanism=self._resolution.mechanism)
-                return Count(Noisy(self._measure(DistinctValues((self._part(total),)))))
-            case "sum" | "avg":
+    def _output(self, aggregate: OutputAggregate) -> Estimator:
+        match aggregate.kind:
+            case AggregateKind.COUNT:
+                return self._counting(aggregate, TotalKind.COUNT)
+            case AggregateKind.COUNT_PEOPLE:
+                return self._counting(aggregate, TotalKind.PRESENCE)
+            case AggregateKind.COUNT_DISTINCT:
+                return self._distinct(aggregate)
+            case AggregateKind.SUM | AggregateKind.AVG:
                 return self._summing(aggregate)
-            case "first" | "min" | "max":
+            case AggregateKind.FIRST_PRESENT | AggregateKind.LEAST_PRESENT | AggregateKind.GREATEST_PRESENT:
                 return self._first(aggregate)
-            case "percentile_cont" | "percentile_disc":
+            case AggregateKind.PERCENTILE_CONT | AggregateKind.PERCENTILE_DISC:
                 return self._quantile(aggregate)
-            case "vector":
+            case AggregateKind.VECTOR_SUM:
                 return self._vector(aggregate)
-        return self._moment(aggregate)
+            case AggregateKind.MOMENT:
+                return self._moment(aggregate)
+            case _:
+                assert_never(aggregate.kind)
+
+    def _distinct(self, aggregate: OutputAggregate) -> Estimator:
+        bound = self._bound(aggregate, 0)
+        total = self._count(aggregate.arguments[0], aggregate.label, TotalKind.DISTINCT, bound)
+        total = replace(total, mechanism=self._noise_level.mechanism)
+        return Count(Measured(self._measure(DistinctValues((self._contribution(total),)))))
 
     def _count(
-        self, value: Expr | None, label: str, function: str = "count", bound: float | None = None
-    ) -> Total:
-        if function in ("count", "people") and self._never_null(value):
+        self, value: Expr | None, label: str, kind: TotalKind = TotalKind.COUNT, bound: float | None = None
+    ) -> PersonTotal:
+        if kind in (TotalKind.COUNT, TotalKind.PRESENCE) and self._never_null(value):
             value = None
         if self._release.one_row_each:
-            return Total("count" if function == "people" else function, value, label)
-        return Total(
-            function, value, label, bound=bound or (None if function == "people" else self._release.row_limit)
-        )
+            return PersonTotal(TotalKind.COUNT if kind is TotalKind.PRESENCE else kind, value, label)
+        if bound is None and kind is not TotalKind.PRESENCE:
+            bound = self._release.row_limit
+        return PersonTotal(kind, value, label, bound=bound)
 
-    def _counting(self, aggregate: Aggregate) -> Figure:
-        total = self._count(
-            aggregate.arguments[0], aggregate.label, aggregate.function, self._bound(aggregate, 0)
-        )
+    def _counting(self, aggregate: OutputAggregate, kind: TotalKind) -> Estimator:
+        total = self._count(aggregate.arguments[0], aggregate.label, kind, self._bound(aggregate, 0))
         if (
             self._release.keys
-            and not self._release.secrets
-            and self._resolution.mechanism is Mechanism.GAUSSIAN
+            and not self._release.sensitive_columns
+            and self._noise_level.mechanism is Mechanism.GAUSSIAN
             and total.value is None
             and self._is_proven(total)
         ):
-            return People()
+            return SelectionCount()
         numbers = (
             summable(total.value, self._values)[0]
             if total.value and total.value.type.kind in NUMBERS
@@ -138,13 +168,14 @@ class Decomposition:
             total = replace(total, value=flag)
         return Count((self._shared.get(total) or self._totals(total))[0])
 
-    def _summing(self, aggregate: Aggregate) -> Figure:
-        (argument,), inner = aggregate.arguments, aggregate.label.removeprefix(aggregate.function)
+    def _summing(self, aggregate: OutputAggregate) -> Estimator:
+        (argument,), inner = aggregate.arguments, _argument_list(aggregate)
         value, size = summable(argument, self._values)
         ends, bound = declared_range(argument), self._bound(aggregate, 0)
         count, centre = self._count(value, f"count{inner}", bound=self._bound(aggregate, 1)), 0.0
         summed = any(
-            each.function == "sum" and each.arguments == (argument,) for each in self._release.aggregates
+            each.kind is AggregateKind.SUM and each.arguments == (argument,)
+            for each in self._release.aggregates
         )
         if ends and not bound and self._most_rows and not summed:
             # From the middle of its range, a value is at most half of that away.
@@ -152,17 +183,17 @@ class Decomposition:
             value = written("centred", f"{{0}} - {literal(repr(centre))}::numeric", (value,), NUMERIC)
         if ends and not bound and self._most_rows:
             bound = max(abs(end - centre) for end in ends) * self._most_rows or None
-        total = Total("sum", value, f"sum{inner}", size, bound)
-        if aggregate.function == "avg":
+        total = PersonTotal(TotalKind.SUM, value, f"sum{inner}", size, bound)
+        if aggregate.kind is AggregateKind.AVG:
             return Mean(*self._with_count(total, count), centre)
-        if total not in self._shared and self._resolution.fine:
+        if total not in self._shared and self._noise_level.is_negligible:
             self._with_count(total, count)
         noisy, values = self._shared.get(total) or (self._totals(total)[0], None)
         return Sum(
             noisy, values, precision(argument, self._values).scale, _LARGEST.get(aggregate.type.kind, 1e300)
         )
 
-    def _with_count(self, total: Total, count: Total) -> tuple[Noisy, Noisy]:
+    def _with_count(self, total: PersonTotal, count: PersonTotal) -> tuple[Measured, Measured]:
         # With one row each there is nothing to weigh: the value is clamped, and the count stays true.
         apart = self._release.one_row_each
         noisy, values = [*self._totals(total), *self._totals(count)] if apart else self._totals(total, count)
@@ -171,63 +202,67 @@ class Decomposition:
             self._shared[count] = values, None
         return noisy, values
 
-    def _first(self, aggregate: Aggregate) -> Figure:
+    def _first(self, aggregate: OutputAggregate) -> Estimator:
         constants = [
             each for each in aggregate.parameters if isinstance(each, Constant) and self._values[each]
         ]
-        if aggregate.function != "first":
-            constants.sort(key=self._number, reverse=aggregate.function == "max")
+        if aggregate.kind is not AggregateKind.FIRST_PRESENT:
+            constants.sort(key=self._number, reverse=aggregate.kind is AggregateKind.GREATEST_PRESENT)
         candidates = []
         for each in constants:
             has_it = written("has it", "NULLIF({0} = {1}, false)", (*aggregate.arguments, each), BOOL)
             label = f"those with {(self._values[each] or b'').decode()} in {aggregate.label}"
             # Who has it matters, not in how many rows or groups, so no bound is worth learning.
-            total = replace(self._count(has_it, label, "people"), bound=self._presence_bound())
+            total = replace(self._count(has_it, label, TotalKind.PRESENCE), bound=self._presence_bound())
             candidates.append((self._values[each], self._totals(total, in_l2=True)[0]))
-        return First(tuple(candidates))
+        return FirstPresent(tuple(candidates))
 
     def _presence_bound(self) -> float | None:
-        return None if self._release.one_group_each else float(self._resolution.spread)
+        return None if self._release.one_group_each else float(self._noise_level.weight_norm)
 
-    def _quantile(self, aggregate: Aggregate) -> Figure:
+    def _quantile(self, aggregate: OutputAggregate) -> Estimator:
         (value,) = aggregate.arguments
         siblings = [
             each
             for each in self._release.aggregates
-            if each.function.startswith("percentile")
+            if each.kind in _PERCENTILES
             and (each.arguments, each.bounds) == (aggregate.arguments, aggregate.bounds)
         ]
-        searches = tuple(dict.fromkeys(map(self._search, siblings)))
+        targets = tuple(dict.fromkeys(map(self._target, siblings)))
         total = self._count(
-            bucket(value), f"the values in {aggregate.label}", "buckets", self._bound(aggregate, 0)
+            bucket(value), f"the values in {aggregate.label}", TotalKind.BUCKETS, self._bound(aggregate, 0)
         )
-        measure = self._measure(Quantiles((self._part(total),), searches, value.type.kind not in MOMENTS))
-        search = self._search(aggregate)
+        measure = self._measure(
+            Quantiles((self._contribution(total),), targets, value.type.kind not in MOMENTS)
+        )
+        target = self._target(aggregate)
         return Quantile(
-            Noisy(measure, searches.index(search)),
-            None if search.interpolate else precision(value, self._values).scale,
+            Measured(measure, targets.index(target)),
+            None if target.interpolate else precision(value, self._values).scale,
         )
 
-    def _search(self, aggregate: Aggregate) -> Search:
+    def _target(self, aggregate: OutputAggregate) -> QuantileTarget:
         fraction = self._number(aggregate.parameters[0])
         if not 0 <= fraction <= 1:
             raise ClientError(f"percentile value {fraction:g} is not between 0 and 1", sqlstate="22003")
-        return Search(fraction, "cont" in aggregate.function, "descending" in aggregate.function)
+        return QuantileTarget(fraction, aggregate.kind is AggregateKind.PERCENTILE_CONT, aggregate.descending)
 
-    def _vector(self, aggregate: Aggregate) -> Figure:
+    def _vector(self, aggregate: OutputAggregate) -> Estimator:
         bound = self._bound(aggregate, 0)
         entries = (summable(each, self._values) for each in aggregate.arguments)
         totals = [
-            Total("sum", value, aggregate.label, size, bound, position=at)
+            PersonTotal(TotalKind.SUM, value, aggregate.label, size, bound, position=at)
             for at, (value, size) in enumerate(entries)
         ]
         return Sum(self._totals(*totals, in_l2=True, as_vector=True)[aggregate.position], None, None, 1e300)
 
-    def _moment(self, aggregate: Aggregate) -> Figure:
-        siblings = [each for each in self._release.aggregates if each.parameters == aggregate.parameters]
-        needed = sorted(
-            {name for each in siblings for name in _MOMENTS_NEEDED.get(each.function, ("x", "xx"))}
-        )
+    def _moment(self, aggregate: OutputAggregate) -> Estimator:
+        siblings = [
+            each
+            for each in self._release.aggregates
+            if each.statistic and each.parameters == aggregate.parameters
+        ]
+        needed = sorted({name for each in siblings for name in _MOMENTS_NEEDED[_statistic(each)]})
         exact = tuple(summable(each, self._values)[0] for each in aggregate.arguments)
         complete = written(
             "complete", f"num_nulls({', '.join(['{0}', '{1}'][: len(exact)])}) = 0", exact, BOOL
@@ -238,21 +273,21 @@ class Decomposition:
             )
             for name, value, centre in zip("xy", exact, aggregate.parameters, strict=False)
         }
-        inner = aggregate.label[aggregate.label.index("(") :]
+        inner = _argument_list(aggregate)
         totals = [self._count(centred["x"], f"count{inner}")]
         for name in needed:
             factors = tuple(centred[letter] for letter in name)
             value = written("product", " * ".join(["{0}", "{1}"][: len(name)]), factors, NUMERIC)
             label = f"the {'deviations' if len(name) == 1 else 'products'} {name} of {inner}"
             size = Precision((MAX_MEASURE_DIGITS + 1) * len(name))
-            totals.append(Total("sum", value, label, size, degree=len(name)))
-        return Moment(aggregate.function, dict(zip(["n", *needed], self._totals(*totals), strict=True)))
+            totals.append(PersonTotal(TotalKind.SUM, value, label, size, degree=len(name)))
+        return Moment(_statistic(aggregate), dict(zip(["n", *needed], self._totals(*totals), strict=True)))
 
     def _number(self, constant: Expr) -> float:
         assert isinstance(constant, Constant)
         return float(Decimal((self._values[constant] or b"NaN").decode()))
 
-    def _bound(self, aggregate: Aggregate, at: int) -> float | None:
+    def _bound(self, aggregate: OutputAggregate, at: int) -> float | None:
         if at >= len(aggregate.bounds):
             return None
         if not 1e-20 <= (bound := self._number(aggregate.bounds[at])) <= 1e30:
@@ -268,22 +303,36 @@ class Decomposition:
             return self._values[value] is not None
         return value is None or (isinstance(value, ColumnValue) and not value.nullable)
 
-    def _totals(self, *totals: Total, in_l2: bool = False, as_vector: bool = False) -> Sequence[Noisy]:
+    def _totals(
+        self, *totals: PersonTotal, in_l2: bool = False, as_vector: bool = False
+    ) -> Sequence[Measured]:
         """`in_l2`: their bound is meant in the L2 norm, so Laplace noise does not fit."""
-        mechanism = Mechanism.GAUSSIAN if in_l2 else self._resolution.mechanism
+        mechanism = Mechanism.GAUSSIAN if in_l2 else self._noise_level.mechanism
         totals = tuple(replace(total, mechanism=mechanism) for total in totals)
         stated = tuple(total for total in totals if total.bound)
-        parts = tuple(self._part(replace(total, scaled_with=stated)) for total in totals)
+        contributions = tuple(self._contribution(replace(total, scaled_with=stated)) for total in totals)
         clamped = self._release.one_group_each and len(totals) == 1 and self._is_learned(totals[0])
-        measure = self._measure(Totals(parts, as_vector, clamped))
-        return [Noisy(measure, position) for position in range(len(parts))]
+        measure = self._measure(Totals(contributions, as_vector, clamped))
+        return [Measured(measure, position) for position in range(len(contributions))]
 
-    def _part(self, total: Total) -> int:
-        self.totals += [total] * (total not in self.totals)
-        if len(self.totals) > MAX_PARTS:
-            raise TooLarge(f"a query may need {MAX_PARTS} counts and sums", hint="Split it up.")
+    def _contribution(self, total: PersonTotal) -> int:
+        if total not in self.totals:
+            self.totals.append(total)
+        if len(self.totals) > MAX_CONTRIBUTIONS:
+            raise TooLarge(f"a query may need {MAX_CONTRIBUTIONS} counts and sums", hint="Split it up.")
         return self.totals.index(total)
 
     def _measure(self, measure: Measure) -> int:
-        self._measures += [measure] * (measure not in self._measures)
+        if measure not in self._measures:
+            self._measures.append(measure)
         return self._measures.index(measure)
+
+
+def _argument_list(aggregate: OutputAggregate) -> str:
+    """Its label without the function's name, for the labels of what it is made from."""
+    return aggregate.label[aggregate.label.index("(") :]
+
+
+def _statistic(moment: OutputAggregate) -> Statistic:
+    assert moment.statistic is not None
+    return moment.statistic

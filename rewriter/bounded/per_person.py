@@ -1,10 +1,11 @@
 """The first step of the bounded SQL: a row for each person and group, with that person's norms."""
 
 from collections.abc import Iterable, Sequence
+from typing import assert_never
 
 from pgveil.model.errors import Unsupported
 from pgveil.model.release import Mechanism, ReleaseSpec
-from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, Total
+from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, PersonTotal, TotalKind
 from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Release
 from pgveil.rewriter.render import Renderer
 from pgveil.rewriter.scalar.guards import MAX_STRING_BYTES, in_calendar, when
@@ -30,22 +31,36 @@ def nested(sql: str) -> str:
 
 
 class PerPerson:
-    """Its columns are the keys, the secrets, `groups`, and for part i: part{i}, norm{i} and values{i}."""
+    """Its columns are the keys, the sensitive ones, `groups`, and each total{i}, norm{i} and values{i}."""
 
     def __init__(
-        self, release: Release, totals: Sequence[Total], spec: ReleaseSpec, render: Renderer, sharded: bool
+        self,
+        release: Release,
+        totals: Sequence[PersonTotal],
+        spec: ReleaseSpec,
+        render: Renderer,
+        sharded: bool,
     ) -> None:
         self._sharded = sharded  # A sort or a collation of our own would keep the grouping from the shards.
         self._release, self._spec, self._render, self.totals = release, spec, render, totals
         self.keys = {f"key{at}": key for at, key in enumerate(release.keys or ())}
-        self.secrets = {f"secret{at}": each.diversity for at, each in enumerate(release.secrets)}
-        self.normed = [at for at, part in enumerate(spec.parts) if part.grid or totals[at].bound]
+        self.sensitive_columns = {
+            f"sensitive{at}": each.diversity for at, each in enumerate(release.sensitive_columns)
+        }
+        self.normed = [
+            at for at, contribution in enumerate(spec.contributions) if contribution.grid or totals[at].bound
+        ]
         self._inputs = {self._input(total): f"value{at}" for at, total in enumerate(totals) if total.value}
 
     def sql(self) -> str:
         """Norms are taken over all of a person's groups, whether or not those pass the HAVING."""
         kept = [f"values{at}" for at, total in enumerate(self.totals) if total.keeps_values]
-        columns = [*self.keys, *self.secrets, *(f"part{at}" for at in range(len(self.totals))), *kept]
+        columns = [
+            *self.keys,
+            *self.sensitive_columns,
+            *(f"total{at}" for at in range(len(self.totals))),
+            *kept,
+        ]
         source = f"FROM {nested(self._totals())} per_person"
         if self._release.one_group_each:
             return select(
@@ -69,7 +84,7 @@ class PerPerson:
         columns += [f"{self._key(key)} AS {name}" for name, key in self.keys.items()]
         columns += [
             f"{expression(as_text(each.column))} AS {name}"
-            for name, each in zip(self.secrets, release.secrets, strict=True)
+            for name, each in zip(self.sensitive_columns, release.sensitive_columns, strict=True)
         ]
         columns += [f"{sql} AS {name}" for sql, name in self._inputs.items()]
         rows = select(columns, self._render.relation(release.rows))
@@ -86,17 +101,17 @@ class PerPerson:
 
     def _repeats_dear_values(self) -> bool:
         if self._release.one_row_each:  # A value is then its own total, and its norm and factor read it too.
-            return any(total.function in ("sum", "buckets") for total in self.totals)
+            return any(total.kind in (TotalKind.SUM, TotalKind.BUCKETS) for total in self.totals)
         return not self._sharded and any(total.degree > 1 for total in self.totals)
 
     def _totals(self) -> str:
         if self._release.one_row_each:
             columns = [each for at in range(len(self.totals)) for each in self._of_one_row(at)]
-            return select([*self.keys, *self.secrets, *columns], self._rows())
+            return select([*self.keys, *self.sensitive_columns, *columns], self._rows())
         columns = [each for at in range(len(self.totals)) for each in self._of_rows(at)]
         group_by = ["person", *self.keys]
         return select(
-            [*group_by, *(f"min({name}) AS {name}" for name in self.secrets), *columns],
+            [*group_by, *(f"min({name}) AS {name}" for name in self.sensitive_columns), *columns],
             self._rows(),
             group_by,
         )
@@ -104,24 +119,29 @@ class PerPerson:
     def _of_one_row(self, at: int) -> Iterable[str]:
         total = self.totals[at]
         value = self._inputs[self._input(total)] if total.value else "1"
-        yield f"{value if total.function == 'sum' else f'num_nonnulls({value})'} AS part{at}"
+        yield f"{value if total.kind is TotalKind.SUM else f'num_nonnulls({value})'} AS total{at}"
         if total.keeps_values:
             yield f"{when(f'{value} IS NOT NULL', f'ARRAY[{value}]')} AS values{at}"
 
     def _of_rows(self, at: int) -> Iterable[str]:
         total = self.totals[at]
         value = self._inputs[self._input(total)] if total.value else "*"
-        listed = f"DISTINCT {value}" if total.function == "distinct" else value
-        part = {"sum": f"sum({value})", "people": f"LEAST(count({value}), 1)"}.get(
-            total.function, f"count({listed})"
-        )
-        yield f"{part} AS part{at}"
+        listed = f"DISTINCT {value}" if total.kind is TotalKind.DISTINCT else value
+        match total.kind:
+            case TotalKind.SUM:
+                yield f"sum({value}) AS total{at}"
+            case TotalKind.PRESENCE:
+                yield f"LEAST(count({value}), 1) AS total{at}"
+            case TotalKind.COUNT | TotalKind.DISTINCT | TotalKind.BUCKETS:
+                yield f"count({listed}) AS total{at}"
+            case _:
+                assert_never(total.kind)
         if total.keeps_values:
             yield f"array_agg({listed}) FILTER (WHERE {value} IS NOT NULL) AS values{at}"
 
-    def _input(self, total: Total) -> str:
+    def _input(self, total: PersonTotal) -> str:
         assert total.value is not None
-        if total.function != "distinct":
+        if total.kind is not TotalKind.DISTINCT:
             return self._render.expression(total.value)
         sql, kind = self._comparable(total.value), total.value.type.kind
         if kind not in (*STRINGS, "numeric"):
@@ -138,8 +158,8 @@ class PerPerson:
     def _size(self, at: int) -> str:
         scale = self.totals[at].size.scale
         if scale is None or scale > MAX_MEASURE_DIGITS:  # Its square could underflow a float8.
-            return f"GREATEST(abs(part{at}), 1e-{MAX_MEASURE_DIGITS})::float8"
-        return f"part{at}::float8"
+            return f"GREATEST(abs(total{at}), 1e-{MAX_MEASURE_DIGITS})::float8"
+        return f"total{at}::float8"
 
     def _key(self, key: Expr) -> str:
         sql = self._comparable(key, is_key=True)

@@ -1,38 +1,40 @@
 """The SQL that reads private rows: per-person totals, scaled to a norm of at most 1, summed by group.
 
-`norms` has a row for each person and group. `cells` pools people whose norms are alike. `scaled` divides
-each pool by its cell's edge. The last step gives one row for each group that passes the HAVING, and one
-more with the census of everyone.
+`norms` has a row for each person and group. `bins` pools people whose norms are alike. `scaled` divides
+each pool by its bin's edge. The last step gives one row for each group that passes the HAVING, and one
+more with the histogram of everyone.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import log
-from typing import Any
+from typing import Any, assert_never
 
+from pgveil.model.exact import BinTotals, BucketCount, ExactGroup, ExactTotals, KeptValues
 from pgveil.model.policy import Name, Table
 from pgveil.model.release import (
     UNIT,
-    ZERO_CELL,
+    ZERO_BIN,
     DistinctValues,
-    ExactGroup,
-    ExactTotals,
     Measure,
+    Mode,
+    NoiseLevel,
     Quantiles,
     ReleaseSpec,
-    Resolution,
     Row,
+    Thresholded,
     Totals,
-    edge,
+    bin_edge,
 )
 from pgveil.rewriter.bounded.measures import Decomposition
 from pgveil.rewriter.bounded.per_person import PerPerson, nested, select
-from pgveil.rewriter.plan import Release, Scan, Values, nodes
+from pgveil.rewriter.plan import Release, Scan, Values
 from pgveil.rewriter.render import Renderer, printed
 from pgveil.rewriter.safety.harden import harden
+from pgveil.rewriter.trees import nodes
 
-# Without it, float error could lift a norm of exactly 2 into the next cell. SENSITIVITY allows for it.
+# Without it, float error could lift a norm of exactly 2 into the next bin. SENSITIVITY allows for it.
 _EDGE_SLACK = 1e-9
 
 
@@ -42,34 +44,53 @@ class BoundedQuery:
         release: Release,
         values: Values,
         min_group_size: int,
-        resolution: Resolution,
+        noise_level: NoiseLevel,
         tables: Mapping[Name, Table],
         zone: str,
     ) -> None:
         self.release, self._values = release, values
         self.hardened = harden(release, values, tables, zone)
         self.sharded = any(tables[node.table].sharded for node in nodes(release) if isinstance(node, Scan))
-        decomposition = Decomposition(self.hardened, values, min_group_size, resolution)
-        self.spec, self.parts = decomposition.spec, decomposition.totals
+        decomposition = Decomposition(self.hardened, values, min_group_size, noise_level)
+        self.spec, self.contributions = decomposition.spec, decomposition.totals
         self.sql({})  # Whatever it refuses, it must refuse before the charge.
 
     def sql(self, inputs: Mapping[int, Sequence[Row]]) -> str:
         render = Renderer(self._values, guarded=True, inputs=inputs)
-        people = PerPerson(self.hardened, self.parts, self.spec, render, self.sharded)
+        people = PerPerson(self.hardened, self.contributions, self.spec, render, self.sharded)
         return _Writer(people, self.spec, render).sql()
 
     def totals(self, records: Iterable[Iterable[Any]]) -> ExactTotals:
-        groups, census = [], Counter[tuple[int, int]]()
-        for key, weight, cells, *entries in records:
+        """Give names to what the SQL returned."""
+        groups, histograms = [], defaultdict[int, Counter[int]](Counter)
+        for key, weight, histogram, *entries in records:
             if key is not None:
-                groups.append(ExactGroup(key, weight, [each or () for each in entries]))
-            for part, cell, people in cells or ():
-                census[part, cell] += people
-        return ExactTotals(groups, census)
+                groups.append(self._group(key, weight, entries))
+            for contribution, bin, people in histogram or ():
+                histograms[contribution][bin] += people
+        return ExactTotals(groups, histograms)
+
+    def _group(self, key: Row, weight: int, entries: Sequence[Sequence[Sequence[int]] | None]) -> ExactGroup:
+        """Each entry's numbers stand in the order in which `_Writer._entries` puts them."""
+        totals, kept_values, buckets = {}, {}, {}
+        for number, (measure, found) in enumerate(zip(self.spec.measures, entries, strict=True)):
+            width, rows = len(measure.contributions), found or ()
+            match measure:
+                case Totals(clamped=True):
+                    totals[number] = [BinTotals([bin], [total], signs) for bin, total, signs in rows]
+                case Totals() | Mode():
+                    totals[number] = [BinTotals(row[:width], row[width:]) for row in rows]
+                case DistinctValues():
+                    kept_values[number] = [KeptValues(*row) for row in rows]
+                case Quantiles():
+                    buckets[number] = [BucketCount(*row) for row in rows]
+                case _:
+                    assert_never(measure)
+        return ExactGroup(key, weight, totals, kept_values, buckets)
 
 
-def _cell(norm: str) -> str:
-    return f"ceil(ln(GREATEST({norm}, {_float(edge(ZERO_CELL))})) * {2 / log(2)!r} - {_EDGE_SLACK})::int"
+def _bin(norm: str) -> str:
+    return f"ceil(ln(GREATEST({norm}, {_float(bin_edge(ZERO_BIN))})) * {2 / log(2)!r} - {_EDGE_SLACK})::int"
 
 
 def _float(number: float) -> str:
@@ -80,27 +101,27 @@ class _Writer:
     def __init__(self, people: PerPerson, spec: ReleaseSpec, render: Renderer) -> None:
         self._people, self._spec, self._render = people, spec, render
         self._keys, self._totals = list(people.keys), people.totals
-        self._learned = [at for at, part in enumerate(spec.parts) if part.grid]
+        self._learned = [at for at, contribution in enumerate(spec.contributions) if contribution.grid]
         # The others are at most their bound by now: proven to be, or scaled down to it.
-        self._celled = [at for at in people.normed if at in self._learned or not self._factor(at)]
+        self._binned = [at for at in people.normed if at in self._learned or not self._factor(at)]
 
     def sql(self) -> str:
         reread = any(total.keeps_values for total in self._totals)
         steps = [
             f"norms AS {'' if reread else 'NOT '}MATERIALIZED {nested(self._people.sql())}",
-            f"cells AS MATERIALIZED {nested(self._cells())}",
+            f"bins AS MATERIALIZED {nested(self._bins())}",
             f"scaled AS {nested(self._scaled())}",
         ]
         return "\n".join(
             [
                 f"WITH {', '.join([*self._render.ctes(), *steps])}",
                 self._groups(),
-                *(["UNION ALL", self._census()] if self._learned else []),
+                *(["UNION ALL", self._histogram()] if self._learned else []),
             ]
         )
 
     def _factor(self, at: int) -> str | None:
-        """What brings a person within the stated bounds of a part's measure."""
+        """What brings a person within the stated bounds of a contribution's measure."""
         stated = self._totals[at].scaled_with
         norms = [f"norm{self._totals.index(replace(each, scaled_with=stated))}" for each in stated]
         if stated and stated[0].position is not None:
@@ -112,30 +133,31 @@ class _Writer:
         ]
         return f"LEAST(1, {', '.join(ratios)})" if ratios else None
 
-    def _cell_of(self, at: int, times: str = "") -> str:
-        if at not in self._celled:
+    def _bin_of(self, at: int, times: str = "") -> str:
+        if at not in self._binned:
             return "0"
-        factor, unit = self._factor(at), self._spec.parts[at].bound
+        factor, unit = self._factor(at), self._spec.contributions[at].bound
         times += f" * {factor}" if factor else f" / {_float(unit)}" if unit != 1 else ""
-        return _cell(f"norm{at}{times}")
+        return _bin(f"norm{at}{times}")
 
-    def _cells(self) -> str:
-        group_by = [*self._keys, *self._people.secrets, "groups"]
-        cells = [f"{self._cell_of(at)} AS cell{at}" for at in self._celled]
+    def _bins(self) -> str:
+        group_by = [*self._keys, *self._people.sensitive_columns, "groups"]
+        bins = [f"{self._bin_of(at)} AS bin{at}" for at in self._binned]
         factors = [
             f" * {factor}::numeric" if (factor := self._factor(at)) else "" for at in range(len(self._totals))
         ]
-        sums = [f"sum(part{at}{factor}) AS part{at}" for at, factor in enumerate(factors)]
-        clamped = [each.parts[0] for each in self._spec.measures if isinstance(each, Totals) and each.clamped]
-        signs = [f"count(*) - 2 * count(*) FILTER (WHERE part{at} < 0) AS signs{at}" for at in clamped]
-        columns = [*group_by, *cells, "count(*) AS people", *sums, *signs]
-        return select(columns, "FROM norms", [*group_by, *(f"cell{at}" for at in self._celled)])
+        sums = [f"sum(total{at}{factor}) AS total{at}" for at, factor in enumerate(factors)]
+        clamped = [
+            each.contributions[0] for each in self._spec.measures if isinstance(each, Totals) and each.clamped
+        ]
+        signs = [f"count(*) - 2 * count(*) FILTER (WHERE total{at} < 0) AS signs{at}" for at in clamped]
+        columns = [*group_by, *bins, "count(*) AS people", *sums, *signs]
+        return select(columns, "FROM norms", [*group_by, *(f"bin{at}" for at in self._binned)])
 
     def _scaled(self) -> str:
         """Each row is a weight, an entry of a measure, or the weight that a sensitive value has."""
-        weight = (
-            f"people * floor({UNIT} * LEAST(1, {self._spec.resolution.spread} / sqrt(groups::float8)))::int8"
-        )
+        norm = self._spec.noise_level.weight_norm
+        weight = f"people * floor({UNIT} * LEAST(1, {norm} / sqrt(groups::float8)))::int8"
         selects = [
             select(
                 [
@@ -145,14 +167,14 @@ class _Writer:
                     f"{weight} AS weight",
                     "NULL::int8[] AS entry",
                 ],
-                "FROM cells",
+                "FROM bins",
             )
         ]
         for number, measure in enumerate(self._spec.measures):
             entry, source, group_by = self._entries(measure)
             columns = [*self._keys, str(number), "0", "0", f"ARRAY[{', '.join(entry)}]"]
             selects.append(select(columns, source, [*self._keys, *group_by]))
-        for number, (secret, diversity) in enumerate(self._people.secrets.items()):
+        for number, (sensitive, diversity) in enumerate(self._people.sensitive_columns.items()):
             place = f"row_number() OVER (PARTITION BY {', '.join(self._keys)} ORDER BY sum({weight}) DESC)"
             columns = [
                 *self._keys,
@@ -161,51 +183,54 @@ class _Writer:
                 f"CASE WHEN {place} >= {diversity} THEN sum({weight}) END",
                 "NULL",
             ]
-            selects.append(select(columns, f"FROM cells WHERE {secret} IS NOT NULL", [*self._keys, secret]))
+            selects.append(
+                select(columns, f"FROM bins WHERE {sensitive} IS NOT NULL", [*self._keys, sensitive])
+            )
         return "\nUNION ALL\n".join(selects)
 
     def _entries(self, measure: Measure) -> tuple[list[str], str, list[str]]:
         """An entry's numbers, what they are read from, and what they are grouped by."""
-        at = measure.parts[0]
+        at = measure.contributions[0]
         if isinstance(measure, Quantiles):
             values = select(
-                [*self._keys, f"{self._cell_of(at)} AS cell", f"unnest(values{at}) AS bucket"], "FROM norms"
+                [*self._keys, f"{self._bin_of(at)} AS bin", f"unnest(values{at}) AS bucket"], "FROM norms"
             )
             return (
-                ["cell", "count(*)", "bucket"],
+                ["bin", "count(*)", "bucket"],
                 f"FROM {nested(values)} v",
-                ["cell", "bucket"],
+                ["bin", "bucket"],
             )
         if isinstance(measure, DistinctValues):
             # Under a bound, each person keeps the first of their values. The start varies, to avoid overlap.
-            place = f"(n + abs(start % part{at})) % part{at} + 1"
-            first_kept = f"min({self._cell_of(at, f' * (({place})::float8 / part{at})')}) AS cell"
+            place = f"(n + abs(start % total{at})) % total{at} + 1"
+            first_kept = f"min({self._bin_of(at, f' * (({place})::float8 / total{at})')}) AS bin"
             source = (
                 f"FROM norms, hash_array(values{at}) start, unnest(values{at}) WITH ORDINALITY v(value, n)"
             )
             return (
-                ["cell", "count(*)"],
+                ["bin", "count(*)"],
                 f"FROM {nested(select([*self._keys, first_kept], source, [*self._keys, 'value']))} v",
-                ["cell"],
+                ["bin"],
             )
-        cells = [f"cell{at}" if at in self._celled else "0" for at in measure.parts]
+        bins = [f"bin{at}" if at in self._binned else "0" for at in measure.contributions]
         totals = [
-            self._in_units(f"COALESCE(sum(part{at}), 0)", at, cell)
-            for at, cell in zip(measure.parts, cells, strict=True)
+            self._in_units(f"COALESCE(sum(total{at}), 0)", at, bin)
+            for at, bin in zip(measure.contributions, bins, strict=True)
         ]
-        signs = [f"sum(signs{at})::int8"] * (isinstance(measure, Totals) and measure.clamped)
-        return [*cells, *totals, *signs], "FROM cells", [cell for cell in cells if cell != "0"]
+        signs = [f"sum(signs{at})::int8"] if isinstance(measure, Totals) and measure.clamped else []
+        return [*bins, *totals, *signs], "FROM bins", [bin for bin in bins if bin != "0"]
 
-    def _in_units(self, total: str, at: int, cell: str) -> str:
-        per_unit = f"{_float(UNIT / self._spec.parts[at].bound)} * 2 ^ ({cell} / -2::float8)"
+    def _in_units(self, total: str, at: int, bin: str) -> str:
+        per_unit = f"{_float(UNIT / self._spec.contributions[at].bound)} * 2 ^ ({bin} / -2::float8)"
         return f"round({total} * ({per_unit})::numeric)::int8"
 
     def _groups(self) -> str:
-        k, keys = self._spec.min_group_size, ", ".join(map(printed, self._people.shown_keys()))
+        k = self._spec.selection.min_group_size if isinstance(self._spec.selection, Thresholded) else None
+        keys = ", ".join(map(printed, self._people.shown_keys()))
         # What is left of a group's weight without the commonest sensitive values. See docs/guarantee.md.
         rests = [
             f"COALESCE(sum(weight) FILTER (WHERE measure = {-1 - at}), 0)"
-            for at in range(len(self._people.secrets))
+            for at in range(len(self._people.sensitive_columns))
         ]
         weights = [
             "sum(weight) FILTER (WHERE measure IS NULL)",
@@ -226,13 +251,11 @@ class _Writer:
             select(columns, f"FROM scaled WHERE {forced}" if forced else "FROM scaled", self._keys) + having
         )
 
-    def _census(self) -> str:
+    def _histogram(self) -> str:
         """Someone in t groups has been counted t times."""
         counts = [
-            select(
-                [f"ARRAY[{at}, cell{at}, sum(people)::int8 / groups]"], "FROM cells", [f"cell{at}", "groups"]
-            )
+            select([f"ARRAY[{at}, bin{at}, sum(people)::int8 / groups]"], "FROM bins", [f"bin{at}", "groups"])
             for at in self._learned
         ]
-        census = "ARRAY" + nested("\nUNION ALL\n".join(counts))
-        return "SELECT " + ", ".join(["NULL", "NULL", census, *["NULL"] * len(self._spec.measures)])
+        histogram = "ARRAY" + nested("\nUNION ALL\n".join(counts))
+        return "SELECT " + ", ".join(["NULL", "NULL", histogram, *["NULL"] * len(self._spec.measures)])

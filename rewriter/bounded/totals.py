@@ -1,13 +1,16 @@
-"""What a part adds up for each person, and the numbers that may go into it."""
+"""What a contribution adds up for each person, and the numbers that may go into it."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from math import ceil, floor, log2
 
-from pgveil.model.release import BUCKETS_PER_OCTAVE, LEAST_OCTAVE, ZERO_CELL, Mechanism
-from pgveil.rewriter.plan import Call, ColumnValue, Expr, Values, written
+from pgveil.model.release import BUCKETS_PER_OCTAVE, LEAST_OCTAVE, ZERO_BIN, Mechanism
+from pgveil.rewriter.function import Form
+from pgveil.rewriter.plan import ColumnValue, Expr, Values, written
 from pgveil.rewriter.quoting import literal
 from pgveil.rewriter.scalar.guards import strictly_between
 from pgveil.rewriter.scalar.precision import Precision, precision
+from pgveil.rewriter.trees import is_call
 from pgveil.rewriter.types import FLOATS, INT4, INTEGERS, NUMERIC, coerces
 
 # A summed value of 10 to this power, or more, counts as NULL.
@@ -16,39 +19,45 @@ MAX_MEASURE_DIGITS = 30
 _MOST_ROWS = 2**30  # That the grids leave room for. Someone with more is clipped like anyone else.
 
 
+class TotalKind(Enum):
+    COUNT = auto()
+    SUM = auto()
+    PRESENCE = auto()  # 1 wherever the count is not 0.
+    DISTINCT = auto()  # It counts different values, and keeps them.
+    BUCKETS = auto()  # It counts values, and keeps them.
+
+
 @dataclass(frozen=True, slots=True)
-class Total:
-    """Over one person's rows in one group.
+class PersonTotal:
+    """A total over one person's rows in one group. Over all their groups, it is their contribution."""
 
-    `function` is count or sum; people, which is 1 wherever count is not 0; distinct, which counts different
-    values and keeps them; or buckets, which counts values and keeps them.
-    """
-
-    function: str
+    kind: TotalKind
     value: Expr | None
     label: str = field(compare=False)
     size: Precision = field(default=Precision(1, 0), compare=False)  # Of what one row adds.
     bound: float | None = None  # Stated by the analyst, or implied by what the steward declared.
-    scaled_with: tuple["Total", ...] = ()  # Those in its measure that have a bound, which it shrinks with.
+    scaled_with: tuple[
+        "PersonTotal", ...
+    ] = ()  # Those in its measure that have a bound, which it shrinks with.
     position: int | None = None  # In a vector.
-    degree: int = 1  # Products of two values spread twice as far, so their cells are counted in pairs.
+    degree: int = 1  # Products of two values spread twice as far, so their bins are counted in pairs.
     mechanism: Mechanism = Mechanism.GAUSSIAN  # Laplace noise needs the L1 norm.
 
     @property
     def keeps_values(self) -> bool:
-        return self.function in ("distinct", "buckets")
+        return self.kind in (TotalKind.DISTINCT, TotalKind.BUCKETS)
 
     def grid(self, one_row: bool) -> range:
         digits, scale = self.size
-        lowest = ZERO_CELL if scale is None else floor(-2 * scale * log2(10))
+        lowest = ZERO_BIN if scale is None else floor(-2 * scale * log2(10))
         largest = 10.0 ** (MAX_MEASURE_DIGITS if digits is None else max(0, digits)) * (
             1 if one_row else _MOST_ROWS
         )
-        return range(max(ZERO_CELL + 1, lowest), ceil(2 * log2(largest)) + self.degree, self.degree)
+        return range(max(ZERO_BIN + 1, lowest), ceil(2 * log2(largest)) + self.degree, self.degree)
 
 
 def declared_range(value: Expr) -> tuple[float, float] | None:
-    while isinstance(value, Call) and value.function.name in ("FILTER", "cast"):
+    while is_call(value, Form.FILTER, Form.CAST):
         if not coerces(value.arguments[0].type.kind, value.type.kind):
             break
         value = value.arguments[0]
@@ -66,7 +75,7 @@ def summable(value: Expr, values: Values) -> tuple[Expr, Precision]:
     exact = value
     if value.type.kind in FLOATS:
         exact = written(
-            "exact", strictly_between("{0}::float8", f"-{limit}", limit) + "::numeric", (value,), NUMERIC
+            Form.EXACT, strictly_between("{0}::float8", f"-{limit}", limit) + "::numeric", (value,), NUMERIC
         )
     elif value.type.kind not in INTEGERS:
         # postgres_fdw sends a CASE to a shard, and NULLIF evaluates its argument only once.
@@ -74,7 +83,7 @@ def summable(value: Expr, values: Values) -> tuple[Expr, Precision]:
             "CASE WHEN {0} <> 'NaN' THEN {0} END" if isinstance(value, ColumnValue) else "NULLIF({0}, 'NaN')"
         )
         sql = not_nan if small else strictly_between("{0}", f"-{limit}", limit)
-        exact = written("exact", sql, (value,), NUMERIC)
+        exact = written(Form.EXACT, sql, (value,), NUMERIC)
     if ends := declared_range(value):
         low, high = (f"{literal(repr(end))}::numeric" for end in ends)
         clamped = f"CASE WHEN {{0}} IS NOT NULL THEN LEAST(GREATEST({{0}}, {low}), {high}) END"

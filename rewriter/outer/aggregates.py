@@ -1,4 +1,4 @@
-"""Turn aggregate calls across people into the figures of a release."""
+"""Turn aggregate calls across people into the outputs of a release."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,25 +7,32 @@ from google.protobuf.message import Message
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
+from pgveil.model.release import Statistic
+from pgveil.rewriter.function import Form
 from pgveil.rewriter.ownership import sure, uncast
-from pgveil.rewriter.plan import Aggregate, Call, ColumnValue, Constant, Expr, columns_in, written
-from pgveil.rewriter.relational.folds import SPREADS, filtered, result_type
+from pgveil.rewriter.plan import AggregateKind, Call, ColumnValue, Constant, Expr, OutputAggregate, written
+from pgveil.rewriter.relational.aggregates import SPREADS, filtered, result_type
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.scalar.calls import cast
 from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
 from pgveil.rewriter.scope import Scope
-from pgveil.rewriter.syntax import builtin_name, parse_one
+from pgveil.rewriter.syntax.tree import builtin_name, parse_one
+from pgveil.rewriter.trees import columns_in, is_call
 from pgveil.rewriter.types import BOOL, FLOAT8, INT4, INT8, INTEGERS, MOMENTS, NUMBERS, NUMERIC, Type
 
-PAIRED = ("covar_pop", "covar_samp", "corr", "regr_slope", "regr_r2", "regr_sxx", "regr_syy", "regr_sxy")
+_PAIRED = (
+    *("covar_pop", "covar_samp", "corr", "regr_slope", "regr_r2", "regr_sxx", "regr_syy", "regr_sxy"),
+    *("regr_count", "regr_avgx", "regr_avgy", "regr_intercept"),
+)
 
+_SYNONYMS = {"variance": "var_samp", "stddev": "stddev_samp"}
 _BOUNDABLE = ("count", "sum", "avg", "min", "max", "percentile_cont", "percentile_disc")
 _WITH_MARGINS = ("count", "sum", "avg", "percentile_cont", "percentile_disc", *SPREADS, "pgveil.bounded")
 _MOST_CANDIDATES = 8  # Each takes a share of the cost.
 _TRUE, _FALSE = Constant("true", BOOL), Constant("false", BOOL)
 
 
-class Figures:
+class OutputAggregates:
     """Collects what one block asks for.
 
     `add` gives SQL for the stage, over columns a0, a1 and so on, and their margins e0, e1 and so on.
@@ -33,14 +40,14 @@ class Figures:
 
     def __init__(self, rows: Rows, scope: Scope, centre: Callable[[Expr], Expr]) -> None:
         self._rows, self._scope, self._centre = rows, scope, centre
-        self._numbers: dict[Aggregate, int] = {}
-        self._read: dict[str, list[Aggregate]] = {"a": [], "e": []}
+        self._numbers: dict[OutputAggregate, int] = {}
+        self._read: dict[str, list[OutputAggregate]] = {"a": [], "e": []}
         self._reading = "a"
         self.modes: list[Expr] = []  # Each needs a release of its own, whose column is m0, m1 and so on.
         self.remarks: set[str] = set()
 
     @property
-    def aggregates(self) -> tuple[Aggregate, ...]:
+    def aggregates(self) -> tuple[OutputAggregate, ...]:
         """Asking for the margin of one of them does not change their order."""
         return tuple(dict.fromkeys([*self._read["a"], *self._read["e"]]))
 
@@ -74,44 +81,43 @@ class Figures:
             return self._vector(call)
         inputs = [sort.sort_by.node for sort in call.agg_order] if call.agg_within_group else call.args
         values = tuple(self._value(node, call) for node in inputs) or (self._value(None, call),)
-        label = (
-            f"{name}({'DISTINCT ' * call.agg_distinct}{_label(values)})"
-            + " FILTER (...)" * call.HasField("agg_filter")
-        )
-        asked = Aggregate(name, values, NUMERIC, bounds=bounds, label=label)
+        label = f"{name}({'DISTINCT ' if call.agg_distinct else ''}{_label(values)})"
+        if call.HasField("agg_filter"):
+            label += " FILTER (...)"
+        asked = OutputAggregate(AggregateKind.COUNT, values, NUMERIC, bounds=bounds, label=label)
         if call.agg_distinct and name not in ("min", "max", "bool_or", "bool_and", "every"):
-            asked = self._distinct(asked, known(bind(call.args[0], self._scope)))
-        return self._dispatch(asked, call)
+            asked = replace(asked, kind=self._distinct(name, known(bind(call.args[0], self._scope))))
+        return self._dispatch(name, asked, call)
 
-    def _dispatch(self, asked: Aggregate, call: pb.FuncCall) -> str:
-        name, value = asked.function, asked.arguments[0]
+    def _dispatch(self, name: str, asked: OutputAggregate, call: pb.FuncCall) -> str:
+        """`asked` comes as a count. Each other aggregate gives it its own kind and type."""
+        value = asked.arguments[0]
         match name:
-            case "count" | "people" | "distinct":
-                return self._figure(replace(asked, type=INT8))
+            case "count":
+                return self._output(replace(asked, type=INT8))
             case "sum" | "avg":
-                return self._figure(replace(asked, type=result_type(name, value.type)))
+                kind = AggregateKind.SUM if name == "sum" else AggregateKind.AVG
+                return self._output(replace(asked, kind=kind, type=result_type(name, value.type)))
             case "bool_or" | "bool_and" | "every":
                 candidates = (_TRUE, _FALSE) if name == "bool_or" else (_FALSE, _TRUE)
-                return self._figure(
-                    replace(
-                        asked,
-                        function="first",
-                        arguments=(cast(value, BOOL),),
-                        type=BOOL,
-                        parameters=candidates,
-                    )
-                )
+                asked = replace(asked, kind=AggregateKind.FIRST_PRESENT, parameters=candidates)
+                return self._output(replace(asked, arguments=(cast(value, BOOL),), type=BOOL))
             case "min" | "max":
-                return self._extreme(asked)
-            case "percentile_cont" | "percentile_disc":
-                return self._percentiles(asked, call)
+                return self._extreme(asked, result_type(name, value.type), is_max=name == "max")
+            case "percentile_cont":
+                return self._percentiles(replace(asked, kind=AggregateKind.PERCENTILE_CONT), call)
+            case "percentile_disc":
+                return self._percentiles(replace(asked, kind=AggregateKind.PERCENTILE_DISC), call)
             case "mode":
-                self.modes += [value] * (value not in self.modes)
+                if value not in self.modes:
+                    self.modes.append(value)
                 return f"m{self.modes.index(value)}"
             case _ if name in SPREADS:
-                return self._moment(asked, result_type(name, value.type))
-            case _ if name in PAIRED or name.startswith("regr_"):
-                return self._paired(asked)
+                return self._moment(
+                    asked, Statistic(_SYNONYMS.get(name, name)), result_type(name, value.type)
+                )
+            case _ if name in _PAIRED:
+                return self._paired(name, asked)
         raise _refusal(name)
 
     def _margin(self, call: pb.FuncCall) -> str:
@@ -121,7 +127,7 @@ class Figures:
         finally:
             self._reading = "a"
 
-    def _figure(self, aggregate: Aggregate) -> str:
+    def _output(self, aggregate: OutputAggregate) -> str:
         self._read[self._reading].append(aggregate)
         return f"{self._reading}{self._numbers.setdefault(aggregate, len(self._numbers))}"
 
@@ -141,36 +147,36 @@ class Figures:
     def _bounds(self, call: pb.FuncCall) -> tuple[Constant, ...]:
         return tuple(self._constant(node, "a bound") for node in call.args[1:])
 
-    def _distinct(self, asked: Aggregate, value: Expr) -> Aggregate:
-        ids = {anchor.values for anchor in sure(self._rows.party) if anchor.final or not anchor.key}
-        if asked.function == "count" and (uncast(value),) in ids:
-            return replace(asked, function="people")
+    def _distinct(self, name: str, value: Expr) -> AggregateKind:
+        """The kind of a count of distinct values. Other aggregates take only a DISTINCT that is idle."""
+        ids = {each.values for each in sure(self._rows.owner) if each.final or not each.key}
+        if name == "count" and (uncast(value),) in ids:
+            return AggregateKind.COUNT_PEOPLE
         if self._rows.given([value]).everything and isinstance(value, ColumnValue):
-            return asked
-        if asked.function != "count":
+            return AggregateKind.COUNT
+        if name != "count":
             raise Unsupported(
-                f"{asked.function}(DISTINCT ...) is not supported on private rows",
+                f"{name}(DISTINCT ...) is not supported on private rows",
                 hint="To avoid a join's duplicates, aggregate the joined table first, or use EXISTS.",
             )
-        return replace(asked, function="distinct")
+        return AggregateKind.COUNT_DISTINCT
 
-    def _extreme(self, asked: Aggregate) -> str:
-        (value,) = asked.arguments
-        result = result_type(asked.function, value.type)
-        if 0 < len(candidates := _few_constants(value)) <= _MOST_CANDIDATES:
-            return self._figure(replace(asked, type=result, parameters=candidates))
+    def _extreme(self, asked: OutputAggregate, result: Type, *, is_max: bool) -> str:
+        if 0 < len(candidates := _few_constants(asked.arguments[0])) <= _MOST_CANDIDATES:
+            kind = AggregateKind.GREATEST_PRESENT if is_max else AggregateKind.LEAST_PRESENT
+            return self._output(replace(asked, kind=kind, type=result, parameters=candidates))
         self.remarks.add("min and max are extreme quantiles here: the true ones are single people's values.")
-        function = "percentile_disc" + " descending" * (asked.function == "max")
-        return self._quantile(replace(asked, function=function, parameters=(Constant("0", FLOAT8),)), result)
+        asked = replace(asked, kind=AggregateKind.PERCENTILE_DISC, descending=is_max)
+        return self._quantile(replace(asked, parameters=(Constant("0", FLOAT8),)), result)
 
-    def _percentiles(self, asked: Aggregate, call: pb.FuncCall) -> str:
+    def _percentiles(self, asked: OutputAggregate, call: pb.FuncCall) -> str:
         (value,), order = asked.arguments, call.agg_order[0].sort_by
         if order.sortby_dir == pb.SORTBY_USING:
             raise Unsupported("ORDER BY ... USING is not supported on private rows", hint="Use ASC or DESC.")
-        is_number = asked.function == "percentile_cont" and value.type.kind in NUMBERS
-        asked = replace(asked, function=asked.function + " descending" * (order.sortby_dir == pb.SORTBY_DESC))
+        is_number = asked.kind is AggregateKind.PERCENTILE_CONT and value.type.kind in NUMBERS
+        asked = replace(asked, descending=order.sortby_dir == pb.SORTBY_DESC)
         fractions = _elements(call.args[0])
-        figures = [
+        outputs = [
             self._quantile(
                 replace(asked, parameters=(self._constant(node, "a fraction"),)),
                 FLOAT8 if is_number else value.type.bare,
@@ -178,13 +184,13 @@ class Figures:
             for node in fractions or call.args
         ]
         return (
-            f"CASE WHEN {figures[0]} IS NOT NULL THEN ARRAY[{', '.join(figures)}] END"
+            f"CASE WHEN {outputs[0]} IS NOT NULL THEN ARRAY[{', '.join(outputs)}] END"
             if fractions
-            else figures[0]
+            else outputs[0]
         )
 
-    def _quantile(self, asked: Aggregate, result: Type) -> str:
-        """The figure is a number: for a date, of days, and for a timestamp, of hours."""
+    def _quantile(self, asked: OutputAggregate, result: Type) -> str:
+        """The output is a number: for a date, of days, and for a timestamp, of hours."""
         (value,), kind = asked.arguments, result.kind
         if value.type.kind not in (*NUMBERS, *MOMENTS, "interval"):
             raise Unsupported(
@@ -195,43 +201,47 @@ class Figures:
             asked = replace(
                 asked, arguments=(written("seconds", "extract(epoch FROM {0})", (value,), NUMERIC),)
             )
-        figure = self._figure(asked)
+        output = self._output(asked)
         if kind in INTEGERS:
             most = 2 ** (8 * int(kind[-1]) - 1) - 1
-            return f"CASE WHEN abs({figure}) > {most} THEN sign({figure}) * {most} ELSE {figure} END::{kind}"
+            return f"CASE WHEN abs({output}) > {most} THEN sign({output}) * {most} ELSE {output} END::{kind}"
         if self._reading == "e" and kind in MOMENTS:
             # A timestamp's bucket is the hour in which it lies.
-            return f"{figure}::int" if kind == "date" else f"({figure} + 1) * interval '1 hour'"
+            return f"{output}::int" if kind == "date" else f"({output} + 1) * interval '1 hour'"
         return {
-            "date": f"date '2000-01-01' + {figure}::int",
-            "timestamp": f"timestamp '2000-01-01' + {figure} * interval '1 hour'",
-            "timestamptz": f"timestamptz '2000-01-01 00:00+00' + {figure} * interval '1 hour'",
-            "interval": f"pg_catalog.justify_hours({figure} * interval '1 second')",
-        }.get(kind, f"{figure}::{kind}")
+            "date": f"date '2000-01-01' + {output}::int",
+            "timestamp": f"timestamp '2000-01-01' + {output} * interval '1 hour'",
+            "timestamptz": f"timestamptz '2000-01-01 00:00+00' + {output} * interval '1 hour'",
+            "interval": f"pg_catalog.justify_hours({output} * interval '1 second')",
+        }.get(kind, f"{output}::{kind}")
 
-    def _moment(self, asked: Aggregate, result: Type) -> str:
+    def _moment(self, asked: OutputAggregate, statistic: Statistic, result: Type) -> str:
         """Far from zero, squares would drown the spread in noise. So an earlier release finds the centre."""
-        return self._figure(replace(asked, type=result, parameters=tuple(map(self._centre, asked.arguments))))
+        asked = replace(asked, kind=AggregateKind.MOMENT, statistic=statistic, type=result)
+        return self._output(replace(asked, parameters=tuple(map(self._centre, asked.arguments))))
 
-    def _paired(self, asked: Aggregate) -> str:
+    def _paired(self, name: str, asked: OutputAggregate) -> str:
         y, x = (cast(each, FLOAT8) if each.type.kind not in NUMBERS else each for each in asked.arguments)
         both = written("pair", "num_nulls({0}, {1}) = 0", (y, x), BOOL)
 
-        def plain(function: str, value: Expr) -> str:
-            arguments, kind = (filtered(value, both),), INT8 if function == "count" else FLOAT8
-            return self._figure(Aggregate(function, arguments, kind, label=f"{function}({_label([value])})"))
+        def plain(kind: AggregateKind, value: Expr, result: Type) -> str:
+            label = f"{kind.name.lower()}({_label([value])})"
+            return self._output(OutputAggregate(kind, (filtered(value, both),), result, label=label))
 
-        def moment(function: str) -> str:
-            return self._moment(replace(asked, function=function, arguments=(x, y)), FLOAT8)
+        def mean(value: Expr) -> str:
+            return plain(AggregateKind.AVG, value, FLOAT8)
 
-        match asked.function:
+        def moment(statistic: Statistic) -> str:
+            return self._moment(replace(asked, arguments=(x, y)), statistic, FLOAT8)
+
+        match name:
             case "regr_count":
-                return plain("count", x)
+                return plain(AggregateKind.COUNT, x, INT8)
             case "regr_avgx" | "regr_avgy":
-                return plain("avg", x if asked.function == "regr_avgx" else y)
+                return mean(x if name == "regr_avgx" else y)
             case "regr_intercept":
-                return f"{plain('avg', y)} - {moment('regr_slope')} * {plain('avg', x)}"
-        return moment(asked.function)
+                return f"{mean(y)} - {moment(Statistic.REGR_SLOPE)} * {mean(x)}"
+        return moment(Statistic(name))
 
     def _vector(self, call: pb.FuncCall) -> str:
         if not (elements := _elements(call.args[0])) or call.agg_distinct:
@@ -240,8 +250,10 @@ class Figures:
             )
         values = tuple(self._value(node, call) for node in elements)
         values = tuple(each if each.type.kind in NUMBERS else cast(each, FLOAT8) for each in values)
-        asked = Aggregate("vector", values, FLOAT8, bounds=self._bounds(call), label="the vector's norm")
-        return f"ARRAY[{', '.join(self._figure(replace(asked, position=at)) for at in range(len(values)))}]"
+        asked = OutputAggregate(
+            AggregateKind.VECTOR_SUM, values, FLOAT8, bounds=self._bounds(call), label="the vector's norm"
+        )
+        return f"ARRAY[{', '.join(self._output(replace(asked, position=at)) for at in range(len(values)))}]"
 
 
 def _refusal(name: str) -> Unsupported:
@@ -276,15 +288,15 @@ def _few_constants(value: Expr) -> tuple[Expr, ...]:
     """All the numbers that an expression can give, if it is a CASE that chooses among constants."""
     if not isinstance(value, Call) or value.type.kind not in NUMBERS:
         return ()
-    if value.function.name == "cast" and value.arguments[0].type == BOOL:
+    if value.function.name is Form.CAST and value.arguments[0].type == BOOL:
         return Constant("0", INT4), Constant("1", INT4)
-    results = value.arguments[: len(value.arguments) // 2 + 1] if value.function.name == "CASE" else ()
+    results = value.arguments[: len(value.arguments) // 2 + 1] if value.function.name is Form.CASE else ()
     return tuple(dict.fromkeys(results)) if all(isinstance(each, Constant) for each in results) else ()
 
 
 def _label(values: tuple[Expr, ...] | list[Expr]) -> str:
     def one(value: Expr) -> str:
-        if isinstance(value, Call) and value.function.name == "FILTER":
+        if is_call(value, Form.FILTER):
             value = value.arguments[0]
         names = ", ".join(dict.fromkeys(column.label for column in columns_in(value)))
         return "*" if value == _TRUE else names if isinstance(value, ColumnValue) else f"...{names}..."

@@ -16,8 +16,8 @@ from pgveil.rewriter.relational.blocks import Binder, crosses_people
 from pgveil.rewriter.relational.clauses import GroupBy, groups_rows, is_plain_distinct, targets
 from pgveil.rewriter.relational.names import Ctes, Definition, look_up, with_ctes
 from pgveil.rewriter.relational.scanner import Scanner
-from pgveil.rewriter.syntax import children, clone, deparse, parse_one, strings, walk
-from pgveil.rewriter.template import Template, hole
+from pgveil.rewriter.syntax.template import Template, hole
+from pgveil.rewriter.syntax.tree import children, clone, deparse, parse_one, strings, walk
 from pgveil.rewriter.types import Type, column_type
 
 MAX_INPUTS = 100

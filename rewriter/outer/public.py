@@ -9,17 +9,18 @@ from postgast import pg_query_pb2 as pb
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.split import Split
-from pgveil.rewriter.plan import Expr, Input, Public, Scan, Select, nodes, written
+from pgveil.rewriter.plan import Expr, Input, Public, Scan, Select, written
+from pgveil.rewriter.relational.aggregates import bind_aggregate, check_orderable
 from pgveil.rewriter.relational.blocks import Binder
 from pgveil.rewriter.relational.clauses import GroupBy, Target, direction, groups_rows, named_output, targets
-from pgveil.rewriter.relational.folds import bind_fold, check_orderable
 from pgveil.rewriter.relational.names import Ctes
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.scalar.calls import cast
 from pgveil.rewriter.scalar.expressions import bind, known
 from pgveil.rewriter.scope import Scope
-from pgveil.rewriter.syntax import clone
-from pgveil.rewriter.template import hole
+from pgveil.rewriter.syntax.template import hole
+from pgveil.rewriter.syntax.tree import clone
+from pgveil.rewriter.trees import nodes
 from pgveil.rewriter.types import INT8
 
 
@@ -44,19 +45,21 @@ def push_down(select: pb.SelectStmt, ctes: Ctes, context: Context, add: Callable
 def _groups(
     select: pb.SelectStmt, outputs: Sequence[Target], rows: Rows, scope: Scope, context: Context
 ) -> tuple[Split, Select, int]:
-    by, folds = GroupBy(select, outputs, scope) if groups_rows(select) else None, list[Expr]()
+    by, aggregates = GroupBy(select, outputs, scope) if groups_rows(select) else None, list[Expr]()
 
-    def figure(aggregate: Message) -> str:
+    def name_aggregate(aggregate: Message) -> str:
         if not isinstance(aggregate, pb.FuncCall):
             raise Unsupported("a JSON aggregate is left to the stage")
-        folds.append(bind_fold(aggregate, scope, 0, ()))
-        return str(len(folds))
+        aggregates.append(bind_aggregate(aggregate, scope, 0, ()))
+        return str(len(aggregates))
 
-    split = Split(select, outputs, rows, scope, context, by, figure) if by and len(by.sets) == 1 else None
-    if not split or len(split.figures) != len(folds):
+    split = (
+        Split(select, outputs, rows, scope, context, by, name_aggregate) if by and len(by.sets) == 1 else None
+    )
+    if not split or len(split.aggregates) != len(aggregates):
         raise Unsupported("these groups are left to the stage")
     check_orderable(*split.keys)
-    columns = (*split.keys, *folds)
+    columns = (*split.keys, *aggregates)
     return split, Select(rows.relation, columns, len(split.keys)), len(columns)
 
 

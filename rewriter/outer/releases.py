@@ -7,18 +7,19 @@ from fractions import Fraction
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Forbidden, TooLarge, Unsupported
-from pgveil.model.release import MAX_FIGURES
+from pgveil.model.release import MAX_OUTPUTS
 from pgveil.rewriter.catalog import Context
-from pgveil.rewriter.outer.aggregates import Figures
+from pgveil.rewriter.outer.aggregates import OutputAggregates
 from pgveil.rewriter.outer.split import Split
 from pgveil.rewriter.ownership import Trust, uncast
 from pgveil.rewriter.plan import (
-    Aggregate,
+    AggregateKind,
     ColumnValue,
     Expr,
     Filter,
     Injected,
     Input,
+    OutputAggregate,
     Release,
     Select,
     Subquery,
@@ -27,7 +28,7 @@ from pgveil.rewriter.plan import (
 from pgveil.rewriter.relational.blocks import Binder
 from pgveil.rewriter.relational.clauses import GroupBy, targets
 from pgveil.rewriter.relational.names import Ctes
-from pgveil.rewriter.template import hole
+from pgveil.rewriter.syntax.template import hole
 from pgveil.rewriter.types import BOOL, NUMERIC
 
 MAX_KEYS = 32
@@ -54,42 +55,46 @@ class Releaser:
         scope = binder.scope(rows, ctes)
         outputs = targets(select, scope)
         by = GroupBy(select, outputs, scope)
-        self._relation, self._person = binder.scanner.with_person(rows.relation, rows.party)
-        self._figures = Figures(rows, scope, self._centre)
-        split = Split(select, outputs, rows, scope, context, by, self._figures.add)
-        if len(split.keys) > MAX_KEYS or len(self._figures.aggregates) > MAX_FIGURES:
+        self._relation, self._person = binder.scanner.with_person(rows.relation, rows.owner)
+        self._released = OutputAggregates(rows, scope, self._centre)
+        split = Split(select, outputs, rows, scope, context, by, self._released.add)
+        if len(split.keys) > MAX_KEYS or len(self._released.aggregates) > MAX_OUTPUTS:
             raise TooLarge(
-                f"a query may have {MAX_KEYS} group keys and {MAX_FIGURES} figures", hint="Split it up."
+                f"a query may have {MAX_KEYS} group keys and {MAX_OUTPUTS} aggregates", hint="Split it up."
             )
         sets = by.sets if len(by.sets) > 1 else [tuple(split.keys)]
         split.read_from(" UNION ALL ".join(self._grouping_set(keys, split) for keys in sets))
 
     def _grouping_set(self, keys: tuple[Expr, ...], split: Split) -> str:
-        figures = self._figures
-        names = [*(f"k{at}" for at in range(len(keys))), *figures.columns]
-        source = "(SELECT) figures"
+        released = self._released
+        names = [*(f"k{at}" for at in range(len(keys))), *released.columns]
+        source = "(SELECT) released"
         if names:
-            release = replace(self._release(keys, figures.aggregates), margins=figures.margins)
-            source = f"({hole(self._input(release))}) figures({', '.join(names)})"
-        for at, value in enumerate(self._figures.modes):
-            release = self._release((*keys, value), (Aggregate("count", (value,), NUMERIC, label="mode()"),))
+            release = replace(self._release(keys, released.aggregates), margins=released.margins)
+            source = f"({hole(self._input(release))}) released({', '.join(names)})"
+        for at, value in enumerate(self._released.modes):
+            release = self._release(
+                (*keys, value), (OutputAggregate(AggregateKind.COUNT, (value,), NUMERIC, label="mode()"),)
+            )
             present = Filter(release.rows, written("present", "{0} IS NOT NULL", (value,), BOOL))
             columns = ", ".join([*names[: len(keys)], f"m{at}"])
             # Arrays compare NULL as a value, and can be hashed.
-            same = " AND ".join(f"ARRAY[figures.{key}] = ARRAY[mode{at}.{key}]" for key in names[: len(keys)])
-            commonest = hole(self._input(replace(release, rows=present, mode=True)))
-            source += f" LEFT JOIN ({commonest}) mode{at}({columns}) ON {same or 'true'}"
+            same = " AND ".join(
+                f"ARRAY[released.{key}] = ARRAY[mode{at}.{key}]" for key in names[: len(keys)]
+            )
+            modes = hole(self._input(replace(release, rows=present, mode=True)))
+            source += f" LEFT JOIN ({modes}) mode{at}({columns}) ON {same or 'true'}"
         shown = [
-            f"figures.k{keys.index(key)}" if key in keys else f"NULL::{key.type.sql}{key.type.collate}"
+            f"released.k{keys.index(key)}" if key in keys else f"NULL::{key.type.sql}{key.type.collate}"
             for key in split.keys
         ]
-        shown += [each if isinstance(each, str) else _grouping_bits(each, keys) for each in split.figures]
+        shown += [each if isinstance(each, str) else _grouping_bits(each, keys) for each in split.aggregates]
         return f"SELECT {', '.join(shown)} FROM {source}"
 
-    def _release(self, keys: tuple[Expr, ...], aggregates: tuple[Aggregate, ...]) -> Release:
+    def _release(self, keys: tuple[Expr, ...], aggregates: tuple[OutputAggregate, ...]) -> Release:
         rows, bare = self._rows, {uncast(key) for key in keys}
-        named = (anchor for anchor in rows.party if anchor.trust is not Trust.CLAIMED)
-        if keys and (rows.confined_by(keys) or any(set(anchor.values) <= bare for anchor in named)):
+        named = (owner_key for owner_key in rows.owner if owner_key.trust is not Trust.CLAIMED)
+        if keys and (rows.confined_by(keys) or any(set(owner_key.values) <= bare for owner_key in named)):
             raise single_people()
         if keys and self._binder.hides_sensitive:
             raise Unsupported(
@@ -109,17 +114,19 @@ class Releaser:
             one_row_each=of_person.everything,
             one_group_each=of_person.everything or all(key in of_person for key in keys),
             row_limit=rows.row_limit,
-            secrets=tuple(each for each in rows.secrets if keys and each.column not in bare),
-            remarks=tuple(sorted([*self._figures.remarks, *caps])),
+            sensitive_columns=tuple(
+                each for each in rows.sensitive_columns if keys and each.column not in bare
+            ),
+            remarks=tuple(sorted([*self._released.remarks, *caps])),
         )
 
     def _input(self, release: Release) -> int:
-        figures = () if release.mode else release.aggregates
-        figures += tuple(figures[at] for at in release.margins)
-        return self._add(Input(release, tuple(each.type for each in (*(release.keys or ()), *figures))))
+        shown = () if release.mode else release.aggregates
+        shown += tuple(shown[at] for at in release.margins)
+        return self._add(Input(release, tuple(each.type for each in (*(release.keys or ()), *shown))))
 
     def _centre(self, value: Expr) -> Expr:
-        mean = Aggregate("avg", (value,), NUMERIC, label="avg(its centre)")
+        mean = OutputAggregate(AggregateKind.AVG, (value,), NUMERIC, label="avg(its centre)")
         at = self._input(replace(self._release((), (mean,)), share=_CENTRE_SHARE, remarks=()))
         centre = Select(Injected(0, at, (NUMERIC,)), (ColumnValue(0, "c0", NUMERIC),))
         return written("centre", "COALESCE({0}, 0)", (Subquery(centre, NUMERIC),), NUMERIC)

@@ -15,7 +15,7 @@ from pgveil.rewriter.relational.layers import not_grouped
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.scalar.expressions import bind, known
 from pgveil.rewriter.scope import Scope
-from pgveil.rewriter.syntax import (
+from pgveil.rewriter.syntax.tree import (
     children,
     column_reference,
     parse_one,
@@ -31,7 +31,7 @@ _INPUT = "pgveil input"
 class Split:
     """Changes `select` in place, so give it a copy where a refusal is not the end.
 
-    With a GroupBy the input holds groups: `keys`, then `figures`. Without one it holds rows, whose
+    With a GroupBy the input holds groups: `keys`, then `aggregates`. Without one it holds rows, whose
     columns are the `keys`, and aggregates are left to the stage.
     """
 
@@ -43,12 +43,12 @@ class Split:
         scope: Scope,
         context: Context,
         by: GroupBy | None = None,
-        figure: Callable[[Message], str] = str,
+        aggregate: Callable[[Message], str] = str,
     ) -> None:
         self._select, self._rows, self._scope, self._context = select, rows, scope, context
-        self._by, self._figure = by, figure
+        self._by, self._aggregate = by, aggregate
         self.keys: list[Expr] = list(by.keys if by else ())
-        self.figures: list[str | tuple[Expr, ...]] = []  # SQL, or the keys in a GROUPING().
+        self.aggregates: list[str | tuple[Expr, ...]] = []  # SQL, or the keys in a GROUPING().
         self._exposed: dict[str, dict[str, str]] = {}
         spellings = [(target.value, key) for target, key in (by.written if by else ())]
         self._spellings = [
@@ -58,10 +58,10 @@ class Split:
         self._rewrite(outputs)
 
     def read_from(self, sql: str) -> None:
-        """`sql` yields the keys and then the figures."""
+        """`sql` yields the keys and then the aggregates."""
         names = [
             *(f"key {at}" for at in range(len(self.keys))),
-            *(f"figure {at}" for at in range(len(self.figures))),
+            *(f"aggregate {at}" for at in range(len(self.aggregates))),
         ]
         items = [
             f"({sql}) {identifier(_INPUT)}" + (f"({', '.join(map(identifier, names))})" if names else "")
@@ -80,7 +80,7 @@ class Split:
             target = select.target_list.add().res_target
             target.name = name
             if isinstance(value, Node):
-                target.val.CopyFrom(column_reference(_INPUT, self._key_column(value)))  # type: ignore[arg-type]
+                target.val.CopyFrom(column_reference(_INPUT, self._key_column(value)))
             else:
                 target.val.CopyFrom(value)
                 self._redirect([target.val])
@@ -113,9 +113,11 @@ class Split:
             value = self._find(strings(syntax.fields))
             return self._key_column(value) if value else None
         if self._by and is_aggregate(syntax):
-            return self._figure_column(self._figure(syntax))
+            return self._aggregate_column(self._aggregate(syntax))
         if self._by and isinstance(syntax, pb.GroupingFunc):
-            return self._figure_column(tuple(known(bind(argument, self._scope)) for argument in syntax.args))
+            return self._aggregate_column(
+                tuple(known(bind(argument, self._scope)) for argument in syntax.args)
+            )
         if type(syntax) in self._key_kinds:
             bare = without_positions(node)
             value = next((key for spelling, key in self._spellings if spelling == bare), None)
@@ -139,12 +141,14 @@ class Split:
     def _key_column(self, value: Expr) -> str:
         if not self._is_available(value):
             raise not_grouped()
-        self.keys += [value] * (value not in self.keys)
+        if value not in self.keys:
+            self.keys.append(value)
         return f"key {self.keys.index(value)}"
 
-    def _figure_column(self, figure: str | tuple[Expr, ...]) -> str:
-        self.figures += [figure] * (figure not in self.figures)
-        return f"figure {self.figures.index(figure)}"
+    def _aggregate_column(self, aggregate: str | tuple[Expr, ...]) -> str:
+        if aggregate not in self.aggregates:
+            self.aggregates.append(aggregate)
+        return f"aggregate {self.aggregates.index(aggregate)}"
 
     def _expose_to(self, subquery: pb.SelectStmt) -> None:
         messages = list(walk(subquery))

@@ -8,9 +8,11 @@ from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.catalog import Context
+from pgveil.rewriter.function import Form
 from pgveil.rewriter.ownership import coalesce
-from pgveil.rewriter.plan import ColumnValue, Constant, Derived, Expr, Injected, Sort, written
+from pgveil.rewriter.plan import ColumnValue, Constant, Derived, Expr, Injected, SetOperator, Sort, written
 from pgveil.rewriter.relational import joins, layers
+from pgveil.rewriter.relational.aggregates import bind_aggregate, check_orderable
 from pgveil.rewriter.relational.clauses import (
     GroupBy,
     direction,
@@ -20,8 +22,7 @@ from pgveil.rewriter.relational.clauses import (
     named_output,
     targets,
 )
-from pgveil.rewriter.relational.dependencies import Unit
-from pgveil.rewriter.relational.folds import bind_fold, check_orderable
+from pgveil.rewriter.relational.dependencies import TableGroup
 from pgveil.rewriter.relational.names import Ctes, Definition, look_up, with_ctes
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.relational.scanner import Scanner
@@ -30,7 +31,7 @@ from pgveil.rewriter.relational.unions import combine
 from pgveil.rewriter.scalar.calls import call, cast, construct, placeholders, unify
 from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
 from pgveil.rewriter.scope import Scope
-from pgveil.rewriter.syntax import parse_one, strings, unwrap
+from pgveil.rewriter.syntax.tree import parse_one, strings, unwrap
 from pgveil.rewriter.types import BOOL, INT8, INTEGERS, Type
 
 # Has the stage compute a subquery first. Gives that input's number and columns, or None for private rows.
@@ -54,9 +55,9 @@ class Binder:
         self.hides_sensitive = False  # In a subquery, where its diversity cannot be counted.
 
     def scope(self, rows: Rows, ctes: Ctes, parent: Scope | None = None) -> Scope:
-        parties = (*rows.parties, *rows.tied, *(parent.parties if parent else ()))
+        owners = (*rows.owners, *rows.tied, *(parent.owners if parent else ()))
         enums, special = self._context.catalog.enums, partial(self._sublink, ctes)
-        return Scope(rows.columns, rows.tables, self._context.parameters, enums, parties, parent, special)
+        return Scope(rows.columns, rows.tables, self._context.parameters, enums, owners, parent, special)
 
     def source(self, select: pb.SelectStmt, ctes: Ctes, parent: Scope | None = None) -> Rows:
         """FROM and WHERE. Ensures: no row mixes people."""
@@ -67,7 +68,7 @@ class Binder:
             rows = joins.inner(rows, self._item(item, ctes, parent, self.scope(rows, ctes, parent)))
         if select.HasField("where_clause"):
             rows = rows.where(bind_condition(select.where_clause, self.scope(rows, ctes, parent)))
-        rows = joins.settle_owner(rows, parent.parties if parent else (), self.scanner)
+        rows = joins.settle_owner(rows, parent.owners if parent else (), self.scanner)
         rows, cap = joins.cap_rows(rows, self.scanner)
         self.caps.update([cap] if cap else ())
         return rows
@@ -91,12 +92,16 @@ class Binder:
             (name, ColumnValue(number, f"c{place}", kind)) for place, (name, kind) in enumerate(columns)
         ]
         return Rows(
-            Injected(number, at, tuple(kind for _, kind in columns)), values, (Unit(frozenset({number})),)
+            Injected(number, at, tuple(kind for _, kind in columns)),
+            values,
+            (TableGroup(frozenset({number})),),
         )
 
     def _one_row(self) -> Rows:
         return Rows(
-            Derived(number := self.scanner.number(), None), [], (Unit(frozenset({number}), (frozenset(),)),)
+            Derived(number := self.scanner.number(), None),
+            [],
+            (TableGroup(frozenset({number}), (frozenset(),)),),
         )
 
     def _block(self, select: pb.SelectStmt, around: Ctes, parent: Scope | None) -> Rows:
@@ -105,7 +110,9 @@ class Binder:
             raise Unsupported("VALUES cannot refer to private rows", hint="Use UNION ALL.")
         if select.op == pb.SETOP_NONE:
             return self._outputs(select, self.source(select, ctes, parent), ctes, parent)
-        operator = pb.SetOperation.Name(select.op).removeprefix("SETOP_") + " ALL" * select.all
+        operator = SetOperator[
+            pb.SetOperation.Name(select.op).removeprefix("SETOP_") + ("_ALL" if select.all else "")
+        ]
         left, right = (self.subquery(side, ctes, parent) for side in (select.larg, select.rarg))
         rows = combine(operator, left, right, self.scanner)
         whole = parse_one("SELECT *").select_stmt
@@ -121,9 +128,9 @@ class Binder:
         plain, block = self.scope(rows, ctes, parent), self.scanner.number()
         outputs, grouped = targets(select, plain), groups_rows(select)
         keys = (
-            self._keys(select, rows, plain) if grouped or (rows.party and is_plain_distinct(select)) else ()
+            self._keys(select, rows, plain) if grouped or (rows.owner and is_plain_distinct(select)) else ()
         )
-        scope = replace(plain, bind_special=partial(self._fold_or_sublink, select, block, ctes))
+        scope = replace(plain, bind_special=partial(self._aggregate_or_sublink, select, block, ctes))
         values = tuple(target.bind(scope) for target in outputs)
 
         def ordering(node: pb.Node) -> Expr:
@@ -162,11 +169,13 @@ class Binder:
             raise Unsupported("grouping sets are not supported within one person", hint="Use UNION ALL.")
         return by.keys
 
-    def _fold_or_sublink(
+    def _aggregate_or_sublink(
         self, select: pb.SelectStmt, block: int, ctes: Ctes, node: pb.Node, scope: Scope
     ) -> Expr | None:
         if node.HasField("func_call") and (is_aggregate(node.func_call) or node.func_call.HasField("over")):
-            return bind_fold(node.func_call, scope, block, [each.window_def for each in select.window_clause])
+            return bind_aggregate(
+                node.func_call, scope, block, [each.window_def for each in select.window_clause]
+            )
         return self._sublink(ctes, node, scope)
 
     def _sublink(self, ctes: Ctes, node: pb.Node, scope: Scope) -> Expr | None:
@@ -223,7 +232,7 @@ class Binder:
             condition = bind_condition(join.quals, self.scope(joins.inner(left, right), ctes, parent))
         else:
             tests = [call("=", on_left[name], on_right[name]) for name in shared] or [Constant("true", BOOL)]
-            condition = construct("AND", placeholders(len(tests), " AND "), tests, BOOL)
+            condition = construct(Form.AND, placeholders(len(tests), " AND "), tests, BOOL)
         match join.jointype:
             case pb.JOIN_LEFT:
                 rows = joins.outer(left, right, condition, self.scanner)
@@ -243,7 +252,7 @@ class Binder:
 
 
 def crosses_people(rows: Rows, by: GroupBy) -> bool:
-    return bool(rows.party) and not all(keys and rows.confined_by(keys) for keys in by.sets)
+    return bool(rows.owner) and not all(keys and rows.confined_by(keys) for keys in by.sets)
 
 
 def _merge(kind: int, left: Expr, right: Expr) -> Expr:

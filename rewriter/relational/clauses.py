@@ -11,7 +11,7 @@ from pgveil.model.errors import TooLarge, Unsupported
 from pgveil.rewriter.plan import Expr, Node
 from pgveil.rewriter.scalar.expressions import bind, known
 from pgveil.rewriter.scope import Scope
-from pgveil.rewriter.syntax import builtin_name, clone, integer, output_name, strings, walk
+from pgveil.rewriter.syntax.tree import builtin_name, clone, integer, output_name, strings, walk
 
 MAX_GROUPING_SETS = 16
 
@@ -33,7 +33,7 @@ class Target(NamedTuple):
     value: pb.Node | Expr  # A star's columns are bound already.
 
     def bind(self, scope: Scope) -> Expr:
-        return self.value if isinstance(self.value, Node) else bind(self.value, scope)  # type: ignore[return-value]
+        return self.value if isinstance(self.value, Node) else bind(self.value, scope)
 
 
 def is_aggregate(message: Message) -> bool:

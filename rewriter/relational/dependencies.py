@@ -6,13 +6,13 @@ Sensitivities rest on this, so every rule errs towards "not determined".
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pgveil.rewriter.ownership import Equality, Party, sure, uncast
+from pgveil.rewriter.ownership import Equality, Owner, sure, uncast
 from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr
 from pgveil.rewriter.scalar.spellings import ONE_SPELLING
 
 
 @dataclass(frozen=True, slots=True)
-class Unit:
+class TableGroup:
     """Tables of a join whose rows are fixed together: by `needs` with one of `keys`, or by their owner."""
 
     scans: frozenset[int]
@@ -24,25 +24,35 @@ class Unit:
 class Determined:
     def __init__(
         self,
-        units: Sequence[Unit],
+        table_groups: Sequence[TableGroup],
         equalities: Sequence[Equality],
-        party: Party,
+        owner: Owner,
         *,
         values: Iterable[Expr] = (),
         scans: Iterable[int] = (),
         person: bool = False,
     ) -> None:
-        self._local = {scan for unit in units for scan in unit.scans}
+        self._local = {scan for table_group in table_groups for scan in table_group.scans}
         self._values = set(map(uncast, values))
         self._never_null = {side for pair in equalities for side in pair}
         self.scans, self.person = set(scans), person
-        size = None
-        while size != (size := len(self._values) + len(self.scans) + self.person):
+        is_growing = True
+        while is_growing:
+            before = self._size
             self._values.update(b for pair in equalities for a, b in (pair, pair[::-1]) if a in self)
-            self.person |= any(all(value in self for value in anchor.values) for anchor in sure(party))
+            self.person |= any(all(value in self for value in owner_key.values) for owner_key in sure(owner))
             if self.person:
-                self._values.update(uncast(anchor.values[0]) for anchor in sure(party) if not anchor.key)
-            self.scans.update(scan for unit in units if self._fixes(unit) for scan in unit.scans)
+                self._values.update(
+                    uncast(owner_key.values[0]) for owner_key in sure(owner) if not owner_key.key
+                )
+            self.scans.update(
+                scan for table_group in table_groups if self._fixes(table_group) for scan in table_group.scans
+            )
+            is_growing = self._size > before
+
+    @property
+    def _size(self) -> int:
+        return len(self._values) + len(self.scans) + self.person
 
     @property
     def everything(self) -> bool:
@@ -59,11 +69,11 @@ class Determined:
             return value.scan in self.scans or value.scan not in self._local
         return isinstance(value, Call) and all(map(self.is_identical, value.arguments))
 
-    def _fixes(self, unit: Unit) -> bool:
-        if not all(map(self.is_identical, unit.needs)):
+    def _fixes(self, table_group: TableGroup) -> bool:
+        if not all(map(self.is_identical, table_group.needs)):
             return False
         # A unique key lets any number of rows be NULL.
-        return (unit.per_person and self.person) or any(
+        return (table_group.per_person and self.person) or any(
             all(column in self and (not column.nullable or column in self._never_null) for column in key)
-            for key in unit.keys
+            for key in table_group.keys
         )

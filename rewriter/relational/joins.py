@@ -5,25 +5,26 @@ from dataclasses import replace
 from itertools import combinations
 
 from pgveil.model.errors import Unsupported
-from pgveil.rewriter.ownership import Anchor, Party, Proof, Trust, coalesce, equalities, without_shared
+from pgveil.rewriter.function import Form
+from pgveil.rewriter.ownership import Owner, OwnerKey, Proof, Trust, coalesce, equalities, without_shared
 from pgveil.rewriter.plan import (
     ColumnValue,
     Derived,
+    ExactAggregate,
     Expr,
     Filter,
-    Fold,
     Join,
+    JoinKind,
     Select,
     Subquery,
     Ties,
-    outside_columns,
-    substitute,
     written,
 )
-from pgveil.rewriter.relational.dependencies import Determined, Unit
-from pgveil.rewriter.relational.rows import Leaf, Rows
+from pgveil.rewriter.relational.dependencies import Determined, TableGroup
+from pgveil.rewriter.relational.rows import PrivateSide, Rows
 from pgveil.rewriter.relational.scanner import Scanner
 from pgveil.rewriter.scope import Columns
+from pgveil.rewriter.trees import outside_columns, substitute
 from pgveil.rewriter.types import BOOL, INT8
 
 # The most rows that one person can make a join of their own rows produce.
@@ -43,80 +44,79 @@ def inner(left: Rows, right: Rows, condition: Expr | None = None) -> Rows:
     return Rows(
         Join(left.relation, right.relation, condition),
         [*left.columns, *right.columns],
-        left.units + right.units,
+        left.table_groups + right.table_groups,
         {**left.tables, **right.tables},
-        left.parties + right.parties,
+        left.owners + right.owners,
         left.tied + right.tied,
         (*left.equalities, *right.equalities, *equalities(condition)),
         left.matches + right.matches,
-        left.leaves + right.leaves,
-        left.secrets + right.secrets,
+        left.private_sides + right.private_sides,
+        left.sensitive_columns + right.sensitive_columns,
     )
 
 
 def outer(kept: Rows, optional: Rows, condition: Expr, scanner: Scanner) -> Rows:
     """A left join. Whether a row finds a match must depend on its own person's rows alone."""
-    if optional.parties and not kept.parties:
+    if optional.owners and not kept.owners:
         raise Unsupported(
             "an outer join that keeps unmatched public rows is not supported: they would tell who is missing",
             hint="Use an inner join. To list every public row, aggregate first and then join the answer.",
         )
-    optional = merge_parties(optional, scanner)
-    proof, parties = Proof(inner(kept, optional, condition).equalities), list(kept.parties)
-    for party in optional.parties:
-        telling = without_shared(party, kept.parties)
-        at = next((at for at, own in enumerate(kept.parties) if proof.tie(own, telling)), None)
+    optional = merge_owners(optional, scanner)
+    proof, owners = Proof(inner(kept, optional, condition).equalities), list(kept.owners)
+    for owner in optional.owners:
+        telling = without_shared(owner, kept.owners)
+        at = next((at for at, own in enumerate(kept.owners) if proof.tie(own, telling)), None)
         if at is None:
             raise DifferentPeople("this outer join")
-        for check in _checks(proof, kept.parties[at], party, scanner):
-            condition = written("AND", "{0} AND {1}", (condition, check), BOOL)
-        parties[at] += _where_present(party)
+        for check in _checks(proof, kept.owners[at], owner, scanner):
+            condition = written(Form.AND, "{0} AND {1}", (condition, check), BOOL)
+        owners[at] += _where_present(owner)
     matches = (*optional.equalities, *equalities(condition))
-    single = Determined(optional.units, matches, (), person=bool(optional.parties)).everything
+    single = Determined(optional.table_groups, matches, (), person=bool(optional.owners)).everything
     needs = frozenset[Expr](outside_columns((condition, optional.relation)))
     return replace(
         inner(kept, _nullable(optional)),
-        relation=Join(kept.relation, optional.relation, condition, "LEFT"),
-        units=(*kept.units, Unit(frozenset(optional.scans), (frozenset(),) if single else (), needs)),
-        parties=tuple(parties),
+        relation=Join(kept.relation, optional.relation, condition, JoinKind.LEFT),
+        table_groups=(
+            *kept.table_groups,
+            TableGroup(frozenset(optional.scans), (frozenset(),) if single else (), needs),
+        ),
+        owners=tuple(owners),
         equalities=kept.equalities,
         matches=(*kept.matches, *optional.matches, *matches),
     )
 
 
 def full(left: Rows, right: Rows, condition: Expr, scanner: Scanner) -> Rows:
-    left, right = merge_parties(left, scanner), merge_parties(right, scanner)
+    left, right = merge_owners(left, scanner), merge_owners(right, scanner)
     both = inner(_nullable(left), _nullable(right), condition)
-    parties: tuple[Party, ...] = ()
-    if both.parties:
-        tie = (
-            Proof(both.equalities).tie(*both.parties)
-            if len(left.parties) == len(right.parties) == 1
-            else None
-        )
-        if not tie or any(anchor.trust is not Trust.SURE for anchor in tie):
+    owners: tuple[Owner, ...] = ()
+    if both.owners:
+        tie = Proof(both.equalities).tie(*both.owners) if len(left.owners) == len(right.owners) == 1 else None
+        if not tie or any(owner_key.trust is not Trust.SURE for owner_key in tie):
             raise DifferentPeople("this full join")
         either = [
             replace(a, values=tuple(map(coalesce, *order)), final=a.final and b.final)
-            for a in left.party
-            for b in right.party
+            for a in left.owner
+            for b in right.owner
             if a.trust is b.trust is Trust.SURE and Proof(both.equalities).tie((a,), (b,))
             for order in ((a.values, b.values), (b.values, a.values))
         ]
-        parties = ((*either, *_where_present(left.party + right.party)),)
+        owners = ((*either, *_where_present(left.owner + right.owner)),)
     return replace(
         both,
-        relation=Join(left.relation, right.relation, condition, "FULL"),
-        units=(Unit(frozenset(both.scans)),),
-        parties=parties,
+        relation=Join(left.relation, right.relation, condition, JoinKind.FULL),
+        table_groups=(TableGroup(frozenset(both.scans)),),
+        owners=owners,
         equalities=(),
         matches=both.matches + both.equalities,
     )
 
 
-def _where_present(party: Party) -> Party:
+def _where_present(owner: Owner) -> Owner:
     return tuple(
-        replace(each, trust=Trust.WHERE_PRESENT) if each.trust is Trust.SURE else each for each in party
+        replace(each, trust=Trust.WHERE_PRESENT) if each.trust is Trust.SURE else each for each in owner
     )
 
 
@@ -129,36 +129,36 @@ def _nullable(rows: Rows) -> Rows:
     )
 
 
-def _checks(proof: Proof, one: Party, other: Party, scanner: Scanner) -> list[Expr]:
+def _checks(proof: Proof, one: Owner, other: Owner, scanner: Scanner) -> list[Expr]:
     """Where a tie rests on the steward's word, a condition that makes it true."""
-    tie: Sequence[Anchor] = proof.tie(one, other) or ()
-    if all(anchor.trust is not Trust.CLAIMED for anchor in tie):
+    tie: Sequence[OwnerKey] = proof.tie(one, other) or ()
+    if all(owner_key.trust is not Trust.CLAIMED for owner_key in tie):
         return []
-    return [written("same person", "{0} = {1}", (scanner.person(one), scanner.person(other)), BOOL)]
+    return [written(Form.SAME_OWNER, "{0} = {1}", (scanner.person(one), scanner.person(other)), BOOL)]
 
 
-def merge_parties(rows: Rows, scanner: Scanner) -> Rows:
-    proof, parties = Proof(rows.equalities), list(rows.parties)
-    while pair := next((pair for pair in combinations(parties, 2) if proof.tie(*pair)), None):
+def merge_owners(rows: Rows, scanner: Scanner) -> Rows:
+    proof, owners = Proof(rows.equalities), list(rows.owners)
+    while pair := next((pair for pair in combinations(owners, 2) if proof.tie(*pair)), None):
         rows = rows.where(*_checks(proof, *pair, scanner))
-        parties = [pair[0] + pair[1], *(party for party in parties if party not in pair)]
-    return replace(rows, parties=tuple(parties))
+        owners = [pair[0] + pair[1], *(owner for owner in owners if owner not in pair)]
+    return replace(rows, owners=tuple(owners))
 
 
-def settle_owner(rows: Rows, around: Sequence[Party], scanner: Scanner) -> Rows:
+def settle_owner(rows: Rows, around: Sequence[Owner], scanner: Scanner) -> Rows:
     """Ensures: each row is made of one person's rows, or of those of the person in the block around."""
-    rows = merge_parties(rows, scanner)
+    rows = merge_owners(rows, scanner)
     proof, free, tied = Proof(rows.equalities), [], list(rows.tied)
-    for party in rows.parties:
-        telling = without_shared(party, around)
+    for owner in rows.owners:
+        telling = without_shared(owner, around)
         if other := next((each for each in around if proof.tie(telling, each)), None):
-            rows = rows.where(*_checks(proof, party, other, scanner))
-            tied.append(party)
+            rows = rows.where(*_checks(proof, owner, other, scanner))
+            tied.append(owner)
         else:
-            free.append(party)
+            free.append(owner)
     if len(free) + bool(free and tied) > 1:
         raise DifferentPeople("this join")
-    return replace(rows, parties=tuple(free), tied=tuple(tied))
+    return replace(rows, owners=tuple(free), tied=tuple(tied))
 
 
 def cap_rows(rows: Rows, scanner: Scanner) -> tuple[Rows, int | None]:
@@ -168,31 +168,34 @@ def cap_rows(rows: Rows, scanner: Scanner) -> tuple[Rows, int | None]:
         return rows, None
     cap, relation = round(MAX_JOINED_ROWS ** (1 / len(sides))), rows.relation
     for side in sides:
-        person, number = scanner.person(side.party), scanner.number()
+        person, number = scanner.person(side.owner), scanner.number()
         counts = Derived(
-            number, Select(side.relation, (person, Fold("count(*)", (), INT8, Ties.IGNORED)), keys=1)
+            number,
+            Select(side.relation, (person, ExactAggregate("count(*)", (), INT8, Ties.IGNORED)), keys=1),
         )
         who, count = ColumnValue(number, "c0", person.type), ColumnValue(number, "c1", INT8)
         over_cap = Filter(counts, written("cap", f"{{0}} IS NOT NULL AND {{1}} > {cap}", (who, count), BOOL))
         allowed = written(
-            "NOT IN", "{0} NOT IN {1}", (person, Subquery(Select(over_cap, (who,)), who.type)), BOOL
+            Form.UNDER_CAP, "{0} NOT IN {1}", (person, Subquery(Select(over_cap, (who,)), who.type)), BOOL
         )
         relation = substitute(relation, {side.relation: Filter(side.relation, allowed)})
     return replace(rows, relation=relation), cap
 
 
-def _multiplying_sides(rows: Rows) -> list[Leaf]:
+def _multiplying_sides(rows: Rows) -> list[PrivateSide]:
     """As few private tables as fix the rows of all the others."""
-    leaves = [leaf for leaf in rows.leaves if not leaf.unit.needs]
-    units = [*(leaf.unit for leaf in leaves), *rows.units]
-    sides = list(leaves)
-    for leaf in leaves:
-        others = [side for side in sides if side is not leaf]
-        scans = [scan for side in others for scan in side.unit.scans]
+    private_sides = [
+        private_side for private_side in rows.private_sides if not private_side.table_group.needs
+    ]
+    table_groups = [*(private_side.table_group for private_side in private_sides), *rows.table_groups]
+    sides = list(private_sides)
+    for private_side in private_sides:
+        others = [side for side in sides if side is not private_side]
+        scans = [scan for side in others for scan in side.table_group.scans]
         if (
             others
-            and leaf.unit.scans
-            <= Determined(units, rows.equalities + rows.matches, (), scans=scans, person=True).scans
+            and private_side.table_group.scans
+            <= Determined(table_groups, rows.equalities + rows.matches, (), scans=scans, person=True).scans
         ):
             sides = others
     return sides

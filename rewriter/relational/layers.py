@@ -12,25 +12,22 @@ from pgveil.rewriter.plan import (
     ColumnValue,
     Constant,
     Derived,
+    ExactAggregate,
     Expr,
-    Fold,
     Join,
     Over,
     Select,
     Sort,
     Subquery,
     Ties,
-    nodes,
-    output_column,
-    outside_columns,
-    substitute,
     written,
 )
-from pgveil.rewriter.relational.dependencies import Unit
-from pgveil.rewriter.relational.rows import Leaf, Rows
+from pgveil.rewriter.relational.dependencies import TableGroup
+from pgveil.rewriter.relational.rows import PrivateSide, Rows
 from pgveil.rewriter.relational.scanner import Scanner
 from pgveil.rewriter.scalar.expressions import known
 from pgveil.rewriter.scalar.spellings import as_text, observable
+from pgveil.rewriter.trees import nodes, output_column, outside_columns, substitute
 from pgveil.rewriter.types import INT8, TEXT
 
 # Whatever holds the expressions that will read the new rows. Each step returns it pointed at them.
@@ -50,29 +47,31 @@ def group(
     rows: Rows, keys: Sequence[Expr], block: int, above: _Above, scanner: Scanner
 ) -> tuple[Rows, _Above]:
     """Requires: `rows.confined_by(keys)`."""
-    folds = [each for each in _folds(above, block) if not each.over]
-    if any(outside_columns(fold) and not rows.own_columns(fold) for fold in folds):
+    aggregates = [each for each in _aggregates(above, block) if not each.over]
+    if any(outside_columns(aggregate) and not rows.own_columns(aggregate) for aggregate in aggregates):
         # PostgreSQL would compute it over the rows of that query, whoever's they are.
         raise Unsupported(
             "an aggregate in a subquery takes only columns of the query around it", hint="Move it out."
         )
     fixed = rows.given(keys)
-    loose = rows.own_columns(substitute(above, dict.fromkeys([*keys, *folds], Constant("", TEXT))))
+    loose = rows.own_columns(substitute(above, dict.fromkeys([*keys, *aggregates], Constant("", TEXT))))
     if not all(keys and column in fixed for column in loose):
         raise not_grouped()
-    anchored = [value for anchor in rows.party for value in anchor.values if value in fixed]
-    stand_ins = {column: observable(column) for column in loose if column not in anchored}
-    all_keys = _distinct([*keys, *stand_ins.values(), *anchored])
-    secrets = tuple(
+    owner_values = [value for owner_key in rows.owner for value in owner_key.values if value in fixed]
+    stand_ins = {column: observable(column) for column in loose if column not in owner_values}
+    all_keys = _distinct([*keys, *stand_ins.values(), *owner_values])
+    sensitive_columns = tuple(
         each
         if each.column in all_keys
-        else replace(each, column=Fold("min({0})", (as_text(each.column),), TEXT, Ties.PICKS))
-        for each in rows.secrets
+        else replace(each, column=ExactAggregate("min({0})", (as_text(each.column),), TEXT, Ties.PICKS))
+        for each in rows.sensitive_columns
     )
     select = Select(
-        rows.relation, _distinct([*all_keys, *folds, *(each.column for each in secrets)]), len(all_keys)
+        rows.relation,
+        _distinct([*all_keys, *aggregates, *(each.column for each in sensitive_columns)]),
+        len(all_keys),
     )
-    derived, outputs = _derive(replace(rows, secrets=secrets), select, [keys], scanner)
+    derived, outputs = _derive(replace(rows, sensitive_columns=sensitive_columns), select, [keys], scanner)
     outputs |= {column: outputs[stand_in] for column, stand_in in stand_ins.items()}
     return derived, substitute(above, outputs)
 
@@ -85,22 +84,25 @@ def not_grouped() -> Unsupported:
 
 
 def window(rows: Rows, block: int, above: _Above, scanner: Scanner) -> tuple[Rows, _Above]:
-    if not (folds := _folds(above, block)):
+    if not (aggregates := _aggregates(above, block)):
         return rows, above
-    if not all(rows.confined_by(fold.over.partition) for fold in folds if fold.over):
+    if not all(rows.confined_by(aggregate.over.partition) for aggregate in aggregates if aggregate.over):
         raise Unsupported(
             "a window over the rows of several people is not supported",
             hint="Put the person in its PARTITION BY, or apply the window to the aggregated answer.",
         )
     carried, row_key = _carried(rows, rows.own_columns(above)), _row_key(rows)
-    if row_key is None and len({fold.over for fold in folds if fold.ties is Ties.POSITIONAL}) > 1:
+    if (
+        row_key is None
+        and len({aggregate.over for aggregate in aggregates if aggregate.ties is Ties.POSITIONAL}) > 1
+    ):
         # Two windows must agree on which of two identical rows comes first, so number the copies.
         alike = tuple(map(observable, carried))
-        copy = Fold("row_number()", (), INT8, Ties.POSITIONAL, over=Over(alike, (), ""))
+        copy = ExactAggregate("row_number()", (), INT8, Ties.POSITIONAL, over=Over(alike, (), ""))
         select = Select(rows.relation, _distinct([*carried, *alike, copy]))
         numbered, outputs = _derive(rows, select, [(*alike, copy)], scanner)
         return window(numbered, block, substitute(above, outputs), scanner)
-    select = Select(rows.relation, (*carried, *folds), row_key=row_key)
+    select = Select(rows.relation, (*carried, *aggregates), row_key=row_key)
     derived, outputs = _derive(rows, select, rows.unique_keys, scanner)
     return derived, substitute(above, outputs)
 
@@ -114,7 +116,7 @@ def pick(
     scanner: Scanner,
 ) -> Rows:
     """DISTINCT ON, LIMIT and OFFSET."""
-    if rows.party and (limit or offset):
+    if rows.owner and (limit or offset):
         raise Unsupported(
             "LIMIT or OFFSET over the rows of several people is not supported: one could push out another",
             hint="Filter with WHERE, or limit the answer. For each person's first rows, use row_number().",
@@ -147,9 +149,11 @@ def _place(column: ColumnValue) -> tuple[int, str]:
     return column.scan, column.name
 
 
-def _folds(root: object, block: int) -> tuple[Fold, ...]:
+def _aggregates(root: object, block: int) -> tuple[ExactAggregate, ...]:
     return tuple(
-        dict.fromkeys(node for node in nodes(root) if isinstance(node, Fold) and node.block == block)
+        dict.fromkeys(
+            node for node in nodes(root) if isinstance(node, ExactAggregate) and node.block == block
+        )
     )
 
 
@@ -160,8 +164,8 @@ def _distinct(values: Iterable[Expr]) -> tuple[Expr, ...]:
 def _carried(rows: Rows, wanted: Iterable[Expr]) -> tuple[Expr, ...]:
     """With what names the owner, keys and sensitive columns. The planner drops those that nothing reads."""
     keys = sorted((column for key in rows.unique_keys for column in key), key=_place)
-    anchored = (value for anchor in rows.party for value in anchor.values)
-    return _distinct([*wanted, *anchored, *keys, *(each.column for each in rows.secrets)])
+    owner_values = (value for owner_key in rows.owner for value in owner_key.values)
+    return _distinct([*wanted, *owner_values, *keys, *(each.column for each in rows.sensitive_columns)])
 
 
 def _computed_once(select: Select, scanner: Scanner) -> Select:
@@ -196,30 +200,32 @@ def _derive(
     outputs = {value: output_column(number, at, value) for at, value in enumerate(select.columns)}
     # A key that was widened, as by USING, names its owner too.
     spellings = [(uncast(value), output) for value, output in outputs.items()]
-    party = tuple(
+    owner = tuple(
         dict.fromkeys(
-            replace(anchor, values=values)
-            for anchor in rows.party
+            replace(owner_key, values=values)
+            for owner_key in rows.owner
             for values in product(
-                *([new for old, new in spellings if old == uncast(each)] for each in anchor.values)
+                *([new for old, new in spellings if old == uncast(each)] for each in owner_key.values)
             )
         )
     )
     of_person = rows.given(person=True)
-    unit = Unit(
+    table_group = TableGroup(
         frozenset({number}),
         tuple(frozenset(replace(outputs[value], nullable=False) for value in key) for key in keys),
         needs=frozenset(outside_columns(select) if lateral else ()),
-        per_person=bool(party)
+        per_person=bool(owner)
         and (of_person.everything or any(all(v in of_person for v in key) for key in keys)),
     )
-    relation = Derived(number, _computed_once(select, scanner) if mergeable and party else select, lateral)
+    relation = Derived(number, _computed_once(select, scanner) if mergeable and owner else select, lateral)
     derived = Rows(
         relation,
         [(name, outputs[known(value)]) for name, value in rows.columns if known(value) in outputs],
-        (unit,),
-        parties=(party,) if party else (),
-        leaves=(Leaf(relation, unit, party, rows.row_limit),) if party else (),
-        secrets=tuple(replace(each, column=outputs[each.column]) for each in rows.secrets),
+        (table_group,),
+        owners=(owner,) if owner else (),
+        private_sides=(PrivateSide(relation, table_group, owner, rows.row_limit),) if owner else (),
+        sensitive_columns=tuple(
+            replace(each, column=outputs[each.column]) for each in rows.sensitive_columns
+        ),
     )
     return derived, {value: output for value, output in outputs.items() if not isinstance(value, Constant)}

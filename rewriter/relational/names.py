@@ -10,7 +10,7 @@ from pgveil.model.policy import Table
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.relational.scanner import check_usable
-from pgveil.rewriter.syntax import clone, parse_one, strings, walk
+from pgveil.rewriter.syntax.tree import clone, parse_one, strings, walk
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,19 +3,20 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from pgveil.rewriter.ownership import Equality, Party, equalities
-from pgveil.rewriter.plan import ColumnValue, Constant, Expr, Filter, Relation, Secret, columns_in
-from pgveil.rewriter.relational.dependencies import Determined, Unit
+from pgveil.rewriter.ownership import Equality, Owner, equalities
+from pgveil.rewriter.plan import ColumnValue, Constant, Expr, Filter, Relation, SensitiveColumn
+from pgveil.rewriter.relational.dependencies import Determined, TableGroup
 from pgveil.rewriter.scope import Columns
+from pgveil.rewriter.trees import columns_in
 
 
 @dataclass(frozen=True, slots=True)
-class Leaf:
+class PrivateSide:
     """One private table or subquery of a join."""
 
     relation: Relation
-    unit: Unit
-    party: Party
+    table_group: TableGroup
+    owner: Owner
     row_limit: int | None = None
 
 
@@ -23,25 +24,25 @@ class Leaf:
 class Rows:
     relation: Relation
     columns: Columns
-    units: tuple[Unit, ...]
+    table_groups: tuple[TableGroup, ...]
     tables: Mapping[str, Columns] = field(default_factory=dict)
-    # Until its WHERE is read, a join can hold several people's rows. After that there is at most one party.
-    parties: tuple[Party, ...] = ()
-    tied: tuple[Party, ...] = ()  # Proven to be the person of a row in a block around this one.
+    # Until its WHERE is read, a join can hold several people's rows. After that there is at most one owner.
+    owners: tuple[Owner, ...] = ()
+    tied: tuple[Owner, ...] = ()  # Proven to be the person of a row in a block around this one.
     equalities: tuple[Equality, ...] = ()
     matches: tuple[Equality, ...] = ()  # Those of outer joins, which hold only where a row was found.
-    leaves: tuple[Leaf, ...] = ()
-    secrets: tuple[Secret, ...] = ()
+    private_sides: tuple[PrivateSide, ...] = ()
+    sensitive_columns: tuple[SensitiveColumn, ...] = ()
 
     @property
-    def party(self) -> Party:
+    def owner(self) -> Owner:
         """Requires: at most one. Empty if these rows are public, or all one outer person's."""
-        (party,) = self.parties or ((),)
-        return party
+        (owner,) = self.owners or ((),)
+        return owner
 
     @property
     def scans(self) -> set[int]:
-        return {scan for unit in self.units for scan in unit.scans}
+        return {scan for table_group in self.table_groups for scan in table_group.scans}
 
     def own_columns(self, root: object) -> list[ColumnValue]:
         scans = self.scans
@@ -64,23 +65,31 @@ class Rows:
     def given(
         self, values: Iterable[Expr] = (), *, scans: Iterable[int] = (), person: bool = False
     ) -> Determined:
-        return Determined(self.units, self.equalities, self.party, values=values, scans=scans, person=person)
+        return Determined(
+            self.table_groups, self.equalities, self.owner, values=values, scans=scans, person=person
+        )
 
     def confined_by(self, keys: Sequence[Expr]) -> bool:
         """Whether rows that agree on the keys are all one person's. `WHERE id = 7` does not make them so."""
         joining = [pair for pair in self.equalities if not any(isinstance(side, Constant) for side in pair)]
-        return not self.party or Determined(self.units, joining, self.party, values=keys).person
+        return not self.owner or Determined(self.table_groups, joining, self.owner, values=keys).person
 
     @property
     def one_row_each(self) -> bool:
-        return bool(self.party) and self.given(person=True).everything
+        return bool(self.owner) and self.given(person=True).everything
 
     @property
     def row_limit(self) -> int | None:
         """That of a table whose rows the join does not multiply."""
-        limits = [leaf.row_limit for leaf in self.leaves if self.given(scans=leaf.unit.scans).everything]
+        limits = [
+            private_side.row_limit
+            for private_side in self.private_sides
+            if self.given(scans=private_side.table_group.scans).everything
+        ]
         return min(filter(None, limits), default=None)
 
     @property
     def unique_keys(self) -> list[frozenset[ColumnValue]]:
-        return [key for unit in self.units for key in unit.keys if self.given(key).everything]
+        return [
+            key for table_group in self.table_groups for key in table_group.keys if self.given(key).everything
+        ]

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pgveil.model.errors import ClientError, TooLarge, Unsupported
 from pgveil.model.policy import Link, Name, Table
 from pgveil.rewriter.catalog import Context
-from pgveil.rewriter.ownership import Anchor, Party, Trust, sure
+from pgveil.rewriter.function import Form
+from pgveil.rewriter.ownership import Owner, OwnerKey, Trust, sure
 from pgveil.rewriter.plan import (
     ColumnValue,
     Derived,
@@ -16,20 +17,20 @@ from pgveil.rewriter.plan import (
     Join,
     Relation,
     Scan,
-    Secret,
     Select,
+    SensitiveColumn,
     Subquery,
-    output_column,
     written,
 )
 from pgveil.rewriter.quoting import identifier
-from pgveil.rewriter.relational.dependencies import Unit
-from pgveil.rewriter.relational.rows import Leaf, Rows
+from pgveil.rewriter.relational.dependencies import TableGroup
+from pgveil.rewriter.relational.rows import PrivateSide, Rows
 from pgveil.rewriter.row_filters import parse_filter
 from pgveil.rewriter.scalar.calls import placeholders
 from pgveil.rewriter.scalar.expressions import bind_condition
 from pgveil.rewriter.scalar.spellings import as_text
 from pgveil.rewriter.scope import Scope
+from pgveil.rewriter.trees import output_column
 from pgveil.rewriter.types import BOOL, Type, column_type
 
 MAX_RELATIONS = 200
@@ -59,10 +60,10 @@ class Scanner:
         keys = tuple(
             frozenset(map(values.__getitem__, key)) for key in (table.primary_key, *table.unique_keys) if key
         )
-        unit = Unit(
+        table_group = TableGroup(
             frozenset({scan.number}), keys, per_person=bool(table.ownership and table.ownership.one_row_each)
         )
-        rows = Rows(scan, [(each.name, values[each.name]) for each in table.columns], (unit,)).named(
+        rows = Rows(scan, [(each.name, values[each.name]) for each in table.columns], (table_group,)).named(
             table.name.name
         )
         row_filter = self._filter(table, values) if table.row_filter else None
@@ -73,17 +74,21 @@ class Scanner:
         if table.ownership.details:
             rows = self._copies(rows, table, values)
         else:
-            party = self._anchors(table, scan.number, values)
-            rows = replace(rows, parties=(party,), leaves=(Leaf(scan, unit, party, table.row_limit),))
+            owner = self._owner_keys(table, scan.number, values)
+            rows = replace(
+                rows, owners=(owner,), private_sides=(PrivateSide(scan, table_group, owner, table.row_limit),)
+            )
             if any(self._catalog.tables[link.table].row_filter for link in table.ownership.path):
                 parent, found = self._follow(self._link(table.ownership.path[0], values, Trust.SURE)[0])
                 rows = rows.where(exists(Filter(parent.relation, found)))
-        secrets = tuple(
-            Secret(identifier(*table.name, each.name), _comparable(values[each.name]), each.diversity)
+        sensitive_columns = tuple(
+            SensitiveColumn(
+                identifier(*table.name, each.name), _comparable(values[each.name]), each.diversity
+            )
             for each in stored
             if each.diversity
         )
-        return replace(rows, secrets=secrets)
+        return replace(rows, sensitive_columns=sensitive_columns)
 
     def _copies(self, rows: Rows, table: Table, values: dict[str, ColumnValue]) -> Rows:
         """A table of details, with each row once for each person who points at it.
@@ -94,28 +99,30 @@ class Scanner:
         step = table.ownership.path[0]
         holder = self._catalog.tables[step.table]
         holders = self.scan(holder)
-        relation, person = self.with_person(holders.relation, holders.party, by_id=True)
+        relation, person = self.with_person(holders.relation, holders.owner, by_id=True)
         stored = _stored_values(holder, min(holders.scans))  # The table itself is numbered first.
         columns = (*(stored[name] for name in step.referenced), person)
         pairs = Derived(self.number(), Select(relation, columns, keys=len(columns)))
-        *pointers, owner = (output_column(pairs.number, at, value) for at, value in enumerate(columns))
-        owner = replace(owner, nullable=False)
+        *pointers, whose = (output_column(pairs.number, at, value) for at, value in enumerate(columns))
+        whose = replace(whose, nullable=False)
 
         key = {name: values[name] for name in sorted(step.columns)}
         found = _all_equal([values[name] for name in step.columns], pointers, step.operator_schemas)
         copies = Join(rows.relation, pairs, found)
-        party = (
-            Anchor(table.ownership.people, (), (owner,), final=True),
-            Anchor(table.name, tuple(key), tuple(key.values()), Trust.CLAIMED),
+        owner = (
+            OwnerKey(table.ownership.people, (), (whose,), final=True),
+            OwnerKey(table.name, tuple(key), tuple(key.values()), Trust.CLAIMED),
             *self._agreeing(table, values),
         )
         # The table's own keys repeat, once for each owner.
-        copy_key = frozenset({*(replace(column, nullable=False) for column in key.values()), owner})
-        unit = Unit(
+        copy_key = frozenset({*(replace(column, nullable=False) for column in key.values()), whose})
+        table_group = TableGroup(
             frozenset({*rows.scans, pairs.number}), (copy_key,), per_person=table.ownership.one_row_each
         )
-        leaf = Leaf(copies, unit, party, table.row_limit)
-        return replace(rows, relation=copies, units=(unit,), parties=(party,), leaves=(leaf,))
+        private_side = PrivateSide(copies, table_group, owner, table.row_limit)
+        return replace(
+            rows, relation=copies, table_groups=(table_group,), owners=(owner,), private_sides=(private_side,)
+        )
 
     def _filter(self, table: Table, values: dict[str, ColumnValue]) -> Expr:
         condition = parse_filter(table.row_filter or "")
@@ -126,31 +133,37 @@ class Scanner:
                 f'the row filter of "{table.name.name}" cannot be applied: {refusal}',
                 hint="Ask the steward to rewrite it.",
             ) from None
-        return written("row filter", "{0}", (test,), BOOL)
+        return written(Form.ROW_FILTER, "{0}", (test,), BOOL)
 
-    def _anchors(self, table: Table, number: int, values: dict[str, ColumnValue]) -> Party:
+    def _owner_keys(self, table: Table, number: int, values: dict[str, ColumnValue]) -> Owner:
         ownership = table.ownership
         assert ownership is not None
-        anchors = [anchor for link in ownership.path[:1] for anchor in self._link(link, values, Trust.SURE)]
-        anchors += self._agreeing(table, values)
+        owner_keys = [
+            owner_key for link in ownership.path[:1] for owner_key in self._link(link, values, Trust.SURE)
+        ]
+        owner_keys += self._agreeing(table, values)
         rows_are_people = not ownership.path and not ownership.person
         for key in filter(None, (table.primary_key, *table.unique_keys)):
             columns = tuple(values[name] for name in sorted(key))
             trust = Trust.WHERE_PRESENT if any(column.nullable for column in columns) else Trust.SURE
-            anchors.append(Anchor(table.name, tuple(sorted(key)), columns, trust, final=rows_are_people))
+            owner_keys.append(OwnerKey(table.name, tuple(sorted(key)), columns, trust, final=rows_are_people))
         if rows_are_people:
             place = tuple(
                 ColumnValue(number, name, _INTERNAL, nullable=False) for name in ("tableoid", "ctid")
             )
-            anchors.append(Anchor(ownership.people, (), (_as_one(place),), final=True))
+            owner_keys.append(OwnerKey(ownership.people, (), (_as_one(place),), final=True))
         elif not ownership.path and ownership.person:
-            anchors.append(Anchor(ownership.people, (), (values[ownership.person],), final=True))
-        return tuple(anchors)
+            owner_keys.append(OwnerKey(ownership.people, (), (values[ownership.person],), final=True))
+        return tuple(owner_keys)
 
-    def _agreeing(self, table: Table, values: dict[str, ColumnValue]) -> list[Anchor]:
-        return [anchor for link in table.agreeing_links for anchor in self._link(link, values, Trust.CLAIMED)]
+    def _agreeing(self, table: Table, values: dict[str, ColumnValue]) -> list[OwnerKey]:
+        return [
+            owner_key
+            for link in table.agreeing_links
+            for owner_key in self._link(link, values, Trust.CLAIMED)
+        ]
 
-    def _link(self, link: Link, values: dict[str, ColumnValue], trust: Trust) -> list[Anchor]:
+    def _link(self, link: Link, values: dict[str, ColumnValue], trust: Trust) -> list[OwnerKey]:
         """The parent's row first. Then the rows nearer to the person whose keys are part of this one."""
         parent = self._catalog.tables[link.table].ownership
         assert parent is not None
@@ -159,59 +172,59 @@ class Scanner:
         )
         pointers = {name: values[column] for name, column in zip(key, columns, strict=True)}
         if parent.details:
-            return [Anchor(link.table, key, tuple(pointers.values()), Trust.CLAIMED, shared=True)]
+            return [OwnerKey(link.table, key, tuple(pointers.values()), Trust.CLAIMED, shared=True)]
         is_person = link.validated and not parent.path and not parent.person
-        anchors = [Anchor(link.table, key, tuple(pointers.values()), trust, is_person, schemas)]
+        owner_keys = [OwnerKey(link.table, key, tuple(pointers.values()), trust, is_person, schemas)]
         if parent.path:
             if _implies_parent(link, pointers, parent.path[0].columns):
-                anchors += self._link(parent.path[0], pointers, trust)
+                owner_keys += self._link(parent.path[0], pointers, trust)
         elif parent.person:
             present = _implies_parent(link, pointers, (parent.person,))
             if present or key == (parent.person,):
-                anchors.append(Anchor(parent.people, (), (pointers[parent.person],), trust, present))
-        return anchors
+                owner_keys.append(OwnerKey(parent.people, (), (pointers[parent.person],), trust, present))
+        return owner_keys
 
-    def with_person(self, relation: Relation, party: Party, *, by_id: bool = False) -> tuple[Relation, Expr]:
+    def with_person(self, relation: Relation, owner: Owner, *, by_id: bool = False) -> tuple[Relation, Expr]:
         """The rows that have an owner, and that owner. With `by_id` it is comparable between queries."""
-        while (person := _person(party, by_id)) is None:
-            parent, condition = self._step(party)
-            relation, party = Join(relation, parent.relation, condition), parent.party
+        while (person := _person(owner, by_id)) is None:
+            parent, condition = self._step(owner)
+            relation, owner = Join(relation, parent.relation, condition), parent.owner
         if not isinstance(person, ColumnValue) or person.nullable:
-            relation = Filter(relation, written("owned", "{0} IS NOT NULL", (person,), BOOL))
+            relation = Filter(relation, written(Form.HAS_OWNER, "{0} IS NOT NULL", (person,), BOOL))
         return relation, person
 
-    def people(self, party: Party) -> Name:
-        anchor = sure(party)[0]
-        ownership = self._catalog.tables[anchor.table].ownership
-        return ownership.people if ownership else anchor.table
+    def people(self, owner: Owner) -> Name:
+        owner_key = sure(owner)[0]
+        ownership = self._catalog.tables[owner_key.table].ownership
+        return ownership.people if ownership else owner_key.table
 
-    def person(self, party: Party) -> Expr:
+    def person(self, owner: Owner) -> Expr:
         """The owner's id as an expression, for where no join can be added."""
-        if (person := _person(party, by_id=True)) is not None:
+        if (person := _person(owner, by_id=True)) is not None:
             return person
-        parent, condition = self._step(party)
-        person = self.person(parent.party)
+        parent, condition = self._step(owner)
+        person = self.person(parent.owner)
         return Subquery(Select(Filter(parent.relation, condition), (person,)), person.type)
 
-    def _step(self, party: Party) -> tuple[Rows, Expr]:
+    def _step(self, owner: Owner) -> tuple[Rows, Expr]:
         """The table that is nearest to the person, and the condition that finds the one row in it."""
         tables = self._catalog.tables
 
-        def distance(anchor: Anchor) -> int:
-            ownership = tables[anchor.table].ownership
+        def distance(owner_key: OwnerKey) -> int:
+            ownership = tables[owner_key.table].ownership
             return len(ownership.path) if ownership else 0
 
-        return self._follow(min((each for each in sure(party) if each.key), key=distance))
+        return self._follow(min((each for each in sure(owner) if each.key), key=distance))
 
-    def _follow(self, anchor: Anchor) -> tuple[Rows, Expr]:
-        parent = self.scan(self._catalog.tables[anchor.table])
+    def _follow(self, owner_key: OwnerKey) -> tuple[Rows, Expr]:
+        parent = self.scan(self._catalog.tables[owner_key.table])
         (number,) = parent.scans
-        schemas = anchor.operator_schemas or ["pg_catalog"] * len(anchor.key)
+        schemas = owner_key.operator_schemas or ["pg_catalog"] * len(owner_key.key)
         key = [
             ColumnValue(number, name, replace(value.type, collation=None))
-            for name, value in zip(anchor.key, anchor.values, strict=True)
+            for name, value in zip(owner_key.key, owner_key.values, strict=True)
         ]
-        return parent, _all_equal(anchor.values, key, schemas)
+        return parent, _all_equal(owner_key.values, key, schemas)
 
 
 def _stored_values(table: Table, scan: int) -> dict[str, ColumnValue]:
@@ -231,14 +244,14 @@ def _stored_values(table: Table, scan: int) -> dict[str, ColumnValue]:
 def _all_equal(ones: Sequence[Expr], others: Sequence[Expr], schemas: Sequence[str]) -> Expr:
     """By the operators of a key."""
     tests = tuple(
-        written("link", f"{{0}} {_equals(schema)} {{1}}", (one, other), BOOL)
+        written(Form.LINK, f"{{0}} {_equals(schema)} {{1}}", (one, other), BOOL)
         for one, other, schema in zip(ones, others, schemas, strict=True)
     )
-    return written("AND", placeholders(len(tests), " AND "), tests, BOOL)
+    return written(Form.AND, placeholders(len(tests), " AND "), tests, BOOL)
 
 
 def exists(relation: Relation) -> Expr:
-    return written("EXISTS", "EXISTS {0}", (Subquery(Select(relation, ()), BOOL),), BOOL)
+    return written(Form.EXISTS, "EXISTS {0}", (Subquery(Select(relation, ()), BOOL),), BOOL)
 
 
 def check_usable(table: Table) -> None:
@@ -258,10 +271,10 @@ def _implies_parent(link: Link, pointers: dict[str, ColumnValue], part: tuple[st
     return link.validated and pointers.keys() >= set(part) and not any(each.nullable for each in rest)
 
 
-def _person(party: Party, by_id: bool) -> Expr | None:
-    found = (anchor for anchor in sure(party) if anchor.final and not (by_id and anchor.key))
-    anchor = next(found, None)
-    return _as_one(anchor.values) if anchor else None
+def _person(owner: Owner, by_id: bool) -> Expr | None:
+    found = (owner_key for owner_key in sure(owner) if owner_key.final and not (by_id and owner_key.key))
+    owner_key = next(found, None)
+    return _as_one(owner_key.values) if owner_key else None
 
 
 def _as_one(values: tuple[Expr, ...]) -> Expr:

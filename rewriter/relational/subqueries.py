@@ -5,25 +5,22 @@ from collections.abc import Iterable
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
+from pgveil.rewriter.function import Form, quantified
 from pgveil.rewriter.ownership import sure, uncast
 from pgveil.rewriter.plan import (
     Call,
     ColumnValue,
     Derived,
+    ExactAggregate,
     Expr,
     Filter,
-    Fold,
     Join,
     Select,
     Subquery,
     Ties,
-    columns_in,
-    nodes,
-    output_column,
-    outside_columns,
     written,
 )
-from pgveil.rewriter.relational.folds import check_orderable
+from pgveil.rewriter.relational.aggregates import check_orderable
 from pgveil.rewriter.relational.joins import DifferentPeople, settle_owner
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.relational.scanner import Scanner, exists
@@ -31,7 +28,8 @@ from pgveil.rewriter.scalar.calls import call, placeholders
 from pgveil.rewriter.scalar.expressions import bind, known
 from pgveil.rewriter.scalar.functions import COMPARISONS
 from pgveil.rewriter.scope import Scope
-from pgveil.rewriter.syntax import builtin_name
+from pgveil.rewriter.syntax.tree import builtin_name
+from pgveil.rewriter.trees import columns_in, nodes, output_column, outside_columns
 from pgveil.rewriter.types import BOOL, INT8
 
 
@@ -41,7 +39,7 @@ def bind_sublink(link: pb.SubLink, rows: Rows, scope: Scope, scanner: Scanner, *
         left = link.testexpr.row_expr.args or [link.testexpr]
         values, is_any = [bind(node, scope) for node in left], link.sub_link_type == pb.ANY_SUBLINK
         if (operator, is_any) == ("<>", False):
-            return written("NOT", "NOT {0}", (_in(values, rows, scope, scanner),), BOOL)
+            return written(Form.NOT, "NOT {0}", (_in(values, rows, scope, scanner),), BOOL)
         if (operator, is_any) == ("=", True):
             return _in(values, rows, scope, scanner)
         return _quantified(operator, "ANY" if is_any else "ALL", values, _confined(rows))
@@ -53,25 +51,28 @@ def bind_sublink(link: pb.SubLink, rows: Rows, scope: Scope, scanner: Scanner, *
 
 
 def _confined(rows: Rows) -> Rows:
-    if rows.party:
+    if rows.owner:
         raise DifferentPeople("this subquery")
     return rows
 
 
 def _in(values: list[Expr], rows: Rows, scope: Scope, scanner: Scanner) -> Expr:
     """Over everyone's rows, IN must compare owners. It is then EXISTS, so that no one else's NULL counts."""
-    if not rows.party:
+    if not rows.owner:
         return _quantified("=", "ANY", values, rows)
     # A row in which one of these is NULL has no owner, and is left out.
-    owners = {
-        value for party in (rows.party, *scope.parties) for anchor in sure(party) for value in anchor.values
+    owner_values = {
+        value
+        for owner in (rows.owner, *scope.owners)
+        for owner_key in sure(owner)
+        for value in owner_key.values
     }
 
     def nullable(value: Expr) -> bool:
-        return uncast(value) not in owners and _may_be_null(value)
+        return uncast(value) not in owner_values and _may_be_null(value)
 
     def any_row(tests: Iterable[Expr]) -> Expr:
-        return exists(_confined(settle_owner(rows.where(*tests), scope.parties, scanner)).relation)
+        return exists(_confined(settle_owner(rows.where(*tests), scope.owners, scanner)).relation)
 
     pairs = list(zip(values, (column for _, column in rows.columns), strict=True))
     tests = {call("=", *pair): any(map(nullable, pair)) for pair in pairs}
@@ -115,11 +116,15 @@ def _may_be_null(value: Expr) -> bool:
 
 def _quantified(operator: str, quantifier: str, values: list[Expr], rows: Rows) -> Expr:
     # Compared with a column of its own, each side gets the casts that PostgreSQL would give it.
-    stand_ins = [written("column", "{0}", (known(column),), known(column).type) for _, column in rows.columns]
+    stand_ins = [
+        written(Form.SAME, "{0}", (known(column),), known(column).type) for _, column in rows.columns
+    ]
     tests = [call(operator, value, column) for value, column in zip(values, stand_ins, strict=True)]
     lefts, rights = zip(*(test.arguments for test in tests if isinstance(test, Call)), strict=True)
     sql = f"({placeholders(len(lefts))}) {operator} {quantifier} {{{len(lefts)}}}"
-    return written(quantifier, sql, (*lefts, Subquery(Select(rows.relation, rights), BOOL)), BOOL)
+    return written(
+        quantified(operator, quantifier), sql, (*lefts, Subquery(Select(rows.relation, rights), BOOL)), BOOL
+    )
 
 
 def _scalar(rows: Rows, scanner: Scanner, guarded: bool) -> Expr:
@@ -129,7 +134,7 @@ def _scalar(rows: Rows, scanner: Scanner, guarded: bool) -> Expr:
         return Subquery(Select(rows.relation, (value,)), value.type)
     number = scanner.number()
     two = Derived(number, Select(rows.relation, (value,), limit=written("two", "2", (), INT8)))
-    only = Fold(
+    only = ExactAggregate(
         "CASE WHEN count(*) = 1 THEN (array_agg({0}))[1] END",
         (output_column(number, 0, value),),
         value.type,

@@ -4,20 +4,31 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pgveil.model.errors import Unsupported
-from pgveil.rewriter.ownership import Anchor, Party, sure, uncast
-from pgveil.rewriter.plan import ColumnValue, Derived, Expr, Secret, Select, SetOperation, columns_in, written
-from pgveil.rewriter.relational.dependencies import Unit
-from pgveil.rewriter.relational.rows import Leaf, Rows
+from pgveil.rewriter.function import Form
+from pgveil.rewriter.ownership import Owner, OwnerKey, sure, uncast
+from pgveil.rewriter.plan import (
+    ColumnValue,
+    Derived,
+    Expr,
+    Select,
+    SensitiveColumn,
+    SetOperation,
+    SetOperator,
+    written,
+)
+from pgveil.rewriter.relational.dependencies import TableGroup
+from pgveil.rewriter.relational.rows import PrivateSide, Rows
 from pgveil.rewriter.relational.scanner import Scanner
 from pgveil.rewriter.scalar.calls import unify
 from pgveil.rewriter.scalar.spellings import as_text
+from pgveil.rewriter.trees import columns_in
 from pgveil.rewriter.types import TEXT, common_collation
 
 _Pair = tuple[Expr, Expr]
 
 
-def combine(operator: str, left: Rows, right: Rows, scanner: Scanner) -> Rows:
-    if bool(left.party) != bool(right.party):
+def combine(operator: SetOperator, left: Rows, right: Rows, scanner: Scanner) -> Rows:
+    if bool(left.owner) != bool(right.owner):
         raise Unsupported(
             f"{operator} of private rows with rows that belong to nobody is not supported",
             hint="Aggregate the private side first.",
@@ -40,54 +51,67 @@ def combine(operator: str, left: Rows, right: Rows, scanner: Scanner) -> Rows:
 
     both = zip(left.columns, right.columns, strict=True)
     columns = [(name, add(*unify(operator, [one, other])[0])) for (name, one), (_, other) in both]
-    party: Party = ()
-    for one, other in ((a, b) for a in left.party for b in right.party if a.target == b.target):
+    owner: Owner = ()
+    for one, other in ((a, b) for a in left.owner for b in right.owner if a.target == b.target):
         values = tuple(filter(None, map(output, one.values, other.values)))
         if len(values) == len(one.values):
             trust = max(one.trust, other.trust, key=lambda each: each.value)
             final, shared = one.final and other.final, one.shared or other.shared
-            party += (replace(one, values=values, trust=trust, final=final, shared=shared),)
-    relations, secrets = (left.relation, right.relation), list(_paired_secrets(left.secrets, right.secrets))
-    if operator != "UNION ALL":
-        _check_comparable(operator, bool(left.party), party, [output(*pair) for _, pair in secrets])
-    elif left.party:
-        if (people := scanner.people(left.party)) != scanner.people(right.party):
+            owner += (replace(one, values=values, trust=trust, final=final, shared=shared),)
+    relations, sensitive_columns = (
+        (left.relation, right.relation),
+        list(_paired_sensitive_columns(left.sensitive_columns, right.sensitive_columns)),
+    )
+    if operator is not SetOperator.UNION_ALL:
+        _check_comparable(operator, bool(left.owner), owner, [output(*pair) for _, pair in sensitive_columns])
+    elif left.owner:
+        if (people := scanner.people(left.owner)) != scanner.people(right.owner):
             raise Unsupported(
                 "UNION ALL of rows about different populations is not supported",
                 hint="Aggregate each side first, or ask the steward to declare them the same people.",
             )
         relations, persons = zip(
-            *(scanner.with_person(each.relation, each.party, by_id=True) for each in (left, right)),
+            *(scanner.with_person(each.relation, each.owner, by_id=True) for each in (left, right)),
             strict=True,
         )
-        party += (Anchor(people, (), (add(*persons),), final=True),)
-    carried = [replace(each, column=output(*pair) or add(*map(as_text, pair))) for each, pair in secrets]
+        owner += (OwnerKey(people, (), (add(*persons),), final=True),)
+    carried = [
+        replace(each, column=output(*pair) or add(*map(as_text, pair))) for each, pair in sensitive_columns
+    ]
     selects = (Select(relations[side], tuple(pair[side] for pair in pairs)) for side in (0, 1))
-    relation, unit = Derived(number, SetOperation(operator, *selects)), Unit(frozenset({number}))
-    rows = Rows(relation, columns, (unit,), secrets=tuple(carried))
-    return replace(rows, parties=(party,), leaves=(Leaf(relation, unit, party),)) if party else rows
+    relation, table_group = Derived(number, SetOperation(operator, *selects)), TableGroup(frozenset({number}))
+    rows = Rows(relation, columns, (table_group,), sensitive_columns=tuple(carried))
+    return (
+        replace(rows, owners=(owner,), private_sides=(PrivateSide(relation, table_group, owner),))
+        if owner
+        else rows
+    )
 
 
-def _check_comparable(operator: str, private: bool, party: Party, secrets: Sequence[Expr | None]) -> None:
+def _check_comparable(
+    operator: SetOperator, private: bool, owner: Owner, sensitive_columns: Sequence[Expr | None]
+) -> None:
     """These operators compare whole rows, so the owner must be among what is compared."""
-    if private and not sure(party):
+    if private and not sure(owner):
         raise Unsupported(
             f"{operator} would compare the rows of different people here",
             hint="Select the person's key on both sides, or use UNION ALL, EXISTS or NOT EXISTS.",
         )
-    if None in secrets:
+    if None in sensitive_columns:
         raise Unsupported(
             f"{operator} would lose a sensitive column, whose diversity must be checked",
             hint="Use UNION ALL, EXISTS or NOT EXISTS.",
         )
 
 
-def _paired_secrets(ones: Sequence[Secret], others: Sequence[Secret]) -> Iterator[tuple[Secret, _Pair]]:
+def _paired_sensitive_columns(
+    ones: Sequence[SensitiveColumn], others: Sequence[SensitiveColumn]
+) -> Iterator[tuple[SensitiveColumn, _Pair]]:
     """A side without the column has no value of it."""
-    absent = written("NULL", "NULL::text", (), TEXT)
-    for secret in {each.name: each for each in (*ones, *others)}.values():
+    absent = written(Form.NULL, "NULL::text", (), TEXT)
+    for sensitive in {each.name: each for each in (*ones, *others)}.values():
         one, other = (
-            next((each.column for each in side if each.name == secret.name), absent)
+            next((each.column for each in side if each.name == sensitive.name), absent)
             for side in (ones, others)
         )
-        yield secret, (one, other)
+        yield sensitive, (one, other)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from pgveil.rewriter.function import Form
 from pgveil.rewriter.ownership import uncast
 from pgveil.rewriter.plan import (
     Call,
@@ -15,17 +16,16 @@ from pgveil.rewriter.plan import (
     Expr,
     Filter,
     Join,
+    JoinKind,
     Node,
     Relation,
     Release,
     Scan,
     Select,
-    from_items,
-    operands,
-    rewrite,
     written,
 )
 from pgveil.rewriter.scalar.functions import COMPARISONS
+from pgveil.rewriter.trees import from_items, operands, rewrite
 from pgveil.rewriter.types import BOOL
 
 _Block = TypeVar("_Block", Release, Select)
@@ -48,24 +48,26 @@ def _pushed(relation: Relation, tests: Sequence[Expr], block: set[int]) -> Relat
     """A row of `relation` that fails one of `tests` makes no difference further up."""
     match relation:
         case Filter(rows, condition):
-            return Filter(_pushed(rows, [*tests, *operands("AND", condition)], block), condition)
+            return Filter(_pushed(rows, [*tests, *operands(Form.AND, condition)], block), condition)
         case Join(left, right, on, kind):
-            own = operands("AND", on) if on else []
-            for_left, for_right = {"INNER": ([*tests, *own],) * 2, "LEFT": (tests, own), "FULL": ([], [])}[
-                kind
-            ]
+            own = operands(Form.AND, on) if on else []
+            for_left, for_right = {
+                JoinKind.INNER: ([*tests, *own],) * 2,
+                JoinKind.LEFT: (tests, own),
+                JoinKind.FULL: ([], []),
+            }[kind]
             return Join(_pushed(left, for_left, block), _pushed(right, for_right, block), on, kind)
         case Scan(number, barrier=barrier) if barrier:
             for test in tests:
                 if _is_plain_comparison(test, number, block):
-                    barrier = written("AND", "{0} AND {1}", (barrier, test), BOOL)
+                    barrier = written(Form.AND, "{0} AND {1}", (barrier, test), BOOL)
             return replace(relation, barrier=barrier)
     return relation
 
 
 def _is_plain_comparison(test: Expr, scan: int, block: set[int]) -> bool:
     """Of one of the scan's columns with a constant, or with a column of a query around the block."""
-    if not isinstance(test, Call) or test.function.name not in (*COMPARISONS, "ANY"):
+    if not isinstance(test, Call) or test.function.name not in (*COMPARISONS, Form.IN):
         return False
     sides = [uncast(side) for side in test.arguments if not isinstance(side, Constant)]
     columns = [side for side in sides if isinstance(side, ColumnValue) and side.type.kind != "jsonb"]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from pgveil.rewriter.function import Form
 from pgveil.rewriter.plan import (
     ColumnValue,
     Derived,
@@ -11,12 +12,13 @@ from pgveil.rewriter.plan import (
     Release,
     Select,
     SetOperation,
-    with_parts,
+    SetOperator,
     written,
 )
+from pgveil.rewriter.trees import with_parts
 from pgveil.rewriter.types import BOOL
 
-_BLANK = written("NULL", "NULL::bool", (), BOOL)
+_BLANK = written(Form.NULL, "NULL::bool", (), BOOL)
 
 
 def prune_columns(release: Release) -> Release:
@@ -45,9 +47,9 @@ class _Pruner:
                 return Join(self.visit(left), right, on, kind)
             case Derived(number, Select() as select):
                 node = replace(node, query=self._blanked(select, number))
-            case Derived(number, SetOperation("UNION ALL", left, right)):
+            case Derived(number, SetOperation(SetOperator.UNION_ALL, left, right)):
                 sides = self._blanked(left, number), self._blanked(right, number)
-                node = replace(node, query=SetOperation("UNION ALL", *sides))
+                node = replace(node, query=SetOperation(SetOperator.UNION_ALL, *sides))
         return with_parts(node, self.visit)
 
     def _blanked(self, select: Select, number: int) -> Select:

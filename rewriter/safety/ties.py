@@ -10,40 +10,36 @@ from dataclasses import replace
 from typing import assert_never
 
 from pgveil.rewriter.plan import (
-    Aggregate,
     Call,
     ColumnValue,
     Constant,
     Derived,
+    ExactAggregate,
     Expr,
     Filter,
-    Fold,
     Injected,
     Join,
     Node,
+    OutputAggregate,
     Over,
     PlanNode,
     Release,
     Scan,
-    Secret,
     Select,
+    SensitiveColumn,
     SetOperation,
+    SetOperator,
     Sort,
     Subquery,
     Ties,
     UpFront,
     Values,
-    nodes,
-    output_column,
-    outside_columns,
-    rewrite,
-    substitute,
-    unused_numbers,
     written,
 )
-from pgveil.rewriter.safety.widths import Widths
+from pgveil.rewriter.safety.widths import WorstWidths
 from pgveil.rewriter.scalar.calls import placeholders
 from pgveil.rewriter.scalar.spellings import has_one_spelling, observable
+from pgveil.rewriter.trees import nodes, output_column, outside_columns, rewrite, substitute, unused_numbers
 from pgveil.rewriter.types import BOOL, FLOATS, INT8, Type
 
 _BY_BYTES = "USING OPERATOR(pg_catalog.*<)"  # Of records. It compares their fields as they are stored.
@@ -59,11 +55,11 @@ _SPELLINGS = {
 # Which of some equal rows a set operation keeps: {0} says that a row is from the right side, {1} is its
 # place among them, with the left side first, and {2} counts those from the right.
 _KEPT_BY = {
-    "UNION": "{1} = 1",
-    "INTERSECT": "NOT {0} AND {1} = 1 AND {2} > 0",
-    "EXCEPT": "NOT {0} AND {1} = 1 AND {2} = 0",
-    "INTERSECT ALL": "NOT {0} AND {1} <= {2}",
-    "EXCEPT ALL": "NOT {0} AND {1} > {2}",
+    SetOperator.UNION: "{1} = 1",
+    SetOperator.INTERSECT: "NOT {0} AND {1} = 1 AND {2} > 0",
+    SetOperator.EXCEPT: "NOT {0} AND {1} = 1 AND {2} = 0",
+    SetOperator.INTERSECT_ALL: "NOT {0} AND {1} <= {2}",
+    SetOperator.EXCEPT_ALL: "NOT {0} AND {1} > {2}",
 }
 
 
@@ -73,13 +69,17 @@ def settle_ties(release: Release, values: Values) -> Release:
 
 class _Settler:
     def __init__(self, release: Release, values: Values) -> None:
-        self._values, self._widths, self._numbers = values, Widths(release, values), unused_numbers(release)
+        self._values, self._widths, self._numbers = (
+            values,
+            WorstWidths(release, values),
+            unused_numbers(release),
+        )
 
     def settle(self, node: PlanNode) -> Node:
         """Every kind of node is listed, so that a new one fails until someone has thought about it."""
         match node:
-            case Fold():
-                return self._fold(node)
+            case ExactAggregate():
+                return self._aggregate(node)
             case Select():
                 return self._groups(self._first_rows(self._windows(node)))
             case SetOperation():
@@ -88,39 +88,41 @@ class _Settler:
                 return node  # Functions of their parts.
             case Scan() | Derived() | Injected() | UpFront() | Filter() | Join():
                 return node  # They treat each row by itself.
-            case Release() | Aggregate() | Secret():
+            case Release() | OutputAggregate() | SensitiveColumn():
                 return node  # The bounded SQL adds exactly, and gives each key one spelling.
             case _:
                 assert_never(node)
 
-    def _fold(self, fold: Fold) -> Expr:
-        if not fold.arguments or self._has_one_spelling(value := fold.arguments[-1]):
-            return fold
-        match fold.ties:
+    def _aggregate(self, aggregate: ExactAggregate) -> Expr:
+        if not aggregate.arguments or self._has_one_spelling(value := aggregate.arguments[-1]):
+            return aggregate
+        match aggregate.ties:
             case Ties.IGNORED | Ties.POSITIONAL:  # `_windows` orders the rows of the second kind.
-                return fold
+                return aggregate
             case Ties.COMPUTES:
-                return replace(fold, arguments=(*fold.arguments[:-1], _plainly_spelt(value)))
+                return replace(aggregate, arguments=(*aggregate.arguments[:-1], _plainly_spelt(value)))
             case Ties.PICKS:
                 ranked = _with_spelling(self._widths.limited(value))
-                picked = replace(fold, arguments=(*fold.arguments[:-1], ranked), type=ranked.type)
-                return _first_element(picked, fold.type)
+                picked = replace(aggregate, arguments=(*aggregate.arguments[:-1], ranked), type=ranked.type)
+                return _first_element(picked, aggregate.type)
             case _:
-                assert_never(fold.ties)
+                assert_never(aggregate.ties)
 
     def _windows(self, select: Select) -> Select:
-        if not (folds := _positional(select)):
+        if not (aggregates := _positional(select)):
             return select
         read: tuple[Expr, ...] = tuple(outside_columns(select.columns))
         if select.row_key is None:
-            assert len({fold.over for fold in folds}) == 1, "two windows could order identical rows apart"
+            assert len({aggregate.over for aggregate in aggregates}) == 1, (
+                "two windows could order identical rows apart"
+            )
             short = dict(zip(read, self._comparable(read), strict=True))
             select, read = replace(select, columns=substitute(select.columns, short)), tuple(short.values())
         sorts = tuple(self._tie_breaks(select, read))
         ordered = {
-            fold: replace(fold, over=replace(fold.over, order=(*fold.over.order, *sorts)))
-            for fold in _positional(select)
-            if fold.over
+            aggregate: replace(aggregate, over=replace(aggregate.over, order=(*aggregate.over.order, *sorts)))
+            for aggregate in _positional(select)
+            if aggregate.over
         }
         return replace(select, columns=substitute(select.columns, ordered))
 
@@ -156,17 +158,19 @@ class _Settler:
             ColumnValue(number, f"c{at}", one.type if one.type == other.type else one.type.bare)
             for at, (one, other) in enumerate(zip(*(side.columns for side in sides), strict=True))
         )
-        if operation.operator == "UNION ALL" or all(map(self._has_one_spelling, row)):
+        if operation.operator is SetOperator.UNION_ALL or all(map(self._has_one_spelling, row)):
             return operation
         left, right = (
             replace(side, columns=(*self._comparable(side.columns), written("side", flag, (), BOOL)))
             for side, flag in zip(sides, ("false", "true"), strict=True)
         )
-        both = Derived(number, SetOperation("UNION ALL", left, right))
+        both = Derived(number, SetOperation(SetOperator.UNION_ALL, left, right))
         is_right = ColumnValue(number, f"c{len(row)}", BOOL)
         order = (Sort(is_right), *self._by_bytes(row))
-        place = Fold("row_number()", (), INT8, Ties.POSITIONAL, over=Over(row, order, ""))
-        rights = Fold("count(NULLIF({0}, false))", (is_right,), INT8, Ties.IGNORED, over=Over(row, (), ""))
+        place = ExactAggregate("row_number()", (), INT8, Ties.POSITIONAL, over=Over(row, order, ""))
+        rights = ExactAggregate(
+            "count(NULLIF({0}, false))", (is_right,), INT8, Ties.IGNORED, over=Over(row, (), "")
+        )
         counted, outputs = self._derive(Select(both, (*row, is_right, place, rights)))
         is_kept = written("kept", _KEPT_BY[operation.operator], outputs[len(row) :], BOOL)
         return Select(Filter(counted, is_kept), outputs[: len(row)])
@@ -197,9 +201,9 @@ class _Settler:
         return Derived(number, select), outputs
 
 
-def _positional(select: Select) -> list[Fold]:
+def _positional(select: Select) -> list[ExactAggregate]:
     parts = nodes(select.columns, stop_at=Subquery)
-    return [node for node in parts if isinstance(node, Fold) and node.ties is Ties.POSITIONAL]
+    return [node for node in parts if isinstance(node, ExactAggregate) and node.ties is Ties.POSITIONAL]
 
 
 def _is_one_row(select: Select) -> bool:
@@ -218,9 +222,9 @@ def _first_element(array: Expr, result: Type) -> Expr:
 
 def _least_spelling(key: Expr) -> Expr:
     if key.type.kind in _SPELLINGS:
-        least = Fold("min({0})", (_with_spelling(key),), key.type.array, Ties.IGNORED)
+        least = ExactAggregate("min({0})", (_with_spelling(key),), key.type.array, Ties.IGNORED)
     else:  # Slower, since it sorts each group.
-        least = Fold(
+        least = ExactAggregate(
             f"min(ARRAY[{{0}}] ORDER BY ROW({{0}}) {_BY_BYTES})", (key,), key.type.array, Ties.IGNORED
         )
     return _first_element(least, key.type)

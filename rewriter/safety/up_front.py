@@ -8,15 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from pgveil.model.policy import Name, Table
+from pgveil.rewriter.function import Form
 from pgveil.rewriter.lineage import reads_private
 from pgveil.rewriter.plan import (
-    Call,
     ColumnValue,
     Constant,
     Derived,
+    ExactAggregate,
     Expr,
     Filter,
-    Fold,
     Injected,
     Join,
     Node,
@@ -26,6 +26,9 @@ from pgveil.rewriter.plan import (
     SetOperation,
     Subquery,
     UpFront,
+    written,
+)
+from pgveil.rewriter.trees import (
     from_items,
     is_call,
     nodes,
@@ -34,7 +37,6 @@ from pgveil.rewriter.plan import (
     outside_columns,
     unused_numbers,
     with_parts,
-    written,
 )
 from pgveil.rewriter.types import INT8
 
@@ -46,20 +48,17 @@ def compute_up_front(release: Release, tables: Mapping[Name, Table]) -> Release:
 def joined_subqueries(condition: Expr | None) -> list[Subquery]:
     """Those that PostgreSQL runs as a join, and not once for each row."""
     found = []
-    for test in operands("AND", condition) if condition else ():
-        if isinstance(test, Call) and is_call(test, "NOT") and is_call(test.arguments[0], "EXISTS"):
+    for test in operands(Form.AND, condition) if condition else ():
+        if is_call(test, Form.NOT) and is_call(test.arguments[0], Form.EXISTS):
             test = test.arguments[0]
-        if isinstance(test, Call) and (is_call(test, "EXISTS") or is_membership(test)):
+        if is_call(test, Form.EXISTS, Form.IN):
             *_, subquery = test.arguments
             # An EXISTS without a correlation has nothing to join on, and an IN with one cannot be joined.
-            if isinstance(subquery, Subquery) and bool(outside_columns(subquery)) == is_call(test, "EXISTS"):
+            if isinstance(subquery, Subquery) and bool(outside_columns(subquery)) == is_call(
+                test, Form.EXISTS
+            ):
                 found.append(subquery)
     return found
-
-
-def is_membership(call: Call) -> bool:
-    """`= ANY`, which PostgreSQL can hash."""
-    return call.function.name == "ANY" and " = ANY " in call.function.sql
 
 
 def is_merged(query: Select | SetOperation) -> bool:
@@ -68,7 +67,7 @@ def is_merged(query: Select | SetOperation) -> bool:
         isinstance(query, Select)
         and query.keys is None
         and not (query.distinct_on or query.limit or query.offset)
-        and not any(isinstance(node, Fold) for node in nodes(query.columns, stop_at=Subquery))
+        and not any(isinstance(node, ExactAggregate) for node in nodes(query.columns, stop_at=Subquery))
     )
 
 
@@ -114,6 +113,6 @@ def _is_one_table(query: Select | SetOperation) -> bool:
 
 
 def _is_bare(value: Expr) -> bool:
-    if isinstance(value, Call) and value.function.name in ("column", "NULL"):
+    if is_call(value, Form.SAME, Form.NULL):
         return all(map(_is_bare, value.arguments))
     return isinstance(value, ColumnValue)

@@ -3,21 +3,8 @@
 from collections.abc import Mapping
 
 from pgveil.model.policy import Name, Table
-from pgveil.rewriter.plan import (
-    Call,
-    ColumnValue,
-    Node,
-    Release,
-    Scan,
-    Select,
-    UpFront,
-    columns_in,
-    nodes,
-    output_column,
-    substitute,
-    unused_numbers,
-    written,
-)
+from pgveil.rewriter.plan import Call, ColumnValue, Node, Release, Scan, Select, UpFront, written
+from pgveil.rewriter.trees import columns_in, nodes, output_column, substitute, unused_numbers
 
 
 def compute_virtual_columns(release: Release, tables: Mapping[Name, Table]) -> Release:

@@ -7,13 +7,14 @@ the plan, must fit together.
 from dataclasses import replace
 
 from pgveil.model.errors import TooLarge
+from pgveil.rewriter.function import Form
 from pgveil.rewriter.lineage import Lineage
 from pgveil.rewriter.plan import (
     Call,
     ColumnValue,
     Constant,
+    ExactAggregate,
     Expr,
-    Fold,
     Injected,
     Node,
     Over,
@@ -22,10 +23,10 @@ from pgveil.rewriter.plan import (
     Sort,
     Subquery,
     Values,
-    rewrite,
     written,
 )
 from pgveil.rewriter.scalar.guards import CHARACTER_BYTES, MAX_VALUE_BYTES, when
+from pgveil.rewriter.trees import rewrite
 from pgveil.rewriter.types import BOOL, STRINGS, Type
 
 # The rest of the gigabyte is for what the bounded SQL adds, and for stored values in joins.
@@ -37,12 +38,12 @@ _NUMERIC_BYTES = 131_072 + 16_383 + 2  # Printed.
 _FIXED_BYTES = 100  # Any other built-in scalar, stored or printed.
 
 # These give one of their arguments as it is.
-_CHOICES = ("CASE", "COALESCE", "NULLIF", "GREATEST", "LEAST", "FILTER", "column")
+_CHOICES = (Form.CASE, Form.COALESCE, Form.NULLIF, Form.GREATEST, Form.LEAST, Form.FILTER, Form.SAME)
 
 
 def limit_widths(release: Release, values: Values) -> Release:
     """Ensures: a computed value that a row may hold is NULL if it is over MAX_VALUE_BYTES."""
-    limiter = _Limiter(Widths(release, values))
+    limiter = _Limiter(WorstWidths(release, values))
     release = rewrite(release, limiter.limit)
     if limiter.total > MAX_ROW_BYTES:
         raise TooLarge(
@@ -59,14 +60,14 @@ def size_in_bytes(value: Expr) -> str:
 
 def chosen_from(call: Call) -> list[Expr]:
     """The arguments among which a call only chooses, if that is all that it does."""
-    is_relabelled = call.function.name == "cast" and {call.type.kind, *call.function.parameters} <= {
+    is_relabelled = call.function.name is Form.CAST and {call.type.kind, *call.function.parameters} <= {
         "text",
         "varchar",
     }
     return list(call.arguments) if is_relabelled or call.function.name in _CHOICES else []
 
 
-class Widths:
+class WorstWidths:
     """Upper bounds in bytes, from the plan alone."""
 
     def __init__(self, release: Release, values: Values) -> None:
@@ -110,7 +111,7 @@ class Widths:
                 )
             case Subquery(select):
                 return max((self._width(column, stored) for column in select.columns), default=0)
-            case Fold(_, arguments):
+            case ExactAggregate(_, arguments):
                 return max((self.copied(self.limited(each)) for each in arguments), default=0)
         if value.function.longest is not None:
             return value.function.longest
@@ -132,7 +133,7 @@ def _type_width(kind: Type) -> int:
 
 
 class _Limiter:
-    def __init__(self, widths: Widths) -> None:
+    def __init__(self, widths: WorstWidths) -> None:
         self._widths, self.total = widths, 0
 
     def limit(self, node: Node) -> Node:
@@ -144,9 +145,9 @@ class _Limiter:
                 return replace(node, partition=tuple(map(self._held, partition)))
             case Sort(value):
                 return replace(node, value=self._held(value))
-            case Fold(_, arguments) if _type_width(node.type) > MAX_VALUE_BYTES:  # It keeps a copy.
+            case ExactAggregate(_, arguments) if _type_width(node.type) > MAX_VALUE_BYTES:  # It keeps a copy.
                 return replace(node, arguments=tuple(map(self._widths.limited, arguments)))
-            case Fold(_, arguments):
+            case ExactAggregate(_, arguments):
                 return replace(node, arguments=tuple(map(self._held, arguments)))
             case Call(_, (left, right)) if node.type == BOOL and Constant not in (type(left), type(right)):
                 # The sides of a join's condition can be hashed or cached.

@@ -8,10 +8,12 @@ then keeps other rows than a plain scan would.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Node, Release, Subquery, rewrite, written
+from pgveil.rewriter.function import Form
+from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Node, Release, Subquery, written
 from pgveil.rewriter.scalar.calls import cast, placeholders
 from pgveil.rewriter.scalar.functions import COMPARISONS
 from pgveil.rewriter.scalar.guards import in_calendar, when
+from pgveil.rewriter.trees import rewrite
 from pgveil.rewriter.types import BOOL, Type
 
 UTC_NAMES = frozenset({"UTC", "Etc/UTC", "GMT"})
@@ -26,7 +28,7 @@ def compare_as_instants(release: Release, zone: str) -> Release:
 
 
 def _compared_as_instants(node: Node) -> Node:
-    if not isinstance(node, Call) or node.function.name not in (*COMPARISONS, "ANY", "ALL"):
+    if not isinstance(node, Call) or node.function.name not in (*COMPARISONS, Form.IN, Form.QUANTIFIED):
         return node
     *lefts, last = node.arguments
     is_list = isinstance(last, Subquery) and node.function.name not in COMPARISONS
@@ -37,7 +39,7 @@ def _compared_as_instants(node: Node) -> Node:
     if isinstance(last, Subquery) and is_list:
         new_rights = (replace(last, select=replace(last.select, columns=new_rights)),)
     tests = (replace(node, arguments=(*new_lefts, *new_rights)), *_index_bounds(node))
-    return written("AND", placeholders(len(tests), " AND "), tests, BOOL) if tests[1:] else tests[0]
+    return written(Form.AND, placeholders(len(tests), " AND "), tests, BOOL) if tests[1:] else tests[0]
 
 
 def _beside(value: Expr, other: Expr) -> Expr:

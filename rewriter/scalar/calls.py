@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from pgveil.model.errors import TooLarge, Unsupported
-from pgveil.rewriter.plan import Call, Constant, Expr, Function
+from pgveil.rewriter.function import Form, Function, guard_of
+from pgveil.rewriter.plan import Call, Constant, Expr
 from pgveil.rewriter.scalar.cast_functions import STYLES
 from pgveil.rewriter.scalar.functions import CASTS, FUNCTIONS
 from pgveil.rewriter.scalar.guards import MAX_PADDED_LENGTH, when
@@ -30,10 +31,10 @@ def call(name: str, *arguments: Expr) -> Expr:
     return apply(function, convert(function, arguments), Type(function.result))
 
 
-def construct(name: str, sql: str, arguments: Sequence[Expr], result: Type) -> Expr:
+def construct(name: str | Form, sql: str, arguments: Sequence[Expr], result: Type) -> Expr:
     """A piece of syntax, such as CASE or AND, that cannot fail by itself."""
     kinds = tuple(argument.type.kind for argument in arguments)
-    return apply(Function(name, kinds, result.kind, sql, sql), arguments, result)
+    return apply(Function(name, kinds, result.kind, sql, sql, guard=guard_of(name)), arguments, result)
 
 
 def placeholders(count: int, separator: str = ", ") -> str:

@@ -1,9 +1,10 @@
 """The allow-list's casts."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
-from pgveil.rewriter.plan import Function
+from pgveil.rewriter.function import Form, Function, Guard
 from pgveil.rewriter.scalar.guards import fit_float, fit_integer, in_calendar, printable, spelt_as, when
 from pgveil.rewriter.scalar.signatures import SAFE, define
 from pgveil.rewriter.types import FLOATS, INTEGERS, MOMENTS, NUMBERS, STRINGS
@@ -32,7 +33,11 @@ def cast_functions() -> Iterator[Function]:
 
 
 def _cast(source: str, target: str, total: str = SAFE, *, only_if: str = "") -> Function:
-    return define("cast", source, target, total, only_if=only_if, sql=f"{{0}}::{target}")
+    return define(Form.CAST, source, target, total, only_if=only_if, sql=f"{{0}}::{target}")
+
+
+def _calendar_cast(source: str, target: str) -> Function:
+    return replace(_cast(source, target, only_if=in_calendar("{0}")), guard=Guard.CALENDAR)
 
 
 def _number_casts() -> Iterator[Function]:
@@ -49,9 +54,9 @@ def _number_casts() -> Iterator[Function]:
 
 def _time_casts() -> Iterator[Function]:
     for source, target in product(MOMENTS, MOMENTS):
-        yield _cast(source, target, only_if=in_calendar("{0}"))
+        yield _calendar_cast(source, target)
     for source in ("timestamp", "timestamptz"):
-        yield _cast(source, "time", only_if=in_calendar("{0}"))
+        yield _calendar_cast(source, "time")
     yield from (_cast("time", "interval"), _cast("interval", "time", only_if="isfinite({0})"))
 
 
@@ -59,7 +64,7 @@ def _to_text() -> Iterator[Function]:
     for target in STRINGS:
         for source in (*STRINGS, *NUMBERS, "bool", "uuid", "date", "timestamp", "time", "interval"):
             yield _cast(source, target)
-        yield _cast("timestamptz", target, only_if=in_calendar("{0}"))
+        yield _calendar_cast("timestamptz", target)
         yield _cast("enum", target, f"textin(enum_out({{0}}))::{target}")  # Not through a steward's cast.
         # The empty path undoes compression, so that the size is the true one.
         yield _cast("jsonb", target, only_if=printable("{0} #> ARRAY[]::text[]"))

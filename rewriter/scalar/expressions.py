@@ -7,7 +7,8 @@ from functools import partial, reduce
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
-from pgveil.rewriter.plan import Constant, Expr, Function
+from pgveil.rewriter.function import Form, Function, Guard, quantified
+from pgveil.rewriter.plan import Constant, Expr
 from pgveil.rewriter.quoting import literal
 from pgveil.rewriter.scalar.calls import (
     ELSEWHERE,
@@ -24,7 +25,7 @@ from pgveil.rewriter.scalar.calls import (
 from pgveil.rewriter.scalar.functions import COMPARISONS
 from pgveil.rewriter.scalar.text_functions import PATTERN_MATCHES, REGEX_MATCHES, concatenation
 from pgveil.rewriter.scope import Scope
-from pgveil.rewriter.syntax import builtin_name, integer, strings, unwrap, value_function_name
+from pgveil.rewriter.syntax.tree import builtin_name, integer, strings, unwrap, value_function_name
 from pgveil.rewriter.types import BOOL, CATEGORIES, FLOAT8, STRINGS, TEXT, UNKNOWN, Type, common_type
 
 _CLOCKS = {
@@ -70,7 +71,7 @@ def bind(node: pb.Node, scope: Scope) -> Expr:
             return _negate(bind_condition(syntax.args[0], scope))
         case pb.BoolExpr(boolop=op):
             return _connect(
-                "AND" if op == pb.AND_EXPR else "OR", [bind_condition(n, scope) for n in syntax.args]
+                Form.AND if op == pb.AND_EXPR else Form.OR, [bind_condition(n, scope) for n in syntax.args]
             )
         case pb.NullTest(nulltesttype=kind):
             test = pb.NullTestType.Name(kind).replace("_", " ")
@@ -81,9 +82,11 @@ def bind(node: pb.Node, scope: Scope) -> Expr:
         case pb.CaseExpr():
             return _case(syntax, scope)
         case pb.CoalesceExpr():
-            return _choose("COALESCE", _bind_all(syntax.args, scope))
+            return _choose(Form.COALESCE, _bind_all(syntax.args, scope))
         case pb.MinMaxExpr(op=which):
-            return _choose("GREATEST" if which == pb.IS_GREATEST else "LEAST", _bind_all(syntax.args, scope))
+            return _choose(
+                Form.GREATEST if which == pb.IS_GREATEST else Form.LEAST, _bind_all(syntax.args, scope)
+            )
         case pb.A_ArrayExpr():
             return _array(_bind_all(syntax.elements, scope))
     name = type(syntax).__name__
@@ -192,7 +195,7 @@ def _operator(syntax: pb.A_Expr, scope: Scope) -> Expr:
             return construct(test, f"{{0}} {test} {{1}}", _comparable(left, bind(syntax.rexpr, scope)), BOOL)
         case pb.AEXPR_NULLIF:
             pair = _comparable(left, bind(syntax.rexpr, scope))
-            return construct("NULLIF", "NULLIF({0}, {1})", pair, pair[0].type)
+            return construct(Form.NULLIF, "NULLIF({0}, {1})", pair, pair[0].type)
         case pb.AEXPR_IN:
             return _in_list(name, left, _bind_all(syntax.rexpr.list.items, scope))
         case pb.AEXPR_OP_ANY | pb.AEXPR_OP_ALL if name in COMPARISONS:
@@ -202,14 +205,14 @@ def _operator(syntax: pb.A_Expr, scope: Scope) -> Expr:
             patterns := syntax.rexpr.a_array_expr.elements
         ):
             tests = [call(name, left, pattern) for pattern in unify("ARRAY", _bind_all(patterns, scope))[0]]
-            return _connect("OR" if syntax.kind == pb.AEXPR_OP_ANY else "AND", tests)
+            return _connect(Form.OR if syntax.kind == pb.AEXPR_OP_ANY else Form.AND, tests)
         case pb.AEXPR_BETWEEN | pb.AEXPR_NOT_BETWEEN | pb.AEXPR_BETWEEN_SYM | pb.AEXPR_NOT_BETWEEN_SYM:
             ends = _bind_all(syntax.rexpr.list.items, scope)
             orders = (ends, ends[::-1]) if "SYMMETRIC" in name else (ends,)
             ranges = [
-                _connect("AND", [call(">=", left, low), call("<=", left, high)]) for low, high in orders
+                _connect(Form.AND, [call(">=", left, low), call("<=", left, high)]) for low, high in orders
             ]
-            return _negate(_connect("OR", ranges)) if "NOT" in name else _connect("OR", ranges)
+            return _negate(_connect(Form.OR, ranges)) if "NOT" in name else _connect(Form.OR, ranges)
     raise _unsupported(f"operator {name} with ANY or ALL")
 
 
@@ -228,18 +231,18 @@ def _row_operator(syntax: pb.A_Expr, scope: Scope) -> Expr:
     if not (comparison and left and all(len(row.row_expr.args) == len(left) for row in rows)):
         raise _unsupported("this use of a row constructor")
     tests = [_compare_rows(name, left, _bind_all(row.row_expr.args, scope)) for row in rows]
-    return _connect("OR" if name == "=" else "AND", tests)
+    return _connect(Form.OR if name == "=" else Form.AND, tests)
 
 
 def _compare_rows(operator: str, left: Sequence[Expr], right: Sequence[Expr]) -> Expr:
     pairs = list(zip(left, right, strict=True))
     if operator in ("=", "<>"):
-        return _connect("AND" if operator == "=" else "OR", [call(operator, *pair) for pair in pairs])
+        return _connect(Form.AND if operator == "=" else Form.OR, [call(operator, *pair) for pair in pairs])
     if len(pairs) > _MAX_ORDERED_FIELDS:
         raise _unsupported(f"ordering rows of more than {_MAX_ORDERED_FIELDS} fields")
     test = call(operator, *pairs.pop())
     for pair in reversed(pairs):  # The first pair that differs decides.
-        test = _connect("OR", [call(operator[0], *pair), _connect("AND", [call("=", *pair), test])])
+        test = _connect(Form.OR, [call(operator[0], *pair), _connect(Form.AND, [call("=", *pair), test])])
     return test
 
 
@@ -247,14 +250,14 @@ def _comparable(left: Expr, right: Expr) -> list[Expr]:
     return convert(resolve("=", [left.type, right.type]), [left, right])
 
 
-def _connect(word: str, conditions: Sequence[Expr]) -> Expr:
+def _connect(word: Form, conditions: Sequence[Expr]) -> Expr:
     if len(conditions) == 1:
         return conditions[0]
     return construct(word, placeholders(len(conditions), f" {word} "), conditions, BOOL)
 
 
 def _negate(condition: Expr) -> Expr:
-    return construct("NOT", "NOT {0}", [condition], BOOL)
+    return construct(Form.NOT, "NOT {0}", [condition], BOOL)
 
 
 def _in_list(operator: str, value: Expr, items: Sequence[Expr]) -> Expr:
@@ -265,7 +268,7 @@ def _in_list(operator: str, value: Expr, items: Sequence[Expr]) -> Expr:
     if common:
         array = _array([cast(item, common.bare) for item in constants], common.bare)
         tests.append(_quantified(operator, "ANY" if operator == "=" else "ALL", value, array))
-    return _connect("OR" if operator == "=" else "AND", tests)
+    return _connect(Form.OR if operator == "=" else Form.AND, tests)
 
 
 def _array(elements: Sequence[Expr], element_type: Type | None = None) -> Constant:
@@ -284,7 +287,9 @@ def _quantified(operator: str, quantifier: str, value: Expr, array: Expr) -> Exp
     comparison = resolve(operator, [value.type, element.type])
     array = cast(array, parameter_type(comparison.parameters[1], [value, element]).array)
     sql = f"{{0}} {operator} {quantifier} ({{1}})"
-    function = Function(quantifier, comparison.parameters, "bool", sql, sql)
+    function = Function(
+        quantified(operator, quantifier), comparison.parameters, "bool", sql, sql, guard=Guard.NONE
+    )
     return apply(function, [convert(comparison, [value, element])[0], array], BOOL)
 
 
@@ -299,8 +304,8 @@ def _case(syntax: pb.CaseExpr, scope: Scope) -> Expr:
     # PostgreSQL lets the ELSE speak first about the result's type.
     results, result_type = unify("CASE", [otherwise, *(bind(arm.result, scope) for arm in arms)])
     whens = " ".join(f"WHEN {{{len(results) + at}}} THEN {{{at + 1}}}" for at in range(len(arms)))
-    return construct("CASE", f"CASE {whens} ELSE {{0}} END", [*results, *conditions], result_type)
+    return construct(Form.CASE, f"CASE {whens} ELSE {{0}} END", [*results, *conditions], result_type)
 
 
-def _choose(name: str, arguments: Sequence[Expr]) -> Expr:
+def _choose(name: Form, arguments: Sequence[Expr]) -> Expr:
     return construct(name, f"{name}({placeholders(len(arguments))})", *unify(name, arguments))

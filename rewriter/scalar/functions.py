@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
 
-from pgveil.rewriter.plan import Function
+from pgveil.rewriter.function import Function
 from pgveil.rewriter.scalar.cast_functions import cast_functions
 from pgveil.rewriter.scalar.number_functions import number_functions
 from pgveil.rewriter.scalar.signatures import define

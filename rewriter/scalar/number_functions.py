@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import product
 
-from pgveil.rewriter.plan import Function
+from pgveil.rewriter.function import Function, Guard
 from pgveil.rewriter.scalar.guards import (
     EXPONENTS,
     addable,
@@ -36,14 +36,16 @@ def _integers() -> Iterator[Function]:
         both, result = f"{left} {right}", max(left, right)
         wide = f"{{0}}::{_WIDER[result]}"
         for name in "+-*":
-            yield define(name, both, result, fit_integer(f"{wide} {name} {{1}}", result))
+            yield define(name, both, result, fit_integer(f"{wide} {name} {{1}}", result), guard=Guard.CLAMP)
         quotient = f"div({wide}, NULLIF({{1}}, 0))" if result == "int8" else f"{wide} / NULLIF({{1}}, 0)"
-        yield define("/", both, result, fit_integer(quotient, result))
+        yield define("/", both, result, fit_integer(quotient, result), guard=Guard.CLAMP)
     for kind in INTEGERS:
         for name in ("%", "mod"):
-            yield define(name, f"{kind} {kind}", kind, "{0} % NULLIF({1}, 0)")
+            yield define(name, f"{kind} {kind}", kind, "{0} % NULLIF({1}, 0)", guard=Guard.CLAMP)
         for name in ("-", "abs"):
-            yield define(name, kind, kind, fit_integer(f"{name}({{0}}::{_WIDER[kind]})", kind))
+            yield define(
+                name, kind, kind, fit_integer(f"{name}({{0}}::{_WIDER[kind]})", kind), guard=Guard.CLAMP
+            )
     for kind in NUMBERS:
         yield define("+", kind, kind)
 
@@ -51,7 +53,7 @@ def _integers() -> Iterator[Function]:
 def _numerics() -> Iterator[Function]:
     one, both = modest("{0}"), f"{modest('{0}')} AND {modest('{1}')}"
     for name in "+-*":
-        yield define(name, "numeric numeric", "numeric", only_if=both)
+        yield define(name, "numeric numeric", "numeric", only_if=both, guard=Guard.OVERFLOW)
     for name, operator in (("/", "/"), ("%", "%"), ("mod", "%")):
         yield define(
             name, "numeric numeric", "numeric", when(one, f"{{0}} {operator} {divisor('{0}', '{1}')}")
@@ -61,9 +63,9 @@ def _numerics() -> Iterator[Function]:
     for name in ("-", "abs", "sign"):
         yield define(name, "numeric", "numeric")
     for name in ("round", "trunc", "floor", "ceil", "ceiling"):
-        yield define(name, "numeric", "numeric", only_if=one)
+        yield define(name, "numeric", "numeric", only_if=one, guard=Guard.OVERFLOW)
     for name in ("round", "trunc"):
-        yield define(name, "numeric int4", "numeric", only_if=one, fixed=(1,))
+        yield define(name, "numeric int4", "numeric", only_if=one, guard=Guard.OVERFLOW, fixed=(1,))
 
 
 def _floats() -> Iterator[Function]:

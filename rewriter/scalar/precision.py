@@ -3,6 +3,7 @@
 from decimal import Decimal
 from typing import NamedTuple
 
+from pgveil.rewriter.function import Form
 from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Values
 
 _INTEGER_DIGITS = {"int2": 5, "int4": 10, "int8": 19}
@@ -35,7 +36,7 @@ def precision(expr: Expr, values: Values) -> Precision:
 
 def _of_call(call: Call, values: Values) -> Precision:
     name, operands = call.function.name, [precision(argument, values) for argument in call.arguments]
-    if name in ("cast", "abs", "NULLIF", "exact") or (name in ("+", "-") and len(operands) == 1):
+    if name in (Form.CAST, Form.NULLIF, Form.EXACT, "abs") or (name in ("+", "-") and len(operands) == 1):
         return operands[0]
     if name in ("round", "trunc", "floor", "ceil", "ceiling"):
         last = call.arguments[-1]

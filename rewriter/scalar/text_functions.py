@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from pgveil.rewriter.plan import Function
+from pgveil.rewriter.function import Function, Guard
 from pgveil.rewriter.scalar.guards import (
     CHARACTER_BYTES,
     MAX_FORMATTED_BYTES,
@@ -103,7 +103,13 @@ def _formats() -> Iterator[Function]:
     for kind in ("int4", "int8", "numeric", *FLOATS):
         in_range = modest("{0}") if kind == "numeric" else ""
         yield define(
-            "to_char", f"{kind} text", "text", only_if=in_range, fixed=(1,), longest=MAX_FORMATTED_BYTES
+            "to_char",
+            f"{kind} text",
+            "text",
+            only_if=in_range,
+            guard=Guard.OVERFLOW,
+            fixed=(1,),
+            longest=MAX_FORMATTED_BYTES,
         )
 
 

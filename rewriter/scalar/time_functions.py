@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pgveil.rewriter.plan import Function
+from pgveil.rewriter.function import Function, Guard
 from pgveil.rewriter.scalar.guards import (
     INFINITE_INTERVALS,
     MAX_FORMATTED_BYTES,
@@ -70,9 +70,13 @@ def _calendar() -> Iterator[Function]:
     for kind in (*MOMENTS, "time", "interval"):
         yield define("extract", f"text {kind}", "numeric", fixed=(0,))
         in_range = in_calendar("{1}") if kind == "date" else ""  # This one goes through a timestamp.
-        yield define("date_part", f"text {kind}", "float8", only_if=in_range, fixed=(0,))
+        yield define(
+            "date_part", f"text {kind}", "float8", only_if=in_range, guard=Guard.CALENDAR, fixed=(0,)
+        )
     for kind, other in (_TIMESTAMPS, _TIMESTAMPS[::-1]):
-        yield define("date_trunc", f"text {kind}", kind, only_if=in_calendar("{1}"), fixed=(0,))
+        yield define(
+            "date_trunc", f"text {kind}", kind, only_if=in_calendar("{1}"), guard=Guard.CALENDAR, fixed=(0,)
+        )
         yield define("timezone", f"text {kind}", other, only_if=in_calendar("{1}"), fixed=(0,))
         yield define("timezone", f"interval {kind}", other, only_if=in_calendar("{1}"), fixed=(0,))
         binnable = f"{in_calendar('{1}')} AND {in_calendar('{2}')} AND {{0}} <= interval '500 years'"
@@ -82,11 +86,17 @@ def _calendar() -> Iterator[Function]:
             f"{kind} text",
             "text",
             only_if=in_calendar("{0}"),
+            guard=Guard.CALENDAR,
             fixed=(1,),
             longest=MAX_FORMATTED_BYTES,
         )
     yield define(
-        "date_trunc", "text timestamptz text", "timestamptz", only_if=in_calendar("{1}"), fixed=(0, 2)
+        "date_trunc",
+        "text timestamptz text",
+        "timestamptz",
+        only_if=in_calendar("{1}"),
+        guard=Guard.CALENDAR,
+        fixed=(0, 2),
     )
     for kind in (*MOMENTS, "interval"):
         yield define("isfinite", kind, "bool")

@@ -7,8 +7,8 @@ from decimal import Decimal
 import asyncpg
 import pytest
 
-from pgveil.accountant.batches import Batches
-from pgveil.accountant.ledger import Bill, Ledger
+from pgveil.accountant.ledger.batches import Batches
+from pgveil.accountant.ledger.client import Bill, Ledger
 from pgveil.model.errors import BudgetExhausted
 from support.proxy import eventually
 

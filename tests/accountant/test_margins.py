@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pgveil.accountant.margins import margin
-from pgveil.accountant.totals import Estimate
+from pgveil.accountant.estimates.margins import Estimate, margin
+from pgveil.accountant.estimates.rows import noisy_rows
 from pgveil.model.release import Mechanism
 from support.proxy import deploy
 from support.replay import compare, load_people, replay, seed_the_noise
@@ -71,13 +71,13 @@ def test_margins_cover_under_a_stated_bound_that_clips_nobody(steward):
 
 def test_the_margin_of_a_lognormal_sum_is_under_30_percent_of_it(steward):
     answers = replay(steward, "SELECT sum(skewed) FROM one0", 100)
-    assert all(float(width) < 0.3 * float(total) for answer in answers for total, width in answer.rows)
+    assert all(float(width) < 0.3 * float(total) for answer in answers for total, width in noisy_rows(answer))
 
 
 def test_a_margin_of_noise_alone_would_miss_what_clipping_takes(steward, monkeypatch):
     sql = "SELECT sum(skewed) FROM one{}"
     errors, margins = measure(steward, sql, 40, epsilon=0.1)
-    monkeypatch.setattr("pgveil.accountant.release.with_losses", lambda totals, *_: totals)
+    monkeypatch.setattr("pgveil.accountant.estimates.rows.with_losses", lambda totals, *_: totals)
     bare_errors, bare = measure(steward, sql, 40, epsilon=0.1)
     assert (bare_errors <= bare).mean() < 0.9 <= (errors <= margins).mean()
 

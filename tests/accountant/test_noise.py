@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from pgveil.accountant import noise
-from pgveil.accountant.noise import Gaussian, Laplace
+from pgveil.accountant.mechanisms import noise
+from pgveil.accountant.mechanisms.noise import Gaussian, Laplace
 from pgveil.model.release import MAX_ENTRIES_PER_PERSON, MAX_GROUPS_PER_PERSON
 
 

@@ -18,11 +18,11 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from pgveil.accountant.noise import Gaussian
+from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.cli.main import main
-from pgveil.model.release import UNIT, edge
+from pgveil.model.release import UNIT, bin_edge
 
-_SAMPLERS = ("accountant.noise.draw", "accountant.noise.draw_laplace")
+_SAMPLERS = ("accountant.mechanisms.noise.draw", "accountant.mechanisms.noise.draw_laplace")
 _ROWS_MARK = "/* the rows */"
 
 
@@ -34,11 +34,12 @@ def wrap(target, wrapper):
 
 def no_clipping():
     def in_full(entry, bounds):
-        parts = zip(entry, bounds, entry[len(bounds) :], strict=False)
-        return [*bounds, *(int(total * edge(cell - bound)) for cell, bound, total in parts)]
+        contributions = zip(entry, bounds, entry[len(bounds) :], strict=False)
+        return [*bounds, *(int(total * bin_edge(bin - bound)) for bin, bound, total in contributions)]
 
     wrap(
-        "accountant.totals.clip", lambda clip, rows, bounds: clip([in_full(e, bounds) for e in rows], bounds)
+        "accountant.mechanisms.clipping.clip",
+        lambda clip, rows, bounds: clip([in_full(e, bounds) for e in rows], bounds),
     )
 
 
@@ -66,7 +67,8 @@ def exact_bound():
             return [value / sensitivity for value in exact]
 
     wrap(
-        "accountant.release.take_census", lambda take, cells, grid, look: take(cells, grid, Silent(look.rho))
+        "accountant.mechanisms.release.take_census",
+        lambda take, bins, grid, look: take(bins, grid, Silent(look.rho)),
     )
 
 
@@ -124,10 +126,13 @@ def deaf_mechanisms():
     def two_or_more(_select, _selection, weights):
         return {at: 3.0 for at, weight in enumerate(weights) if weight >= 2 * UNIT}
 
-    wrap("accountant.noise.Gaussian.release", fixed)
-    wrap("accountant.noise.Laplace.release", fixed)
-    wrap("accountant.selection.Selection.select", two_or_more)
-    wrap("accountant.release.choose", lambda _choose, _rho, contests, _sensitivity: [0] * len(contests))
+    wrap("accountant.mechanisms.noise.Gaussian.release", fixed)
+    wrap("accountant.mechanisms.noise.Laplace.release", fixed)
+    wrap("accountant.mechanisms.selection.Selection.select", two_or_more)
+    wrap(
+        "accountant.mechanisms.release.choose",
+        lambda _choose, _rho, contests, _sensitivity: [0] * len(contests),
+    )
     no_delay()
 
 

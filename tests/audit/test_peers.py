@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pgveil.accountant.noise import Gaussian, choose
+from pgveil.accountant.mechanisms.noise import Gaussian, choose
 from support.answers import assert_same_answer
 from support.proxy import deploy, sqlstate
 

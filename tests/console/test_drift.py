@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pgveil.accountant import drift
-from pgveil.accountant.noise import SCALE
+from pgveil.accountant.mechanisms import drift
+from pgveil.accountant.mechanisms.noise import SCALE
 from support.proxy import eventually
 
 THEORY = {"Gaussian": stats.norm, "Laplace": stats.laplace}
@@ -94,7 +94,7 @@ def test_a_proxy_has_less_than_one_false_alarm_in_ten_thousand_years():
 
 def test_a_proxy_with_a_broken_sampler_says_so_in_the_view_and_its_log(deployment, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "from pgveil.accountant import drift, noise\n"
+        "from pgveil.accountant.mechanisms import drift, noise\n"
         "drift.PERIOD_SECONDS, real = 0.05, noise._add_laplace\n"
         "noise._add_laplace = lambda zeros: [sample // 2 for sample in real(zeros)]\n"
     )

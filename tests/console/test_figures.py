@@ -11,8 +11,8 @@ from statistics import NormalDist
 import pypdfium2
 import pytest
 
-from pgveil.accountant.noise import Gaussian
-from pgveil.accountant.selection import Selection
+from pgveil.accountant.mechanisms.noise import Gaussian
+from pgveil.accountant.mechanisms.selection import Selection
 from pgveil.console import budgets, charts, html, loss, pdf, records, report, spending
 from pgveil.console.blocks import Section, table
 from pgveil.console.books import Period, open_books

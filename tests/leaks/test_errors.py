@@ -87,7 +87,7 @@ def test_a_public_subquery_that_postgresql_cannot_plan_is_refused_for_free(clini
 def test_many_long_values_of_one_person_do_not_fill_an_array(clinic):
     sql = f"SELECT count(DISTINCT n || '{'x' * 9900}') FROM patients, numbers WHERE id = 7"
     (bounded,) = compile_releases(clinic.steward, sql, k=1)
-    rows, _, _ = bounded.sql({}).partition(", cells AS")
+    rows, _, _ = bounded.sql({}).partition(", bins AS")
     query = f"{rows} SELECT cardinality(values0), pg_column_size(values0) FROM norms"
     count, size = clinic.steward.execute(query).fetchone()
     assert count == 20_000
@@ -98,14 +98,14 @@ def test_someone_with_more_values_than_an_array_should_hold_is_left_out(clinic, 
     monkeypatch.setattr(per_person, "MAX_KEPT_VALUES", 200)
     (bounded,) = compile_releases(clinic.steward, "SELECT count(DISTINCT n), max(cost) FROM visits", k=1)
 
-    def moves_the_census(rows):
+    def moves_the_histogram(rows):
         person = f"""INSERT INTO patients VALUES (0, '', true);
                      INSERT INTO visits SELECT -n, 0, n, n FROM generate_series(1, {rows}) n"""
         before, after = neighbours(clinic.steward, bounded, person)
-        return before.census != after.census
+        return before.histograms != after.histograms
 
-    assert moves_the_census(100)
-    assert not moves_the_census(101)
+    assert moves_the_histogram(100)
+    assert not moves_the_histogram(101)
 
 
 def test_a_public_virtual_column_fails_before_the_charge_or_not_at_all(clinic):

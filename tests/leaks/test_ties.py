@@ -137,5 +137,5 @@ def test_a_timestamp_in_a_gap_of_the_clocks_does_not_cut_an_index_scan_short(cli
         assert source.execute(sql).fetchone() == (0,)
         (bounded,) = compile_releases(source, sql, k=1)
         assert "Index Cond" in str(source.execute(f"EXPLAIN {bounded.sql({})}").fetchall())
-        assert sum(bounded.totals(source.execute(bounded.sql({}))).census.values()) == 99
+        assert sum(bounded.totals(source.execute(bounded.sql({}))).histograms[0].values()) == 99
     clinic.steward.execute("DROP TABLE stamps")

@@ -12,8 +12,8 @@ from pgveil.proxy import wire
 from pgveil.proxy.channel import Channel
 from pgveil.proxy.limits import MAX_LOGIN_MESSAGE
 from pgveil.proxy.parser import isolated_parser
-from pgveil.rewriter.statements import split
-from pgveil.rewriter.syntax import deparse, without_positions
+from pgveil.rewriter.syntax.statements import split
+from pgveil.rewriter.syntax.tree import deparse, without_positions
 from support.proxy import deploy, sqlstate
 from support.raw import FIRST_SCRAM_MESSAGE, Raw, sqlstates
 

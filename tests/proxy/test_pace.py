@@ -5,10 +5,13 @@ from fractions import Fraction
 
 import pytest
 
-from pgveil.accountant.calibration import Cost, calibrate
-from pgveil.accountant.release import release
-from pgveil.accountant.timing import delay, is_nearly_empty
-from pgveil.rewriter.effort import effort
+from pgveil.accountant.cost import Cost
+from pgveil.accountant.estimates.delay import delay, is_nearly_empty
+from pgveil.accountant.estimates.rows import noisy_rows
+from pgveil.accountant.mechanisms.calibration import calibrate
+from pgveil.accountant.mechanisms.odometer import Odometer
+from pgveil.accountant.mechanisms.release import release
+from pgveil.rewriter.timing.skips import find_skips
 from support.neighbours import compile_releases, policy_of, time_estimate
 from support.proxy import sqlstate
 
@@ -21,7 +24,7 @@ def effort_of(shop, rows):
     (bounded,) = compile_releases(shop.steward, sql, k=5)
     estimate = time_estimate(shop.steward, sql, answers)
     matches = [number for asked, number in answers.items() if "GROUP BY" in asked]
-    return effort(bounded.hardened, policy_of(shop.steward).tables), matches, estimate.one_person
+    return find_skips(bounded.hardened, policy_of(shop.steward).tables), matches, estimate.one_person
 
 
 @pytest.mark.parametrize(
@@ -96,8 +99,9 @@ def test_a_query_that_could_spend_minutes_on_one_person_is_refused_for_free(shop
 def test_an_answer_is_nearly_empty_if_nothing_in_it_shows_people(shop, sql, expected):
     (bounded,) = compile_releases(shop.steward, sql, k=5)
     exact = bounded.totals(shop.steward.execute(bounded.sql({})))
-    mechanisms = calibrate(bounded.spec, Cost(Fraction(1, 40), Fraction(1, 10**9)))
-    verdicts = [is_nearly_empty(release(bounded.spec, mechanisms, exact)) for _ in range(10)]
+    cost = Cost(Fraction(1, 40), Fraction(1, 10**9))
+    answers = [release(bounded.spec, calibrate(bounded.spec, cost), exact, Odometer(cost)) for _ in range(10)]
+    verdicts = [is_nearly_empty(each, noisy_rows(each)) for each in answers]
     assert verdicts.count(expected) >= 8
 
 

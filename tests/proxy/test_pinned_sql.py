@@ -11,6 +11,7 @@ import pytest
 from support.answers import titled
 
 HERE = Path(__file__).parent
+CLOCK = re.compile(r"now\(\)|current_(date|timestamp)|localtime")
 
 
 def explained(analyst, sql):
@@ -21,7 +22,7 @@ def explained(analyst, sql):
 
 @pytest.mark.parametrize("name", ["aggregates", "answered", "relations"])
 def test_the_generated_sql_is_the_pinned_sql(request, shop, name):
-    queries = [each.values for each in titled(HERE / f"{name}.sql")]
+    queries = [each.values for each in titled(HERE / f"{name}.sql") if not CLOCK.search(each.values[1])]
     with shop.connect(epsilon=0.5) as analyst:
         text = "".join(f"-- {title}\n{explained(analyst, sql)}\n\n" for title, sql in queries)
     pinned = HERE / "pinned" / f"{name}.txt"

@@ -7,7 +7,8 @@ from itertools import product
 
 import pytest
 
-from pgveil.accountant.totals import clip
+from pgveil.accountant.mechanisms.clipping import clip
+from pgveil.model.exact import BinTotals
 from pgveil.model.release import MAX_GROUPS_PER_PERSON, UNIT, Mechanism
 from support.extremes import BEYOND, ORDINARY
 from support.neighbours import (
@@ -59,7 +60,7 @@ EXTREME_PEOPLE = {
             (0, 2, '99999999999', '4714-11-24 BC', 1e-16000, 0, 5e-324, 9223372036854775807),
             (0, -2147483648, NULL, NULL, 9e131071, NULL, 1.7e308, 0),
             (0, 50, '', '-infinity', 1.000, 0.01, '-0', 1), (0, 51, '', NULL, 4, 4, 4, 4)""",
-    "a norm on a cell's edge": f"""
+    "a norm on a bin's edge": f"""
         INSERT INTO people VALUES (0, 1, 1024.0000001, 8);
         {VISITS} SELECT 0, n, '1', '2024-01-01', 512.0000001, 2, 4, 1 FROM generate_series(0, 3) n""",
 }
@@ -142,8 +143,8 @@ def steward(server):
         yield deployed.steward
 
 
-def compile_release(steward, sql, spread=1, mechanism=Mechanism.GAUSSIAN):
-    (only,) = compile_releases(steward, sql, K, spread, mechanism)
+def compile_release(steward, sql, weight_norm=1, mechanism=Mechanism.GAUSSIAN):
+    (only,) = compile_releases(steward, sql, K, weight_norm, mechanism)
     return only
 
 
@@ -163,13 +164,13 @@ def test_one_person_moves_each_mechanisms_input_by_at_most_its_sensitivity(stewa
 def test_under_laplace_noise_the_sensitivity_holds_in_the_l1_norm(steward, sql, person):
     releases = compile_releases(steward, sql, K, mechanism=Mechanism.LAPLACE)
     for bounded in releases:
-        assert Mechanism.LAPLACE in {part.mechanism for part in bounded.spec.parts}
+        assert Mechanism.LAPLACE in {contribution.mechanism for contribution in bounded.spec.contributions}
         pair = neighbours(steward, bounded, EXTREME_PEOPLE[person] + THEIR_OTHER_ROWS)
         assert_within_sensitivity(bounded.spec, *pair)
 
 
 def test_the_l1_sensitivity_is_reached_and_sql_that_scales_in_l2_passes_it(steward):
-    sql, person = "SELECT ward, sum(cost) FROM visits GROUP BY 1", EXTREME_PEOPLE["a norm on a cell's edge"]
+    sql, person = "SELECT ward, sum(cost) FROM visits GROUP BY 1", EXTREME_PEOPLE["a norm on a bin's edge"]
     bounded = compile_release(steward, sql, mechanism=Mechanism.LAPLACE)
     assert largest_move(bounded.spec, *neighbours(steward, bounded, person)) > 0.999
     in_l2 = compile_release(steward, sql).sql({})
@@ -178,7 +179,7 @@ def test_the_l1_sensitivity_is_reached_and_sql_that_scales_in_l2_passes_it(stewa
 
 def test_the_sensitivity_is_reached_so_the_check_above_has_no_room_to_hide_a_fault(steward):
     bounded = compile_release(steward, QUERIES[2])
-    pair = neighbours(steward, bounded, EXTREME_PEOPLE["a norm on a cell's edge"])
+    pair = neighbours(steward, bounded, EXTREME_PEOPLE["a norm on a bin's edge"])
     assert largest_move(bounded.spec, *pair) > 0.9999
 
 
@@ -205,7 +206,7 @@ def test_a_planted_fault_is_caught(steward, sql, right, wrong):
 
 
 def test_weights_grow_with_the_spread_and_keep_to_its_sensitivity(steward):
-    bounded = compile_release(steward, "SELECT ward FROM visits GROUP BY 1", spread=10)
+    bounded = compile_release(steward, "SELECT ward FROM visits GROUP BY 1", weight_norm=10)
     pairs = shared_groups(*neighbours(steward, bounded, EXTREME_PEOPLE["many groups"]))
     assert {new.weight - old.weight for old, new in pairs} == {int(UNIT * 10 / math.sqrt(2000))}
 
@@ -213,7 +214,10 @@ def test_weights_grow_with_the_spread_and_keep_to_its_sensitivity(steward):
 def test_someone_in_one_group_who_is_past_the_bound_adds_exactly_the_bound(steward):
     bounded = compile_release(steward, "SELECT sum(wealth) FROM people")
     ((old, new),) = shared_groups(*neighbours(steward, bounded, "INSERT INTO people VALUES (0, 0, -1.1e9)"))
-    assert clip(new.entries[0], [20])[0] - clip(old.entries[0], [20])[0] == clip([[20, -UNIT]], [20])[0]
+    assert (
+        clip(new.totals[0], [20])[0] - clip(old.totals[0], [20])[0]
+        == clip([BinTotals([20], [-UNIT])], [20])[0]
+    )
 
 
 def test_groups_below_k_never_leave_the_source(steward):
@@ -237,7 +241,7 @@ def test_someone_in_too_many_groups_is_left_out(steward):
     person = f"""INSERT INTO people VALUES (0);
         INSERT INTO visits (person, ward) SELECT 0, generate_series(0, {MAX_GROUPS_PER_PERSON})"""
     before, after = neighbours(steward, bounded, person)
-    assert before.census == after.census
+    assert before.histograms == after.histograms
     assert all(old.weight == new.weight for old, new in shared_groups(before, after))
     assert len(before.groups) == len(after.groups)
 
@@ -247,7 +251,7 @@ def test_someone_with_too_many_rows_for_a_many_to_many_join_is_left_out(steward)
     bounded = compile_release(steward, sql)
     assert "over 1,000 rows" in bounded.spec.remarks[0]
     before, after = neighbours(steward, bounded, EXTREME_PEOPLE["many rows"])
-    assert before.census == after.census
+    assert before.histograms == after.histograms
 
 
 @pytest.mark.parametrize(
@@ -298,4 +302,4 @@ def test_no_chain_of_casts_and_truncations_fails_at_the_ends_of_time(steward, ki
             counts = ", ".join(f"count(to_char({last.format(pair)}, 'YYYY'))" for pair in pairs)
             bounded = compile_release(steward, f"SELECT {counts} FROM moments")
             (everyone,) = bounded.totals(steward.execute(bounded.sql({}))).groups
-            assert all(clip(entries, [0])[0] > 0 for entries in everyone.entries)
+            assert all(clip(entries, [0])[0] > 0 for entries in everyone.totals.values())

@@ -58,7 +58,7 @@ CHARTS = {
         "x_axis_time_format": "%b %y",
         "xAxisLabelRotation": 45,
     },
-    "Commonest diagnoses": {
+    "Mode diagnoses": {
         "dataset": "visits",
         "viz_type": "echarts_timeseries_bar",
         "x_axis": "diagnosis",

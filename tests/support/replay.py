@@ -4,9 +4,12 @@ from fractions import Fraction
 
 import numpy as np
 
-from pgveil.accountant import noise
-from pgveil.accountant.calibration import Cost, calibrate
-from pgveil.accountant.release import release
+from pgveil.accountant.cost import Cost
+from pgveil.accountant.estimates.rows import noisy_rows
+from pgveil.accountant.mechanisms import noise
+from pgveil.accountant.mechanisms.calibration import calibrate
+from pgveil.accountant.mechanisms.odometer import Odometer
+from pgveil.accountant.mechanisms.release import release
 from pgveil.model.release import Mechanism
 from support.neighbours import compile_releases
 
@@ -51,19 +54,20 @@ def replay(steward, sql, runs, epsilon=1, mechanism=Mechanism.GAUSSIAN):
         cost = Cost(Fraction(rho) * bounded.release.share / shares, Fraction(1, 10**8))
         mechanisms = calibrate(bounded.spec, cost)
         answers = [
-            release(bounded.spec, mechanisms, exact) for _ in range(runs if bounded is queries[-1] else 1)
+            release(bounded.spec, mechanisms, exact, Odometer(cost))
+            for _ in range(runs if bounded is queries[-1] else 1)
         ]
-        inputs[at] = answers[0].rows
+        inputs[at] = noisy_rows(answers[0])
     return answers
 
 
 def compare(steward, sql, answers):
     """The truth, the errors and the margins, with a row for each group shown. NULL is NaN."""
-    figures = len(answers[0].spec.figures)
+    figures = len(answers[0].spec.outputs)
     truth = {
         tuple(str(key).encode() for key in row[:-figures]): row[-figures:] for row in steward.execute(sql)
     }
-    rows = [row for answer in answers for row in answer.rows]
+    rows = [row for answer in answers for row in noisy_rows(answer)]
     noisy = np.array([[float(value or "nan") for value in row[-2 * figures :]] for row in rows])
     exact = np.array([truth[tuple(row[: -2 * figures])] for row in rows], dtype=float)
     return exact, noisy[:, :figures] - exact, noisy[:, figures:]

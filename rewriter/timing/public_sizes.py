@@ -4,26 +4,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from pgveil.model.release import Row
+from pgveil.rewriter.function import Form
 from pgveil.rewriter.plan import (
     ColumnValue,
     Derived,
+    ExactAggregate,
     Expr,
-    Fold,
     FromItem,
     Injected,
     Scan,
     Select,
     Ties,
     Values,
-    column_position,
-    operands,
-    output_column,
-    outside_columns,
     written,
 )
 from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.render import Renderer
 from pgveil.rewriter.safety.widths import size_in_bytes
+from pgveil.rewriter.trees import column_position, operands, output_column, outside_columns
 from pgveil.rewriter.types import INT8
 
 _LEADS_AN_INDEX = """SELECT count(*) FROM pg_index JOIN pg_class c ON c.oid = indexrelid
@@ -53,7 +51,7 @@ class PublicSizes:
         """The most rows that agree on these values."""
         if isinstance(item, Injected) and (not by or len(self._inputs.get(item.input, ())) < 2):
             return max(1, len(self._inputs.get(item.input, ())))
-        count = Fold("count(*)", (), INT8, Ties.IGNORED)
+        count = ExactAggregate("count(*)", (), INT8, Ties.IGNORED)
         counts = Derived(0, Select(_alone(item), (*by, count), keys=len(by)))
         return self._greatest(counts, output_column(0, len(by), count))
 
@@ -72,7 +70,9 @@ class PublicSizes:
         return bool(self._ask(_LEADS_AN_INDEX.format(table=table, column=literal(column.name))))
 
     def _greatest(self, item: FromItem, number: Expr) -> int:
-        most = written("most", "COALESCE({0}, 1)", (Fold("max({0})", (number,), INT8, Ties.IGNORED),), INT8)
+        most = written(
+            "most", "COALESCE({0}, 1)", (ExactAggregate("max({0})", (number,), INT8, Ties.IGNORED),), INT8
+        )
         return self._ask(Renderer(self._values, True, self._inputs).statement(Select(item, (most,))))
 
     def _ask(self, sql: str) -> int:
@@ -83,5 +83,5 @@ class PublicSizes:
 def _alone(item: FromItem) -> FromItem:
     """Without the comparisons that were let past its row filter from a query around it."""
     if isinstance(item, Scan) and item.barrier and outside_columns(item):
-        return replace(item, barrier=operands("AND", item.barrier)[0])
+        return replace(item, barrier=operands(Form.AND, item.barrier)[0])
     return item

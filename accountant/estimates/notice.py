@@ -6,17 +6,17 @@ from decimal import Decimal
 from math import ceil
 from typing import NamedTuple
 
-from pgveil.accountant.ledger import Balance, StoredAnswer
-from pgveil.accountant.release import NoisyRelease
-from pgveil.model.release import ZERO_CELL, ReleaseSpec, edge
+from pgveil.accountant.ledger.client import Balance, StoredAnswer
+from pgveil.accountant.measurements import NoisyRelease
+from pgveil.model.release import ZERO_BIN, ReleaseSpec, bin_edge
 
 _NOTABLE_LOSS = 0.01
 
 
 class Clipping(NamedTuple):
-    """What was learned of one part."""
+    """What was learned of one contribution."""
 
-    limit: float | None  # On what one person adds. None: too few people to learn it. 0: nobody adds anything.
+    bound: float | None  # On what one person adds. None: too few people to learn it. 0: nobody adds anything.
     unseen: int
     loss: float
 
@@ -26,7 +26,8 @@ class Findings(NamedTuple):
 
     threshold: float | None
     has_rows: bool
-    parts: Sequence[tuple[int | None, Clipping]]  # By place in the specification, if the reader's has it.
+    # Each with its place in the specification, if the reader's has it.
+    contributions: Sequence[tuple[int | None, Clipping]]
 
 
 def describe(epsilon: Decimal, balance: Balance, remarks: Sequence[str], totals_groups: bool) -> str:
@@ -49,16 +50,16 @@ def describe_threshold(threshold: float, max_groups: int) -> str:
 
 
 def findings(release: NoisyRelease) -> Findings:
-    parts = []
-    for at, (part, bound) in enumerate(zip(release.spec.parts, release.bounds, strict=True)):
+    contributions = []
+    for at, (contribution, bound) in enumerate(zip(release.spec.contributions, release.bounds, strict=True)):
         if bound is None:
             clipping = Clipping(None, 0, 0)
-        elif bound.cell == ZERO_CELL:
+        elif bound.bin == ZERO_BIN:
             clipping = Clipping(0, 0, bound.loss)
         else:
-            clipping = Clipping(edge(bound.cell) * part.bound, bound.unseen, bound.loss)
-        parts.append((at, clipping))
-    return Findings(release.threshold, bool(release.rows), parts)
+            clipping = Clipping(bin_edge(bound.bin) * contribution.bound, bound.unseen, bound.loss)
+        contributions.append((at, clipping))
+    return Findings(release.threshold, bool(release.groups), contributions)
 
 
 def remarks(releases: Sequence[tuple[ReleaseSpec, Findings]]) -> list[str]:
@@ -80,14 +81,19 @@ def _explain(spec: ReleaseSpec, found: Findings) -> Iterator[str]:
     yield from spec.remarks
     if not found.has_rows:
         return
-    parts = [("a figure" if at is None else spec.parts[at].label, each) for at, each in found.parts]
-    limits = dict.fromkeys(f"{_number(each.limit, 3)} to {label}" for label, each in parts if each.limit)
-    if limits or not parts:
-        yield f"One person adds at most {', '.join(limits) or '1 to a group'}."
-    if unseen := max((each.unseen for _, each in parts), default=0):
+    contributions = [
+        ("an aggregate" if at is None else spec.contributions[at].label, each)
+        for at, each in found.contributions
+    ]
+    bounds = dict.fromkeys(
+        f"{_number(each.bound, 3)} to {label}" for label, each in contributions if each.bound
+    )
+    if bounds or not contributions:
+        yield f"One person adds at most {', '.join(bounds) or '1 to a group'}."
+    if unseen := max((each.unseen for _, each in contributions), default=0):
         yield f"Up to about {unseen:,} people could lie far above that, unseen."
-    for label, each in parts:
-        if each.limit is None:
+    for label, each in contributions:
+        if each.bound is None:
             yield (
                 f"Warning: too few people to learn a bound for {label}, so what needs it is NULL "
                 "(0 for a count that looks empty). Widen the query, raise epsilon or use pgveil.bounded."

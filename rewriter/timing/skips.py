@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from string import Formatter
 
 from pgveil.model.policy import Name, Table
+from pgveil.rewriter.function import Form
 from pgveil.rewriter.lineage import Lineage, reads_private
 from pgveil.rewriter.plan import (
     Call,
@@ -14,28 +15,26 @@ from pgveil.rewriter.plan import (
     Filter,
     Injected,
     Join,
+    JoinKind,
     Release,
     Scan,
     SetOperation,
     Subquery,
     UpFront,
-    is_call,
-    nodes,
-    operands,
-    outside_columns,
 )
 from pgveil.rewriter.safety.up_front import joined_subqueries
+from pgveil.rewriter.trees import is_call, nodes, operands, outside_columns
 
 
 @dataclass(frozen=True, slots=True)
-class Effort:
+class Skips:
     scans: tuple[Scan, ...]
     can_skip: bool  # If few rows get through, the source may leave a table unread.
     has_optional_part: bool  # The rows of some part can vanish while the answer stays large.
     hides_skips: bool  # And then a table may be left unread.
 
 
-def effort(release: Release, tables: Mapping[Name, Table]) -> Effort:
+def find_skips(release: Release, tables: Mapping[Name, Table]) -> Skips:
     parts = list(nodes(release, stop_at=UpFront))
     optional = [part for node in parts for part in _optional_parts(node)]
     # Only nested loops can run a correlated join, and without an optional part they do no harm.
@@ -46,7 +45,7 @@ def effort(release: Release, tables: Mapping[Name, Table]) -> Effort:
         or (bool(optional) and any(_count_tables(each) > 1 and outside_columns(each) for each in looped))
         or _gates_a_scan(release)
     )
-    return Effort(
+    return Skips(
         tuple(_scans(release)),
         can_skip=can_skip,
         has_optional_part=bool(optional),
@@ -75,13 +74,13 @@ def joined_tables(root: object) -> list[Scan | Injected | UpFront]:
 
 def _optional_parts(node: object) -> tuple[object, ...]:
     match node:
-        case Join(left, right, _, "FULL") | SetOperation(_, left, right):
+        case Join(left, right, _, JoinKind.FULL) | SetOperation(_, left, right):
             return left, right
-        case Join(_, right, _, "LEFT"):
+        case Join(_, right, _, JoinKind.LEFT):
             return (right,)
         case Filter(_, condition) | Join(_, _, condition) if condition:
             # A row must pass a plain EXISTS, so that is as an inner join.
-            tests = (test for test in operands("AND", condition) if not is_call(test, "EXISTS"))
+            tests = (test for test in operands(Form.AND, condition) if not is_call(test, Form.EXISTS))
             return tuple(each for test in tests for each in nodes(test) if isinstance(each, Subquery))
     return ()
 
@@ -100,7 +99,7 @@ def _gates_a_scan(release: Release) -> bool:
 
 
 def _connectives(condition: Expr) -> Iterator[Call]:
-    if isinstance(condition, Call) and condition.function.name == "AND":
+    if is_call(condition, Form.AND):
         yield condition
         for argument in condition.arguments:
             yield from _connectives(argument)
@@ -108,8 +107,7 @@ def _connectives(condition: Expr) -> Iterator[Call]:
 
 def _lazy_arguments(node: object) -> tuple[Expr, ...]:
     """Those after the first column in a template that can stop early."""
-    sql = (node.function.total or "") if isinstance(node, Call) else ""
-    if not isinstance(node, Call) or not any(word in sql for word in ("CASE", "COALESCE", " OR ", " AND ")):
+    if not isinstance(node, Call) or not node.function.may_skip_arguments:
         return ()
-    places = dict.fromkeys(int(at) for _, at, _, _ in Formatter().parse(sql) if at)
+    places = dict.fromkeys(int(at) for _, at, _, _ in Formatter().parse(node.function.total or "") if at)
     return tuple(node.arguments[at] for at in places if not isinstance(node.arguments[at], Constant))[1:]

@@ -13,8 +13,8 @@ from typing import Any
 
 import asyncpg
 
-from pgveil.accountant.batches import Batches
-from pgveil.accountant.calibration import Cost
+from pgveil.accountant.cost import Cost
+from pgveil.accountant.ledger.batches import Batches
 from pgveil.model.errors import BudgetExhausted, ClientError
 
 _REMEMBERED_PRICES = 1000

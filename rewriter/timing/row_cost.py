@@ -8,14 +8,15 @@ from collections.abc import Iterable, Mapping
 from math import prod
 
 from pgveil.model.policy import Name, Table
+from pgveil.rewriter.function import Form
 from pgveil.rewriter.lineage import Lineage
 from pgveil.rewriter.plan import (
     Call,
     ColumnValue,
     Constant,
     Derived,
+    ExactAggregate,
     Expr,
-    Fold,
     Injected,
     Join,
     Release,
@@ -25,13 +26,13 @@ from pgveil.rewriter.plan import (
     Subquery,
     UpFront,
     Values,
-    nodes,
 )
-from pgveil.rewriter.public_sizes import PublicSizes
-from pgveil.rewriter.safety.up_front import is_membership, is_merged
+from pgveil.rewriter.safety.up_front import is_merged
 from pgveil.rewriter.safety.widths import chosen_from
 from pgveil.rewriter.scalar.guards import MAX_STRING_BYTES, MAX_TEXT_BYTES
 from pgveil.rewriter.scalar.text_functions import PADS, PATTERN_MATCHES, REGEX_MATCHES, SEARCHES
+from pgveil.rewriter.timing.public_sizes import PublicSizes
+from pgveil.rewriter.trees import is_call, nodes
 from pgveil.rewriter.types import FLOATS, STRINGS
 
 JOIN_SECONDS, SORT_SECONDS = 100e-9, 1e-6
@@ -69,7 +70,7 @@ class RowCost:
                     return sum(map(self._written_out_seconds, self.lineage.definitions(node)))
             case Join() | Subquery():
                 return JOIN_SECONDS
-            case Fold(_, arguments, over=over):
+            case ExactAggregate(_, arguments, over=over):
                 sorted_by = (*over.partition, *(sort.value for sort in over.order)) if over else ()
                 return self._sort_seconds((*arguments, *sorted_by))
             case SetOperation(_, left, right):
@@ -91,7 +92,7 @@ class RowCost:
 
     def _call_seconds(self, call: Call) -> float:
         lengths = [self._length(each) for each in call.arguments]
-        if is_membership(call) and _is_hashed(call):
+        if is_call(call, Form.IN) and _is_hashed(call):
             lengths[-1] = min(lengths[-1], _ORDINARY_TEXT)
         each_call, each_byte = _ON_TEXT if _is_text_function(call) else _QUICK
         return each_call + each_byte * (sum(lengths) + self._length(call)) + _QUICK[1] * _pairs(call, lengths)
@@ -107,7 +108,7 @@ class RowCost:
             self._lengths[id(value)] = self._grown(value) or _ORDINARY_BYTES[value.type.element.kind]
         return self._lengths[id(value)]
 
-    def _grown(self, value: ColumnValue | Call | Fold | Subquery) -> int:
+    def _grown(self, value: ColumnValue | Call | ExactAggregate | Subquery) -> int:
         match value:
             case ColumnValue():
                 match item := self.lineage.item(value):
@@ -118,7 +119,7 @@ class RowCost:
                 return max(map(self._length, self.lineage.definitions(value)))
             case Subquery(select):
                 return max(map(self._length, select.columns))
-            case Fold(_, arguments):
+            case ExactAggregate(_, arguments):
                 return max(map(self._length, arguments), default=0)
         longest = value.function.longest
         return self._computed(value) if longest is None else min(self._computed(value), longest)
@@ -167,4 +168,4 @@ def _is_text_function(call: Call) -> bool:
     name = call.function.name
     if not any(each.type.kind in STRINGS for each in (call, *call.arguments)):
         return False
-    return (name.islower() and name != "cast") or name in REGEX_MATCHES or name.endswith("~~*")
+    return (name.islower() and not isinstance(name, Form)) or name in REGEX_MATCHES or name.endswith("~~*")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pgveil.rewriter.syntax import parameter_spans
+from pgveil.rewriter.syntax.tree import parameter_spans
 
 # A hole is `SELECT $n`, with an n that no statement can bind.
 _FIRST_HOLE = 1_000_000

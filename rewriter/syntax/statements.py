@@ -11,7 +11,7 @@ from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Forbidden
 from pgveil.rewriter.quoting import identifier
-from pgveil.rewriter.syntax import (
+from pgveil.rewriter.syntax.tree import (
     children,
     clone,
     deparse,

@@ -1,13 +1,12 @@
-"""Guess who lies at the top of a noisy census, where noise hides them. Post-processing, and so free."""
+"""Guess who lies at the top of a noisy histogram, where noise hides them. Post-processing, and so free."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from pgveil.accountant.measurements import Floats
 
 _GUESSES = 64
-_BODY_CELLS, _TAIL_CELLS = 12, 16
-_STEPS = np.arange(-_BODY_CELLS, _TAIL_CELLS + 1)
+_BODY_BINS, _TAIL_BINS = 12, 16
+_STEPS = np.arange(-_BODY_BINS, _TAIL_BINS + 1)
 
 # Parabolas in the logarithm of the count: a power law has no bend, a lognormal a little, a light tail much.
 # Those whose mass is still growing far out are left out.
@@ -23,13 +22,13 @@ _CURVES = np.array(
 _PRIOR = np.log([1] * (len(_CURVES) - 1) + [150])  # The last is the sheer cliff that many real values end in.
 
 # A curve may hold from any of these depths in the body. The smoother the data, the more they tell.
-_WINDOWS = np.array([[0], [2], [4], [8], [_BODY_CELLS]]) + _STEPS >= 0
+_WINDOWS = np.array([[0], [2], [4], [8], [_BODY_BINS]]) + _STEPS >= 0
 _ROUGHNESS = 0.05  # By which the counts of a smooth body still stray from their curve.
 
 
 def guess_tails(people: Floats, sigma: float, top: int) -> Floats:
-    """Equally likely guesses, given the census, at the people in each cell from `top` up."""
-    seen = np.pad(people, (_BODY_CELLS, _TAIL_CELLS))[top : top + len(_STEPS)]
+    """Equally likely guesses, given the histogram, at the people in each bin from `top` up."""
+    seen = np.pad(people, (_BODY_BINS, _TAIL_BINS))[top : top + len(_STEPS)]
     variance = sigma**2 + (seen.clip(0) + (_ROUGHNESS * seen) ** 2) * (_STEPS <= 0)
     weights = _WINDOWS / variance
     overlap = (weights * seen) @ _CURVES.T
@@ -40,7 +39,7 @@ def guess_tails(people: Floats, sigma: float, top: int) -> Floats:
     evidence = _PRIOR + explained[:, None] - misfit / 2
     chances = np.exp(evidence - evidence.max()).cumsum()
     picks = np.searchsorted(chances, (np.arange(_GUESSES) + 0.5) / _GUESSES * chances[-1])
-    tails: Floats = heights.ravel()[picks, None] * _CURVES[picks % len(_CURVES), _BODY_CELLS:]
-    # The clearer the top cell's own count, the less a curve has to say about it.
-    tails[:, 0] += (people[top] - tails[:, 0]) * (1 - sigma**2 / variance[_BODY_CELLS])
+    tails: Floats = heights.ravel()[picks, None] * _CURVES[picks % len(_CURVES), _BODY_BINS:]
+    # The clearer the top bin's own count, the less a curve has to say about it.
+    tails[:, 0] += (people[top] - tails[:, 0]) * (1 - sigma**2 / variance[_BODY_BINS])
     return tails

@@ -6,13 +6,14 @@ from dataclasses import replace
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
-from pgveil.rewriter.plan import Call, Expr, Fold, Function, Over, Sort, Ties, written
+from pgveil.rewriter.function import Form, Function, Guard
+from pgveil.rewriter.plan import Call, ExactAggregate, Expr, Over, Sort, Ties, written
 from pgveil.rewriter.relational.clauses import direction
 from pgveil.rewriter.scalar.calls import apply, cast, placeholders, unify
 from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
 from pgveil.rewriter.scalar.guards import fit_float, modest, when
 from pgveil.rewriter.scope import Scope
-from pgveil.rewriter.syntax import builtin_name, integer
+from pgveil.rewriter.syntax.tree import builtin_name, integer
 from pgveil.rewriter.types import (
     BOOL,
     CATEGORIES,
@@ -56,10 +57,10 @@ def result_type(name: str, argument: Type) -> Type:
 
 def filtered(value: Expr, condition: Expr) -> Expr:
     """Every aggregate here skips NULL, so this is FILTER."""
-    return written("FILTER", "CASE WHEN {1} THEN {0} END", (value, condition), value.type)
+    return written(Form.FILTER, "CASE WHEN {1} THEN {0} END", (value, condition), value.type)
 
 
-def bind_fold(call: pb.FuncCall, scope: Scope, block: int, windows: Sequence[pb.WindowDef]) -> Expr:
+def bind_aggregate(call: pb.FuncCall, scope: Scope, block: int, windows: Sequence[pb.WindowDef]) -> Expr:
     name, arguments = builtin_name(call.funcname), [bind(node, scope) for node in call.args]
     over = _over(call.over, windows, scope) if call.HasField("over") else None
     if over and (positional := _positional(name, call, arguments, over)):
@@ -69,10 +70,10 @@ def bind_fold(call: pb.FuncCall, scope: Scope, block: int, windows: Sequence[pb.
         value = filtered(value, bind_condition(call.agg_filter, scope))
     if call.agg_within_group:
         return _percentile(name, call, value, scope, block)
-    template = f"pg_catalog.{name}({'DISTINCT ' * call.agg_distinct}{{0}})"
-    fold = Fold(template, (value,), BOOL, _ties(name, call.agg_distinct, over), block, over)
+    template = f"pg_catalog.{name}({'DISTINCT ' if call.agg_distinct else ''}{{0}})"
+    aggregate = ExactAggregate(template, (value,), BOOL, _ties(name, call.agg_distinct, over), block, over)
     if name in ("bool_or", "bool_and", "every"):
-        return replace(fold, arguments=(cast(value, BOOL),))
+        return replace(aggregate, arguments=(cast(value, BOOL),))
     if name not in ("count", "sum", "avg", "min", "max", *SPREADS) or (
         call.agg_distinct and value.type.kind not in CATEGORIES
     ):
@@ -82,8 +83,8 @@ def bind_fold(call: pb.FuncCall, scope: Scope, block: int, windows: Sequence[pb.
         )
     result = result_type(name, value.type)
     if name in ("count", "min", "max") or value.type.kind not in ("numeric", *FLOATS):
-        return replace(fold, type=result)
-    return _through_numeric(fold, value, result)
+        return replace(aggregate, type=result)
+    return _through_numeric(aggregate, value, result)
 
 
 def _ties(name: str, distinct: bool, over: Over | None) -> Ties:
@@ -94,17 +95,25 @@ def _ties(name: str, distinct: bool, over: Over | None) -> Ties:
     return Ties.COMPUTES if distinct and name != "count" else Ties.IGNORED
 
 
-def _through_numeric(fold: Fold, value: Expr, result: Type) -> Expr:
+def _through_numeric(aggregate: ExactAggregate, value: Expr, result: Type) -> Expr:
     """Float sums overflow, and depend on the order of rows. Public ones are left as they are."""
-    total = when(modest("{0}"), "{0}") if value.type.kind == "numeric" else "{0}::float8::numeric"
+    if value.type.kind == "numeric":
+        total, guard = when(modest("{0}"), "{0}"), Guard.OVERFLOW
+    else:
+        total, guard = "{0}::float8::numeric", Guard.CLAMP
     exact = Call(
-        Function("exact", (value.type.kind,), "numeric", "{0}", total), (value,), NUMERIC, value.size + 1
+        Function(Form.EXACT, (value.type.kind,), "numeric", "{0}", total, guard=guard),
+        (value,),
+        NUMERIC,
+        value.size + 1,
     )
-    fold = replace(fold, arguments=(exact,), type=NUMERIC)
+    aggregate = replace(aggregate, arguments=(exact,), type=NUMERIC)
     if result == NUMERIC:
-        return fold
+        return aggregate
     return apply(
-        Function("inexact", ("numeric",), result.kind, "{0}", fit_float("{0}", result.kind)), [fold], result
+        Function("inexact", ("numeric",), result.kind, "{0}", fit_float("{0}", result.kind)),
+        [aggregate],
+        result,
     )
 
 
@@ -124,14 +133,16 @@ def _percentile(name: str, call: pb.FuncCall, fraction: Expr, scope: Scope, bloc
     value = cast(value, FLOAT8) if name == "percentile_cont" else value
     sql = f"pg_catalog.{name}({{0}}) WITHIN GROUP (ORDER BY {{1}} {direction(order)})"
     ties = Ties.COMPUTES if name == "percentile_cont" else Ties.PICKS
-    return Fold(sql, (cast(fraction, FLOAT8), value), replace(value.type, modifiers=()), ties, block)
+    return ExactAggregate(
+        sql, (cast(fraction, FLOAT8), value), replace(value.type, modifiers=()), ties, block
+    )
 
 
-def _positional(name: str, call: pb.FuncCall, arguments: list[Expr], over: Over) -> Fold | None:
+def _positional(name: str, call: pb.FuncCall, arguments: list[Expr], over: Over) -> ExactAggregate | None:
     """The window functions that are not aggregates."""
     if name in _RANKS:
         ties = Ties.POSITIONAL if name == "row_number" else Ties.IGNORED
-        return Fold(f"pg_catalog.{name}()", (), _RANKS[name], ties, over=over)
+        return ExactAggregate(f"pg_catalog.{name}()", (), _RANKS[name], ties, over=over)
     if name not in ("ntile", "lag", "lead", "first_value", "last_value", "nth_value"):
         return None
     if not all((integer(node) or 0) > 0 for node in call.args[name != "ntile" :][:1]):
@@ -150,7 +161,7 @@ def _positional(name: str, call: pb.FuncCall, arguments: list[Expr], over: Over)
     values = tuple(map(known, arguments))
     sql = f"pg_catalog.{name}({placeholders(len(values))})"
     result = collated(values[0].type.bare, (value.type for value in values))
-    return Fold(sql, values, result, Ties.POSITIONAL, over=over)
+    return ExactAggregate(sql, values, result, Ties.POSITIONAL, over=over)
 
 
 def _over(window: pb.WindowDef, windows: Sequence[pb.WindowDef], scope: Scope) -> Over:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pgveil.model.errors import TooLarge
 from pgveil.model.policy import Name, Table
-from pgveil.rewriter.effort import joined_tables
+from pgveil.rewriter.function import Form
 from pgveil.rewriter.lineage import reads_private
 from pgveil.rewriter.ownership import Equality, equalities, uncast
 from pgveil.rewriter.plan import (
@@ -16,6 +16,7 @@ from pgveil.rewriter.plan import (
     Filter,
     FromItem,
     Join,
+    JoinKind,
     Node,
     Relation,
     Release,
@@ -25,15 +26,12 @@ from pgveil.rewriter.plan import (
     Subquery,
     UpFront,
     Values,
-    columns_in,
-    from_items,
-    nodes,
-    operands,
-    outside_columns,
 )
-from pgveil.rewriter.public_sizes import PublicSizes
-from pgveil.rewriter.row_cost import JOIN_SECONDS, RowCost
-from pgveil.rewriter.safety.up_front import is_membership, is_merged, joined_subqueries
+from pgveil.rewriter.safety.up_front import is_merged, joined_subqueries
+from pgveil.rewriter.timing.public_sizes import PublicSizes
+from pgveil.rewriter.timing.row_cost import JOIN_SECONDS, RowCost
+from pgveil.rewriter.timing.skips import joined_tables
+from pgveil.rewriter.trees import columns_in, from_items, is_call, nodes, operands, outside_columns
 
 ORDINARY_ROWS = 30  # That a person of ordinary size has in one table.
 MAX_PERSON_SECONDS = 10
@@ -110,7 +108,11 @@ class _Estimator(NamedTuple):
                 work = self._query(subquery.select, False)
                 once += work.seconds + work.once
                 tests = _tests_of(subquery, parts)
-                if is_repeated or work.rows > _MOST_HASHED or not all(map(is_membership, tests)):
+                if (
+                    is_repeated
+                    or work.rows > _MOST_HASHED
+                    or any(is_call(test, Form.QUANTIFIED) for test in tests)
+                ):
                     each += work.seconds + work.rows * self.cost.seconds(tests)
         work = self._join(relation, each, is_repeated)
         return work._replace(once=work.once + once)
@@ -216,7 +218,7 @@ def _is_keyed(select: Select, names: set[str]) -> bool:
 
 def _tests_of(subquery: Subquery, parts: list[Node]) -> list[Call]:
     """The ANY or the ALL whose list it is."""
-    tests = (node for node in parts if isinstance(node, Call) and node.function.name in ("ANY", "ALL"))
+    tests = (node for node in parts if is_call(node, Form.IN, Form.QUANTIFIED))
     return [test for test in tests if test.arguments[-1] is subquery]
 
 
@@ -238,11 +240,11 @@ def _steps(relation: Relation) -> Iterator[Filter | Join]:
 def _matches(relation: Relation) -> Iterator[Equality]:
     """Each value that a condition fixes, and by what. An outer join fixes nothing on its kept side."""
     for step in _steps(relation):
-        if step.condition is None or (isinstance(step, Join) and step.kind == "FULL"):
+        if step.condition is None or (isinstance(step, Join) and step.kind is JoinKind.FULL):
             continue
-        side = step.right if isinstance(step, Join) and step.kind == "LEFT" else step
+        side = step.right if isinstance(step, Join) and step.kind is JoinKind.LEFT else step
         within = {item.number for item in from_items(side)}
-        tests = operands("AND", step.condition)
-        links = (test.arguments for test in tests if isinstance(test, Call) and test.function.name == "link")
+        tests = operands(Form.AND, step.condition)
+        links = (test.arguments for test in tests if is_call(test, Form.LINK))
         for one, other in (*equalities(step.condition), *links):
             yield from (pair for pair in ((one, other), (other, one)) if _scans_of(pair[0]) <= within)

@@ -6,7 +6,7 @@ from math import pi, sqrt
 
 import numpy as np
 
-from pgveil.accountant import noise
+from pgveil.accountant.mechanisms import noise
 
 PERIOD_SECONDS = 30.0
 SAMPLES = 2000  # Of each sampler, in each period.

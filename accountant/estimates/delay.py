@@ -1,9 +1,10 @@
 """How long to hold an answer back. It reads only noisy and public values, and the time already taken."""
 
+from collections.abc import Sequence
 from secrets import SystemRandom
 
-from pgveil.accountant.release import NoisyRelease
-from pgveil.model.release import ZERO_CELL, Count, Figure, Sum, Value
+from pgveil.accountant.measurements import NoisyRelease
+from pgveil.model.release import ZERO_BIN, Count, Estimator, Row, Sum, Ungrouped, Value
 
 _MARGINS_IN_5_SIGMA = 2.55
 
@@ -14,20 +15,24 @@ _SHARE_OF_TIME, _LEAST_WIDTH = 0.2, 0.002
 _uniform = SystemRandom().uniform
 
 
-def is_nearly_empty(release: NoisyRelease) -> bool:
+def is_nearly_empty(release: NoisyRelease, rows: Sequence[Row]) -> bool:
     """Whether noise alone could explain all that the release shows."""
     spec = release.spec
-    learned = (bound for part, bound in zip(spec.parts, release.bounds, strict=True) if part.grid)
-    if any(bound and bound.cell != ZERO_CELL for bound in learned):
+    learned = (
+        bound
+        for contribution, bound in zip(spec.contributions, release.bounds, strict=True)
+        if contribution.grid
+    )
+    if any(bound and bound.bin != ZERO_BIN for bound in learned):
         return False
-    if spec.min_group_size is not None:
-        return not release.rows
-    (row,) = release.rows
-    return not any(map(_shows_people, spec.figures, row, row[len(spec.figures) :]))
+    if not isinstance(spec.selection, Ungrouped):
+        return not rows
+    (row,) = rows
+    return not any(map(_shows_people, spec.outputs, row, row[len(spec.outputs) :]))
 
 
-def _shows_people(figure: Figure, value: Value, margin: Value) -> bool:
-    if not isinstance(figure, Count | Sum):
+def _shows_people(estimator: Estimator, value: Value, margin: Value) -> bool:
+    if not isinstance(estimator, Count | Sum):
         return False
     return bool(value and margin) and abs(float(value or 0)) > _MARGINS_IN_5_SIGMA * float(margin or 0)
 

@@ -1,0 +1,1 @@
+"""Post-processing of noisy values. It decides accuracy, and never privacy."""

@@ -1,0 +1,39 @@
+"""Write a release's measurements as the rows that the query reads."""
+
+from collections.abc import Sequence
+
+from pgveil.accountant.estimates.margins import Estimate, with_losses
+from pgveil.accountant.estimates.outputs import GroupEstimates, present
+from pgveil.accountant.measurements import NoisyRelease
+from pgveil.model.release import Quantiles, Row, Totals
+
+
+def noisy_rows(release: NoisyRelease) -> list[Row]:
+    """For each group its keys, its output aggregates, and then a margin for each of those."""
+    spec, rows = release.spec, list[Row]()
+    if not spec.outputs:
+        return [group.key for group in release.groups]
+    by_measure = [_estimates(release, number) for number in range(len(spec.measures))]
+    for group, *estimates in zip(release.groups, *by_measure, strict=True):
+        known = GroupEstimates(group.weight and Estimate.of(group.weight), estimates)
+        shown = [present(estimator, known) for estimator in spec.outputs]
+        rows.append([*group.key, *(each.value for each in shown), *(each.margin for each in shown)])
+    return rows
+
+
+def _estimates(release: NoisyRelease, number: int) -> list[Sequence[Estimate]]:
+    """One measure's, by group, with what clipping is thought to have taken off each."""
+    measure = release.spec.measures[number]
+    measured = [group.measurements[number] for group in release.groups]
+    if isinstance(measure, Quantiles) or (isinstance(measure, Totals) and measure.as_vector):
+        return [[Estimate.of(each) for each in measurements] for measurements in measured]
+    bounds = [release.bounds[contribution] for contribution in measure.contributions]
+    weights = [group.weight.value for group in release.groups if group.weight] or None
+    columns = []
+    for position, bound in enumerate(bounds):
+        # The contributions are scaled by one factor, so one guessed bound spoils them all.
+        column = [
+            Estimate.of(measurements[position])._replace(is_usable=all(bounds)) for measurements in measured
+        ]
+        columns.append(with_losses(column, bound, weights) if bound and bound.mass and column else column)
+    return list(zip(*columns, strict=True))

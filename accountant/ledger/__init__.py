@@ -1,0 +1,1 @@
+"""The client of the ledger, which lives in the source database."""

@@ -1,0 +1,75 @@
+"""What the mechanisms give. All of it is safe to show, and to compute with at no further cost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgveil.model.release import ZERO_BIN, Contribution, Mechanism, ReleaseSpec, Row, bin_edge
+
+Floats = NDArray[np.float64]
+
+
+class ClippingBound(NamedTuple):
+    """The most that one person adds to a contribution."""
+
+    bin: int
+    unit: float = 1
+    is_guess: bool = False  # None could be learned, so a total that is clipped to it can be far off.
+
+    @property
+    def size(self) -> float:
+        """In the contribution's own terms."""
+        return 0.0 if self.bin == ZERO_BIN else bin_edge(self.bin) * self.unit
+
+
+class Measurement(NamedTuple):
+    value: float
+    sigma: float  # The standard deviation of its noise.
+    bound: ClippingBound
+    of: Contribution | None  # None: the group's weight, which selected it.
+    law: Mechanism = Mechanism.GAUSSIAN
+
+
+@dataclass(frozen=True, slots=True)
+class NoisyHistogram:
+    """People by the bin of their norm."""
+
+    grid: range
+    people: Floats
+    sigma: float
+
+    def joined(self, other: "NoisyHistogram") -> "NoisyHistogram":
+        """As good as one histogram at the cost of both."""
+        mine, theirs = self.sigma**-2, other.sigma**-2
+        people = self.people + (other.people - self.people) * theirs / (mine + theirs)
+        return NoisyHistogram(self.grid, people, (mine + theirs) ** -0.5)
+
+
+@dataclass(frozen=True, slots=True)
+class LearnedBound:
+    """A bound, and what its histogram says of clipping to it. The last three are shares of `mass`."""
+
+    bin: int
+    unseen: int = 0  # How many people could lie above it without showing in the histogram.
+    people: float = 0.0
+    mass: float = 0.0  # The sum of everyone's norm.
+    loss: float = 0.0  # What clipping removes.
+    loss_noise: float = 0.0  # The deviation of `loss` that comes of the histogram's noise,
+    loss_chance: float = 0.0  # and of the chance of who is in the tail.
+
+
+class ReleasedGroup(NamedTuple):
+    key: Row
+    weight: Measurement | None  # In people. None without GROUP BY.
+    measurements: Sequence[Sequence[Measurement]]  # By measure.
+
+
+@dataclass(frozen=True, slots=True)
+class NoisyRelease:
+    spec: ReleaseSpec
+    groups: Sequence[ReleasedGroup]  # In the order of their keys.
+    bounds: Sequence[LearnedBound | None]  # By contribution. None: too few people to learn it.
+    threshold: float | None

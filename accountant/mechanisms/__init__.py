@@ -1,0 +1,1 @@
+"""The mechanisms, which see exact values. Only here is noise drawn."""

@@ -1,0 +1,128 @@
+"""Divide a release's cost among its mechanisms. Nothing here sees data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from math import isqrt
+
+from pgveil.accountant.cost import Cost
+from pgveil.accountant.mechanisms.noise import Gaussian, Laplace, Noise
+from pgveil.accountant.mechanisms.selection import Selection
+from pgveil.model.release import (
+    MAX_GROUPS_PER_PERSON,
+    Count,
+    Mean,
+    Measure,
+    Mechanism,
+    Mode,
+    NoiseLevel,
+    Quantiles,
+    ReleaseSpec,
+    Thresholded,
+    Totals,
+)
+
+_SELECTION_SHARE = Fraction(2, 5)
+# What each look at a histogram costs, of what one total gets. Only small tables need more than the first.
+_LOOKS = (Fraction(1, 10), Fraction(1, 5), Fraction(7, 20))
+_SEARCH_WEIGHT = 2  # Beside 1 for each total.
+_DIVISOR_WEIGHT = Fraction(1, 2)  # An average of one row each suffers more from its sum than from its count.
+
+
+@dataclass(frozen=True, slots=True)
+class Calibration:
+    """The noise of each of a release's mechanisms."""
+
+    selection: Selection | None
+    histograms: Mapping[int, tuple[Gaussian, ...]]  # By contribution, each look that may be taken.
+    measures: tuple[Noise, ...]  # Each measure splits its own.
+
+    @property
+    def rho(self) -> Fraction:
+        noises = [*(look for looks in self.histograms.values() for look in looks), *self.measures]
+        return sum(
+            (noise.rho for noise in noises), self.selection.noise.rho if self.selection else Fraction()
+        )
+
+    def after_looks(self, spec: ReleaseSpec, contribution: int, looks: int) -> "Calibration":
+        """With no more looks at that histogram, whose cost goes to its measure. Ensures: the same `rho`."""
+        saved, measures = sum(look.rho for look in self.histograms[contribution][looks:]), list(self.measures)
+        payer = _payer(spec, contribution)
+        measures[payer] = replace(measures[payer], rho=measures[payer].rho + saved)
+        return replace(
+            self,
+            histograms={**self.histograms, contribution: self.histograms[contribution][:looks]},
+            measures=tuple(measures),
+        )
+
+
+def noise_level(rho: Fraction, mechanism: Mechanism) -> NoiseLevel:
+    """Weights grow only once selection's noise is a small fraction of a person, and all reach 1."""
+    weight_norm = min(max(1, isqrt(int(rho)) // 32), isqrt(MAX_GROUPS_PER_PERSON) + 1)
+    return NoiseLevel(weight_norm, is_negligible=rho >= 500, mechanism=mechanism)
+
+
+def calibrate(spec: ReleaseSpec, cost: Cost) -> Calibration:
+    """Ensures: together, the mechanisms cost at most `cost`."""
+    selection, left = None, cost.rho
+    if isinstance(spec.selection, Thresholded):
+        noise = Gaussian(left * _SELECTION_SHARE if spec.measures else left)
+        weight_norm = spec.noise_level.weight_norm if spec.max_groups > 1 else 1
+        selection = Selection(noise, cost.delta, spec.selection.min_group_size, spec.max_groups, weight_norm)
+        left -= noise.rho
+    weights = _weights(spec)
+    each = left / (sum(weights) or 1)
+    rhos = [each * weight for weight in weights]
+    learned = [at for measure in spec.measures for at in measure.contributions if spec.contributions[at].grid]
+    histograms = dict.fromkeys(learned, tuple(Gaussian(each * look) for look in _LOOKS))
+    for contribution in histograms:
+        rhos[_payer(spec, contribution)] -= each * sum(_LOOKS)
+    measures = (
+        Laplace(rho) if _is_laplace(spec, measure) else Gaussian(rho)
+        for measure, rho in zip(spec.measures, rhos, strict=True)
+    )
+    return Calibration(selection, histograms, tuple(measures))
+
+
+def mechanism_names(spec: ReleaseSpec) -> list[str]:
+    """Each kind of mechanism that the release runs, once."""
+    names = ["gaussian threshold"] if isinstance(spec.selection, Thresholded) else []
+    names += ["gaussian histogram" for contribution in spec.contributions if contribution.grid]
+    return list(dict.fromkeys([*names, *(mechanism_name(spec, measure) for measure in spec.measures)]))
+
+
+def mechanism_name(spec: ReleaseSpec, measure: Measure) -> str:
+    match measure:
+        case Mode():
+            return "exponential choice"
+        case Quantiles():
+            return "gaussian search"
+    return "laplace noise" if _is_laplace(spec, measure) else "gaussian noise"
+
+
+def _is_laplace(spec: ReleaseSpec, measure: Measure) -> bool:
+    """Only if the SQL bounds it all in L1. Gaussian noise is safe either way, as L2 is at most L1."""
+    return all(spec.contributions[at].mechanism is Mechanism.LAPLACE for at in measure.contributions)
+
+
+def _payer(spec: ReleaseSpec, contribution: int) -> int:
+    """The measure whose share pays for a histogram. Its weight is at least 1 for each of those."""
+    return next(at for at, measure in enumerate(spec.measures) if contribution in measure.contributions)
+
+
+def _weights(spec: ReleaseSpec) -> list[Fraction]:
+    shown = {each.count for each in spec.outputs if isinstance(each, Count)}
+    divisors = {each.count for each in spec.outputs if isinstance(each, Mean)} - shown
+    alone = {each.measure for each in divisors if len(spec.measures[each.measure].contributions) == 1}
+    return [
+        _DIVISOR_WEIGHT
+        if at in alone and not spec.contributions[measure.contributions[0]].grid
+        else Fraction(_weight(measure))
+        for at, measure in enumerate(spec.measures)
+    ]
+
+
+def _weight(measure: Measure) -> int:
+    if isinstance(measure, Quantiles):
+        return _SEARCH_WEIGHT * len(measure.targets)
+    return len(measure.contributions) if isinstance(measure, Totals) and not measure.as_vector else 1

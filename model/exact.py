@@ -1,0 +1,49 @@
+"""What the bounded SQL gives. It is private: only the mechanisms may look inside, and nothing prints it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pgveil.model.release import Row
+
+
+@dataclass(slots=True, repr=False)
+class BinTotals:
+    """The people of one group whose norms lie in the same bin, for each contribution of a measure."""
+
+    bins: Sequence[int]
+    totals: Sequence[int]  # Each divided by its bin's edge, in 1/UNIT.
+    signs: int | None = None  # If the measure is clamped: the people above zero, less those below.
+
+
+@dataclass(slots=True, repr=False)
+class KeptValues:
+    """The number of distinct values that someone first keeps once the bound is this bin's edge."""
+
+    bin: int
+    count: int
+
+
+@dataclass(slots=True, repr=False)
+class BucketCount:
+    """The number of values in a bucket, of the people whose norms lie in a bin."""
+
+    bin: int
+    count: int
+    bucket: int
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class ExactGroup:
+    """Its entries are by the measure's position in the specification."""
+
+    key: Row
+    weight: int  # Of its people, in 1/UNIT. Less, if it is short of diversity.
+    totals: Mapping[int, Sequence[BinTotals]]
+    kept_values: Mapping[int, Sequence[KeptValues]]
+    buckets: Mapping[int, Sequence[BucketCount]]
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class ExactTotals:
+    groups: Sequence[ExactGroup]  # Those that passed the HAVING.
+    histograms: Mapping[int, Mapping[int, int]]  # People by contribution and bin, before the HAVING.

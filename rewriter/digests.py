@@ -1,0 +1,34 @@
+"""Digests for the keys of caches. Some are stored, so none depends on a class's name or on `repr`."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
+from hashlib import sha256
+
+from pgveil.model.release import Row
+
+
+def digest(*parts: object) -> str:
+    """Of JSON's own types and those in `_encoded`. Any other is an error."""
+    return sha256(json.dumps(parts, default=_encoded, sort_keys=True).encode()).hexdigest()
+
+
+def rows_digest(rows: Iterable[Row]) -> str:
+    """The same for any order of the rows."""
+    return digest(sorted(json.dumps(row, default=_encoded) for row in map(tuple, rows)))
+
+
+def _encoded(value: object) -> object:
+    match value:
+        case bytes():
+            return {"bytes": value.hex()}
+        case Decimal() | Fraction():
+            return {"number": str(value)}
+        case Enum():
+            return {"choice": value.name}
+        case _ if is_dataclass(value):
+            return {"fields": [getattr(value, each.name) for each in fields(value)]}
+    raise TypeError(f"a {type(value).__name__} has no encoding")

@@ -1,0 +1,1 @@
+"""SQL as text and as syntax trees, before any name is resolved."""
