@@ -25,7 +25,6 @@ from pgveil.rewriter.fingerprint import SessionDigests
 from pgveil.rewriter.plan import AggregateKind, Public, Release, Scan, Values
 from pgveil.rewriter.query import Query
 from pgveil.rewriter.render import Renderer, printing
-from pgveil.rewriter.safety.barriers import push_into_barriers
 from pgveil.rewriter.timing.skips import Skips, find_skips
 from pgveil.rewriter.trees import nodes
 
@@ -130,7 +129,7 @@ def _write_sql(question: Question, rho: Decimal) -> Work:
                 each.origin, question.values, k, allowed, question.policy.tables, question.timezone
             )
         elif isinstance(each.origin, Public):
-            exact = Renderer(question.values, guarded=False).query(push_into_barriers(each.origin.select))
+            exact = Renderer(question.values, guarded=False).query(each.origin.select)
             public[at] = printing(exact, len(each.types), MAX_INPUT_ROWS + 1)
     efforts = {at: find_skips(each.hardened, question.policy.tables) for at, each in private.items()}
     return Work(rho, public, private, efforts)

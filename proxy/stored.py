@@ -85,7 +85,7 @@ class Shelf:
 
 
 def _placed(stored: Sequence[Any], digests: Sequence[str]) -> list[tuple[int | None, Clipping]]:
-    """In the order of the reader's own contributions. Another spelling may have had one that this one shares."""
+    """In the order of the reader's contributions. Another spelling may have had one that this one shares."""
     unplaced = [(name, Clipping(*each)) for name, each in stored]
     placed = list[tuple[int | None, Clipping]]()
     for place, wanted in enumerate(digests):

@@ -11,7 +11,7 @@ from pgveil.model.policy import Name, Table
 from pgveil.model.release import Statistic, Value
 from pgveil.rewriter.function import Form, Function, guard_of
 from pgveil.rewriter.syntax.template import Template
-from pgveil.rewriter.types import Type, collated
+from pgveil.rewriter.types import INT8, Type, collated
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +65,7 @@ class Over(Node):
     partition: tuple["Expr", ...]
     order: tuple[Sort, ...]
     frame: str
+    rows_reread: int | None = 0  # For each row, because the frame's start moves. None: the whole partition.
 
 
 class Ties(Enum):
@@ -296,3 +297,6 @@ def written(
         collated(result, (each.type for each in arguments)),
         1 + sum(each.size for each in arguments),
     )
+
+
+FENCE = written("zero", "'0'::int8", (), INT8)  # As an OFFSET, which the planner moves nothing past.

@@ -9,7 +9,10 @@ from postgast import pg_query_pb2 as pb
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.constants import reads_clock
 from pgveil.rewriter.function import Form
-from pgveil.rewriter.plan import Call, Constant, Input, Node
+from pgveil.rewriter.plan import Call, Constant, Expr, Input, Node
+from pgveil.rewriter.scalar.calls import call
+from pgveil.rewriter.scalar.expressions import bind
+from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax.tree import builtin_name, children, parse_one, value_function_name
 from pgveil.rewriter.trees import is_call, nodes
 
@@ -23,9 +26,10 @@ _CLOCK_WORDS = {
     "tomorrow": "statement_timestamp()::date + 1",
     "yesterday": "statement_timestamp()::date - 1",
 }
-_IN_ANY_ZONE = ("=", "<>", "<", "<=", ">", ">=", "+", "-", "IS NULL", "IS NOT NULL", "COALESCE")
+_IN_ANY_ZONE = ("=", "<>", "<", "<=", ">", ">=", "-", "IS NULL", "IS NOT NULL", "COALESCE")
 _LOCAL = re.compile(
     r"::(date|timestamp|time)\b|date_trunc|to_char|extract|date_part|age\(|today|tomorrow|yesterday"
+    r"|to_timestamp|make_timestamptz"
 )
 
 
@@ -60,6 +64,18 @@ def _use_statement_clock(message: Message) -> None:
         _use_statement_clock(child)
 
 
+def bind_in_database_zone(node: pb.Node, scope: Scope) -> Expr | None:
+    """A constant moment plus or minus an interval, whose days are as long as in the database's zone."""
+    if not node.a_expr.HasField("lexpr") or (sign := builtin_name(node.a_expr.name)) not in ("+", "-"):
+        return None
+    result = call(sign, *(sides := [bind(side, scope) for side in (node.a_expr.lexpr, node.a_expr.rexpr)]))
+    if not isinstance(result, Constant) or result.type.kind != "timestamptz":
+        return result
+    spelt = {side.type.kind: side.sql for side in sides if isinstance(side, Constant)}
+    span = f"- ({spelt['interval']})" if sign == "-" else spelt["interval"]
+    return Constant(f"pgveil.shifted({spelt['timestamptz']}, {span})", result.type)
+
+
 def filters_in(inputs: Iterable[Input]) -> tuple[Node, ...]:
     return tuple(node for each in inputs for node in nodes(each.origin) if is_call(node, Form.ROW_FILTER))
 
@@ -76,9 +92,11 @@ def check_filters(inputs: Iterable[Input], zone: str, database_zone: str) -> Non
 
 def _depends_on_zone(node: object) -> bool:
     if isinstance(node, Constant):
-        return reads_clock(node) and bool(_LOCAL.search(node.sql))
+        return (reads_clock(node) or "timestamptz" in node.sql) and bool(_LOCAL.search(node.sql))
     if not isinstance(node, Call) or node.function.name == "timezone":
         return False
+    if node.function.name in ("+", "-") and node.type.kind == "timestamptz":  # A day is not always 24 hours.
+        return True
     kinds = {node.type.kind, *(each.type.kind for each in node.arguments)}
     return "timestamptz" in kinds and (
         node.function.name not in _IN_ANY_ZONE or bool(kinds & {"date", "timestamp"})

@@ -38,6 +38,10 @@ BEGIN
     RETURN encode(convert_to(concat(value), getdatabaseencoding()), 'hex');
 END $$;
 
+-- For the steward's row filters, which the analyst's zone must not move.
+CREATE FUNCTION pgveil.shifted(timestamptz, interval) RETURNS timestamptz LANGUAGE sql STABLE
+SET TimeZone FROM CURRENT RETURN $1 + $2;
+
 -- The analyst's aggregates. Only their signatures matter here: the rewriter takes them out of the query.
 CREATE FUNCTION pgveil.bounded(aggregate anyelement, total float8, rows float8 DEFAULT NULL) RETURNS anyelement
 LANGUAGE sql IMMUTABLE AS 'SELECT aggregate';

@@ -173,10 +173,11 @@ def _over(window: pb.WindowDef, windows: Sequence[pb.WindowDef], scope: Scope) -
     sorts = [node.sort_by for each in chain for node in each.order_clause]
     order = tuple(Sort(known(bind(sort.node, scope)), direction(sort)) for sort in sorts)
     check_orderable(*partition, *(sort.value for sort in order))
-    return Over(partition, order, _frame(chain[0]))
+    return Over(partition, order, *_frame(chain[0]))
 
 
-def _frame(window: pb.WindowDef) -> str:
+def _frame(window: pb.WindowDef) -> tuple[str, int | None]:
+    """Its SQL, and the most rows that it can make PostgreSQL read again for each row."""
     mode, start, end = (
         next(text for bit, text in table.items() if window.frame_options & bit)
         for table in (_MODES, _STARTS, _ENDS)
@@ -193,7 +194,11 @@ def _frame(window: pb.WindowDef) -> str:
             "this window frame is not supported on private rows",
             hint="Use ROWS or GROUPS with literal offsets, or RANGE without offsets, and no EXCLUDE.",
         )
-    return f"{mode} BETWEEN {start} AND {end}".format(*offsets)
+    sql = f"{mode} BETWEEN {start} AND {end}".format(*offsets)
+    if start == "UNBOUNDED PRECEDING":
+        return sql, 0
+    is_bounded = mode == "ROWS" and end != "UNBOUNDED FOLLOWING"
+    return sql, 1 + sum(filter(None, offsets)) if is_bounded else None
 
 
 def check_orderable(*values: Expr) -> None:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.ownership import uncast
 from pgveil.rewriter.plan import (
+    FENCE,
     Call,
     ColumnValue,
     Constant,
@@ -20,7 +21,6 @@ from pgveil.rewriter.plan import (
     Sort,
     Subquery,
     Ties,
-    written,
 )
 from pgveil.rewriter.relational.dependencies import TableGroup
 from pgveil.rewriter.relational.rows import PrivateSide, Rows
@@ -179,9 +179,7 @@ def _computed_once(select: Select, scanner: Scanner) -> Select:
     if not large:
         return select
     number, one_row = scanner.number(), Derived(scanner.number(), None)
-    fence = Derived(
-        number, Select(one_row, large, offset=written("zero", "'0'::int8", (), INT8)), lateral=True
-    )
+    fence = Derived(number, Select(one_row, large, offset=FENCE), lateral=True)
     outputs = {value: output_column(number, at, value) for at, value in enumerate(large)}
     return Select(Join(select.rows, fence, None), substitute(select.columns, outputs))
 

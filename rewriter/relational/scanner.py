@@ -25,7 +25,7 @@ from pgveil.rewriter.plan import (
 from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.relational.dependencies import TableGroup
 from pgveil.rewriter.relational.rows import PrivateSide, Rows
-from pgveil.rewriter.row_filters import parse_filter
+from pgveil.rewriter.row_filters import bind_in_database_zone, parse_filter
 from pgveil.rewriter.scalar.calls import placeholders
 from pgveil.rewriter.scalar.expressions import bind_condition
 from pgveil.rewriter.scalar.spellings import as_text
@@ -127,7 +127,10 @@ class Scanner:
     def _filter(self, table: Table, values: dict[str, ColumnValue]) -> Expr:
         condition = parse_filter(table.row_filter or "")
         try:
-            test = bind_condition(condition, Scope(list(values.items()), {}, (), self._catalog.enums))
+            scope = Scope(
+                list(values.items()), {}, (), self._catalog.enums, bind_special=bind_in_database_zone
+            )
+            test = bind_condition(condition, scope)
         except Unsupported as refusal:
             raise Unsupported(
                 f'the row filter of "{table.name.name}" cannot be applied: {refusal}',

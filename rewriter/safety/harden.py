@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from pgveil.model.policy import Name, Table
 from pgveil.rewriter.plan import Release, Values
-from pgveil.rewriter.safety.barriers import push_into_barriers
 from pgveil.rewriter.safety.prune import prune_columns
 from pgveil.rewriter.safety.ties import settle_ties
 from pgveil.rewriter.safety.up_front import compute_up_front
@@ -24,5 +23,4 @@ def harden(release: Release, values: Values, tables: Mapping[Name, Table], zone:
     release = compare_as_instants(release, zone)
     release = settle_ties(release, values)
     release = limit_widths(release, values)
-    release = push_into_barriers(release)
     return compute_up_front(release, tables)

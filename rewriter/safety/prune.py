@@ -15,6 +15,7 @@ from pgveil.rewriter.plan import (
     SetOperator,
     written,
 )
+from pgveil.rewriter.safety.ties import picks_rows, positional_windows
 from pgveil.rewriter.trees import with_parts
 from pgveil.rewriter.types import BOOL
 
@@ -53,9 +54,15 @@ class _Pruner:
         return with_parts(node, self.visit)
 
     def _blanked(self, select: Select, number: int) -> Select:
+        if select.row_key is None and _breaks_ties(select):
+            return select  # Two uses of one CTE must break them by the same columns.
         compared = {*range(select.keys or select.distinct_on), *(at for at, _ in select.order)}
         columns = tuple(
             column if at in compared or (number, f"c{at}") in self._read else _BLANK
             for at, column in enumerate(select.columns)
         )
         return replace(select, columns=columns)
+
+
+def _breaks_ties(select: Select) -> bool:
+    return bool(picks_rows(select) or positional_windows(select))

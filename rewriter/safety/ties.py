@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import assert_never
 
 from pgveil.rewriter.plan import (
+    FENCE,
     Call,
     ColumnValue,
     Constant,
@@ -109,7 +110,7 @@ class _Settler:
                 assert_never(aggregate.ties)
 
     def _windows(self, select: Select) -> Select:
-        if not (aggregates := _positional(select)):
+        if not (aggregates := positional_windows(select)):
             return select
         read: tuple[Expr, ...] = tuple(outside_columns(select.columns))
         if select.row_key is None:
@@ -121,14 +122,14 @@ class _Settler:
         sorts = tuple(self._tie_breaks(select, read))
         ordered = {
             aggregate: replace(aggregate, over=replace(aggregate.over, order=(*aggregate.over.order, *sorts)))
-            for aggregate in _positional(select)
+            for aggregate in positional_windows(select)
             if aggregate.over
         }
         return replace(select, columns=substitute(select.columns, ordered))
 
     def _first_rows(self, select: Select) -> Select:
         """DISTINCT ON, LIMIT and OFFSET."""
-        if not (select.distinct_on or select.limit or (select.offset and not _is_one_row(select))):
+        if not picks_rows(select):
             return select
         columns = list(self._comparable(select.columns) if select.row_key is None else select.columns)
         order = list(select.order)
@@ -171,7 +172,8 @@ class _Settler:
         rights = ExactAggregate(
             "count(NULLIF({0}, false))", (is_right,), INT8, Ties.IGNORED, over=Over(row, (), "")
         )
-        counted, outputs = self._derive(Select(both, (*row, is_right, place, rights)))
+        # The OFFSET keeps a condition on one spelling from reaching below the window.
+        counted, outputs = self._derive(Select(both, (*row, is_right, place, rights), offset=FENCE))
         is_kept = written("kept", _KEPT_BY[operation.operator], outputs[len(row) :], BOOL)
         return Select(Filter(counted, is_kept), outputs[: len(row)])
 
@@ -201,13 +203,13 @@ class _Settler:
         return Derived(number, select), outputs
 
 
-def _positional(select: Select) -> list[ExactAggregate]:
+def picks_rows(select: Select) -> bool:
+    return bool(select.distinct_on or select.limit) or select.offset not in (None, FENCE)
+
+
+def positional_windows(select: Select) -> list[ExactAggregate]:
     parts = nodes(select.columns, stop_at=Subquery)
     return [node for node in parts if isinstance(node, ExactAggregate) and node.ties is Ties.POSITIONAL]
-
-
-def _is_one_row(select: Select) -> bool:
-    return isinstance(select.rows, Derived) and select.rows.query is None
 
 
 def _with_spelling(value: Expr) -> Expr:

@@ -82,11 +82,11 @@ class _Mover:
             case Filter(_, condition) | Join(_, _, condition):
                 self._joined.update(map(id, joined_subqueries(condition)))
             case Derived(number, query) if query and self._is_public(query):
-                if not (_is_one_table(query) or (is_repeated and is_merged(query))):
+                if not (is_one_table(query) or (is_repeated and is_merged(query))):
                     return UpFront(number, query)
             case Subquery(select) if self._is_public(select):
                 is_plain = isinstance(select.rows, Injected) or id(node) in self._joined
-                if not (is_plain and _is_one_table(select)):
+                if not (is_plain and is_one_table(select)):
                     return replace(node, select=self._read_from_cte(select))
             case Derived() | Subquery():
                 is_repeated |= id(node) not in self._joined and bool(outside_columns(node))
@@ -103,12 +103,14 @@ class _Mover:
         return Select(UpFront(number, select), outputs)
 
 
-def _is_one_table(query: Select | SetOperation) -> bool:
+def is_one_table(query: Select | SetOperation) -> bool:
     """Whether it only names and filters one table's columns. It then counts as that table does."""
     if not isinstance(query, Select) or not is_merged(query) or len(items := from_items(query.rows)) > 1:
         return False
+    if any(isinstance(node, Subquery) for node in nodes(query.rows)):
+        return False
     (item,) = items
-    is_table = isinstance(item, Scan | Injected) or (item.query is not None and _is_one_table(item.query))
+    is_table = isinstance(item, Scan | Injected) or (item.query is not None and is_one_table(item.query))
     return is_table and all(isinstance(each, Constant) or _is_bare(each) for each in query.columns)
 
 

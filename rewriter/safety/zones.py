@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from pgveil.rewriter.function import Form
 from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Node, Release, Subquery, written
-from pgveil.rewriter.scalar.calls import cast, placeholders
-from pgveil.rewriter.scalar.functions import COMPARISONS
+from pgveil.rewriter.scalar.calls import placeholders
+from pgveil.rewriter.scalar.functions import CASTS, COMPARISONS
 from pgveil.rewriter.scalar.guards import in_calendar, when
 from pgveil.rewriter.trees import rewrite
 from pgveil.rewriter.types import BOOL, Type
@@ -43,8 +43,15 @@ def _compared_as_instants(node: Node) -> Node:
 
 
 def _beside(value: Expr, other: Expr) -> Expr:
-    is_mixed = value.type.kind in _LOCAL and other.type.element.kind == _INSTANT.kind
-    return cast(value, _INSTANT) if is_mixed and not isinstance(value, Constant) else value
+    """Constants too: an index scan sorts a list by its own type, and keeps the tighter of two limits."""
+    if value.type.element.kind not in _LOCAL or other.type.element.kind != _INSTANT.kind:
+        return value
+    cast = CASTS[value.type.element.kind, _INSTANT.kind]
+    if not value.type.is_array:
+        return Call(cast, (value,), _INSTANT, 1 + value.size)
+    assert cast.total is not None
+    sql = f"ARRAY(SELECT {cast.total.format('element')} FROM unnest({{0}}) element)"
+    return written("instants", when("{0} IS NOT NULL", sql), (value,), _INSTANT.array)
 
 
 def _index_bounds(test: Call) -> Iterator[Expr]:

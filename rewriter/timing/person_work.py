@@ -12,6 +12,7 @@ from pgveil.rewriter.plan import (
     Call,
     ColumnValue,
     Derived,
+    ExactAggregate,
     Expr,
     Filter,
     FromItem,
@@ -27,7 +28,7 @@ from pgveil.rewriter.plan import (
     UpFront,
     Values,
 )
-from pgveil.rewriter.safety.up_front import is_merged, joined_subqueries
+from pgveil.rewriter.safety.up_front import is_one_table, joined_subqueries
 from pgveil.rewriter.timing.public_sizes import PublicSizes
 from pgveil.rewriter.timing.row_cost import JOIN_SECONDS, RowCost
 from pgveil.rewriter.timing.skips import joined_tables
@@ -40,6 +41,7 @@ MAX_ROW_MEMORY = 64 * 2**20  # That the expressions on one ordinary row may comp
 _FURTHER_ROWS = 10  # Of ORDINARY_ROWS, on a fourth or later side of a join.
 _MOST_HASHED = 100_000  # PostgreSQL may search a longer list again for each row.
 _DEAR_SECONDS = 5e-6
+_FRAME_SECONDS = 50e-9
 
 
 class TimeEstimate(NamedTuple):
@@ -81,7 +83,7 @@ def estimate_time(
     for part in (node for node in nodes(release) if isinstance(node, UpFront)):
         sizes.rows(part)  # So that it has run, and failed if it must, before the charge.
     return TimeEstimate(
-        work.seconds + work.once,
+        work.seconds + work.once + cost.hashing_seconds(nodes(release, stop_at=UpFront), work.rows),
         cost.seconds(nodes(release.rows, stop_at=UpFront)),
         estimator.public_work(release),
         cost.bytes_made(nodes(release, stop_at=UpFront)),
@@ -108,14 +110,19 @@ class _Estimator(NamedTuple):
                 work = self._query(subquery.select, False)
                 once += work.seconds + work.once
                 tests = _tests_of(subquery, parts)
-                if (
-                    is_repeated
-                    or work.rows > _MOST_HASHED
-                    or any(is_call(test, Form.QUANTIFIED) for test in tests)
-                ):
+                if is_repeated or work.rows > _MOST_HASHED or not all(map(_is_one_probe, tests)):
                     each += work.seconds + work.rows * self.cost.seconds(tests)
         work = self._join(relation, each, is_repeated)
-        return work._replace(once=work.once + once)
+        windows = [node for node in parts if isinstance(node, ExactAggregate) and node.over]
+        rereads = sum(self._reread_seconds(window, work.rows) for window in windows)
+        return work._replace(seconds=work.seconds + rereads, once=work.once + once)
+
+    def _reread_seconds(self, window: ExactAggregate, rows: float) -> float:
+        """Where a frame's start moves, PostgreSQL may aggregate the whole frame again for each row."""
+        assert window.over is not None
+        reread = window.over.rows_reread
+        each = _FRAME_SECONDS + self.cost.seconds(nodes(window.arguments))
+        return rows * (rows if reread is None else min(rows, reread)) * each
 
     def public_work(self, release: Release) -> float:
         """A nested loop can read a public table, and test its rows, again for each of a person's rows."""
@@ -185,9 +192,9 @@ class _Estimator(NamedTuple):
     def _has_index(self, item: FromItem, by: tuple[Expr, ...]) -> bool:
         columns = [column for column in map(uncast, by) if isinstance(column, ColumnValue)]
         match item:
-            case Scan():
+            case Scan(barrier=None):
                 return self._is_single(item, by) or any(self.sizes.is_indexed(item, each) for each in columns)
-            case Derived(_, Select(rows) as select) if is_merged(select) and len(from_items(rows)) == 1:
+            case Derived(_, Select(rows) as select) if is_one_table(select):
                 inner = tuple(value for column in columns for value in self.cost.lineage.definitions(column))
                 return self._has_index(from_items(rows)[0], inner)
         return False
@@ -214,6 +221,11 @@ def _is_keyed(select: Select, names: set[str]) -> bool:
     if select.keys is None and not select.distinct_on:
         return False
     return names.issuperset(f"c{at}" for at in range(select.keys or select.distinct_on))
+
+
+def _is_one_probe(test: Call) -> bool:
+    """Whether a hash table answers it at once. A row with a NULL in it is compared with every entry."""
+    return is_call(test, Form.IN) and len(test.arguments) == 2
 
 
 def _tests_of(subquery: Subquery, parts: list[Node]) -> list[Call]:

@@ -1,12 +1,11 @@
 """The sizes of public tables and of earlier inputs, which the estimates of time may depend on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from pgveil.model.release import Row
-from pgveil.rewriter.function import Form
 from pgveil.rewriter.plan import (
     ColumnValue,
+    Constant,
     Derived,
     ExactAggregate,
     Expr,
@@ -21,13 +20,17 @@ from pgveil.rewriter.plan import (
 from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.render import Renderer
 from pgveil.rewriter.safety.widths import size_in_bytes
-from pgveil.rewriter.trees import column_position, operands, output_column, outside_columns
+from pgveil.rewriter.trees import column_position, output_column
 from pgveil.rewriter.types import INT8
 
 _LEADS_AN_INDEX = """SELECT count(*) FROM pg_index JOIN pg_class c ON c.oid = indexrelid
 JOIN pg_am am ON am.oid = c.relam JOIN pg_attribute ON (attrelid, attnum) = (indrelid, indkey[0])
 WHERE indrelid = {table}::regclass AND attname = {column} AND amname IN ('btree', 'hash')
   AND indisvalid AND indpred IS NULL AND indcollation[0] = attcollation"""
+
+_HASHING_MICROSECONDS = """SELECT (1e6 * extract(epoch FROM clock_timestamp() - began))::int8
+FROM (SELECT clock_timestamp() AS began, (SELECT unnest({array}) AS value ORDER BY 1 LIMIT 1) OFFSET 0) probe
+WHERE num_nulls(value = ANY ({array})) >= 0"""
 
 
 class PublicSizes:
@@ -52,7 +55,7 @@ class PublicSizes:
         if isinstance(item, Injected) and (not by or len(self._inputs.get(item.input, ())) < 2):
             return max(1, len(self._inputs.get(item.input, ())))
         count = ExactAggregate("count(*)", (), INT8, Ties.IGNORED)
-        counts = Derived(0, Select(_alone(item), (*by, count), keys=len(by)))
+        counts = Derived(0, Select(item, (*by, count), keys=len(by)))
         return self._greatest(counts, output_column(0, len(by), count))
 
     def longest(self, item: Scan | Injected, column: ColumnValue) -> int:
@@ -63,7 +66,11 @@ class PublicSizes:
         if column.type.modifiers and column.type.modifiers[0] <= 200:  # Not worth a scan.
             return column.type.modifiers[0]
         size = "length({0}::text)" if column.type.kind == "numeric" else size_in_bytes(column)
-        return self._greatest(_alone(item), written("size", size, (column,), INT8))
+        return self._greatest(item, written("size", size, (column,), INT8))
+
+    def hashing_seconds(self, array: Constant) -> float:
+        sql = Renderer(self._values, guarded=False).expression(array)
+        return self._ask(_HASHING_MICROSECONDS.format(array=sql)) / 1e6
 
     def is_indexed(self, scan: Scan, column: ColumnValue) -> bool:
         table = literal(identifier(*scan.table))
@@ -78,10 +85,3 @@ class PublicSizes:
     def _ask(self, sql: str) -> int:
         answer = self.answers.setdefault(sql, None)
         return 1 if answer is None else answer
-
-
-def _alone(item: FromItem) -> FromItem:
-    """Without the comparisons that were let past its row filter from a query around it."""
-    if isinstance(item, Scan) and item.barrier and outside_columns(item):
-        return replace(item, barrier=operands(Form.AND, item.barrier)[0])
-    return item

@@ -41,6 +41,7 @@ JOIN_SECONDS, SORT_SECONDS = 100e-9, 1e-6
 _QUICK, _ON_TEXT = (40e-9, 2e-9), (400e-9, 14e-9)
 _ORDINARY_TEXT = 50
 _ORDINARY_BYTES = {**dict.fromkeys((*STRINGS, "jsonb"), _ORDINARY_TEXT), "numeric": 8}
+_SHORT_LIST, _ENTRY_BYTES = 1000, 40
 _FLOAT_DIGITS = 330
 _GROWING = (*PADS, "round", "trunc")  # To a length that a constant gives.
 _THROUGH_FLOATS = ("exp", "^", "power", "pow")
@@ -59,6 +60,18 @@ class RowCost:
     def bytes_made(self, parts: Iterable[object]) -> int:
         """PostgreSQL frees what a row's expressions compute only once it is done with the row."""
         return sum(self._length(node) for node in parts if isinstance(node, Call))
+
+    def hashing_seconds(self, parts: Iterable[object], rows: float) -> float:
+        """For the hash tables of long lists, which are built only once a row needs them.
+
+        The values can be chosen to collide, so the time is measured. A probe then takes its share of it.
+        """
+        lists = (node.arguments[-1] for node in parts if is_call(node, Form.IN) and _is_hashed(node))
+        long = [each for each in lists if isinstance(each, Constant) and self._length(each) > _SHORT_LIST]
+        entries = [self._length(each) / _ENTRY_BYTES for each in long]
+        return sum(
+            self._sizes.hashing_seconds(each) * (1 + rows / n) for each, n in zip(long, entries, strict=True)
+        )
 
     def _own_seconds(self, node: object) -> float:
         match node:
@@ -102,6 +115,8 @@ class RowCost:
         if isinstance(value, Constant):
             is_sized = value.type.is_array or value.type.kind in _ORDINARY_BYTES
             return len(self._values[value] or b"") if is_sized else 0
+        if isinstance(value, Call) and value.type.is_array:
+            return sum(map(self._length, value.arguments))
         if value.type.element.kind not in _ORDINARY_BYTES:
             return 0
         if id(value) not in self._lengths:
@@ -147,7 +162,7 @@ class RowCost:
 def _is_hashed(membership: Call) -> bool:
     """PostgreSQL hashes a list only if both sides are of one type."""
     value, *_, listed = membership.arguments
-    return value.type.bare == listed.type.element.bare
+    return isinstance(listed, Constant) and value.type.bare == listed.type.element.bare
 
 
 def _pairs(call: Call, lengths: list[int]) -> float:

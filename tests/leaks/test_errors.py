@@ -163,9 +163,29 @@ def test_a_filter_that_fails_on_a_row_removes_it_unquoted(clinic):
     clinic.steward.execute("DROP TABLE codes")
 
 
-def test_a_plain_comparison_goes_inside_the_barrier_where_an_index_can_serve_it(clinic):
+def test_not_even_a_plain_comparison_sees_a_removed_row(clinic):
+    """Repeated in a loop, one would show in the time."""
     with clinic.connect() as analyst:
-        plan = str(analyst.execute("EXPLAIN SELECT 1 FROM staff WHERE id = 2 AND name::bool").fetchall())
-    inside, _, _ = plan.partition("OFFSET 0")
-    assert '"id" = ' in inside
-    assert '"name"' not in inside
+        plan = str(analyst.execute("EXPLAIN SELECT 1 FROM staff WHERE id = 2").fetchall())
+    assert plan.index("OFFSET 0") < plan.index('"id" = ')
+
+
+@pytest.mark.parametrize(
+    ("condition", "expected"),
+    [
+        ("t < timestamptz '2024-03-09 12:00Z' + interval '1 day'", [(36,)]),
+        ("t + interval '1 day' < '2024-03-10 12:00Z'", "0A000"),
+        ("t < date '2024-03-10'::timestamptz", "0A000"),
+    ],
+)
+def test_the_sessions_zone_does_not_move_a_filter(clinic, condition, expected):
+    clinic.steward.execute("""
+        CREATE TABLE hours AS SELECT timestamptz '2024-03-09 00:00Z' + n * interval '1h' AS t
+        FROM generate_series(0, 99) n; SELECT pgveil.expose('hours')""")
+    clinic.steward.execute("SELECT pgveil.set_filter('hours', %s)", [condition])
+    with clinic.connect() as analyst:
+        analyst.execute("SET TimeZone = 'America/New_York'")
+        sql = "SELECT count(*) FROM hours"
+        found = sqlstate(analyst, sql) or analyst.execute(sql).fetchall()
+    clinic.steward.execute("DROP TABLE hours")
+    assert found == expected

@@ -3,6 +3,7 @@
 import psycopg
 import pytest
 
+from pgveil.model.release import UNIT
 from support.answers import assert_same_answer
 from support.neighbours import compile_releases
 
@@ -139,3 +140,41 @@ def test_a_timestamp_in_a_gap_of_the_clocks_does_not_cut_an_index_scan_short(cli
         assert "Index Cond" in str(source.execute(f"EXPLAIN {bounded.sql({})}").fetchall())
         assert sum(bounded.totals(source.execute(bounded.sql({}))).histograms[0].values()) == 99
     clinic.steward.execute("DROP TABLE stamps")
+
+
+@pytest.mark.parametrize(
+    ("test", "people"),
+    [
+        ("seen = ANY ('{2024-03-10 02:30, 2024-03-10 03:30}'::timestamp[])", 1),
+        ("seen < ANY ('{2024-03-10 02:45, 2024-03-10 03:15}'::timestamp[])", 1),
+        ("seen > timestamp '2024-03-10 02:45' AND seen > timestamp '2024-03-10 03:15'", 0),
+        ("seen = ANY (NULL::timestamp[]) IS NULL", 1),
+    ],
+)
+def test_an_index_scan_neither_repeats_nor_drops_a_row_for_constants_in_such_a_gap(clinic, test, people):
+    clinic.steward.execute("""
+        CREATE TABLE stamps AS SELECT 7 AS id, timestamptz '2024-03-10 03:30-04' AS seen;
+        CREATE INDEX ON stamps (seen); SELECT pgveil.protect_rows('stamps')""")
+    options = "-c TimeZone=America/New_York -c enable_seqscan=off -c enable_bitmapscan=off"
+    with psycopg.connect(clinic.dsn, options=options) as source:
+        (bounded,) = compile_releases(source, f"SELECT id FROM stamps WHERE {test} GROUP BY id", k=1)
+        weights = [group.weight for group in bounded.totals(source.execute(bounded.sql({}))).groups]
+    clinic.steward.execute("DROP TABLE stamps")
+    assert sum(weights) == people * UNIT
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        """WITH f AS (SELECT DISTINCT ON (patient_id) patient_id, n AS a, 3 - n AS b FROM shuffled)
+           SELECT count(*) FROM f x JOIN f y USING (patient_id) WHERE x.a + y.b = 3""",
+        """WITH f AS (SELECT patient_id, n AS a, 3 - n AS b, row_number() OVER (PARTITION BY patient_id) r
+                      FROM (SELECT patient_id, n FROM shuffled) s)
+           SELECT count(*) FROM f x JOIN f y USING (patient_id, r) WHERE x.a + y.b = 3""",
+        """SELECT count(*) FROM (SELECT id, 1.0 + 0 * age AS x FROM patients
+                                 EXCEPT SELECT id, 1.00 + 0 * age FROM patients) t WHERE x::text = '1.0'""",
+    ],
+)
+def test_settling_ties_gives_no_answer_that_postgresql_could_not(clinic, steward, sql):
+    with clinic.connect() as analyst:
+        assert analyst.execute(sql).fetchall() == steward.execute(sql).fetchall()

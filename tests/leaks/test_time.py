@@ -31,6 +31,8 @@ def scans(plan):
         only_for_them("age NOT IN (SELECT n FROM numbers WHERE md5(n::text) < '8')"),
         only_for_them("(SELECT count(*) FROM (SELECT max(n) FROM numbers) t WHERE max > age) > 0"),
         f"{NOBODY} JOIN (SELECT n % 9 AS k FROM numbers GROUP BY 1) t ON k = id",
+        f"""{NOBODY} JOIN (SELECT n FROM words w
+                           WHERE (SELECT count(*) FROM numbers WHERE plain < w.n) >= 0) t ON n <> age""",
         f"{NOBODY} JOIN (SELECT md5(n::text) AS k FROM numbers) t ON k = name",
     ],
 )
@@ -93,3 +95,28 @@ def test_a_costly_test_on_a_joined_public_table_is_in_the_deadline(clinic):
     )
     assert cheap.public_work == 0
     assert costly.public_work > 20_000 * 10e-6
+
+
+@pytest.mark.parametrize(
+    ("rows", "seconds"),
+    [
+        ("patients, numbers t WHERE (NULLIF(age, age), -t.n) NOT IN (SELECT n, plain FROM numbers)", 10),
+        (
+            """(SELECT max(n) OVER (PARTITION BY id ORDER BY n
+                                    ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING) m
+                FROM patients, numbers) t WHERE m > 0""",
+            7,
+        ),
+    ],
+)
+def test_work_that_is_quadratic_in_one_persons_rows_is_in_the_estimate(clinic, rows, seconds):
+    """`seconds` is about what one person's rows take."""
+    assert time_estimate(clinic.steward, f"SELECT count(*) FROM {rows}").one_person > seconds
+
+
+def test_a_list_whose_values_collide_counts_at_the_time_that_hashing_it_takes(clinic):
+    colliding, answers = ",".join(str(n * (2**32 + 1)) for n in range(12_000)), {}
+    sql = f"SELECT count(*) FROM patients WHERE age::int8 = ANY ('{{{colliding}}}')"
+    estimate = time_estimate(clinic.steward, sql, answers)
+    (microseconds,) = answers.values()
+    assert estimate.one_person >= microseconds / 1e6 > 0
