@@ -20,6 +20,7 @@ from unittest import mock
 
 from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.cli.main import main
+from pgveil.model.exact import BinTotals
 from pgveil.model.release import UNIT, bin_edge
 
 _SAMPLERS = ("accountant.mechanisms.noise.draw", "accountant.mechanisms.noise.draw_laplace")
@@ -34,8 +35,8 @@ def wrap(target, wrapper):
 
 def no_clipping():
     def in_full(entry, bounds):
-        contributions = zip(entry, bounds, entry[len(bounds) :], strict=False)
-        return [*bounds, *(int(total * bin_edge(bin - bound)) for bin, bound, total in contributions)]
+        sizes = zip(entry.bins, bounds, entry.totals, strict=True)
+        return BinTotals(bounds, [int(total * bin_edge(bin - bound)) for bin, bound, total in sizes])
 
     wrap(
         "accountant.mechanisms.clipping.clip",
@@ -67,8 +68,8 @@ def exact_bound():
             return [value / sensitivity for value in exact]
 
     wrap(
-        "accountant.mechanisms.release.take_census",
-        lambda take, bins, grid, look: take(bins, grid, Silent(look.rho)),
+        "accountant.mechanisms.histogram.noisy_histogram",
+        lambda take, bins, grid, look, odometer: take(bins, grid, Silent(look.rho), odometer),
     )
 
 
@@ -123,14 +124,14 @@ def deaf_mechanisms():
     def fixed(_release, _noise, exact, _sensitivity):
         return [3.0 * (at < 8) for at in range(len(exact))]
 
-    def two_or_more(_select, _selection, weights):
+    def two_or_more(_select, _selection, weights, _odometer):
         return {at: 3.0 for at, weight in enumerate(weights) if weight >= 2 * UNIT}
 
     wrap("accountant.mechanisms.noise.Gaussian.release", fixed)
     wrap("accountant.mechanisms.noise.Laplace.release", fixed)
     wrap("accountant.mechanisms.selection.Selection.select", two_or_more)
     wrap(
-        "accountant.mechanisms.release.choose",
+        "accountant.mechanisms.noise.choose",
         lambda _choose, _rho, contests, _sensitivity: [0] * len(contests),
     )
     no_delay()

@@ -95,7 +95,7 @@ def test_exact_totals_move_by_at_most_the_sensitivity(recording, totals_without,
                 except (AssertionError, KeyError) as failure:
                     failure.add_note(str(query))
                     raise
-                censuses_moved += before.census != after.census
+                censuses_moved += before.histograms != after.histograms
     assert censuses_moved
 
 
