@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 
-from pgveil.accountant.mechanisms.calibration import calibrate
+from pgveil.accountant.estimates.notice import Findings, describe, describe_stored, findings, remarks
+from pgveil.accountant.estimates.rows import noisy_rows
 from pgveil.accountant.ledger.client import Receipt, StoredAnswer
-from pgveil.accountant.estimates.notice import describe, describe_stored, findings, remarks
-from pgveil.accountant.mechanisms.release import NoisyRelease, release
+from pgveil.accountant.mechanisms.calibration import calibrate
+from pgveil.accountant.mechanisms.odometer import Odometer
+from pgveil.accountant.mechanisms.release import release
 from pgveil.model.errors import BudgetExhausted
 from pgveil.model.release import Row
 from pgveil.proxy.holds import Watch
@@ -17,7 +19,7 @@ from pgveil.proxy.readers import Reader
 from pgveil.proxy.source import Source
 from pgveil.proxy.stored import Answer, shelf_for
 from pgveil.rewriter.bounded.pooled import BoundedQuery
-from pgveil.rewriter.fingerprint import rows_digest
+from pgveil.rewriter.digests import rows_digest
 from pgveil.rewriter.plan import Staged
 
 
