@@ -73,3 +73,6 @@ class NoisyRelease:
     groups: Sequence[ReleasedGroup]  # In the order of their keys.
     bounds: Sequence[LearnedBound | None]  # By contribution. None: too few people to learn it.
     threshold: float | None
+    # The people in groups that are not shown. Someone in t groups counts 1/t in each. None without GROUP BY.
+    withheld: Measurement | None = None
+    people: float = 0  # About how many there are in the groups that are shown.

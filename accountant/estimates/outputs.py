@@ -35,9 +35,16 @@ class GroupEstimates(NamedTuple):
 class Shown(NamedTuple):
     value: Value = None
     margin: Value = None
+    is_rough: bool = False  # It is mostly noise or clipping, so it is NULL where it is finally shown.
 
 
 def present(estimator: Estimator, group: GroupEstimates) -> Shown:
+    shown = _estimate(estimator, group)
+    is_rough = shown.value and shown.margin and float(shown.margin) > abs(float(shown.value)) / 2
+    return shown._replace(is_rough=bool(is_rough))
+
+
+def _estimate(estimator: Estimator, group: GroupEstimates) -> Shown:
     def read(noisy: Measured) -> Estimate:
         return group.measures[noisy.measure][noisy.position]
 
