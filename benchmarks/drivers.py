@@ -19,7 +19,7 @@ import click
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from pgveil.proxy.cluster import find_binaries
+from pgveil.proxy.stage.cluster import find_binaries
 from support.proxy import deploy
 from support.source import run_source_server
 

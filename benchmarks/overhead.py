@@ -18,7 +18,7 @@ import click
 import psutil
 import psycopg
 
-from pgveil.proxy.cluster import find_binaries
+from pgveil.proxy.stage.cluster import find_binaries
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 

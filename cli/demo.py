@@ -15,7 +15,7 @@ import psycopg
 from psycopg.conninfo import make_conninfo
 from psycopg.sql import SQL, Identifier
 
-from pgveil.proxy.cluster import SUPERUSER, Cluster, find_binaries
+from pgveil.proxy.stage.cluster import SUPERUSER, Cluster, find_binaries
 from pgveil.sql.migrate import migrate
 
 QUERIES = (

@@ -22,13 +22,13 @@ from pgveil.cli.publish import publish
 from pgveil.cli.report import report
 from pgveil.console.process import Console
 from pgveil.console.watch import Watch
+from pgveil.engine.address import parse_dsn
 from pgveil.model.errors import SetupError
 from pgveil.proxy import server
-from pgveil.proxy.address import parse_dsn
-from pgveil.proxy.listener import Listener
-from pgveil.proxy.login import Tls
+from pgveil.proxy.frontend.listener import Listener
+from pgveil.proxy.frontend.login import Tls
 from pgveil.proxy.server import Service
-from pgveil.proxy.stage_client import StageClient
+from pgveil.proxy.stage.client import StageClient
 from pgveil.proxy.workers import keep_worker, work
 from pgveil.sql.migrate import migrate
 

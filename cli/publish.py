@@ -7,8 +7,8 @@ import click
 import psycopg
 
 from pgveil.cli import options
+from pgveil.engine.address import parse_dsn
 from pgveil.model.errors import SetupError
-from pgveil.proxy.address import parse_dsn
 from pgveil.publisher import publish as publisher
 from pgveil.publisher.specification import read_specification
 from pgveil.publisher.verification import Measured

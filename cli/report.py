@@ -8,8 +8,8 @@ import psycopg
 from psycopg.conninfo import make_conninfo
 
 from pgveil.cli import options
+from pgveil.engine.address import parse_dsn
 from pgveil.model.errors import SetupError
-from pgveil.proxy.address import parse_dsn
 from pgveil.sql.release import schema_problem
 
 _DAY = click.DateTime(["%Y-%m-%d"])

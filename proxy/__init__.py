@@ -1,1 +1,1 @@
-"""The wire protocol, sessions, the stage and the source."""
+"""The server that analysts connect to, and its worker processes."""

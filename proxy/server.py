@@ -11,22 +11,23 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from pgveil.engine.source import DRIVER_ERRORS, Source, open_source
 from pgveil.model.errors import ClientError, SetupError
 from pgveil.model.policy import Policy, Preferences
-from pgveil.proxy import limits, wire
-from pgveil.proxy.channel import Channel
-from pgveil.proxy.follower import Follower
-from pgveil.proxy.intercept import Interceptor
-from pgveil.proxy.listener import BACKLOG, Listener
-from pgveil.proxy.login import CancelRequest, Startup, authenticate, greet
-from pgveil.proxy.parser import isolated_parser
-from pgveil.proxy.relay import Relay
-from pgveil.proxy.session import Session
-from pgveil.proxy.source import DRIVER_ERRORS, Source, open_source
-from pgveil.proxy.stage import Stage
-from pgveil.proxy.stage_client import StageClient
-from pgveil.proxy.throttle import Throttle
-from pgveil.proxy.watchdog import watch
+from pgveil.proxy import limits
+from pgveil.proxy.frontend.intercept import Interceptor
+from pgveil.proxy.frontend.listener import BACKLOG, Listener
+from pgveil.proxy.frontend.login import CancelRequest, Startup, authenticate, greet
+from pgveil.proxy.frontend.parser import isolated_parser
+from pgveil.proxy.frontend.session import Session
+from pgveil.proxy.frontend.throttle import Throttle
+from pgveil.proxy.frontend.watchdog import watch
+from pgveil.proxy.stage.client import StageClient
+from pgveil.proxy.stage.follower import Follower
+from pgveil.proxy.stage.relay import Relay
+from pgveil.proxy.stage.stage import Stage
+from pgveil.proxy.wire import messages as wire
+from pgveil.proxy.wire.channel import Channel
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from pgveil.proxy.listener import Listener
-from pgveil.proxy.login import Tls
+from pgveil.proxy.frontend.listener import Listener
+from pgveil.proxy.frontend.login import Tls
 from pgveil.proxy.server import Service, serve
-from pgveil.proxy.stage_client import StageClient, StageGone
+from pgveil.proxy.stage.client import StageClient, StageGone
 
 log = logging.getLogger(__name__)
 

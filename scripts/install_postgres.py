@@ -15,7 +15,7 @@ from pathlib import Path
 from install_common import apt_packages, install_with_apt, run
 
 from pgveil.model.errors import SetupError
-from pgveil.proxy.cluster import OLDEST_VERSION, find_binaries
+from pgveil.proxy.stage.cluster import OLDEST_VERSION, find_binaries
 
 PREFIX = Path(sys.prefix, "postgresql")
 

@@ -23,7 +23,7 @@ _ON_HOLD = "PV001"
 
 
 class OnHold(Exception):
-    """The ledger gives this analyst no private answer. It is not for showing: see proxy/holds.py."""
+    """The ledger gives this analyst no private answer. It is not for showing: see engine/holds.py."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class Balance:
 
 
 @dataclass(frozen=True, slots=True)
-class Bill:
+class Charge:
     """What the ledger records of a statement."""
 
     analyst: str
@@ -83,11 +83,19 @@ class Ledger:
                 self._prices[epsilon, delta] = rho
         return rho
 
-    async def charge(self, bill: Bill, question: bytes | None, zone: str) -> Receipt:
+    async def charge(self, charge: Charge, question: bytes | None, zone: str) -> Receipt:
         """Ensures: the cost is durably in the ledger when this returns. A question allows a stored answer."""
         arguments = (
-            *(bill.analyst, bill.query, bill.rho, bill.thresholds, bill.epsilon, bill.kind, bill.address),
-            *(bill.tables, bill.mechanisms, question, zone, json.dumps(self._mark)),
+            *(
+                charge.analyst,
+                charge.query,
+                charge.rho,
+                charge.thresholds,
+                charge.epsilon,
+                charge.kind,
+                charge.address,
+            ),
+            *(charge.tables, charge.mechanisms, question, zone, json.dumps(self._mark)),
         )
         with _passing_on_refusals():
             delta, limit, spent, left, mark, answered_at, body, _ = await self._charges.submit(arguments)
@@ -95,7 +103,7 @@ class Ledger:
         self._remember(mark)
         stored = StoredAnswer(answered_at, body, balance) if answered_at else None
         return Receipt(
-            mark["charges"], bill.analyst, Cost(Fraction(bill.rho), Fraction(delta)), balance, stored
+            mark["charges"], charge.analyst, Cost(Fraction(charge.rho), Fraction(delta)), balance, stored
         )
 
     async def recall(

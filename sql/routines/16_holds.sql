@@ -1,6 +1,6 @@
 -- Holds. That a private read failed can tell of one person, so its analyst gets no more until the steward has looked.
 
--- A proxy that cannot record an incident takes the lock instead, which needs no write. See proxy/holds.py.
+-- A proxy that cannot record an incident takes the lock instead, which needs no write. See engine/holds.py.
 CREATE OR REPLACE FUNCTION pgveil._is_held(analyst text) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM pgveil._incidents i WHERE i.analyst = _is_held.analyst)

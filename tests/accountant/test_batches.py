@@ -8,7 +8,7 @@ import asyncpg
 import pytest
 
 from pgveil.accountant.ledger.batches import Batches
-from pgveil.accountant.ledger.client import Bill, Ledger
+from pgveil.accountant.ledger.client import Charge, Ledger
 from pgveil.model.errors import BudgetExhausted
 from support.proxy import eventually
 
@@ -98,7 +98,7 @@ def test_large_charges_that_are_cancelled_while_they_wait_leave_the_ledger_unloc
     async def scenario():
         async with asyncpg.create_pool(deployment.dsn, min_size=1) as pool:
             ledger = Ledger(pool)
-            bill = Bill(analyst, "x" * 900_000, RHO, False, Decimal(1), "counts", "", [], [])
+            bill = Charge(analyst, "x" * 900_000, RHO, False, Decimal(1), "counts", "", [], [])
             with steward.transaction():
                 steward.execute("SELECT pgveil._lock_spend()")
                 charges = [asyncio.create_task(ledger.charge(bill, None, "UTC")) for _ in range(16)]
@@ -115,9 +115,12 @@ def charge_at_once(deployment, analysts, then=None):
     async def scenario():
         async with asyncpg.create_pool(deployment.dsn, min_size=1) as pool:
             ledger = Ledger(pool)
-            bills = (Bill(each, "SELECT", RHO, False, Decimal(1), "counts", "", [], []) for each in analysts)
-            charges = (ledger.charge(bill, None, "UTC") for bill in bills)
-            receipts = await asyncio.gather(*charges, return_exceptions=True)
+            bills = (
+                Charge(each, "SELECT", RHO, False, Decimal(1), "counts", "", [], []) for each in analysts
+            )
+            receipts = await asyncio.gather(
+                *(ledger.charge(each, None, "UTC") for each in charges), return_exceptions=True
+            )
             return await then(ledger, receipts) if then else receipts
 
     return asyncio.run(scenario())

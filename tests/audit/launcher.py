@@ -59,7 +59,7 @@ def no_shift():
         mechanisms = calibrate(*args)
         return replace(mechanisms, selection=replace(mechanisms.selection, min_group_size=1))
 
-    wrap("proxy.answer.calibrate", unshifted)
+    wrap("engine.answer.calibrate", unshifted)
 
 
 def exact_bound():
@@ -97,17 +97,17 @@ def no_width_limit():
 
 
 def no_trial_of_constants():
-    wrap("proxy.question.trials", lambda *_: None)
+    wrap("engine.statement.trials", lambda *_: None)
 
 
 def injected_values_as_text():
     """They are then cast only once a row reaches them. A trial would fail first, so that goes too."""
     wrap("rewriter.render.column_array", lambda array, *args: array(*args).rpartition("::")[0] + "::text[]")
-    wrap("proxy.pace.injected_trial", lambda *_: None)
+    wrap("engine.timing_guard.injected_trial", lambda *_: None)
 
 
 def sixty_seconds_in_an_offset():
-    mock.patch("pgveil.proxy.intercept._OFFSET", re.compile(r"UTC[-+]15(:[0-9]+)*")).start()
+    mock.patch("pgveil.proxy.frontend.intercept._OFFSET", re.compile(r"UTC[-+]15(:[0-9]+)*")).start()
 
 
 def no_barrier():
@@ -139,7 +139,7 @@ def deaf_mechanisms():
 
 def no_delay():
     """Not a fault here, since time is measured separately."""
-    wrap("proxy.pace.delay", lambda *_: 0)
+    wrap("engine.timing_guard.delay", lambda *_: 0)
 
 
 class Read(NamedTuple):
@@ -177,7 +177,7 @@ def recording():
         lambda rows, *args: _ROWS_MARK + rows(*args) + _ROWS_MARK,
     )
     wrap("rewriter.bounded.pooled.BoundedQuery.sql", write)
-    wrap("proxy.readers.Reader.read_private", send)
+    wrap("engine.readers.Reader.read_private", send)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ import psutil
 import psycopg
 import pytest
 
-from pgveil.proxy import wire
+from pgveil.proxy.wire import messages as wire
 from pgveil.sql.migrate import migrate
 from support.programs import require_program
 from support.proxy import Deployment, Proxy, eventually

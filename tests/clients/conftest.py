@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pytest
 import trustme
 
-from pgveil.proxy.cluster import SUPERUSER
+from pgveil.proxy.stage.cluster import SUPERUSER
 from support.programs import require_file, require_program
 from support.proxy import Proxy, deploy
 from support.source import PASSWORD

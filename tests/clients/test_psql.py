@@ -6,7 +6,7 @@ from subprocess import PIPE, Popen
 
 import pytest
 
-from pgveil.proxy.cluster import find_binaries
+from pgveil.proxy.stage.cluster import find_binaries
 from support.proxy import eventually
 
 GENRES = "SELECT genre, count(*) FROM loans GROUP BY 1 ORDER BY 1"

@@ -6,8 +6,8 @@ from decimal import Decimal
 
 import pytest
 
+from pgveil.engine import refusals
 from pgveil.model.errors import Forbidden
-from pgveil.proxy import refusals
 from support.clock import set_clock
 from support.proxy import deploy, eventually, sqlstate
 

@@ -8,7 +8,8 @@ import psutil
 import psycopg
 import pytest
 
-from pgveil.proxy import limits, wire
+from pgveil.proxy import limits
+from pgveil.proxy.wire import messages as wire
 from support.proxy import deploy, eventually, sqlstate
 from support.raw import Raw, sqlstates
 
@@ -20,7 +21,7 @@ MEMORY_CAP = 2**31
 def serving_with(server, folder, **lowered):
     """Python runs `sitecustomize` as it starts, so the proxy needs no switch for this."""
     lines = [
-        f"import pgveil.proxy.{name.split('.')[0]}; pgveil.proxy.{name} = {to}"
+        f"import pgveil.proxy.{name.rpartition('.')[0]}; pgveil.proxy.{name} = {to}"
         for name, to in lowered.items()
     ]
     lines.append(f"import resource; resource.setrlimit(resource.RLIMIT_DATA, ({MEMORY_CAP}, {MEMORY_CAP}))")
@@ -28,7 +29,8 @@ def serving_with(server, folder, **lowered):
     with deploy(server) as deployed:
         deployed.steward.execute("""CREATE TABLE staff AS SELECT generate_series(1, 100) AS pay;
                                     SELECT pgveil.protect_rows('staff')""")
-        with deployed.serving(env=os.environ | {"PYTHONPATH": str(folder)}):
+        path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+        with deployed.serving(env=os.environ | {"PYTHONPATH": path}):
             yield deployed
 
 
@@ -40,7 +42,7 @@ def small(server, tmp_path_factory):
         "limits.MAX_KEPT_BYTES": 10**6,
         "limits.MAX_LOGGING_IN": 8,
         "limits.STAGE_MEGABYTES": 200,
-        "stage_objects.MAX_CONNECTIONS_PER_ANALYST": 3,
+        "stage.objects.MAX_CONNECTIONS_PER_ANALYST": 3,
     }
     with serving_with(server, tmp_path_factory.mktemp("small"), **lowered) as deployed:
         yield deployed
@@ -153,7 +155,7 @@ def test_others_are_served_while_a_statement_is_being_parsed(small):
     """The parser is stopped in the middle of it, so no clock is needed."""
     with small.connect() as heavy, small.connect() as other, ThreadPoolExecutor(1) as pool:
         other.execute("SELECT 1")
-        parsers = small.proxy.children("pgveil.proxy.parser")
+        parsers = small.proxy.children("pgveil.proxy.frontend.parser")
         assert parsers
         try:
             for parser in parsers:

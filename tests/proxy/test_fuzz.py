@@ -8,10 +8,10 @@ import pytest
 from psycopg.sql import SQL, Identifier, Literal
 
 from pgveil.model.errors import ClientError
-from pgveil.proxy import wire
-from pgveil.proxy.channel import Channel
+from pgveil.proxy.frontend.parser import isolated_parser
 from pgveil.proxy.limits import MAX_LOGIN_MESSAGE
-from pgveil.proxy.parser import isolated_parser
+from pgveil.proxy.wire import messages as wire
+from pgveil.proxy.wire.channel import Channel
 from pgveil.rewriter.syntax.statements import split
 from pgveil.rewriter.syntax.tree import deparse, without_positions
 from support.proxy import deploy, sqlstate

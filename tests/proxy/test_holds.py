@@ -10,7 +10,7 @@ import pytest
 
 from pgveil.console import budgets
 from pgveil.console.books import open_books
-from pgveil.proxy.holds import sqlstate_from_data
+from pgveil.engine.holds import sqlstate_from_data
 from support.proxy import Proxy, deploy, eventually, sqlstate
 from support.source import run_source_server
 from support.standby import standby, try_connect

@@ -7,8 +7,8 @@ import psycopg
 import pytest
 import trustme
 
-from pgveil.proxy.cluster import SUPERUSER
-from pgveil.proxy.throttle import FREE_FAILURES, LONGEST_DELAY, Throttle
+from pgveil.proxy.frontend.throttle import FREE_FAILURES, LONGEST_DELAY, Throttle
+from pgveil.proxy.stage.cluster import SUPERUSER
 from support.proxy import Proxy, eventually, sqlstate
 from support.raw import Raw
 from support.source import PASSWORD

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import psycopg
 import pytest
 
-from pgveil.proxy.cluster import find_binaries
+from pgveil.proxy.stage.cluster import find_binaries
 from pgveil.sql.migrate import migrate
 from support.proxy import deploy, eventually
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import psutil
 import pytest
 
-from pgveil.proxy.cluster import SUPERUSER
+from pgveil.proxy.stage.cluster import SUPERUSER
 from support.answers import assert_same_answer
 from support.proxy import deploy, eventually, has_ended, sqlstate
 from support.source import PASSWORD, run_source_server

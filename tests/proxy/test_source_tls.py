@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import trustme
 
+from pgveil.engine.source import open_source
 from pgveil.model.errors import SetupError
-from pgveil.proxy.cluster import _unprivileged
-from pgveil.proxy.source import open_source
+from pgveil.proxy.stage.cluster import _unprivileged
 from support.proxy import deploy
 from support.source import run_source_server
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import psycopg
 import pytest
 
-from pgveil.proxy.cluster import find_binaries
+from pgveil.proxy.stage.cluster import find_binaries
 from pgveil.sql import release
 from pgveil.sql.migrate import migrate
 from pgveil.sql.release import latest_version

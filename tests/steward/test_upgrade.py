@@ -10,7 +10,7 @@ import psycopg
 import pytest
 
 from pgveil.model.policy import LEAST_EPSILON
-from pgveil.proxy.cluster import find_binaries
+from pgveil.proxy.stage.cluster import find_binaries
 from pgveil.sql import release
 from pgveil.sql.migrate import migrate
 from support.proxy import PGVEIL

@@ -3,7 +3,7 @@
 import os
 import socket
 
-from pgveil.proxy import wire
+from pgveil.proxy.wire import messages as wire
 
 PATIENCE = 120  # Only a hang takes this long.
 

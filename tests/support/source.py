@@ -9,7 +9,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 from pytest_postgresql.janitor import DatabaseJanitor
 
-from pgveil.proxy.cluster import SUPERUSER, Cluster
+from pgveil.proxy.stage.cluster import SUPERUSER, Cluster
 
 PASSWORD = "test-password"
 _numbers = itertools.count()

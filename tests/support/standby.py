@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import port_for
 import psycopg
 
-from pgveil.proxy.cluster import SUPERUSER, _unprivileged, find_binaries
+from pgveil.proxy.stage.cluster import SUPERUSER, _unprivileged, find_binaries
 
 
 @contextmanager

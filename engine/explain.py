@@ -7,28 +7,30 @@ from pgveil.accountant.cost import Cost
 from pgveil.accountant.estimates.notice import describe_threshold
 from pgveil.accountant.mechanisms.calibration import Calibration, calibrate, mechanism_name
 from pgveil.accountant.mechanisms.noise import Laplace, Noise
+from pgveil.engine.statement import ExecutionPlan, PrivateStatement
 from pgveil.model.release import ReleaseSpec
-from pgveil.proxy.question import Question, Work
 from pgveil.rewriter.quoting import literal
 
 
-def explain(question: Question, work: Work, cost: Cost) -> str:
+def explain(statement: PrivateStatement, plan: ExecutionPlan, cost: Cost) -> str:
     """SQL that yields the explanation. `cost` is what the statement would be charged now."""
-    lines = ", ".join(map(literal, _lines(question, work, cost)))
+    lines = ", ".join(map(literal, _lines(statement, plan, cost)))
     return f'SELECT pg_catalog.unnest(ARRAY[{lines}]) AS "QUERY PLAN"'
 
 
-def _lines(question: Question, work: Work, cost: Cost) -> Iterator[str]:
-    delta = f", delta {float(cost.delta):.3g}" if work.thresholds and cost.delta else ""
+def _lines(statement: PrivateStatement, plan: ExecutionPlan, cost: Cost) -> Iterator[str]:
+    delta = f", delta {float(cost.delta):.3g}" if plan.thresholds and cost.delta else ""
     yield (
-        f"Cost: epsilon {question.epsilon:g} (rho {work.rho:.4g}{delta})" if work.private else "Cost: nothing"
+        f"Cost: epsilon {statement.epsilon:g} (rho {plan.rho:.4g}{delta})"
+        if plan.private
+        else "Cost: nothing"
     )
-    for sql in work.public.values():
+    for sql in plan.public.values():
         yield "Public, exact:"
         yield from _indented(sql)
-    for bounded in work.private.values():
+    for bounded in plan.private.values():
         yield "Private:"
-        yield from _mechanisms(bounded.spec, calibrate(bounded.spec, work.share(bounded, cost)), cost.rho)
+        yield from _mechanisms(bounded.spec, calibrate(bounded.spec, plan.share(bounded, cost)), cost.rho)
         yield from _indented(bounded.sql({}))
 
 

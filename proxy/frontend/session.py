@@ -8,14 +8,15 @@ from time import monotonic
 
 from cachetools import LRUCache
 
+from pgveil.engine import settings
+from pgveil.engine.turns import in_turn
 from pgveil.model.errors import ClientError, ProtocolViolation, TooDeep, Unsupported
-from pgveil.proxy import settings, wire
-from pgveil.proxy.channel import Channel, Oversize
-from pgveil.proxy.implicit_block import ImplicitBlock
-from pgveil.proxy.intercept import Interceptor
-from pgveil.proxy.prepared import Prepared
-from pgveil.proxy.relay import AlreadyReported, Overflow, Relay
-from pgveil.proxy.turns import in_turn
+from pgveil.proxy.frontend.implicit_block import ImplicitBlock
+from pgveil.proxy.frontend.intercept import Interceptor
+from pgveil.proxy.frontend.prepared import Prepared
+from pgveil.proxy.stage.relay import AlreadyReported, Overflow, Relay
+from pgveil.proxy.wire import messages as wire
+from pgveil.proxy.wire.channel import Channel, Oversize
 from pgveil.rewriter.quoting import literal
 from pgveil.rewriter.syntax.statements import Statement, split, without_passwords
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import asyncpg
 from cachetools import TTLCache
 
+from pgveil.engine.address import Address
 from pgveil.model.errors import ClientError
-from pgveil.proxy.address import Address
 
 log = logging.getLogger(__name__)
 

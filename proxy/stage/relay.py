@@ -6,8 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from pgveil.model.errors import Cancelled, ClientError, TooLarge
-from pgveil.proxy import limits, wire
-from pgveil.proxy.channel import Channel, Oversize
+from pgveil.proxy import limits
+from pgveil.proxy.wire import messages as wire
+from pgveil.proxy.wire.channel import Channel, Oversize
 
 HIDDEN = b"pgveil hidden"  # The name of our own statement and portal.
 

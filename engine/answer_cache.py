@@ -1,4 +1,4 @@
-"""Stored answers: the key of a question, and its noisy rows in a form that any spelling of it can read."""
+"""Stored answers: the key of a statement, and its noisy rows in a form that any spelling of it can read."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,15 +8,15 @@ from typing import Any
 from cachetools import LRUCache
 
 from pgveil.accountant.estimates.notice import Clipping, Findings
+from pgveil.engine.statement import ExecutionPlan, PrivateStatement
 from pgveil.model.policy import Name, Ownership
 from pgveil.model.release import Row
-from pgveil.proxy.question import Question, Work
 from pgveil.rewriter.digests import digest
 from pgveil.rewriter.fingerprint import Fingerprints
 from pgveil.rewriter.plan import Release, Scan
 from pgveil.rewriter.trees import nodes
 
-_FORMAT = 2  # Raise it when the body, or what a plan means, changes. Older answers then match no question.
+_FORMAT = 2  # Raise it when the body, or what a plan means, changes. Older answers then match no statement.
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,25 +28,27 @@ class Answer:
     findings: Mapping[int, Findings]  # By input.
 
 
-class Shelf:
-    """Where one question's answer is kept."""
+class AnswerCache:
+    """Where one statement's answer is kept."""
 
-    def __init__(self, question: Question, work: Work, public: Mapping[int, Sequence[Row]]) -> None:
-        found = Fingerprints(question.query.inputs, question.values, public, question.session)
+    def __init__(
+        self, statement: PrivateStatement, plan: ExecutionPlan, public: Mapping[int, Sequence[Row]]
+    ) -> None:
+        found = Fingerprints(statement.query.inputs, statement.values, public, statement.session)
         self._prints = dict(sorted(found.releases.items(), key=lambda pair: pair[1].digest))
         self._contributions = {
-            at: found.of_contributions(each.hardened, each.contributions) for at, each in work.private.items()
+            at: found.of_contributions(each.hardened, each.contributions) for at, each in plan.private.items()
         }
-        releases = [work.private[at].release for at in self._prints]
+        releases = [plan.private[at].release for at in self._prints]
         terms = (
-            work.rho.normalize(),
-            question.mechanism.value,
-            question.policy.min_group_size,
-            question.timezone,
+            plan.rho.normalize(),
+            statement.mechanism.value,
+            statement.policy.min_group_size,
+            statement.timezone,
         )
         digests = [each.digest for each in self._prints.values()]
         self.key = bytes.fromhex(
-            digest(_FORMAT, terms, _paths(releases, question), _enum_labels(releases, question), digests)
+            digest(_FORMAT, terms, _paths(releases, statement), _enum_labels(releases, statement), digests)
         )
 
     def pack(self, answer: Answer) -> bytes:
@@ -95,26 +97,32 @@ def _placed(stored: Sequence[Any], digests: Sequence[str]) -> list[tuple[int | N
     return placed + [(None, each) for _, each in unplaced]
 
 
-_shelves: LRUCache[str, Shelf] = LRUCache(maxsize=256)
+_caches: LRUCache[str, AnswerCache] = LRUCache(maxsize=256)
 
 
-def shelf_for(question: Question, work: Work, public: Mapping[int, Sequence[Row]]) -> Shelf:
-    if public or not question.identity:
-        return Shelf(question, work, public)
-    shelf = _shelves[question.identity] = _shelves.get(question.identity) or Shelf(question, work, public)
-    return shelf
+def cache_for(
+    statement: PrivateStatement, plan: ExecutionPlan, public: Mapping[int, Sequence[Row]]
+) -> AnswerCache:
+    if public or not statement.identity:
+        return AnswerCache(statement, plan, public)
+    cache = _caches[statement.identity] = _caches.get(statement.identity) or AnswerCache(
+        statement, plan, public
+    )
+    return cache
 
 
-def _paths(releases: Sequence[Release], question: Question) -> list[Ownership | None]:
+def _paths(releases: Sequence[Release], statement: PrivateStatement) -> list[Ownership | None]:
     names = {node.table for node in nodes(tuple(releases)) if isinstance(node, Scan)}
-    return [question.policy.tables[name].ownership for name in sorted(names)]
+    return [statement.policy.tables[name].ownership for name in sorted(names)]
 
 
-def _enum_labels(releases: Sequence[Release], question: Question) -> list[tuple[Name, tuple[str, ...]]]:
+def _enum_labels(
+    releases: Sequence[Release], statement: PrivateStatement
+) -> list[tuple[Name, tuple[str, ...]]]:
     """A stored key is a label, which the steward may since have renamed."""
     keys = (key.type for release in releases for key in release.keys or ())
     enums = {Name(each.enum_schema, each.name) for each in keys if each.enum_schema}
     columns = (
-        (column for table in question.policy.tables.values() for column in table.columns) if enums else ()
+        (column for table in statement.policy.tables.values() for column in table.columns) if enums else ()
     )
     return sorted({(column.type, column.labels or ()) for column in columns if column.type in enums})

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import asyncpg
 
+from pgveil.engine.settings import DEFAULTS
+from pgveil.engine.source import DRIVER_ERRORS, Database
 from pgveil.model.errors import SetupError
 from pgveil.model.policy import Policy
 from pgveil.proxy import limits
-from pgveil.proxy.cluster import Cluster
-from pgveil.proxy.settings import DEFAULTS
-from pgveil.proxy.source import DRIVER_ERRORS, Database
-from pgveil.proxy.stage_client import StageClient
-from pgveil.proxy.stage_objects import StageObject, stage_objects
+from pgveil.proxy.stage.client import StageClient
+from pgveil.proxy.stage.cluster import Cluster
+from pgveil.proxy.stage.objects import StageObject, stage_objects
 from pgveil.rewriter.catalog import Catalog
 from pgveil.rewriter.quoting import identifier, literal
 

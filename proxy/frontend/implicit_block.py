@@ -1,8 +1,8 @@
 """The transaction that PostgreSQL puts around the statements of one message, when we send them one by one."""
 
 from pgveil.model.errors import ClientError
-from pgveil.proxy import wire
-from pgveil.proxy.relay import Relay
+from pgveil.proxy.stage.relay import Relay
+from pgveil.proxy.wire import messages as wire
 from pgveil.rewriter.syntax.statements import Control, Statement
 
 

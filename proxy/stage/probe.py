@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pgveil.engine.settings import DEFAULTS
 from pgveil.model.errors import Unsupported
 from pgveil.model.release import Row, Value
-from pgveil.proxy import wire
-from pgveil.proxy.relay import HIDDEN, Relay
-from pgveil.proxy.settings import DEFAULTS
+from pgveil.proxy.stage.relay import HIDDEN, Relay
+from pgveil.proxy.wire import messages as wire
 from pgveil.rewriter.plan import Constant
 from pgveil.rewriter.quoting import literal
 

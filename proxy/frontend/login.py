@@ -10,10 +10,11 @@ from cryptography.hazmat.primitives import hashes
 
 from pgveil.model.errors import ClientError, ProtocolViolation, SetupError, Unsupported
 from pgveil.model.policy import Policy
-from pgveil.proxy import scram, wire
-from pgveil.proxy.channel import Channel
-from pgveil.proxy.cluster import SUPERUSER
-from pgveil.proxy.throttle import Throttle
+from pgveil.proxy.frontend.throttle import Throttle
+from pgveil.proxy.stage.cluster import SUPERUSER
+from pgveil.proxy.wire import messages as wire
+from pgveil.proxy.wire import scram
+from pgveil.proxy.wire.channel import Channel
 
 
 class Tls:

@@ -1,4 +1,4 @@
-"""A statement on declared tables, and the work that answering it takes. All of this is free."""
+"""A statement on declared tables, and the plan for answering it. All of this is free."""
 
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
@@ -11,14 +11,14 @@ from time import time
 from cachetools import LRUCache
 
 from pgveil.accountant.cost import Cost
-from pgveil.accountant.ledger.client import Bill
+from pgveil.accountant.ledger.client import Charge
 from pgveil.accountant.mechanisms.calibration import mechanism_names, noise_level
+from pgveil.engine.readers import Reader
+from pgveil.engine.source import Source
+from pgveil.engine.turns import in_turn
 from pgveil.model.errors import ClientError
 from pgveil.model.policy import Policy
 from pgveil.model.release import Mechanism, Thresholded
-from pgveil.proxy.readers import Reader
-from pgveil.proxy.source import Source
-from pgveil.proxy.turns import in_turn
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.constants import trials
 from pgveil.rewriter.fingerprint import SessionDigests
@@ -47,7 +47,7 @@ _KINDS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class PrivateStatement:
     analyst: str
     address: str
     text: str
@@ -83,13 +83,13 @@ class Question:
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class ExecutionPlan:
     """The SQL for the source, by input. Every refusal that needs no rows has been raised by now."""
 
     rho: Decimal
     public: Mapping[int, str]
     private: Mapping[int, BoundedQuery]
-    efforts: Mapping[int, Skips]
+    skips: Mapping[int, Skips]
 
     @property
     def thresholds(self) -> int:
@@ -101,53 +101,53 @@ class Work:
         return Cost(cost.rho * bounded.release.share / shares, cost.delta / max(1, self.thresholds))
 
 
-_planned: LRUCache[str, Work] = LRUCache(maxsize=256)
+_planned: LRUCache[str, ExecutionPlan] = LRUCache(maxsize=256)
 
 
-async def plan(question: Question, source: Source) -> Work:
-    work = _planned.get(question.identity) or await _plan(question, source)
-    if question.identity:
-        _planned[question.identity] = work
-    return work
+async def plan_execution(statement: PrivateStatement, source: Source) -> ExecutionPlan:
+    plan = _planned.get(statement.identity) or await _plan_afresh(statement, source)
+    if statement.identity:
+        _planned[statement.identity] = plan
+    return plan
 
 
-async def _plan(question: Question, source: Source) -> Work:
-    rho, inputs = await source.ledger.price(question.epsilon, question.policy.delta), question.query.inputs
+async def _plan_afresh(statement: PrivateStatement, source: Source) -> ExecutionPlan:
+    rho, inputs = await source.ledger.price(statement.epsilon, statement.policy.delta), statement.query.inputs
     origins = [each.origin for each in inputs.values()]
-    if trial := await in_turn(question.analyst, trials, origins, question.values):
-        async with question.reader(source) as reader:
+    if trial := await in_turn(statement.analyst, trials, origins, statement.values):
+        async with statement.reader(source) as reader:
             await reader.read_public(trial)
-    return await in_turn(question.analyst, _write_sql, question, rho)
+    return await in_turn(statement.analyst, _write_sql, statement, rho)
 
 
-def _write_sql(question: Question, rho: Decimal) -> Work:
+def _write_sql(statement: PrivateStatement, rho: Decimal) -> ExecutionPlan:
     public, private = {}, {}
-    for at, each in question.query.inputs.items():
+    for at, each in statement.query.inputs.items():
         if isinstance(each.origin, Release):
-            k, allowed = question.policy.min_group_size, noise_level(Fraction(rho), question.mechanism)
+            k, allowed = statement.policy.min_group_size, noise_level(Fraction(rho), statement.mechanism)
             private[at] = BoundedQuery(
-                each.origin, question.values, k, allowed, question.policy.tables, question.timezone
+                each.origin, statement.values, k, allowed, statement.policy.tables, statement.timezone
             )
         elif isinstance(each.origin, Public):
-            exact = Renderer(question.values, guarded=False).query(each.origin.select)
+            exact = Renderer(statement.values, guarded=False).query(each.origin.select)
             public[at] = printing(exact, len(each.types), MAX_INPUT_ROWS + 1)
-    efforts = {at: find_skips(each.hardened, question.policy.tables) for at, each in private.items()}
-    return Work(rho, public, private, efforts)
+    skips = {at: find_skips(each.hardened, statement.policy.tables) for at, each in private.items()}
+    return ExecutionPlan(rho, public, private, skips)
 
 
-def bill(question: Question, work: Work) -> Bill:
-    releases = tuple(each.release for each in work.private.values())
+def charge_for(statement: PrivateStatement, plan: ExecutionPlan) -> Charge:
+    releases = tuple(each.release for each in plan.private.values())
     tables = {".".join(node.table) for node in nodes(releases) if isinstance(node, Scan)}
     functions = {each.kind for release in releases for each in release.aggregates}
     kinds = {next(kind for kind, names in _KINDS.items() if name in names) for name in functions}
-    return Bill(
-        question.analyst,
-        question.text,
-        work.rho,
-        work.thresholds > 0,
-        question.epsilon,
+    return Charge(
+        statement.analyst,
+        statement.text,
+        plan.rho,
+        plan.thresholds > 0,
+        statement.epsilon,
         max(kinds, key=list(_KINDS).index, default="counts"),
-        question.address,
+        statement.address,
         sorted(tables),
-        sorted({name for each in work.private.values() for name in mechanism_names(each.spec)}),
+        sorted({name for each in plan.private.values() for name in mechanism_names(each.spec)}),
     )

@@ -2,10 +2,10 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
+from pgveil.engine.source import Source
+from pgveil.engine.statement import MAX_INPUT_ROWS, ExecutionPlan, PrivateStatement
 from pgveil.model.errors import TooLarge
 from pgveil.model.release import Row
-from pgveil.proxy.question import MAX_INPUT_ROWS, Question, Work
-from pgveil.proxy.source import Source
 from pgveil.rewriter.plan import OwnView, Release, Staged
 
 # Runs a query of so many columns on the stage, and gives at most so many rows.
@@ -13,17 +13,19 @@ Evaluate = Callable[[str, int, int], Awaitable[Sequence[Row]]]
 
 
 class Inputs:
-    def __init__(self, question: Question, work: Work, source: Source, evaluate: Evaluate) -> None:
-        self._question, self._work, self._source, self._evaluate = question, work, source, evaluate
+    def __init__(
+        self, statement: PrivateStatement, plan: ExecutionPlan, source: Source, evaluate: Evaluate
+    ) -> None:
+        self._statement, self._plan, self._source, self._evaluate = statement, plan, source, evaluate
         self.rows: dict[int, Sequence[Row]] = {}
         self.public: dict[int, Sequence[Row]] = {}
-        self.pending = dict(question.query.inputs)  # In order: releases, and what waits for them.
+        self.pending = dict(statement.query.inputs)  # In order: releases, and what waits for them.
 
     async def read_public(self) -> None:
         """Everything that needs no charge."""
-        if self._work.public:
-            async with self._question.reader(self._source) as reader:
-                for at, sql in self._work.public.items():
+        if self._plan.public:
+            async with self._statement.reader(self._source) as reader:
+                for at, sql in self._plan.public.items():
                     self._keep(at, await reader.read_public(sql))
         for at, each in self.pending.items():
             if isinstance(each.origin, Staged) and each.origin.query.holes <= self.rows.keys():
@@ -33,12 +35,12 @@ class Inputs:
 
     async def derive(self, at: int) -> Sequence[Row]:
         """An input that is not a release. Requires: those before it are known."""
-        each, rows = self._question.query.inputs[at], list[Row]()
+        each, rows = self._statement.query.inputs[at], list[Row]()
         if isinstance(each.origin, Staged):
-            sql = self._question.query.fill(each.origin.query, self.rows)
+            sql = self._statement.query.fill(each.origin.query, self.rows)
             rows += await self._evaluate(sql, len(each.types), MAX_INPUT_ROWS + 1)
         elif isinstance(each.origin, OwnView):
-            rows += await self._source.read_own(each.origin.table, self._question.analyst, self._work.rho)
+            rows += await self._source.read_own(each.origin.table, self._statement.analyst, self._plan.rho)
         self._keep(at, rows)
         return rows
 

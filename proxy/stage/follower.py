@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
+from pgveil.engine.source import DRIVER_ERRORS, Source
 from pgveil.model.errors import ClientError, SetupError, SourceUnavailable
 from pgveil.model.policy import Policy
-from pgveil.proxy.source import DRIVER_ERRORS, Source
-from pgveil.proxy.stage_client import StageClient
+from pgveil.proxy.stage.client import StageClient
 from pgveil.rewriter.catalog import Catalog
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Follower:
     async def follow(self) -> None:
         """Separate loops, since a stuck ledger must not hold up the others."""
         async with asyncio.TaskGroup() as loops:
-            loops.create_task(self._keep_books())
+            loops.create_task(self._housekeep())
             loops.create_task(self._source.holds.follow())
             while True:
                 await asyncio.sleep(_POLL_SECONDS)
@@ -89,8 +89,8 @@ class Follower:
                 "schema pgveil was installed afresh, with a reader of its own: restart the proxy"
             )
 
-    async def _keep_books(self) -> None:
+    async def _housekeep(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             with suppress(*DRIVER_ERRORS, ClientError):  # `refresh` reports a source that is down.
-                await self._source.keep_books()
+                await self._source.housekeep()

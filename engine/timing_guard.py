@@ -8,10 +8,10 @@ import asyncpg
 
 from pgveil.accountant.estimates.delay import delay, is_nearly_empty
 from pgveil.accountant.measurements import NoisyRelease
+from pgveil.engine.readers import Planner, Reader
+from pgveil.engine.statement import PrivateStatement
+from pgveil.engine.turns import in_turn
 from pgveil.model.release import Row
-from pgveil.proxy.question import Question
-from pgveil.proxy.readers import Planner, Reader
-from pgveil.proxy.turns import in_turn
 from pgveil.rewriter.constants import injected_trial
 from pgveil.rewriter.plan import Release
 from pgveil.rewriter.quoting import identifier
@@ -22,19 +22,24 @@ from pgveil.rewriter.timing.skips import Skips
 _SCANS_PER_TABLE = 3  # One may be the measurement itself. Another is room for a slower or serial plan.
 
 
-class Pace:
-    def __init__(self, release: Release, effort: Skips, question: Question, reader: Reader) -> None:
-        self._release, self._effort, self._question, self._reader = release, effort, question, reader
+class TimingGuard:
+    def __init__(self, release: Release, skips: Skips, statement: PrivateStatement, reader: Reader) -> None:
+        self._release, self._skips, self._statement, self._reader = release, skips, statement, reader
         self._estimate, self._started = TimeEstimate(0, 0, 0, 0), 0.0
 
     async def weigh(self, inputs: Mapping[int, Sequence[Row]]) -> None:
         """It reads only public and noisy rows, so it can refuse before the charge."""
         if trial := injected_trial(self._release, inputs):
             await self._reader.read_public(trial)
-        question, sizes = self._question, PublicSizes(self._question.values, inputs)
+        statement, sizes = self._statement, PublicSizes(self._statement.values, inputs)
         while True:
             self._estimate = await in_turn(
-                question.analyst, estimate_time, self._release, question.values, question.policy.tables, sizes
+                statement.analyst,
+                estimate_time,
+                self._release,
+                statement.values,
+                statement.policy.tables,
+                sizes,
             )
             if not sizes.unanswered:
                 break
@@ -45,20 +50,18 @@ class Pace:
     async def read(self, sql: str, *, by_shard: bool) -> list[asyncpg.Record]:
         """Requires: it has been weighed."""
         # A nested loop would repeat the optional part's few rows, or none, for each row of the large part.
-        loops = self._effort.hides_skips or not self._effort.has_optional_part
+        loops = self._skips.hides_skips or not self._skips.has_optional_part
         self._started = perf_counter()
         return await self._reader.read_private(sql, Planner(loops, by_shard))
 
     async def wait(self, noisy: NoisyRelease, rows: Sequence[Row]) -> None:
-        may_have_skipped = self._effort.hides_skips or (
-            self._effort.can_skip and is_nearly_empty(noisy, rows)
-        )
+        may_have_skipped = self._skips.hides_skips or (self._skips.can_skip and is_nearly_empty(noisy, rows))
         deadline = await self._full_work() if may_have_skipped else 0
         await asyncio.sleep(delay(perf_counter() - self._started, deadline, self._estimate.one_person))
 
     async def _full_work(self) -> float:
         """From the time that reading each table takes, which one ordinary person hardly moves."""
-        tables = (identifier(*scan.table) for scan in self._effort.scans)
+        tables = (identifier(*scan.table) for scan in self._skips.scans)
         scans = [await self._reader.measure(f"SELECT count(ctid) FROM {table}") for table in tables]
         most_rows = max(scan.number for scan in scans)
         reading = _SCANS_PER_TABLE * sum(scan.seconds for scan in scans)

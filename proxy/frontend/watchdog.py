@@ -6,8 +6,8 @@ from time import monotonic
 
 from pgveil.model.errors import Cancelled
 from pgveil.proxy import limits
-from pgveil.proxy.relay import Relay
-from pgveil.proxy.session import Session
+from pgveil.proxy.frontend.session import Session
+from pgveil.proxy.stage.relay import Relay
 
 
 async def watch(

@@ -9,18 +9,19 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from pgveil.engine import settings
+from pgveil.engine.answer import answer
+from pgveil.engine.explain import explain
+from pgveil.engine.holds import Watch, held_error
+from pgveil.engine.source import Source, hiding_errors
+from pgveil.engine.statement import PrivateStatement, plan_execution
+from pgveil.engine.turns import in_turn
 from pgveil.model.errors import Cancelled, ClientError, Unsupported
 from pgveil.model.policy import Name, Preferences
-from pgveil.proxy import settings, wire
-from pgveil.proxy.answer import answer
-from pgveil.proxy.explain import explain
-from pgveil.proxy.follower import Follower
-from pgveil.proxy.holds import Watch, held_error
-from pgveil.proxy.probe import Probe, SessionState
-from pgveil.proxy.question import Question, plan
-from pgveil.proxy.relay import Relay
-from pgveil.proxy.source import Source, hiding_errors
-from pgveil.proxy.turns import in_turn
+from pgveil.proxy.stage.follower import Follower
+from pgveil.proxy.stage.probe import Probe, SessionState
+from pgveil.proxy.stage.relay import Relay
+from pgveil.proxy.wire import messages as wire
 from pgveil.rewriter.catalog import Context, Undescribed
 from pgveil.rewriter.constants import constants, reads_clock
 from pgveil.rewriter.digests import digest
@@ -112,7 +113,7 @@ class Interceptor:
         is_small = (
             key in _compiled and sum(len(each or b"") for each in values.values()) <= _LONGEST_REMEMBERED
         )
-        question = Question(
+        private = PrivateStatement(
             self._analyst,
             self._address,
             statement.text.strip(),
@@ -128,8 +129,8 @@ class Interceptor:
             clock=_clock(query, needed, state),
         )
         with self._source.holds.watching(self._analyst) as watch:
-            work = self._final_sql(request, question, probe, remark, watch)
-            sql = await self._interruptible(work, state.timeout, watch)
+            final = self._final_sql(request, private, probe, remark, watch)
+            sql = await self._interruptible(final, state.timeout, watch)
         probe.bind_to(sql, keep=keep)
 
     async def _compile(self, request: Request, context: Context, probe: Probe) -> Query:
@@ -159,24 +160,24 @@ class Interceptor:
         ]
 
     async def _final_sql(
-        self, request: Request, question: Question, probe: Probe, remark: str, watch: Watch
+        self, request: Request, private: PrivateStatement, probe: Probe, remark: str, watch: Watch
     ) -> str:
         with hiding_errors():
-            work = await plan(question, self._source)
+            plan = await plan_execution(private, self._source)
             if request.explain:
-                return explain(question, work, await self._source.ledger.quote(self._analyst, work.rho))
-            rows, notice = await answer(question, work, self._source, probe.evaluate, watch)
-        if question.query.rows_withheld:
+                return explain(private, plan, await self._source.ledger.quote(self._analyst, plan.rho))
+            rows, notice = await answer(private, plan, self._source, probe.evaluate, watch)
+        if private.query.rows_withheld:
             notice = "The rows are private, so this shows only the columns. Ask for aggregates to see data."
         if notice:
             self._relay.notify(notice + remark)
-        return request.wrap(question.query.fill(question.query.outer, rows))
+        return request.wrap(private.query.fill(private.query.outer, rows))
 
     async def _interruptible(
-        self, work: Coroutine[None, None, str], seconds: float | None, watch: Watch
+        self, final: Coroutine[None, None, str], seconds: float | None, watch: Watch
     ) -> str:
         """Cancel requests and statement_timeout are ours to honour, even while the source is stuck."""
-        task = asyncio.create_task(work)
+        task = asyncio.create_task(final)
         self._cancelled = asyncio.get_running_loop().create_future()
         try:
             endings: list[asyncio.Future[Any]] = [task, self._cancelled, watch.ended]

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import asyncpg
 
+from pgveil.engine.readers import DRIVER_ERRORS
 from pgveil.model.errors import ClientError
 from pgveil.model.policy import Policy
-from pgveil.proxy import limits, wire
-from pgveil.proxy.channel import Channel
-from pgveil.proxy.cluster import SUPERUSER
-from pgveil.proxy.readers import DRIVER_ERRORS
+from pgveil.proxy import limits
+from pgveil.proxy.stage.cluster import SUPERUSER
+from pgveil.proxy.wire import messages as wire
+from pgveil.proxy.wire.channel import Channel
 from pgveil.rewriter.catalog import Catalog
 
 _ENUMS = """SELECT t.oid, nspname, typname FROM pg_type t JOIN pg_namespace n ON n.oid = typnamespace

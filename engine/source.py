@@ -13,22 +13,22 @@ import asyncpg
 
 from pgveil.accountant.ledger.batches import Batches
 from pgveil.accountant.ledger.client import Ledger
+from pgveil.engine.address import CONNECT_SECONDS, address
+from pgveil.engine.holds import Connect, Holds
+from pgveil.engine.readers import DRIVER_ERRORS as DRIVER_ERRORS
+from pgveil.engine.readers import Readers
+from pgveil.engine.refusals import Refusals
 from pgveil.model.errors import SetupError, SourceUnavailable
 from pgveil.model.policy import Policy, Table
-from pgveil.proxy.address import CONNECT_SECONDS, address
-from pgveil.proxy.holds import Connect, Holds
-from pgveil.proxy.readers import DRIVER_ERRORS as DRIVER_ERRORS
-from pgveil.proxy.readers import Readers
-from pgveil.proxy.refusals import Refusals
 from pgveil.rewriter.render import printing
 from pgveil.sql import release
 
 log = logging.getLogger(__name__)
 
-_BOOKKEEPERS = 4
+_POOL_SIZE = 4
 _LONGEST_HISTORY = 1000
 # Charges wait for each other's locks. At a stricter level they would fail instead.
-_BOOKKEEPER_SETTINGS = {"default_transaction_isolation": "read committed"}
+_POOL_SETTINGS = {"default_transaction_isolation": "read committed"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,29 +53,29 @@ FROM pg_database d WHERE datname = current_database()
 
 class Source:
     def __init__(
-        self, books: "asyncpg.Pool[asyncpg.Record]", readers: Readers, database: Database, connect: Connect
+        self, pool: "asyncpg.Pool[asyncpg.Record]", readers: Readers, database: Database, connect: Connect
     ) -> None:
-        self._books, self.readers, self.database = books, readers, database
-        self.ledger, self.refusals = Ledger(books), Refusals()
-        self.holds = Holds(books, connect, self.ledger)
+        self._pool, self.readers, self.database = pool, readers, database
+        self.ledger, self.refusals = Ledger(pool), Refusals()
+        self.holds = Holds(pool, connect, self.ledger)
         self._versions = Batches[None, str](self._policy_versions)
 
     async def policy_version(self) -> str:
         return await self._versions.submit(None)
 
     async def _policy_versions(self, callers: Sequence[None]) -> list[str]:
-        version = await self._books.fetchval("SELECT pgveil.policy_version()", timeout=CONNECT_SECONDS)
+        version = await self._pool.fetchval("SELECT pgveil.policy_version()", timeout=CONNECT_SECONDS)
         return [version] * len(callers)
 
     async def policy(self) -> Policy:
-        return Policy.from_json(await self._books.fetchval("SELECT pgveil.policy()::text"))
+        return Policy.from_json(await self._pool.fetchval("SELECT pgveil.policy()::text"))
 
-    async def keep_books(self) -> None:
+    async def housekeep(self) -> None:
         """What is done in passing: watching the ledger and the log, and recording refusals."""
         await self.ledger.witness()
-        await self.readers.note_position(self._books)
+        await self.readers.note_position(self._pool)
         if refusals := self.refusals.take():
-            await self._books.execute("SELECT pgveil.record_refusals($1)", json.dumps(refusals))
+            await self._pool.execute("SELECT pgveil.record_refusals($1)", json.dumps(refusals))
 
     async def read_own(self, view: Table, analyst: str, rho: Decimal) -> list[tuple[Any, ...]]:
         # JSON spells a time in one way, whatever the database's DateStyle.
@@ -88,7 +88,7 @@ class Source:
         sql = printing(
             f"SELECT {columns} FROM pgveil.{function}($1, $2)", len(view.columns), _LONGEST_HISTORY
         )
-        return list(map(tuple, await self._books.fetch(sql, analyst, argument)))
+        return list(map(tuple, await self._pool.fetch(sql, analyst, argument)))
 
 
 @contextmanager
@@ -111,24 +111,24 @@ async def open_source(dsn: str, replicas: Sequence[str] = ()) -> AsyncIterator[S
         pass
 
     options: dict[str, Any] = {"min_size": 1, "timeout": primary.connect_seconds, "reset": keep_settings}
-    books = asyncpg.create_pool(
-        primary.url, ssl=primary.tls, max_size=_BOOKKEEPERS, server_settings=_BOOKKEEPER_SETTINGS, **options
+    pool = asyncpg.create_pool(
+        primary.url, ssl=primary.tls, max_size=_POOL_SIZE, server_settings=_POOL_SETTINGS, **options
     )
     async with AsyncExitStack() as opened:
         try:
-            await books
-            opened.callback(books.terminate)
-            await _check_schema(books)
-            role = await books.fetchval("SELECT pgveil.policy() ->> 'reader'")
+            await pool
+            opened.callback(pool.terminate)
+            await _check_schema(pool)
+            role = await pool.fetchval("SELECT pgveil.policy() ->> 'reader'")
             readers = await opened.enter_async_context(Readers(primary, standbys, role))
-            ((name, row, encoding, settings, zones),) = await books.fetch(_DATABASE)
+            ((name, row, encoding, settings, zones),) = await pool.fetch(_DATABASE)
         except (*DRIVER_ERRORS, ValueError) as error:
             raise SetupError(
                 f"cannot use the database: {str(error) or 'it did not answer in time'}"
             ) from None
         database = Database(name, json.loads(row), encoding, json.loads(settings), frozenset(zones))
         connect = partial(asyncpg.connect, primary.url, ssl=primary.tls, timeout=CONNECT_SECONDS)
-        source = Source(books, readers, database, connect)
+        source = Source(pool, readers, database, connect)
         opened.push_async_callback(source.holds.close)
         yield source
 

@@ -5,7 +5,7 @@ import socket
 from dataclasses import dataclass
 
 from pgveil.model.errors import SetupError
-from pgveil.proxy.login import Tls
+from pgveil.proxy.frontend.login import Tls
 
 BACKLOG = 512
 

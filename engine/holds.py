@@ -16,8 +16,8 @@ from typing import NoReturn, TypeVar
 import asyncpg
 
 from pgveil.accountant.ledger.client import Ledger, OnHold, Receipt
+from pgveil.engine.readers import DRIVER_ERRORS, Confirm, Reader
 from pgveil.model.errors import ClientError, Forbidden
-from pgveil.proxy.readers import DRIVER_ERRORS, Confirm, Reader
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Answers a statement on declared tables. It knows nothing of the wire protocol."""

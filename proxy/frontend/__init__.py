@@ -1,0 +1,1 @@
+"""What faces an analyst's client: logging in, and the session."""
