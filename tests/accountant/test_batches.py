@@ -98,15 +98,15 @@ def test_large_charges_that_are_cancelled_while_they_wait_leave_the_ledger_unloc
     async def scenario():
         async with asyncpg.create_pool(deployment.dsn, min_size=1) as pool:
             ledger = Ledger(pool)
-            bill = Charge(analyst, "x" * 900_000, RHO, False, Decimal(1), "counts", "", [], [])
+            large = Charge(analyst, "x" * 900_000, RHO, False, Decimal(1), "counts", "", [], [])
             with steward.transaction():
                 steward.execute("SELECT pgveil._lock_spend()")
-                charges = [asyncio.create_task(ledger.charge(bill, None, "UTC")) for _ in range(16)]
+                charges = [asyncio.create_task(ledger.charge(large, None, "UTC")) for _ in range(16)]
                 await asyncio.to_thread(eventually, lambda: steward.execute(waiting).rowcount)
                 for charge in charges:
                     charge.cancel()
                 await asyncio.wait(charges)
-            return await asyncio.wait_for(ledger.charge(bill, None, "UTC"), 20)
+            return await asyncio.wait_for(ledger.charge(large, None, "UTC"), 20)
 
     assert asyncio.run(scenario()).analyst == analyst
 
@@ -115,7 +115,7 @@ def charge_at_once(deployment, analysts, then=None):
     async def scenario():
         async with asyncpg.create_pool(deployment.dsn, min_size=1) as pool:
             ledger = Ledger(pool)
-            bills = (
+            charges = (
                 Charge(each, "SELECT", RHO, False, Decimal(1), "counts", "", [], []) for each in analysts
             )
             receipts = await asyncio.gather(
