@@ -1,15 +1,14 @@
 """Clip each person's totals to their bounds, and add noise."""
 
 from collections.abc import Sequence
-from fractions import Fraction
-from functools import cache, lru_cache
+from functools import cache
 from math import isqrt
 from typing import NamedTuple
 
 from pgveil.accountant.measurements import ClippingBound, Measurement
 from pgveil.accountant.mechanisms.noise import Laplace, Noise
 from pgveil.accountant.mechanisms.odometer import Odometer
-from pgveil.model.exact import BinTotals, KeptValues
+from pgveil.model.exact import BinTotals
 from pgveil.model.release import L1_SENSITIVITY, SENSITIVITY, UNIT, Contribution, Mechanism
 
 _FACTOR_BITS = 64
@@ -52,20 +51,6 @@ def _factor(bins_below: int) -> int:
     return isqrt((1 << 2 * _FACTOR_BITS) >> bins_below)
 
 
-@lru_cache(maxsize=1024)
-def value_weight(bin: int, bound: ClippingBound) -> int:
-    """What one counted value adds, on the scale of `clip`, for someone whose norm is in that bin."""
-    return int(UNIT * _factor(max(0, bin, bound.bin)) / Fraction(bound.unit))
-
-
-def count_kept(entries: Sequence[KeptValues], bound: ClippingBound) -> int:
-    """One group's distinct values, once each person keeps only as many as the bound allows.
-
-    Ensures: what one person keeps has a norm of at most the bound, and only that can be new.
-    """
-    return sum(entry.count for entry in entries if entry.bin <= bound.bin) * value_weight(bound.bin, bound)
-
-
 def measure(clipped: Sequence[int], of: Bounded, noise: Noise, odometer: Odometer) -> list[Measurement]:
     """Add noise to one clipped total for each group. Ensures: `noise.rho`-zCDP."""
     if isinstance(noise, Laplace):
@@ -98,10 +83,3 @@ def measure_vectors(
     clipped = [total for entries in groups for total in clip(entries, [0] * len(of))]
     flat = measure(clipped, of[0], noise, odometer)
     return [flat[start : start + len(of)] for start in range(0, len(flat), len(of))]
-
-
-def measure_distinct(
-    groups: Sequence[Sequence[KeptValues]], of: Bounded, noise: Noise, odometer: Odometer
-) -> list[Sequence[Measurement]]:
-    counts = [count_kept(entries, of.bound) for entries in groups]
-    return [[each] for each in measure(counts, of, noise, odometer)]

@@ -10,7 +10,8 @@ from pgveil.accountant.estimates.margins import TWO_SIDED
 from pgveil.accountant.estimates.quantiles import Found, bucket_value, search_width
 from pgveil.accountant.measurements import ClippingBound, Measurement
 from pgveil.accountant.mechanisms import clipping
-from pgveil.accountant.mechanisms.clipping import Bounded, value_weight
+from pgveil.accountant.mechanisms.clipping import Bounded
+from pgveil.accountant.mechanisms.distinct import value_weight
 from pgveil.accountant.mechanisms.noise import Noise
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.model.exact import BucketCount

@@ -19,10 +19,10 @@ from pgveil.accountant.mechanisms.clipping import (
     CLIPPED_SENSITIVITY,
     Bounded,
     clip,
-    measure_distinct,
     measure_totals,
     measure_vectors,
 )
+from pgveil.accountant.mechanisms.distinct import measure_distinct
 from pgveil.accountant.mechanisms.histogram import look_at_histogram
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.quantiles import measure_quantiles

@@ -10,7 +10,6 @@ from pgveil.model.release import (
     MAX_GROUPS_PER_PERSON,
     Contribution,
     Count,
-    DistinctValues,
     Estimator,
     FirstPresent,
     Mean,
@@ -20,9 +19,6 @@ from pgveil.model.release import (
     Mode,
     Moment,
     NoiseLevel,
-    Quantile,
-    Quantiles,
-    QuantileTarget,
     ReleaseSpec,
     SelectionCount,
     Statistic,
@@ -31,11 +27,12 @@ from pgveil.model.release import (
     Totals,
     Ungrouped,
 )
+from pgveil.rewriter.bounded import distinct, quantiles
+from pgveil.rewriter.bounded.parts import Parts
 from pgveil.rewriter.bounded.totals import (
     MAX_MEASURE_DIGITS,
     PersonTotal,
     TotalKind,
-    bucket,
     declared_range,
     summable,
 )
@@ -52,7 +49,7 @@ from pgveil.rewriter.plan import (
 from pgveil.rewriter.quoting import literal
 from pgveil.rewriter.relational.aggregates import filtered
 from pgveil.rewriter.scalar.precision import Precision, precision
-from pgveil.rewriter.types import BOOL, MOMENTS, NUMBERS, NUMERIC
+from pgveil.rewriter.types import BOOL, NUMBERS, NUMERIC
 
 MAX_CONTRIBUTIONS = 200
 
@@ -64,7 +61,6 @@ _MOMENTS_NEEDED = {
     Statistic.REGR_SLOPE: ("x", "y", "xx", "xy"),
     Statistic.REGR_SYY: ("y", "yy"),
 }
-_PERCENTILES = (AggregateKind.PERCENTILE_CONT, AggregateKind.PERCENTILE_DISC)
 
 
 class Decomposition:
@@ -115,13 +111,13 @@ class Decomposition:
             case AggregateKind.COUNT_PEOPLE:
                 return self._counting(aggregate, TotalKind.PRESENCE)
             case AggregateKind.COUNT_DISTINCT:
-                return self._distinct(aggregate)
+                return distinct.decompose(aggregate, self._parts())
             case AggregateKind.SUM | AggregateKind.AVG:
                 return self._summing(aggregate)
             case AggregateKind.FIRST_PRESENT | AggregateKind.LEAST_PRESENT | AggregateKind.GREATEST_PRESENT:
                 return self._first(aggregate)
             case AggregateKind.PERCENTILE_CONT | AggregateKind.PERCENTILE_DISC:
-                return self._quantile(aggregate)
+                return quantiles.decompose(aggregate, self._parts())
             case AggregateKind.VECTOR_SUM:
                 return self._vector(aggregate)
             case AggregateKind.MOMENT:
@@ -129,11 +125,9 @@ class Decomposition:
             case _:
                 assert_never(aggregate.kind)
 
-    def _distinct(self, aggregate: OutputAggregate) -> Estimator:
-        bound = self._bound(aggregate, 0)
-        total = self._count(aggregate.arguments[0], aggregate.label, TotalKind.DISTINCT, bound)
-        total = replace(total, mechanism=self._noise_level.mechanism)
-        return Count(Measured(self._measure(DistinctValues((self._contribution(total),)))))
+    def _parts(self) -> Parts:
+        lent = self._count, self._number, self._bound, self._contribution, self._measure
+        return Parts(self._release, self._values, self._noise_level, *lent)
 
     def _count(
         self, value: Expr | None, label: str, kind: TotalKind = TotalKind.COUNT, bound: float | None = None
@@ -219,33 +213,6 @@ class Decomposition:
 
     def _presence_bound(self) -> float | None:
         return None if self._release.one_group_each else float(self._noise_level.weight_norm)
-
-    def _quantile(self, aggregate: OutputAggregate) -> Estimator:
-        (value,) = aggregate.arguments
-        siblings = [
-            each
-            for each in self._release.aggregates
-            if each.kind in _PERCENTILES
-            and (each.arguments, each.bounds) == (aggregate.arguments, aggregate.bounds)
-        ]
-        targets = tuple(dict.fromkeys(map(self._target, siblings)))
-        total = self._count(
-            bucket(value), f"the values in {aggregate.label}", TotalKind.BUCKETS, self._bound(aggregate, 0)
-        )
-        measure = self._measure(
-            Quantiles((self._contribution(total),), targets, value.type.kind not in MOMENTS)
-        )
-        target = self._target(aggregate)
-        return Quantile(
-            Measured(measure, targets.index(target)),
-            None if target.interpolate else precision(value, self._values).scale,
-        )
-
-    def _target(self, aggregate: OutputAggregate) -> QuantileTarget:
-        fraction = self._number(aggregate.parameters[0])
-        if not 0 <= fraction <= 1:
-            raise ClientError(f"percentile value {fraction:g} is not between 0 and 1", sqlstate="22003")
-        return QuantileTarget(fraction, aggregate.kind is AggregateKind.PERCENTILE_CONT, aggregate.descending)
 
     def _vector(self, aggregate: OutputAggregate) -> Estimator:
         bound = self._bound(aggregate, 0)

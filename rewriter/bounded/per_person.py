@@ -1,10 +1,10 @@
 """The first step of the bounded SQL: a row for each person and group, with that person's norms."""
 
 from collections.abc import Iterable, Sequence
-from typing import assert_never
 
 from pgveil.model.errors import Unsupported
 from pgveil.model.release import Mechanism, ReleaseSpec
+from pgveil.rewriter.bounded import kept
 from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, PersonTotal, TotalKind
 from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Release
 from pgveil.rewriter.render import Renderer
@@ -54,12 +54,12 @@ class PerPerson:
 
     def sql(self) -> str:
         """Norms are taken over all of a person's groups, whether or not those pass the HAVING."""
-        kept = [f"values{at}" for at, total in enumerate(self.totals) if total.keeps_values]
+        arrays = [f"values{at}" for at, total in enumerate(self.totals) if total.keeps_values]
         columns = [
             *self.keys,
             *self.sensitive_columns,
             *(f"total{at}" for at in range(len(self.totals))),
-            *kept,
+            *arrays,
         ]
         source = f"FROM {nested(self._totals())} per_person"
         if self._release.one_group_each:
@@ -120,35 +120,26 @@ class PerPerson:
         total = self.totals[at]
         value = self._inputs[self._input(total)] if total.value else "1"
         yield f"{value if total.kind is TotalKind.SUM else f'num_nonnulls({value})'} AS total{at}"
-        if total.keeps_values:
-            yield f"{when(f'{value} IS NOT NULL', f'ARRAY[{value}]')} AS values{at}"
+        yield from kept.of_one_row(total, value, at)
 
     def _of_rows(self, at: int) -> Iterable[str]:
         total = self.totals[at]
         value = self._inputs[self._input(total)] if total.value else "*"
-        listed = f"DISTINCT {value}" if total.kind is TotalKind.DISTINCT else value
         match total.kind:
             case TotalKind.SUM:
                 yield f"sum({value}) AS total{at}"
             case TotalKind.PRESENCE:
                 yield f"LEAST(count({value}), 1) AS total{at}"
-            case TotalKind.COUNT | TotalKind.DISTINCT | TotalKind.BUCKETS:
-                yield f"count({listed}) AS total{at}"
+            case TotalKind.COUNT:
+                yield f"count({value}) AS total{at}"
             case _:
-                assert_never(total.kind)
-        if total.keeps_values:
-            yield f"array_agg({listed}) FILTER (WHERE {value} IS NOT NULL) AS values{at}"
+                yield from kept.of_rows(total, value, at)
 
     def _input(self, total: PersonTotal) -> str:
         assert total.value is not None
         if total.kind is not TotalKind.DISTINCT:
             return self._render.expression(total.value)
-        sql, kind = self._comparable(total.value), total.value.type.kind
-        if kind not in (*STRINGS, "numeric"):
-            return sql
-        # A hash has a fixed width. Two of n values share one with a chance of n² / 2^65.
-        text = f"trim_scale({sql})::text" if kind == "numeric" else f"({sql})::text"
-        return f"hashtextextended({text}, 0)"
+        return kept.hashed(self._comparable(total.value), total.value.type)
 
     def _norm(self, at: int) -> str:
         if self.totals[at].mechanism is Mechanism.LAPLACE:

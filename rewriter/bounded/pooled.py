@@ -8,6 +8,7 @@ more with the histogram of everyone.
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from math import log
 from typing import Any, assert_never
 
@@ -27,6 +28,8 @@ from pgveil.model.release import (
     Totals,
     bin_edge,
 )
+from pgveil.rewriter.bounded import distinct, quantiles
+from pgveil.rewriter.bounded.kept import Kept
 from pgveil.rewriter.bounded.measures import Decomposition
 from pgveil.rewriter.bounded.per_person import PerPerson, nested, select
 from pgveil.rewriter.plan import Release, Scan, Values
@@ -190,28 +193,10 @@ class _Writer:
 
     def _entries(self, measure: Measure) -> tuple[list[str], str, list[str]]:
         """An entry's numbers, what they are read from, and what they are grouped by."""
-        at = measure.contributions[0]
         if isinstance(measure, Quantiles):
-            values = select(
-                [*self._keys, f"{self._bin_of(at)} AS bin", f"unnest(values{at}) AS bucket"], "FROM norms"
-            )
-            return (
-                ["bin", "count(*)", "bucket"],
-                f"FROM {nested(values)} v",
-                ["bin", "bucket"],
-            )
+            return quantiles.entries(measure, self._kept(measure))
         if isinstance(measure, DistinctValues):
-            # Under a bound, each person keeps the first of their values. The start varies, to avoid overlap.
-            place = f"(n + abs(start % total{at})) % total{at} + 1"
-            first_kept = f"min({self._bin_of(at, f' * (({place})::float8 / total{at})')}) AS bin"
-            source = (
-                f"FROM norms, hash_array(values{at}) start, unnest(values{at}) WITH ORDINALITY v(value, n)"
-            )
-            return (
-                ["bin", "count(*)"],
-                f"FROM {nested(select([*self._keys, first_kept], source, [*self._keys, 'value']))} v",
-                ["bin"],
-            )
+            return distinct.entries(self._kept(measure))
         bins = [f"bin{at}" if at in self._binned else "0" for at in measure.contributions]
         totals = [
             self._in_units(f"COALESCE(sum(total{at}), 0)", at, bin)
@@ -219,6 +204,10 @@ class _Writer:
         ]
         signs = [f"sum(signs{at})::int8"] if isinstance(measure, Totals) and measure.clamped else []
         return [*bins, *totals, *signs], "FROM bins", [bin for bin in bins if bin != "0"]
+
+    def _kept(self, measure: Measure) -> Kept:
+        at = measure.contributions[0]
+        return Kept(at, self._keys, partial(self._bin_of, at), self._spec)
 
     def _in_units(self, total: str, at: int, bin: str) -> str:
         per_unit = f"{_float(UNIT / self._spec.contributions[at].bound)} * 2 ^ ({bin} / -2::float8)"

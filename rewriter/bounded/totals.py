@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import ceil, floor, log2
 
-from pgveil.model.release import BUCKETS_PER_OCTAVE, LEAST_OCTAVE, ZERO_BIN, Mechanism
+from pgveil.model.release import ZERO_BIN, Mechanism
 from pgveil.rewriter.function import Form
 from pgveil.rewriter.plan import ColumnValue, Expr, Values, written
 from pgveil.rewriter.quoting import literal
 from pgveil.rewriter.scalar.guards import strictly_between
 from pgveil.rewriter.scalar.precision import Precision, precision
 from pgveil.rewriter.trees import is_call
-from pgveil.rewriter.types import FLOATS, INT4, INTEGERS, NUMERIC, coerces
+from pgveil.rewriter.types import FLOATS, INTEGERS, NUMERIC, coerces
 
 # A summed value of 10 to this power, or more, counts as NULL.
 MAX_MEASURE_DIGITS = 30
@@ -89,18 +89,3 @@ def summable(value: Expr, values: Values) -> tuple[Expr, Precision]:
         clamped = f"CASE WHEN {{0}} IS NOT NULL THEN LEAST(GREATEST({{0}}, {low}), {high}) END"
         return written("clamp", clamped, (exact,), NUMERIC), Precision(MAX_MEASURE_DIGITS)
     return exact, Precision(digits if small else MAX_MEASURE_DIGITS, scale)
-
-
-def bucket(value: Expr) -> Expr:
-    """A number's logarithmic bucket, or days or hours since 2000. NULL if infinite or out of range."""
-    if value.type.kind in ("date", "timestamp", "timestamptz"):
-        seconds = 86400 if value.type.kind == "date" else 3600
-        whole = f"floor((extract(epoch FROM {{0}}) - 946684800) / {seconds})"
-        sql = f"CASE WHEN isfinite({{0}}) THEN LEAST(GREATEST({whole}, -2e6), 16e6)::int END"
-    else:
-        size = f"ln(GREATEST(abs({{0}}), 1e-40)::float8) / ln(2::float8) - {LEAST_OCTAVE}"
-        step = f"GREATEST(ceil(({size}) * {BUCKETS_PER_OCTAVE} - 1e-6), 0)::int"
-        within = f"{{0}} > -1e{MAX_MEASURE_DIGITS} AND {{0}} < 1e{MAX_MEASURE_DIGITS}"
-        value = written("widen", "{0}::numeric", (value,), NUMERIC) if value.type.kind in INTEGERS else value
-        sql = f"CASE WHEN {within} THEN sign({{0}})::int * {step} END"
-    return written("bucket", sql, (value,), INT4)

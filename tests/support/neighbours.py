@@ -12,8 +12,8 @@ from pgveil.accountant.mechanisms.clipping import (
     CLIPPED_L1_SENSITIVITY,
     CLIPPED_SENSITIVITY,
     clip,
-    count_kept,
 )
+from pgveil.accountant.mechanisms.distinct import count_kept
 from pgveil.accountant.mechanisms.noise import Laplace
 from pgveil.accountant.mechanisms.quantiles import BucketCounts
 from pgveil.model.policy import Policy
