@@ -202,7 +202,8 @@ class _Writer:
             self._in_units(f"COALESCE(sum(total{at}), 0)", at, bin)
             for at, bin in zip(measure.contributions, bins, strict=True)
         ]
-        signs = [f"sum(signs{at})::int8"] if isinstance(measure, Totals) and measure.clamped else []
+        first = measure.contributions[0]
+        signs = [f"sum(signs{first})::int8"] if isinstance(measure, Totals) and measure.clamped else []
         return [*bins, *totals, *signs], "FROM bins", [bin for bin in bins if bin != "0"]
 
     def _kept(self, measure: Measure) -> Kept:
