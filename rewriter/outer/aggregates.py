@@ -12,6 +12,7 @@ from pgveil.rewriter.function import Form
 from pgveil.rewriter.ownership import sure, uncast
 from pgveil.rewriter.plan import AggregateKind, Call, ColumnValue, Constant, Expr, OutputAggregate, written
 from pgveil.rewriter.relational.aggregates import SPREADS, filtered, result_type
+from pgveil.rewriter.relational.intervals import DURATIONS, as_seconds, from_seconds
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.scalar.calls import cast
 from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
@@ -97,6 +98,9 @@ class OutputAggregates:
                 return self._output(replace(asked, type=INT8))
             case "sum" | "avg":
                 kind = AggregateKind.SUM if name == "sum" else AggregateKind.AVG
+                if value.type.kind in DURATIONS:
+                    seconds = self._output(replace(asked, kind=kind, arguments=(as_seconds(value),)))
+                    return from_seconds(seconds, value)
                 return self._output(replace(asked, kind=kind, type=result_type(name, value.type)))
             case "bool_or" | "bool_and" | "every":
                 candidates = (_TRUE, _FALSE) if name == "bool_or" else (_FALSE, _TRUE)

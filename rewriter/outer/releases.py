@@ -10,6 +10,8 @@ from pgveil.model.errors import Forbidden, TooLarge, Unsupported
 from pgveil.model.release import MAX_OUTPUTS
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.aggregates import OutputAggregates
+from pgveil.rewriter.outer.centres import centre_each_group
+from pgveil.rewriter.outer.own_keys import OwnKeys
 from pgveil.rewriter.outer.split import Split
 from pgveil.rewriter.ownership import Trust, uncast
 from pgveil.rewriter.plan import (
@@ -55,6 +57,7 @@ class Releaser:
         scope = binder.scope(rows, ctes)
         outputs = targets(select, scope)
         by = GroupBy(select, outputs, scope)
+        OwnKeys(rows, scope, by).rewrite(select, outputs)
         self._relation, self._person = binder.scanner.with_person(rows.relation, rows.owner)
         self._released = OutputAggregates(rows, scope, self._centre)
         split = Split(select, outputs, rows, scope, context, by, self._released.add)
@@ -71,6 +74,7 @@ class Releaser:
         source = "(SELECT) released"
         if names:
             release = replace(self._release(keys, released.aggregates), margins=released.margins)
+            release = centre_each_group(release, self._input, self._binder.scanner)
             source = f"({hole(self._input(release))}) released({', '.join(names)})"
         for at, value in enumerate(self._released.modes):
             release = self._release(

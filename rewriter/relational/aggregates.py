@@ -8,6 +8,7 @@ from postgast import pg_query_pb2 as pb
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.function import Form, Function, Guard
 from pgveil.rewriter.plan import Call, ExactAggregate, Expr, Over, Sort, Ties, written
+from pgveil.rewriter.relational import intervals
 from pgveil.rewriter.relational.clauses import direction
 from pgveil.rewriter.scalar.calls import apply, cast, placeholders, unify
 from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
@@ -45,6 +46,8 @@ def result_type(name: str, argument: Type) -> Type:
         return INT8
     if name in ("min", "max") and kind in _ORDERED:
         return replace(argument, name="text" if kind == "varchar" else argument.name, modifiers=())
+    if name in ("sum", "avg") and kind in intervals.DURATIONS:
+        return intervals.INTERVAL
     if kind not in NUMBERS:
         raise Unsupported(
             f"{name} of {argument.name} is not supported on private rows",
@@ -82,6 +85,13 @@ def bind_aggregate(call: pb.FuncCall, scope: Scope, block: int, windows: Sequenc
             hint="Within one person, use count, sum, avg, min, max, bool_or, variance or a percentile.",
         )
     result = result_type(name, value.type)
+    if name in ("sum", "avg") and result == intervals.INTERVAL:
+        if call.agg_distinct:
+            raise Unsupported(
+                f"{name}(DISTINCT ...) of intervals is not supported on private rows",
+                hint="Turn them into numbers first, as in extract(epoch FROM ...).",
+            )
+        return intervals.within_person(name, aggregate)
     if name in ("count", "min", "max") or value.type.kind not in ("numeric", *FLOATS):
         return replace(aggregate, type=result)
     return _through_numeric(aggregate, value, result)

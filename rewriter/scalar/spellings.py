@@ -7,7 +7,7 @@ from pgveil.rewriter.types import INTEGERS, MOMENTS, TEXT
 
 ONE_SPELLING = frozenset({*INTEGERS, *MOMENTS, "time", "text", "varchar", "uuid", "bool", "enum"})
 
-_COMPARED_CHARACTERS = 1000
+COMPARED_CHARACTERS = 1000
 
 
 def has_one_spelling(value: Expr, values: Values) -> bool:
@@ -32,5 +32,5 @@ def as_text(value: Expr) -> Expr:
     kind = value.type.kind
     printed = "trim_scale({0})" if kind == "numeric" else "{0}"
     can_print = printable("{0} #> ARRAY[]::text[]") if kind == "jsonb" else "num_nonnulls({0}) = 1"
-    sql = f'CASE WHEN {can_print} THEN left(concat({printed}), {_COMPARED_CHARACTERS}) END COLLATE "C"'
-    return written("as text", sql, (value,), TEXT, longest=CHARACTER_BYTES * _COMPARED_CHARACTERS)
+    sql = f'CASE WHEN {can_print} THEN left(concat({printed}), {COMPARED_CHARACTERS}) END COLLATE "C"'
+    return written("as text", sql, (value,), TEXT, longest=CHARACTER_BYTES * COMPARED_CHARACTERS)

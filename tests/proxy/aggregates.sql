@@ -81,3 +81,48 @@ SELECT o_orderstatus, avg(o_totalprice) AS a, count(DISTINCT o_clerk) AS d FROM 
 SELECT v[1] AS a, v[2] AS b FROM (SELECT pgveil.vector_sum(ARRAY[whole, double], 10) AS v FROM events) t;
 SELECT sum(a * least(1, 10 / sqrt(a * a + b * b))) AS a, sum(b * least(1, 10 / sqrt(a * a + b * b))) AS b
 FROM (SELECT sum(whole) AS a, sum(double) AS b FROM events GROUP BY pid) t;
+
+-- aggregates of a group's own key
+SELECT min(day), max(day), count(DISTINCT day), mode() WITHIN GROUP (ORDER BY day), max(extract(year FROM day)),
+       percentile_disc(0.3) WITHIN GROUP (ORDER BY day), count(day)
+FROM events GROUP BY day HAVING max(day) IS DISTINCT FROM '2024-01-01' ORDER BY min(day);
+
+-- aggregates of keys keep PostgreSQL's types
+SELECT max(digits), min(padded), max(mood), avg(share), min(share), sum(DISTINCT share), bool_or(flag), every(NOT flag),
+       percentile_cont(ARRAY[0, 0.5]) WITHIN GROUP (ORDER BY share), min('x'::text)
+FROM events GROUP BY digits, padded, mood, share, flag ORDER BY digits, padded, mood, share, flag;
+
+-- aggregates of what the keys fix
+SELECT n_nationkey, max(n_name), min(n_name || '!'), avg(n_regionkey), count(*)
+FROM customer JOIN nation ON c_nationkey = n_nationkey GROUP BY 1 ORDER BY max(n_name);
+
+-- aggregates of a key that is an expression
+SELECT max(date_trunc('hour', moment) + interval '1 second'), min(upper(word)) FROM events
+GROUP BY date_trunc('hour', moment), upper(word) ORDER BY 1, 2;
+
+-- aggregates of a key, with FILTER
+SELECT max(word) FILTER (WHERE flag), count(DISTINCT word) FILTER (WHERE word > 'b'), min(word) FILTER (WHERE small > 9)
+FROM events GROUP BY word ORDER BY word;
+
+-- aggregates of a key that some grouping sets lack
+SELECT small, avg(small), count(DISTINCT small) FROM events GROUP BY ROLLUP (small) ORDER BY 1, 2;
+
+-- sums and averages of intervals
+SELECT small, extract(epoch FROM sum(span)), extract(epoch FROM avg(moment - day)), extract(epoch FROM avg(moment::time)),
+       extract(epoch FROM sum(-span) FILTER (WHERE flag)), pg_typeof(avg(span))::text
+FROM events GROUP BY 1 ORDER BY 1;
+
+-- an average age has years, and a sum of ages does not overflow
+SELECT extract(year FROM avg(age('2050-03-01', o_orderdate))), extract(year FROM sum(age('2050-03-01', o_orderdate))) > 500000 FROM orders;
+
+-- sums and averages of one person's intervals, to the letter
+SELECT count(*), sum(length(total::text)), sum(length(mean::text)), sum(ascii(md5(total || ' ' || mean)))
+FROM (SELECT pid, sum(age(moment, day - 400) + span * 1.000001) AS total, avg(moment - day) FILTER (WHERE flag) AS mean
+      FROM events GROUP BY pid) t;
+
+-- a running sum of one person's intervals
+SELECT count(*) FROM (SELECT sum(span) OVER (PARTITION BY pid ORDER BY moment) AS so_far FROM events) t WHERE so_far > '10 days';
+
+-- each group's spread is measured about its own centre
+SELECT small, flag, stddev(coalesce(small, 9) * 1e4 + whole), corr(whole + coalesce(small, 9) * 1e4, whole + double)
+FROM events GROUP BY ROLLUP (1, 2) HAVING GROUPING(small) = 0 ORDER BY 1, 2, 3;
