@@ -1,7 +1,7 @@
 """Measure errors and margins. PARTS are any of clinic, peers, tails, small and margins; by default all.
 
-The clinic is asked through the proxy. The other parts run each query's SQL once, and the accountant many
-times with fresh noise.
+The clinic is asked through the proxy. In the other parts the engine answers each query once, and the accountant
+then releases the same read many times with fresh noise.
 """
 
 import re
@@ -18,8 +18,9 @@ from scipy import stats
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from pgveil.model.release import Mechanism
+from support.accuracy import compare, load_people
+from support.engine import many_answers
 from support.proxy import deploy
-from support.replay import compare, load_people, replay
 from support.source import run_source_server
 from support.tpch import load_tpch, peers_queries
 
@@ -133,7 +134,7 @@ def margins(deployment, runs, data_sets):
     show("10,000 people, ε = 1", "covered", "least", "most", "median margin", "widest")
     for sql, mechanism in MARGINS:
         queries = [sql.format(number) for number in range(data_sets)]
-        found = [compare(steward, each, replay(steward, each, runs, 1, mechanism)) for each in queries]
+        found = [compare(steward, each, many_answers(steward, each, runs, 1, mechanism)) for each in queries]
         covered = [(abs(errors) <= widths).mean() for _, errors, widths in found]
         shares = np.concatenate([widths / truth for truth, _, widths in found])
         figures = np.mean(covered), min(covered), max(covered), np.nanmedian(shares), np.nanmax(shares)
@@ -153,7 +154,7 @@ def rho(steward, epsilon):
 
 def relative_errors(steward, sql, runs, epsilon):
     """NULL counts as an infinite error."""
-    truth, errors, _ = compare(steward, sql, replay(steward, sql, runs, epsilon))
+    truth, errors, _ = compare(steward, sql, many_answers(steward, sql, runs, epsilon))
     return np.nan_to_num(abs(errors / truth), nan=np.inf)
 
 
@@ -209,7 +210,7 @@ PARTS = {part.__name__: part for part in (clinic, peers, tails, small, margins)}
 def main(parts, runs, data_sets):
     with run_source_server() as server:
         for name in parts or PARTS:
-            with deploy(server, total_epsilon="10") as deployment:
+            with deploy(server, total_epsilon="10" if name == "clinic" else "1e22") as deployment:
                 PARTS[name](deployment, runs, data_sets)
 
 

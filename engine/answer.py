@@ -1,9 +1,12 @@
-"""Answer a statement. The order that protects privacy is here: charge, read, add noise, wait."""
+"""Answer a statement, from a stored answer or by paying for one.
+
+The order that protects privacy is in `_buy` and `_release`: charge, read, add noise, wait, store.
+"""
 
 import asyncio
 from collections.abc import Mapping, Sequence
 
-from pgveil.accountant.estimates.notice import Findings, describe, describe_stored, findings, remarks
+from pgveil.accountant.estimates.notice import describe, describe_stored, findings, remarks
 from pgveil.accountant.estimates.rows import noisy_rows
 from pgveil.accountant.ledger.client import Receipt, StoredAnswer
 from pgveil.accountant.mechanisms.calibration import calibrate
@@ -11,32 +14,32 @@ from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.release import release
 from pgveil.engine.answer_cache import Answer, cache_for
 from pgveil.engine.holds import Watch
-from pgveil.engine.inputs import Evaluate, Inputs
+from pgveil.engine.inputs import Inputs
 from pgveil.engine.readers import Reader
 from pgveil.engine.source import Source
+from pgveil.engine.stage_session import StageSession
 from pgveil.engine.statement import ExecutionPlan, PrivateStatement, charge_for
 from pgveil.engine.timing_guard import TimingGuard
 from pgveil.model.errors import BudgetExhausted
 from pgveil.model.release import Row
-from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.digests import rows_digest
 from pgveil.rewriter.plan import Staged
 
 
 async def answer(
-    statement: PrivateStatement, plan: ExecutionPlan, source: Source, evaluate: Evaluate, watch: Watch
+    statement: PrivateStatement, plan: ExecutionPlan, source: Source, stage: StageSession, watch: Watch
 ) -> tuple[Mapping[int, Sequence[Row]], str | None]:
     """The rows of each input, and the notice if any were private."""
-    inputs = Inputs(statement, plan, source, evaluate)
+    inputs = Inputs(statement, plan, source, stage)
     await inputs.read_public()
     if plan.private:
-        return inputs.rows, await _Private(statement, plan, source, inputs, watch).answer()
-    for at in inputs.pending:
-        await inputs.derive(at)
+        return inputs.rows, await _PrivateAnswer(statement, plan, source, inputs, watch).answer()
+    for input_id in inputs.pending:
+        await inputs.derive(input_id)
     return inputs.rows, None
 
 
-class _Private:
+class _PrivateAnswer:
     """Its methods fill the inputs and return the notice."""
 
     def __init__(
@@ -67,61 +70,73 @@ class _Private:
 
     async def _buy(self, reader: Reader, *, reuse: bool) -> str:
         statement, ledger, key = self._statement, self._source.ledger, self._cache.key
-        # Someone else's answer may not fit what the stage computes for us, and that shows only once paid for.
-        reuse = reuse and not any(isinstance(each.origin, Staged) for each in self._inputs.pending.values())
-        guards = {
-            at: TimingGuard(each.hardened, self._plan.skips[at], statement, reader)
-            for at, each in self._plan.private.items()
-        }
-        for guard in guards.values():
-            await guard.weigh(self._inputs.public)
-        # Committed first and never refunded: a failure or a timeout can depend on the data too.
-        receipt = await ledger.charge(
-            charge_for(statement, self._plan), key if reuse else None, statement.timezone
-        )
+        guards = await self._timing_guards(reader)
+        shared_key = key if reuse and not self._has_staged_step() else None
+        # 1. Charge. Committed first and never refunded: a failure or a timeout can depend on the data too.
+        receipt = await ledger.charge(charge_for(statement, self._plan), shared_key, statement.timezone)
         if receipt.stored:
             notice = await self._replay(receipt.stored, paid_now=True)
             assert notice, "only a step on the stage can differ"
             return notice
+        clock_lag, odometer = statement.clock_lag(), Odometer(receipt.cost)
+        fresh = Answer(releases={}, staged=[], findings={})
         async with self._watch.paid():
-            fresh = await self._measure(reader, receipt, guards)
+            for input_id in self._inputs.pending:
+                if input_id in self._plan.private:
+                    await self._release(input_id, reader, guards[input_id], receipt, odometer, fresh)
+                else:
+                    await self._derive(input_id, fresh)
+            # 5. Store, before the analyst sees anything.
+            await self._watch.wait_for_reports()
+            await ledger.store(receipt, key, self._cache.pack(fresh), clock_lag)
         return describe(
             statement.epsilon, receipt.balance, self._remarks(fresh), statement.query.totals_groups
         )
 
-    async def _measure(self, reader: Reader, receipt: Receipt, guards: Mapping[int, TimingGuard]) -> Answer:
-        """Computes the answer and stores it."""
-        clock_lag = self._statement.clock_lag()
-        released, found, staged = dict[int, Sequence[Row]](), dict[int, Findings](), list[str]()
-        odometer = Odometer(receipt.cost)
-        for at, each in self._inputs.pending.items():
-            if bounded := self._plan.private.get(at):
-                found[at], released[at] = await self._release(bounded, reader, receipt, odometer, guards[at])
-                self._inputs.keep_release(at, bounded.release, released[at])
-            else:
-                await self._watch.check()  # The analyst can see what the stage runs.
-                rows = await self._inputs.derive(at)
-                if isinstance(each.origin, Staged):
-                    staged.append(rows_digest(rows))
-        fresh = Answer(released, staged, found)
-        await self._watch.wait_for_reports()
-        await self._source.ledger.store(receipt, self._cache.key, self._cache.pack(fresh), clock_lag)
-        return fresh
-
     async def _release(
-        self, bounded: BoundedQuery, reader: Reader, receipt: Receipt, odometer: Odometer, guard: TimingGuard
-    ) -> tuple[Findings, Sequence[Row]]:
+        self,
+        input_id: int,
+        reader: Reader,
+        guard: TimingGuard,
+        receipt: Receipt,
+        odometer: Odometer,
+        fresh: Answer,
+    ) -> None:
+        bounded = self._plan.private[input_id]
         mechanisms = calibrate(bounded.spec, self._plan.share(bounded, receipt.cost))
         if len(self._inputs.rows) > len(self._inputs.public):  # It may join to earlier answers.
             await guard.weigh(self._inputs.rows)
         with self._watch.reading(reader, receipt):
+            # 2. Read. These exact records go to the accountant, and nowhere else.
             records = await guard.read(bounded.sql(self._inputs.rows), by_shard=bounded.sharded)
+            # 3. Add noise.
             noisy = await self._watch.compute(
                 reader, receipt, lambda: release(bounded.spec, mechanisms, bounded.totals(records), odometer)
             )
             rows = await asyncio.to_thread(noisy_rows, noisy)
+            # 4. Wait, so that the time of the read does not show.
             await guard.wait(noisy, rows)
-        return findings(noisy), rows
+        fresh.releases[input_id], fresh.findings[input_id] = rows, findings(noisy)
+        self._inputs.keep_release(input_id, bounded.release, rows)
+
+    async def _timing_guards(self, reader: Reader) -> dict[int, TimingGuard]:
+        """One for each release. A release that one person could slow too much is refused here, for free."""
+        guards = {}
+        for input_id, bounded in self._plan.private.items():
+            guard = TimingGuard(bounded.hardened, self._plan.skips[input_id], self._statement, reader)
+            await guard.weigh(self._inputs.public)
+            guards[input_id] = guard
+        return guards
+
+    def _has_staged_step(self) -> bool:
+        """Another's answer may not fit what the stage computes for us, and that shows only once paid for."""
+        return any(isinstance(step.origin, Staged) for step in self._inputs.pending.values())
+
+    async def _derive(self, input_id: int, fresh: Answer) -> None:
+        await self._watch.check()  # The analyst can see what the stage runs.
+        rows = await self._inputs.derive(input_id)
+        if isinstance(self._inputs.pending[input_id].origin, Staged):
+            fresh.staged.append(rows_digest(rows))
 
     async def _recall(self) -> StoredAnswer | None:
         statement = self._statement
@@ -135,15 +150,17 @@ class _Private:
     async def _replay(self, stored: StoredAnswer, *, paid_now: bool) -> str | None:
         """None if a step between releases now gives other rows, as one with random() would."""
         kept = self._cache.unpack(stored.body)
-        for at, each in self._inputs.pending.items():
-            if bounded := self._plan.private.get(at):
-                self._inputs.keep_release(at, bounded.release, kept.releases[at])
-            elif rows_digest(await self._inputs.derive(at)) not in kept.staged and isinstance(
-                each.origin, Staged
-            ):
+        for input_id, step in self._inputs.pending.items():
+            if bounded := self._plan.private.get(input_id):
+                self._inputs.keep_release(input_id, bounded.release, kept.releases[input_id])
+                continue
+            rows = await self._inputs.derive(input_id)
+            if isinstance(step.origin, Staged) and rows_digest(rows) not in kept.staged:
                 return None
         cost = self._statement.epsilon if paid_now else None
         return describe_stored(stored, cost, self._remarks(kept), self._statement.query.totals_groups)
 
     def _remarks(self, answer: Answer) -> list[str]:
-        return remarks([(each.spec, answer.findings[at]) for at, each in self._plan.private.items()])
+        return remarks(
+            [(bounded.spec, answer.findings[input_id]) for input_id, bounded in self._plan.private.items()]
+        )

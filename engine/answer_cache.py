@@ -23,9 +23,9 @@ _FORMAT = 2  # Raise it when the body, or what a plan means, changes. Older answ
 class Answer:
     """It holds nothing that its analyst wrote, since others may be given it."""
 
-    releases: Mapping[int, Sequence[Row]]  # By input.
-    staged: Sequence[str]  # Digests of the rows that the stage computed from releases, for later ones.
-    findings: Mapping[int, Findings]  # By input.
+    releases: dict[int, Sequence[Row]]  # By input.
+    staged: list[str]  # Digests of the rows that the stage computed from releases, for later ones.
+    findings: dict[int, Findings]  # By input.
 
 
 class AnswerCache:
@@ -37,9 +37,10 @@ class AnswerCache:
         found = Fingerprints(statement.query.inputs, statement.values, public, statement.session)
         self._prints = dict(sorted(found.releases.items(), key=lambda pair: pair[1].digest))
         self._contributions = {
-            at: found.of_contributions(each.hardened, each.contributions) for at, each in plan.private.items()
+            input_id: found.of_contributions(each.hardened, each.contributions)
+            for input_id, each in plan.private.items()
         }
-        releases = [plan.private[at].release for at in self._prints]
+        releases = [plan.private[input_id].release for input_id in self._prints]
         terms = (
             plan.rho.normalize(),
             statement.mechanism.value,
@@ -58,30 +59,33 @@ class AnswerCache:
                     None if (value := row[column]) is None else value.decode("latin-1")
                     for column in each.layout
                 ]
-                for row in answer.releases[at]
+                for row in answer.releases[input_id]
             ]
-            for at, each in self._prints.items()
+            for input_id, each in self._prints.items()
         ]
         findings = []
-        for at in self._prints:
-            threshold, has_rows, contributions = answer.findings[at]
+        for input_id in self._prints:
+            threshold, has_rows, contributions = answer.findings[input_id]
             by_digest = [
-                (self._contributions[at][place], each) for place, each in contributions if place is not None
+                (self._contributions[input_id][place], each)
+                for place, each in contributions
+                if place is not None
             ]
             findings.append((threshold, has_rows, by_digest))
         return json.dumps([columns, answer.staged, findings], separators=(",", ":")).encode()
 
     def unpack(self, body: bytes) -> Answer:
         tables, staged, stored = json.loads(body)
-        releases = {}
-        for (at, each), rows in zip(self._prints.items(), tables, strict=True):
+        releases = dict[int, Sequence[Row]]()
+        for (input_id, each), rows in zip(self._prints.items(), tables, strict=True):
             places = sorted(range(len(each.layout)), key=each.layout.__getitem__)
-            releases[at] = [
-                [None if row[at] is None else row[at].encode("latin-1") for at in places] for row in rows
+            releases[input_id] = [
+                [None if row[place] is None else row[place].encode("latin-1") for place in places]
+                for row in rows
             ]
         findings = {
-            at: Findings(threshold, has_rows, _placed(contributions, self._contributions[at]))
-            for at, (threshold, has_rows, contributions) in zip(self._prints, stored, strict=True)
+            input_id: Findings(threshold, has_rows, _placed(contributions, self._contributions[input_id]))
+            for input_id, (threshold, has_rows, contributions) in zip(self._prints, stored, strict=True)
         }
         return Answer(releases, staged, findings)
 

@@ -1,9 +1,11 @@
-"""The analyst's `pgveil.*` settings. The stage stores them, and knows nothing of their meaning."""
+"""The session's settings: the analyst's `pgveil.*`, which the stage only stores, and PostgreSQL's own."""
 
+import re
+from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
 
-from pgveil.model.errors import ClientError, InvalidSetting
+from pgveil.model.errors import ClientError, InvalidSetting, Unsupported
 from pgveil.model.policy import LEAST_EPSILON
 from pgveil.model.release import Mechanism
 
@@ -11,6 +13,18 @@ DEFAULTS = {"pgveil.epsilon": "0.5", "pgveil.reuse": "on", "pgveil.mechanism": "
 GREATEST_EPSILON = Decimal("1e100")
 
 _BOOLEANS = ("on", "off", "true", "false", "yes", "no", "1", "0")
+
+# Set otherwise, these change what SQL means in ways that the rewriter does not follow.
+_ASSUMED = {
+    "standard_conforming_strings": "on",
+    "array_nulls": "on",
+    "transform_null_equals": "off",
+    "timezone_abbreviations": "Default",
+}
+CHECKED = (*DEFAULTS, "TimeZone", *_ASSUMED)
+
+# A zone of the analyst's own making could have a name that breaks to_char, and in summer only.
+_OFFSET = re.compile(r"(<[-+][0-9:]{1,6}>|UTC|GMT)?[-+]?(0?[0-9]|1[0-5])(:[0-5]?[0-9]){0,2}")
 
 
 def epsilon(text: str) -> Decimal:
@@ -44,3 +58,16 @@ def check(name: str, value: str) -> None:
             hint=f"The settings are {', '.join(DEFAULTS)}.",
             sqlstate="42704",
         )
+
+
+def check_session(settings: Mapping[str, str], time_zones: frozenset[str]) -> None:
+    """Refuse a session in which a query on declared tables would not mean what the rewriter assumes."""
+    if (zone := settings["TimeZone"]).lower() not in time_zones and not _OFFSET.fullmatch(zone):
+        raise Unsupported(
+            f'the source does not list time zone "{zone}"', hint="Use a name such as Europe/Rome."
+        )
+    for name in DEFAULTS:
+        check(name, settings[name])
+    for name, assumed in _ASSUMED.items():
+        if settings[name] != assumed:
+            raise Unsupported(f"queries on declared tables need {name} = {assumed}", hint=f"RESET {name}.")

@@ -1,6 +1,6 @@
 """A statement on declared tables, and the plan for answering it. All of this is free."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -23,7 +23,7 @@ from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.constants import trials
 from pgveil.rewriter.fingerprint import SessionDigests
 from pgveil.rewriter.plan import AggregateKind, Public, Release, Scan, Values
-from pgveil.rewriter.query import Query
+from pgveil.rewriter.query import Query, Request
 from pgveil.rewriter.render import Renderer, printing
 from pgveil.rewriter.timing.skips import Skips, find_skips
 from pgveil.rewriter.trees import nodes
@@ -51,13 +51,16 @@ class PrivateStatement:
     analyst: str
     address: str
     text: str
+    request: Request
     query: Query
     values: Values
+    rounded_limits: Sequence[str]  # The time limits among the values that were rounded down.
     policy: Policy
     epsilon: Decimal
     mechanism: Mechanism
     reuse: bool
     timezone: str
+    timeout: float | None  # In seconds.
     session: SessionDigests
     identity: str  # The same for a repeat of the very statement. Empty if it is too large to remember.
     clock: float | None  # The time that its constants have read, if any has. In seconds since 1970.
@@ -117,21 +120,23 @@ async def _plan_afresh(statement: PrivateStatement, source: Source) -> Execution
     if trial := await in_turn(statement.analyst, trials, origins, statement.values):
         async with statement.reader(source) as reader:
             await reader.read_public(trial)
-    return await in_turn(statement.analyst, _write_sql, statement, rho)
+    return await in_turn(statement.analyst, write_sql, statement, rho)
 
 
-def _write_sql(statement: PrivateStatement, rho: Decimal) -> ExecutionPlan:
+def write_sql(statement: PrivateStatement, rho: Decimal) -> ExecutionPlan:
     public, private = {}, {}
-    for at, each in statement.query.inputs.items():
+    for input_id, each in statement.query.inputs.items():
         if isinstance(each.origin, Release):
             k, allowed = statement.policy.min_group_size, noise_level(Fraction(rho), statement.mechanism)
-            private[at] = BoundedQuery(
+            private[input_id] = BoundedQuery(
                 each.origin, statement.values, k, allowed, statement.policy.tables, statement.timezone
             )
         elif isinstance(each.origin, Public):
             exact = Renderer(statement.values, guarded=False).query(each.origin.select)
-            public[at] = printing(exact, len(each.types), MAX_INPUT_ROWS + 1)
-    skips = {at: find_skips(each.hardened, statement.policy.tables) for at, each in private.items()}
+            public[input_id] = printing(exact, len(each.types), MAX_INPUT_ROWS + 1)
+    skips = {
+        input_id: find_skips(each.hardened, statement.policy.tables) for input_id, each in private.items()
+    }
     return ExecutionPlan(rho, public, private, skips)
 
 

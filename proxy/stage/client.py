@@ -9,7 +9,7 @@ import asyncpg
 
 from pgveil.engine.readers import DRIVER_ERRORS
 from pgveil.model.errors import ClientError
-from pgveil.model.policy import Policy
+from pgveil.model.policy import Name, Policy
 from pgveil.proxy import limits
 from pgveil.proxy.stage.cluster import SUPERUSER
 from pgveil.proxy.wire import messages as wire
@@ -33,7 +33,7 @@ class StageClient:
         self._name, self.socket = database, socket
         self._admin: asyncpg.Connection[asyncpg.Record] | None = None
         self._admin_turn = asyncio.Lock()
-        self.enums: dict[int, tuple[str, ...]] = {}  # Their names, by OID.
+        self.enums: dict[int, Name] = {}  # Their names, by OID.
         self.on_cancel: Callable[[bytes], object] = lambda _: None  # Gets the keys that any worker passes on.
 
     async def __aenter__(self) -> "StageClient":
@@ -71,7 +71,7 @@ class StageClient:
         async with self._admin_turn:
             if await self._admin.fetchval(_MIRRORED) != policy.version:
                 return False
-            self.enums = {oid: tuple(name) for oid, *name in await self._admin.fetch(_ENUMS)}
+            self.enums = {oid: Name(*name) for oid, *name in await self._admin.fetch(_ENUMS)}
         return True
 
     async def pass_on_cancel(self, key: bytes) -> None:

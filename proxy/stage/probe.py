@@ -1,13 +1,13 @@
 """Hidden statements that ask the stage about the analyst's session, inside the analyst's own transaction."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pgveil.engine.settings import DEFAULTS
+from pgveil.engine.stage_session import ResultColumn, SessionState
 from pgveil.model.errors import Unsupported
 from pgveil.model.release import Row, Value
+from pgveil.proxy.stage.client import StageClient
 from pgveil.proxy.stage.relay import HIDDEN, Relay
 from pgveil.proxy.wire import messages as wire
 from pgveil.rewriter.plan import Constant
@@ -16,35 +16,24 @@ from pgveil.rewriter.quoting import literal
 _NO_PARAMETERS = wire.Bind(HIDDEN, HIDDEN)
 
 
-@dataclass(frozen=True, slots=True)
-class SessionState:
-    settings: Mapping[str, str]
-    transaction_began: float  # Both in seconds since 1970.
-    statement_began: float
-    timeout: float | None  # statement_timeout, in seconds.
-    schemas: Mapping[str, str | None]
-
-
 class Probe:
-    """Serves one Bind of the client's, whose parameters the hidden statements share."""
+    """The engine's `StageSession` for one Bind of the client's, whose parameters hidden statements share."""
 
-    def __init__(self, relay: Relay, bind: wire.Bind) -> None:
-        self._relay, self._bind = relay, bind
+    def __init__(self, relay: Relay, bind: wire.Bind, stage: StageClient) -> None:
+        self._relay, self._bind, self._stage = relay, bind, stage
+        self.parameters = bind.parameters
         self._hidden = wire.Bind(HIDDEN, HIDDEN, bind.parameters)
         self.parameter_types: list[int] = []
         self._columns = b""
 
-    async def session_state(self, names: Iterable[str], settings: Iterable[str]) -> SessionState:
+    async def session_state(self, tables: Iterable[str], settings: Iterable[str]) -> SessionState:
         description = self._relay.send_hidden(wire.describe(b"S", self._bind.statement))
-        arrays = (
-            f"ARRAY[{', '.join(map(literal, each))}]::text[]" for each in (names, [*DEFAULTS, *settings])
-        )
+        arrays = (f"ARRAY[{', '.join(map(literal, each))}]::text[]" for each in (tables, settings))
         state = await self._fetch(f"pgveil.session_state({', '.join(arrays)})")
         self.parameter_types, self._columns = wire.parameter_types(_only(b"t", description)), description[-1]
         return SessionState(**state)
 
     async def prepared(self, name: str) -> tuple[str, list[str]] | None:
-        """The text and the parameter types of the session's prepared statement."""
         found = await self._fetch(f"pgveil.prepared({literal(name)})")
         return (found[0], found[1]) if found else None
 
@@ -59,21 +48,16 @@ class Probe:
         """Have PostgreSQL check the query inside a larger statement, and note its columns."""
         self._columns = await self._describe(query, None)
 
-    async def columns_of(self, subquery: str) -> list[wire.Column]:
+    async def columns_of(self, subquery: str) -> list[ResultColumn]:
         """The statement is valid, so a subquery can fail only for being alone."""
         refusal = Unsupported(
             "a subquery that pgveil must compute first refers to the query around it",
             hint="In place of a correlated aggregate, GROUP BY the key and join to that.",
         )
-        return wire.columns(await self._describe(subquery, refusal))
-
-    async def collations_of(self, subquery: str, columns: int, wanted: Sequence[int]) -> list[str]:
-        """A description leaves them out. Joined to one row, the query need not give any."""
-        names = ", ".join(f"c{at}" for at in range(columns))
-        asked = ", ".join(f"COLLATION FOR (c{at})" for at in wanted)
-        sql = f"SELECT {asked} FROM (SELECT) one LEFT JOIN ({subquery}) q({names}) ON false"
-        (row,) = await self.evaluate(sql, len(wanted), 1)
-        return [(name or b"default").decode().strip('"') for name in row]
+        return [
+            ResultColumn(name.decode(self._relay.codec), oid, typmod, self._stage.enums.get(oid))
+            for name, oid, typmod in wire.columns(await self._describe(subquery, refusal))
+        ]
 
     async def _describe(self, query: str, refusal: Unsupported | None) -> bytes:
         self._relay.send_hidden(wire.close(b"S", HIDDEN))
@@ -83,7 +67,7 @@ class Probe:
         return description[-1]
 
     async def evaluate(self, query: str, columns: int, most_rows: int) -> list[Row]:
-        names = [f"c{at}" for at in range(columns)]
+        names = [f"c{position}" for position in range(columns)]
         printed = ", ".join(f"pgveil.printed({name})" for name in names)
         aliases = f"({', '.join(names)})" if names else ""
         sql = f"SELECT {printed} FROM ({query}) q{aliases} LIMIT {most_rows}"
@@ -93,7 +77,7 @@ class Probe:
         return _printed_rows(reply)
 
     async def rehearse(self, outer: str, constants: Sequence[Constant]) -> dict[Constant, Value]:
-        """Plan the outer query and evaluate the constants, so that their errors come before the charge."""
+        """The outer query must have the columns that the statement itself has."""
         self._prepare(outer, self._hidden, self.parameter_types)
         description, reply = self._finish(wire.describe(b"P", HIDDEN)), []
         if constants:

@@ -7,8 +7,9 @@ from scipy import stats
 from pgveil.accountant.estimates.margins import Estimate, margin
 from pgveil.accountant.estimates.rows import noisy_rows
 from pgveil.model.release import Mechanism
+from support.accuracy import compare, load_people, seed_the_noise
+from support.engine import many_answers
 from support.proxy import deploy
-from support.replay import compare, load_people, replay, seed_the_noise
 
 PEOPLE, DATA_SETS = 10_000, 4
 
@@ -31,7 +32,7 @@ def seeded(monkeypatch):
 
 def measure(steward, sql, runs, plain=None, **options):
     found = [
-        compare(steward, (plain or sql).format(n), replay(steward, sql.format(n), runs, **options))
+        compare(steward, (plain or sql).format(n), many_answers(steward, sql.format(n), runs, **options))
         for n in range(DATA_SETS)
     ]
     _, errors, margins = map(np.concatenate, zip(*found, strict=True))
@@ -70,7 +71,7 @@ def test_margins_cover_under_a_stated_bound_that_clips_nobody(steward):
 
 
 def test_the_margin_of_a_lognormal_sum_is_under_30_percent_of_it(steward):
-    answers = replay(steward, "SELECT sum(skewed) FROM one0", 100)
+    answers = many_answers(steward, "SELECT sum(skewed) FROM one0", 100)
     assert all(float(width) < 0.3 * float(total) for answer in answers for total, width in noisy_rows(answer))
 
 
@@ -93,10 +94,10 @@ def test_a_declared_range_centres_an_average_which_then_has_far_less_error(stewa
     load_people(steward, table, np.random.default_rng(5), 3000, rows_each)
     steward.execute(f"UPDATE {table} SET even = even + 1900")
     sql = f"SELECT avg(even) FROM {table}"
-    _, before, _ = compare(steward, sql, replay(steward, sql, 50))
+    _, before, _ = compare(steward, sql, many_answers(steward, sql, 50))
     steward.execute("SELECT pgveil.set_range(%s, 'even', 1900, 2000)", [table])
     steward.execute("SELECT pgveil.set_row_limit(%s, 30)", [table])
-    _, after, margins = compare(steward, sql, replay(steward, sql, 50))
+    _, after, margins = compare(steward, sql, many_answers(steward, sql, 50))
     assert np.median(abs(after)) < np.median(abs(before)) / 10
     assert (abs(after) <= margins).mean() >= 0.9
 
@@ -105,5 +106,5 @@ def test_a_wide_range_does_not_spoil_an_average_whose_bound_is_learned(steward):
     load_people(steward, "wide", np.random.default_rng(6), 3000, 3)
     steward.execute("SELECT pgveil.set_range('wide', 'even', 0, 1e6)")
     sql = "SELECT avg(even) FROM wide"
-    _, errors, _ = compare(steward, sql, replay(steward, sql, 50))
+    _, errors, _ = compare(steward, sql, many_answers(steward, sql, 50))
     assert np.median(abs(errors)) < 5

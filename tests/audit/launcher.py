@@ -107,7 +107,7 @@ def injected_values_as_text():
 
 
 def sixty_seconds_in_an_offset():
-    mock.patch("pgveil.proxy.frontend.intercept._OFFSET", re.compile(r"UTC[-+]15(:[0-9]+)*")).start()
+    mock.patch("pgveil.engine.settings._OFFSET", re.compile(r"UTC[-+]15(:[0-9]+)*")).start()
 
 
 def no_barrier():

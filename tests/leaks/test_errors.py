@@ -4,7 +4,8 @@ import psycopg
 import pytest
 
 from pgveil.rewriter.bounded import per_person
-from support.neighbours import compile_releases, neighbours
+from support.engine import compile_releases
+from support.neighbours import neighbours
 from support.proxy import eventually, sqlstate
 
 IS_THEM = "id = 7 AND smoker"

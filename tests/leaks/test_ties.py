@@ -5,7 +5,7 @@ import pytest
 
 from pgveil.model.release import UNIT
 from support.answers import assert_same_answer
-from support.neighbours import compile_releases
+from support.engine import compile_releases
 
 SPELLINGS = {
     "numeric": ("1.0", "1.00"),

@@ -5,7 +5,7 @@ benchmarks/timing.py tries the same statements with a stopwatch.
 
 import pytest
 
-from support.neighbours import compile_releases, time_estimate
+from support.engine import compile_releases, time_estimate
 from support.proxy import sqlstate
 
 NOBODY = "SELECT count(*) FROM (SELECT * FROM patients WHERE id < 0) p"

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import HealthCheck, given, reject, settings
 
 from pgveil.model.errors import ClientError
-from pgveil.rewriter.catalog import Undescribed
 from support.answers import assert_same_answer
+from support.engine import compile_releases
 from support.generated import POLICY, ROWS_OF_NOBODY, SCHEMA, queries
-from support.neighbours import assert_within_sensitivity, compile_releases, neighbours
+from support.neighbours import assert_within_sensitivity, neighbours
 from support.proxy import deploy
 
 MAX_REFUSED_SHARE = 0.05  # Of the queries that were generated to be answerable.
@@ -92,7 +92,7 @@ def refused_share(reasons):
 def test_one_person_moves_a_generated_query_by_at_most_its_sensitivity(clinic, query):
     try:
         releases = compile_releases(clinic.steward, query.sql, k=3)
-    except (ClientError, Undescribed):
-        reject()  # It is refused, or needs the stage. Hypothesis draws another in its place.
+    except ClientError:
+        reject()  # It is refused. Hypothesis draws another in its place.
     for bounded in releases:
         assert_within_sensitivity(bounded.spec, *neighbours(clinic.steward, bounded, EXTREME_PERSON))

@@ -10,14 +10,9 @@ import pytest
 from pgveil.accountant.mechanisms.clipping import clip
 from pgveil.model.exact import BinTotals
 from pgveil.model.release import MAX_GROUPS_PER_PERSON, UNIT, Mechanism
+from support.engine import compile_releases
 from support.extremes import BEYOND, ORDINARY
-from support.neighbours import (
-    assert_within_sensitivity,
-    compile_releases,
-    largest_move,
-    neighbours,
-    shared_groups,
-)
+from support.neighbours import assert_within_sensitivity, largest_move, neighbours, shared_groups
 from support.proxy import deploy
 
 K = 3
@@ -143,8 +138,8 @@ def steward(server):
         yield deployed.steward
 
 
-def compile_release(steward, sql, weight_norm=1, mechanism=Mechanism.GAUSSIAN):
-    (only,) = compile_releases(steward, sql, K, weight_norm, mechanism)
+def compile_release(steward, sql, rho=1, mechanism=Mechanism.GAUSSIAN):
+    (only,) = compile_releases(steward, sql, K, rho, mechanism)
     return only
 
 
@@ -206,7 +201,9 @@ def test_a_planted_fault_is_caught(steward, sql, right, wrong):
 
 
 def test_weights_grow_with_the_spread_and_keep_to_its_sensitivity(steward):
-    bounded = compile_release(steward, "SELECT ward FROM visits GROUP BY 1", weight_norm=10)
+    bounded = compile_release(
+        steward, "SELECT ward FROM visits GROUP BY 1", rho=320**2
+    )  # A weight norm of 10.
     pairs = shared_groups(*neighbours(steward, bounded, EXTREME_PEOPLE["many groups"]))
     assert {new.weight - old.weight for old, new in pairs} == {int(UNIT * 10 / math.sqrt(2000))}
 

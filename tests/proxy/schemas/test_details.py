@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.neighbours import assert_within_sensitivity, compile_releases, neighbours
+from support.engine import compile_releases
+from support.neighbours import assert_within_sensitivity, neighbours
 from support.proxy import sqlstate
 
 

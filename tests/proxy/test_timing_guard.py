@@ -1,25 +1,20 @@
 """What the timing defence concludes from a plan. benchmarks/timing.py measures whether it is enough."""
 
 import statistics
-from fractions import Fraction
 
 import pytest
 
-from pgveil.accountant.cost import Cost
 from pgveil.accountant.estimates.delay import delay, is_nearly_empty
 from pgveil.accountant.estimates.rows import noisy_rows
-from pgveil.accountant.mechanisms.calibration import calibrate
-from pgveil.accountant.mechanisms.odometer import Odometer
-from pgveil.accountant.mechanisms.release import release
 from pgveil.rewriter.timing.skips import find_skips
-from support.neighbours import compile_releases, policy_of, time_estimate
+from support.engine import compile_releases, many_answers, policy_of, time_estimate
 from support.proxy import sqlstate
 
 HAS_ORDER = "EXISTS (SELECT FROM orders WHERE o_custkey = c_custkey)"
 HAS_LINE = "EXISTS (SELECT FROM orders JOIN lineitem ON l_orderkey = o_orderkey WHERE o_custkey = c_custkey)"
 
 
-def effort_of(shop, rows):
+def defence_of(shop, rows):
     sql, answers = f"SELECT count(*) FROM {rows}", {}
     (bounded,) = compile_releases(shop.steward, sql, k=5)
     estimate = time_estimate(shop.steward, sql, answers)
@@ -45,7 +40,7 @@ def effort_of(shop, rows):
     ],
 )
 def test_each_short_cut_of_the_planner_has_its_defence(shop, rows, defence):
-    found, *_ = effort_of(shop, rows)
+    found, *_ = defence_of(shop, rows)
     defences = {
         "deadline": found.hides_skips,
         "no nested loops": found.has_optional_part,
@@ -75,7 +70,7 @@ def test_each_short_cut_of_the_planner_has_its_defence(shop, rows, defence):
     ],
 )
 def test_a_public_table_multiplies_a_person_by_its_largest_match(shop, rows, most):
-    assert effort_of(shop, rows)[1] == most
+    assert defence_of(shop, rows)[1] == most
 
 
 def test_a_query_that_could_spend_minutes_on_one_person_is_refused_for_free(shop):
@@ -97,17 +92,14 @@ def test_a_query_that_could_spend_minutes_on_one_person_is_refused_for_free(shop
     ],
 )
 def test_an_answer_is_nearly_empty_if_nothing_in_it_shows_people(shop, sql, expected):
-    (bounded,) = compile_releases(shop.steward, sql, k=5)
-    exact = bounded.totals(shop.steward.execute(bounded.sql({})))
-    cost = Cost(Fraction(1, 40), Fraction(1, 10**9))
-    answers = [release(bounded.spec, calibrate(bounded.spec, cost), exact, Odometer(cost)) for _ in range(10)]
+    answers = many_answers(shop.steward, sql, runs=10)
     verdicts = [is_nearly_empty(each, noisy_rows(each)) for each in answers]
     assert verdicts.count(expected) >= 8
 
 
 def test_costly_expressions_and_joins_of_own_rows_widen_the_delay(shop):
     plain, costly, joined = (
-        effort_of(shop, rows)[2]
+        defence_of(shop, rows)[2]
         for rows in (
             "orders WHERE o_clerk <> ''",
             "orders WHERE md5(lpad(o_clerk, 1000) || lpad(o_comment, 1000)) <> ''",
@@ -135,4 +127,4 @@ def test_the_delay_reaches_the_deadline_and_hides_one_person_from_the_best_guess
 def test_the_estimate_for_text_functions_covers_what_they_take(shop, function, microseconds):
     """The figures are PostgreSQL 15's for one call, with its `lpad`, on the machine of the measurements."""
     calls = ", ".join(f"{function}(lpad(c_name, 1000, '{n}'))" for n in range(20))
-    assert effort_of(shop, f"customer WHERE concat({calls}) <> ''")[2] > 20 * microseconds * 1e-6
+    assert defence_of(shop, f"customer WHERE concat({calls}) <> ''")[2] > 20 * microseconds * 1e-6

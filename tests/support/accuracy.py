@@ -1,17 +1,9 @@
-"""Read a query's exact totals once, and have the accountant release them many times."""
-
-from fractions import Fraction
+"""Tables of people with values of known shapes, and noisy answers beside the true ones."""
 
 import numpy as np
 
-from pgveil.accountant.cost import Cost
 from pgveil.accountant.estimates.rows import noisy_rows
 from pgveil.accountant.mechanisms import noise
-from pgveil.accountant.mechanisms.calibration import calibrate
-from pgveil.accountant.mechanisms.odometer import Odometer
-from pgveil.accountant.mechanisms.release import release
-from pgveil.model.release import Mechanism
-from support.neighbours import compile_releases
 
 
 def load_people(steward, table, random, people, rows_each=1):
@@ -43,31 +35,13 @@ def seed_the_noise(monkeypatch, seed):
         )
 
 
-def replay(steward, sql, runs, epsilon=1, mechanism=Mechanism.GAUSSIAN):
-    """The answers to the query's last release. Earlier ones, such as a variance's centre, are drawn once."""
-    (rho,) = steward.execute("SELECT pgveil.rho(%s::numeric, 1e-6)", [epsilon]).fetchone()
-    queries, inputs = compile_releases(steward, sql, 5, mechanism=mechanism), {}
-    shares = sum(each.release.share for each in queries)
-    for at, bounded in enumerate(queries):
-        exact = bounded.totals(steward.execute(bounded.sql(inputs)))
-        exact.groups.sort(key=lambda group: group.key)  # So that a seed means the same under any plan.
-        cost = Cost(Fraction(rho) * bounded.release.share / shares, Fraction(1, 10**8))
-        mechanisms = calibrate(bounded.spec, cost)
-        answers = [
-            release(bounded.spec, mechanisms, exact, Odometer(cost))
-            for _ in range(runs if bounded is queries[-1] else 1)
-        ]
-        inputs[at] = noisy_rows(answers[0])
-    return answers
-
-
 def compare(steward, sql, answers):
     """The truth, the errors and the margins, with a row for each group shown. NULL is NaN."""
-    figures = len(answers[0].spec.outputs)
+    outputs = len(answers[0].spec.outputs)
     truth = {
-        tuple(str(key).encode() for key in row[:-figures]): row[-figures:] for row in steward.execute(sql)
+        tuple(str(key).encode() for key in row[:-outputs]): row[-outputs:] for row in steward.execute(sql)
     }
     rows = [row for answer in answers for row in noisy_rows(answer)]
-    noisy = np.array([[float(value or "nan") for value in row[-2 * figures :]] for row in rows])
-    exact = np.array([truth[tuple(row[: -2 * figures])] for row in rows], dtype=float)
-    return exact, noisy[:, :figures] - exact, noisy[:, figures:]
+    noisy = np.array([[float(value or "nan") for value in row[-2 * outputs :]] for row in rows])
+    exact = np.array([truth[tuple(row[: -2 * outputs])] for row in rows], dtype=float)
+    return exact, noisy[:, :outputs] - exact, noisy[:, outputs:]

@@ -1,0 +1,164 @@
+"""Turn an analyst's statement into a `PrivateStatement`: compile it, and evaluate its constants.
+
+All of this is free, and none of it touches the source.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+from cachetools import LRUCache
+
+from pgveil.engine import settings
+from pgveil.engine.source import Database
+from pgveil.engine.stage_session import ResultColumn, SessionState, StageSession
+from pgveil.engine.statement import PrivateStatement
+from pgveil.engine.turns import in_turn
+from pgveil.model.policy import Name, Policy, Preferences
+from pgveil.rewriter.catalog import Catalog, Context, Undescribed
+from pgveil.rewriter.constants import constants, reads_clock
+from pgveil.rewriter.digests import digest
+from pgveil.rewriter.fingerprint import SessionDigests
+from pgveil.rewriter.plan import Constant, Values
+from pgveil.rewriter.query import Query, Request, compile_query, open_request
+from pgveil.rewriter.row_filters import check_filters, filters_in
+from pgveil.rewriter.syntax.statements import Statement
+from pgveil.rewriter.time_limits import round_time_limits
+from pgveil.rewriter.types import CATEGORIES, STRINGS, TEXT, Type, parameter_type
+
+_STYLES = ("DateStyle", "IntervalStyle")
+# These decide what names and literals mean.
+_READING = ("search_path", "client_encoding", *_STYLES)
+# These decide what casts to text and to_char give.
+_WRITING = ("extra_float_digits", "lc_monetary", "lc_numeric", "lc_time")
+
+_LONGEST_REMEMBERED = 4000
+_compiled: LRUCache[str, tuple[Request, Query]] = LRUCache(maxsize=512)
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    analyst: str
+    address: str
+    stage: StageSession
+
+
+async def prepare(
+    statement: Statement, caller: Caller, policy: Policy, catalog: Catalog, database: Database
+) -> PrivateStatement | None:
+    """None if the statement reads no declared table after all."""
+    analyst, stage = caller.analyst, caller.stage
+    statement = await _written_out(statement, caller)
+    state = await stage.session_state(statement.relations, [*settings.CHECKED, *_READING, *_WRITING])
+    context = Context(catalog, state.schemas, [parameter_type(oid) for oid in stage.parameter_types])
+    reading = (*stage.parameter_types, *(state.settings[name] for name in _READING))
+    key = digest(policy.version, analyst, statement.text, state.schemas, reading)
+    if key not in _compiled and not await in_turn(analyst, context.tables_in, statement.tree):
+        return None
+    settings.check_session(state.settings, database.time_zones)
+    request, query = await _compile_once(key, statement, context, caller)
+    check_filters(query.inputs.values(), state.settings["TimeZone"], database.settings["TimeZone"])
+    needed = constants(each.origin for each in query.inputs.values())
+    values = await stage.rehearse(query.fill(query.outer, {}), needed)
+    rounded = _rounded_time_limits(query, values, policy.preferences.get(analyst, Preferences()))
+    is_small = key in _compiled and sum(len(each or b"") for each in values.values()) <= _LONGEST_REMEMBERED
+    return PrivateStatement(
+        analyst=analyst,
+        address=caller.address,
+        text=statement.text.strip(),
+        request=request,
+        query=query,
+        values=values | rounded,
+        rounded_limits=sorted({limit.decode() for limit in rounded.values()}),
+        policy=policy,
+        epsilon=settings.epsilon(state.settings["pgveil.epsilon"]),
+        mechanism=settings.mechanism(state.settings["pgveil.mechanism"]),
+        reuse=state.settings["pgveil.reuse"].lower() in ("on", "true", "yes", "1"),
+        timezone=state.settings["TimeZone"],
+        timeout=state.timeout,
+        session=SessionDigests(digest(reading, stage.parameters), _styles(state)),
+        identity=digest(key, [*values.values()], state.settings, stage.parameters) if is_small else "",
+        clock=_clock(query, needed, state),
+    )
+
+
+async def _written_out(statement: Statement, caller: Caller) -> Statement:
+    """An EXECUTE becomes the statement that it runs."""
+    if statement.executes and (prepared := await caller.stage.prepared(statement.executes)):
+        return await in_turn(caller.analyst, statement.written_out, *prepared) or statement
+    return statement
+
+
+async def _compile_once(
+    key: str, statement: Statement, context: Context, caller: Caller
+) -> tuple[Request, Query]:
+    remembered = _compiled.get(key)
+    request = remembered[0] if remembered else await in_turn(caller.analyst, open_request, statement)
+    if request.text:
+        await caller.stage.check(request.text)
+    if remembered:
+        return remembered
+    query = await _compile(request, context, caller)
+    if len(statement.text) <= _LONGEST_REMEMBERED:
+        _compiled[key] = request, query
+    return request, query
+
+
+async def _compile(request: Request, context: Context, caller: Caller) -> Query:
+    """The rewriter has no I/O. When it needs a subquery's columns it stops, and we start it again."""
+    while True:
+        try:
+            return await in_turn(caller.analyst, compile_query, request.query, context)
+        except Undescribed as needed:
+            columns = await _describe(needed.sql, context.catalog, caller.stage)
+            context = replace(context, descriptions={**context.descriptions, needed.sql: columns})
+
+
+async def _describe(subquery: str, catalog: Catalog, stage: StageSession) -> list[tuple[str, Type]]:
+    columns = await stage.columns_of(subquery)
+    types = [_type_of(column, catalog) for column in columns]
+    if strings := [position for position, kind in enumerate(types) if kind.kind in STRINGS]:
+        collations = await _collations(subquery, len(types), strings, stage)
+        for position, collation in zip(strings, collations, strict=True):
+            types[position] = replace(types[position], collation=collation)
+    return [(column.name, kind) for column, kind in zip(columns, types, strict=True)]
+
+
+def _type_of(column: ResultColumn, catalog: Catalog) -> Type:
+    enum = catalog.enums.get(column.enum) if column.enum else None
+    kind = enum or parameter_type(column.type_oid, column.typmod)
+    return kind if kind.kind in CATEGORIES else replace(TEXT, opaque=True)
+
+
+async def _collations(
+    subquery: str, columns: int, wanted: Sequence[int], stage: StageSession
+) -> list[Name | None]:
+    """A description leaves them out. Joined to one row, the subquery need not give any."""
+    aliases = ", ".join(f"c{position}" for position in range(columns))
+    asked = ", ".join(f"COLLATION FOR (c{position})" for position in wanted)
+    sql = f"SELECT {asked} FROM (SELECT) one LEFT JOIN ({subquery}) q({aliases}) ON false"
+    (row,) = await stage.evaluate(sql, len(wanted), 1)
+    names = [(name or b"default").decode().strip('"') for name in row]
+    return [None if name == "default" else Name("pg_catalog", name) for name in names]
+
+
+def _styles(state: SessionState) -> str:
+    styles = {name: state.settings[name] for name in (*_STYLES, *_WRITING)}
+    # Drivers ask for 1, 2 or 3, which all mean the shortest exact form.
+    return digest(styles | {"extra_float_digits": min(1, int(styles["extra_float_digits"]))})
+
+
+def _clock(query: Query, needed: Sequence[Constant], state: SessionState) -> float | None:
+    """The earliest time that a constant may have read. The steward's filters read the statement's."""
+    if not (clocks := set(filter(reads_clock, needed))):
+        return None
+    only_in_filters = clocks <= set(constants(filters_in(query.inputs.values())))
+    return state.statement_began if only_in_filters else state.transaction_began
+
+
+def _rounded_time_limits(query: Query, values: Values, preferences: Preferences) -> dict[Constant, bytes]:
+    """Those that the steward has chosen to round for this analyst."""
+    if not preferences.round_seconds:
+        return {}
+    period = timedelta(seconds=float(preferences.round_seconds))
+    return round_time_limits((each.origin for each in query.inputs.values()), values, period)

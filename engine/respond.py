@@ -1,0 +1,56 @@
+"""Respond to a prepared statement: plan it, then explain or answer it, unless it is ended first."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from pgveil.engine.answer import answer
+from pgveil.engine.explain import explain
+from pgveil.engine.holds import Watch, held_error
+from pgveil.engine.source import Source, hiding_errors
+from pgveil.engine.stage_session import StageSession
+from pgveil.engine.statement import PrivateStatement, plan_execution
+from pgveil.model.errors import Cancelled
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    sql: str  # For the stage to run in the statement's place. It holds only public and noisy rows.
+    notice: str | None = None
+
+
+async def respond(
+    statement: PrivateStatement, source: Source, stage: StageSession, cancelled: asyncio.Future[None]
+) -> Response:
+    """A hold, a request to cancel or statement_timeout ends it, even while the source is stuck."""
+    with source.holds.watching(statement.analyst) as watch:
+        task = asyncio.create_task(_respond(statement, source, stage, watch))
+        try:
+            endings: list[asyncio.Future[Any]] = [task, cancelled, watch.ended]
+            await asyncio.wait(endings, timeout=statement.timeout, return_when=asyncio.FIRST_COMPLETED)
+            if watch.ended.done():
+                raise held_error(statement.analyst)
+            if task.done():
+                return task.result()
+            reason = "user request" if cancelled.done() else "statement timeout"
+            raise Cancelled(f"canceling statement due to {reason}", hint="A charge that was made stays.")
+        finally:
+            task.cancel()
+            await asyncio.sleep(0)  # Lets it stop using the stage. It can finish with the source by itself.
+
+
+async def _respond(
+    statement: PrivateStatement, source: Source, stage: StageSession, watch: Watch
+) -> Response:
+    with hiding_errors():
+        plan = await plan_execution(statement, source)
+        if statement.request.explain:
+            return Response(explain(statement, plan, await source.ledger.quote(statement.analyst, plan.rho)))
+        rows, notice = await answer(statement, plan, source, stage, watch)
+    query = statement.query
+    if query.rows_withheld:
+        notice = "The rows are private, so this shows only the columns. Ask for aggregates to see data."
+    if notice and statement.rounded_limits:
+        limits = ", ".join(statement.rounded_limits)
+        notice += f"\nTime limits are rounded down to the start of their refresh period: {limits}."
+    return Response(statement.request.wrap(query.fill(query.outer, rows)), notice)

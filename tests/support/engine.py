@@ -1,0 +1,160 @@
+"""Call the engine in this process, with no proxy and no stage."""
+
+import asyncio
+import copy
+import time
+from dataclasses import replace
+from decimal import Decimal
+from fractions import Fraction
+from unittest import mock
+
+from psycopg.conninfo import make_conninfo
+
+from pgveil.accountant.mechanisms.odometer import Odometer
+from pgveil.engine import answer
+from pgveil.engine.prepare import Caller, prepare
+from pgveil.engine.respond import respond
+from pgveil.engine.settings import DEFAULTS
+from pgveil.engine.source import Database, open_source
+from pgveil.engine.stage_session import ResultColumn, SessionState
+from pgveil.engine.statement import write_sql
+from pgveil.model.exact import ExactTotals
+from pgveil.model.policy import Name, Policy
+from pgveil.model.release import Mechanism
+from pgveil.rewriter.catalog import Catalog
+from pgveil.rewriter.render import printed
+from pgveil.rewriter.syntax.statements import split
+from pgveil.rewriter.timing.person_work import estimate_time
+from pgveil.rewriter.timing.public_sizes import PublicSizes
+
+ANALYST = "in_process"
+# About what a statement gets under the default cap. Under the tests' huge one it would get almost none.
+DELTA = Fraction(1, 10**8)
+
+
+class SourceAsStage:
+    """A `StageSession` on a connection to the source, for a plain SELECT. It checks nothing."""
+
+    parameters, parameter_types = b"", ()
+
+    def __init__(self, connection, **settings):
+        self._connection = connection
+        self._settings = DEFAULTS | {f"pgveil.{name}": str(value) for name, value in settings.items()}
+
+    async def session_state(self, tables, settings):
+        query = "SELECT name, current_setting(name, true) FROM unnest(%s::text[]) name"
+        found = dict(self._connection.execute(query, [list(settings)]).fetchall())
+        now = time.time()
+        return SessionState(found | self._settings, now, now, None, dict.fromkeys(tables, "public"))
+
+    async def columns_of(self, subquery):
+        result = self._connection.execute(f"SELECT * FROM ({subquery}) q LIMIT 0").pgresult
+        return [
+            ResultColumn(
+                result.fname(n).decode(), result.ftype(n), result.fmod(n), self._enum(result.ftype(n))
+            )
+            for n in range(result.nfields)
+        ]
+
+    def _enum(self, oid):
+        query = (
+            "SELECT typnamespace::regnamespace::text, typname FROM pg_type WHERE oid = %s AND typtype = 'e'"
+        )
+        found = self._connection.execute(query, [oid]).fetchone()
+        return found and Name(*found)
+
+    async def evaluate(self, query, columns, most_rows):
+        names = [f"c{position}" for position in range(columns)]
+        sql = (
+            f"SELECT {', '.join(map(printed, names))} FROM ({query}) q({', '.join(names)}) LIMIT {most_rows}"
+        )
+        return self._connection.execute(sql).fetchall()
+
+    async def rehearse(self, _outer, constants):
+        return {
+            each: self._connection.execute(f"SELECT {printed(f'({each.sql})::{each.type.sql}')}").fetchone()[
+                0
+            ]
+            for each in constants
+        }
+
+
+def policy_of(steward):
+    return Policy.from_json(steward.execute("SELECT pgveil.policy()::text").fetchone()[0])
+
+
+async def _prepare(steward, sql, stage):
+    policy, zone = policy_of(steward), steward.info.parameter_status("TimeZone")
+    database = Database(steward.info.dbname, {}, "UTF8", {"TimeZone": zone}, frozenset([zone.lower()]))
+    return await prepare(
+        split(sql)[0], Caller(ANALYST, "127.0.0.1", stage), policy, Catalog(policy), database
+    )
+
+
+def _plan(steward, sql, k, rho, mechanism):
+    statement = asyncio.run(_prepare(steward, sql, SourceAsStage(steward, mechanism=mechanism)))
+    statement = replace(statement, policy=replace(statement.policy, min_group_size=k))
+    return statement, write_sql(statement, Decimal(rho))
+
+
+def compile_releases(steward, sql, k, rho=1, mechanism=Mechanism.GAUSSIAN):
+    """The query's releases, as the engine plans them for a minimum group size and a cost."""
+    _, plan = _plan(steward, sql, k, rho, mechanism)
+    return list(plan.private.values())
+
+
+def time_estimate(steward, sql, answers=None):
+    """`answers` collects what the source was asked about public tables."""
+    statement, plan = _plan(steward, sql, 5, 1, Mechanism.GAUSSIAN)
+    (bounded,) = plan.private.values()
+    sizes = PublicSizes(statement.values, {})
+    sizes.answers = {} if answers is None else answers
+    while True:
+        estimate = estimate_time(bounded.hardened, statement.values, statement.policy.tables, sizes)
+        if not sizes.unanswered:
+            return estimate
+        sizes.answers |= {sql: steward.execute(sql).fetchone()[0] for sql in sizes.unanswered}
+
+
+def many_answers(steward, sql, runs, epsilon=1, mechanism=Mechanism.GAUSSIAN):
+    """The query's last release, with fresh noise `runs` times.
+
+    The engine answers once: it charges, reads, adds noise and waits. Its last call to the accountant is then
+    repeated. Earlier releases, such as a variance's centre, are drawn only that once.
+    """
+    release, calls = answer.release, []
+
+    def release_again(*arguments):
+        return release(*(copy.copy(each) if isinstance(each, Odometer) else each for each in arguments))
+
+    def record(*arguments):
+        for each in arguments:
+            if isinstance(each, ExactTotals):  # So that a seed means the same under any plan.
+                each.groups.sort(key=lambda group: [(value is None, value) for value in group.key])
+        calls.append((arguments, release_again(*arguments)))
+        return calls[-1][1]
+
+    stage = SourceAsStage(steward, epsilon=epsilon, mechanism=mechanism, reuse="off")
+    with mock.patch.object(answer, "release", record):
+        asyncio.run(_answer(steward, sql, stage))
+    arguments, first = calls[-1]
+    return [first, *(release_again(*arguments) for _ in range(runs - 1))]
+
+
+async def _answer(steward, sql, stage):
+    if ANALYST not in policy_of(steward).verifiers:
+        steward.execute("SELECT pgveil.create_analyst(%s, 'never logs in', 1e20)", [ANALYST])
+    login = {name: getattr(steward.info, name) for name in ("host", "port", "dbname", "user", "password")}
+    async with open_source(make_conninfo(**login)) as source:
+        charge = source.ledger.charge
+
+        async def charge_with_usual_delta(*arguments):
+            receipt = await charge(*arguments)
+            return replace(receipt, cost=replace(receipt.cost, delta=DELTA))
+
+        source.ledger.charge = charge_with_usual_delta
+        following = asyncio.create_task(source.holds.follow())  # Or a read that failed would wait for ever.
+        try:
+            await respond(await _prepare(steward, sql, stage), source, stage, asyncio.Future())
+        finally:
+            following.cancel()
