@@ -1,7 +1,7 @@
 """Measure errors and margins. PARTS are any of clinic, peers, tails, small and margins; by default all.
 
-The clinic is asked through the proxy. In the other parts the engine answers each query once, and the accountant
-then releases the same read many times with fresh noise.
+The clinic is asked through the proxy. In the other parts the engine answers each query once, and the
+accountant then releases the same read many times with fresh noise.
 """
 
 import re

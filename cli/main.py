@@ -20,7 +20,8 @@ from pgveil.cli import options
 from pgveil.cli.demo import demo_database, welcome
 from pgveil.cli.publish import publish
 from pgveil.cli.report import report
-from pgveil.console.process import Console
+from pgveil.cli.supervisor import Child, keep_running
+from pgveil.console.orders import Console
 from pgveil.console.watch import Watch
 from pgveil.engine.address import parse_dsn
 from pgveil.model.errors import SetupError
@@ -29,11 +30,12 @@ from pgveil.proxy.frontend.listener import Listener
 from pgveil.proxy.frontend.login import Tls
 from pgveil.proxy.server import Service
 from pgveil.proxy.stage.client import StageClient
-from pgveil.proxy.workers import keep_worker, work
+from pgveil.proxy.workers import work, worker_orders
 from pgveil.sql.migrate import migrate
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WORKER = (sys.executable, "-P", "-c", "from pgveil.cli.main import main; main()", "worker")
+_CONSOLE = (sys.executable, "-P", "-m", "pgveil.console.server")
 _DEMO_CONSOLE = "127.0.0.1:6544"
 
 
@@ -147,14 +149,21 @@ def _run(service: Service, console: Console | None, greeting: str, workers: int 
 
     def on_ready(stage: StageClient) -> None:
         jobs = [Watch(conninfo, f"the proxy at {service.listener.address} on {socket.gethostname()}").run()]
-        jobs += [console.run(conninfo)] if console else []
-        jobs += [keep_worker(_WORKER, service, stage) for _ in range(workers - 1)]
+        if console:  # It has nothing to save, so it is simply killed.
+            pages = Child("the console", _CONSOLE, (conninfo, console), console.socket, signal.SIGKILL)
+            jobs.append(keep_running(lambda: pages))
+        jobs += [keep_running(lambda: _worker(service, stage)) for _ in range(workers - 1)]
         beside.extend(map(asyncio.create_task, jobs))
         for task in beside:
             task.add_done_callback(_report_failure)
         click.echo(greeting)
 
     _until_stopped(server.serve(service, on_ready))
+
+
+def _worker(service: Service, stage: StageClient) -> Child:
+    orders = worker_orders(service, stage)
+    return Child("a worker", _WORKER, orders, orders.socket, signal.SIGTERM)
 
 
 def _until_stopped(job: Coroutine[None, None, None]) -> None:

@@ -1,16 +1,16 @@
-"""The console's own process, which `process.py` starts."""
+"""The console's own process, so that drawing and exporting never hold up the proxy."""
 
-import json
 import logging
 import os
+import pickle
 import socket
 import sys
 import threading
 
 import uvicorn
 
+from pgveil.console.orders import Console
 from pgveil.console.pages import application
-from pgveil.console.process import Console
 
 
 def _end_with_the_proxy() -> None:
@@ -21,9 +21,9 @@ def _end_with_the_proxy() -> None:
 
 def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    dsn, fields = json.loads(sys.stdin.readline())
+    console: Console
+    dsn, console = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_the_proxy, daemon=True).start()
-    console = Console(**fields)
     listening = socket.socket(fileno=console.socket)
     config = uvicorn.Config(
         application(dsn, console.token, listening.getsockname()[1]),

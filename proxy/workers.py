@@ -1,49 +1,39 @@
 """Further processes that share the proxy's port and its stage."""
 
-import asyncio
-import logging
 import pickle
 import socket
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from pgveil.proxy.frontend.listener import Listener
 from pgveil.proxy.frontend.login import Tls
 from pgveil.proxy.server import Service, serve
 from pgveil.proxy.stage.client import StageClient, StageGone
 
-log = logging.getLogger(__name__)
 
-_RESTART_SECONDS = 1
+class WorkerOrders(NamedTuple):
+    dsn: str
+    replicas: Sequence[str]
+    socket: int  # The descriptor of the listening one.
+    tls_files: tuple[Path, Path] | None
+    stage_socket: Path
 
 
-async def keep_worker(command: Sequence[str], service: Service, stage: StageClient) -> None:
-    """`command` runs `work`. Its orders go through a pipe, since the DSN can hold a password."""
+def worker_orders(service: Service, stage: StageClient) -> WorkerOrders:
     listener = service.listener
-    while True:
-        descriptor, tls = listener.socket.fileno(), listener.tls and listener.tls.files
-        worker = await asyncio.create_subprocess_exec(
-            *command, stdin=asyncio.subprocess.PIPE, pass_fds=[descriptor], start_new_session=True
-        )
-        try:
-            assert worker.stdin
-            worker.stdin.write(pickle.dumps((service.dsn, service.replicas, descriptor, tls, stage.socket)))
-            worker.stdin.close()
-            log.warning("a worker ended with status %d: starting a new one", await worker.wait())
-        finally:
-            with suppress(ProcessLookupError):
-                worker.terminate()
-            await worker.wait()
-        await asyncio.sleep(_RESTART_SECONDS)
+    tls_files = listener.tls.files if listener.tls else None
+    return WorkerOrders(service.dsn, service.replicas, listener.socket.fileno(), tls_files, stage.socket)
 
 
 async def work() -> None:
     """Ends with the stage, and so also when the first process is killed outright."""
-    dsn, replicas, descriptor, tls, stage_socket = pickle.load(sys.stdin.buffer)
-    listener = Listener(socket.socket(fileno=descriptor), tls and Tls(*tls))
+    orders: WorkerOrders = pickle.load(sys.stdin.buffer)
+    listener = Listener(
+        socket.socket(fileno=orders.socket), Tls(*orders.tls_files) if orders.tls_files else None
+    )
     try:
-        await serve(Service(dsn, replicas, listener), lambda _: None, Path(stage_socket))
+        await serve(Service(orders.dsn, orders.replicas, listener), lambda _: None, orders.stage_socket)
     except* (StageGone, ConnectionError, FileNotFoundError):
         pass

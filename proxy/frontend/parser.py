@@ -35,6 +35,9 @@ class Parser:
     def deparse(self, tree: pb.ParseResult) -> str:
         return str(self._call("deparse", tree.SerializeToString()))
 
+    def scan(self, sql: str) -> pb.ScanResult:
+        return pb.ScanResult.FromString(self._call("scan", sql))
+
     def close(self) -> None:
         while self._idle:
             _end(self._idle.pop())
@@ -96,6 +99,8 @@ def _work(job: str, argument: Any) -> tuple[object, tuple[str, int] | None]:
     try:
         if job == "deparse":
             return postgast.deparse(pb.ParseResult.FromString(argument)), None
+        if job == "scan":
+            return postgast.scan(argument).SerializeToString(), None
         tree = postgast.parse(argument).SerializeToString()
     except postgast.PgQueryError as error:
         return None, (error.message, error.cursorpos)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-import postgast
 from google.protobuf.message import Message
 from postgast import pg_query_pb2 as pb
 
@@ -18,6 +17,7 @@ from pgveil.rewriter.syntax.tree import (
     output_name,
     parse,
     parse_one,
+    scan,
     strings,
     unwrap,
     walk,
@@ -161,7 +161,7 @@ def without_passwords(sql: str) -> str:
 
 def _outermost_tokens(sql: str) -> Iterator[pb.ScanToken]:
     depth = 0
-    for token in postgast.scan(sql).tokens:
+    for token in scan(sql):
         depth += (token.token == ord("(")) - (token.token == ord(")"))
         if not depth and token.token not in (pb.SQL_COMMENT, pb.C_COMMENT):
             yield token

@@ -32,11 +32,11 @@ _POSITION_FIELDS = {
 class Library(Protocol):
     def parse(self, sql: str, /) -> pb.ParseResult: ...
     def deparse(self, tree: pb.ParseResult, /) -> str: ...
+    def scan(self, sql: str, /) -> pb.ScanResult: ...
 
 
-library: Library = (
-    postgast  # Some statements crash it, so the proxy puts one here that runs in other processes.
-)
+# Some statements crash it, so the proxy puts one here that runs in other processes.
+library: Library = postgast
 
 
 def parse(sql: str) -> list[pb.RawStmt]:
@@ -55,8 +55,12 @@ def parse(sql: str) -> list[pb.RawStmt]:
         raise ClientError(error.object.decode(errors="replace"), sqlstate="42601") from None
 
 
+def scan(sql: str) -> Iterable[pb.ScanToken]:
+    return library.scan(sql).tokens
+
+
 def _count_operators(sql: str) -> int:
-    return sum(token.token not in _FLAT_TOKENS for token in postgast.scan(sql).tokens)
+    return sum(token.token not in _FLAT_TOKENS for token in scan(sql))
 
 
 def parse_one(sql: str) -> pb.Node:
@@ -91,9 +95,7 @@ def without_positions(node: pb.Node) -> pb.Node:
 
 def parameter_spans(sql: bytes) -> Iterator[tuple[int, int]]:
     """Where each `$n` stands in UTF-8 text."""
-    return (
-        (token.start, token.end) for token in postgast.scan(sql.decode()).tokens if token.token == pb.PARAM
-    )
+    return ((token.start, token.end) for token in scan(sql.decode()) if token.token == pb.PARAM)
 
 
 def clone(node: _M) -> _M:

@@ -13,7 +13,7 @@ from pgveil.proxy.limits import MAX_LOGIN_MESSAGE
 from pgveil.proxy.wire import messages as wire
 from pgveil.proxy.wire.channel import Channel
 from pgveil.rewriter.syntax.statements import split
-from pgveil.rewriter.syntax.tree import deparse, without_positions
+from pgveil.rewriter.syntax.tree import MAX_OPERATORS, deparse, parameter_spans, without_positions
 from support.proxy import deploy, sqlstate
 from support.raw import FIRST_SCRAM_MESSAGE, Raw, sqlstates
 
@@ -181,6 +181,16 @@ def test_a_tree_that_crashes_the_deparser_is_refused_and_the_next_is_deparsed():
         with pytest.raises(ClientError, match="too complex for pgveil's parser"):
             deparse(crashing.tree)
         assert deparse(plain.tree) == "SELECT 1"
+
+
+def test_the_scanner_too_runs_only_in_the_parsers_process(monkeypatch):
+    monkeypatch.delattr("postgast.scan")
+    with isolated_parser():
+        (cursor,) = split("DECLARE c CURSOR FOR SELECT '" + "x" * MAX_OPERATORS + "'")
+        assert cursor.frame() == ("DECLARE c CURSOR FOR ", "")
+        assert list(parameter_spans(b"SELECT $1")) == [(7, 9)]
+        with pytest.raises(ClientError, match="unterminated quoted string"):
+            split("SELECT '" + "x" * MAX_OPERATORS)
 
 
 @pytest.fixture(scope="module")
