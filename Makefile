@@ -31,7 +31,7 @@ bench: .venv/.dev postgres
 	$(BIN)/python benchmarks/drivers.py
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
-# Other tools, for `make bench` to time. They pin old libraries, which need Python 3.11 or 3.12.
+# Other tools, for the benchmarks to compare with. They pin old libraries, which need Python 3.11 or 3.12.
 peers: | $(BIN)/pip
 	$(BIN)/python -m venv .venv/peers
 	.venv/peers/bin/pip install -qq smartnoise-sql==1.0.10 pyqrlew==0.9.27 opendp==0.14.2 numpy==1.26.4

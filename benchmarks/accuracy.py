@@ -4,6 +4,7 @@ The clinic is asked through the proxy. In the other parts the engine answers eac
 accountant then releases the same read many times with fresh noise.
 """
 
+import json
 import re
 import statistics
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import click
 import numpy as np
+from peer_process import asking_peers
 from scipy import stats
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -37,15 +39,19 @@ THRESHOLDS = {
     "People to appear: others": "SELECT department, avg(cost) FROM visits WHERE id < 1000 GROUP BY 1",
 }
 
-# By pgveil's ε, the better peer's median error on each, in percent. docs/accuracy.md has the method.
+# By pgveil's ε, what each peer gets: for one query alone, and for one of 49 that share ε = 4. There the peers
+# get a little more than they could: adding up ε would allow SmartNoise 0.082.
 ONE_OF_49 = 0.48
-BEST_PEER = {1: (0.029, 0.73, 1.45, 0.14, 3.8, 15.9, 2.1), ONE_OF_49: (0.098, 4.8, 12.2, 0.93, 30, 100, 18.2)}
+PEERS_EPSILONS = {1: {"SmartNoise": 1.0, "Qrlew": 1.0}, ONE_OF_49: {"SmartNoise": 0.12, "Qrlew": 0.5}}
+# Qrlew caps a count at the table's true size, so half of its answers to this are the exact count.
+NOT_PRIVATE = {("Qrlew", "A")}
+KEY_COLUMNS = {"A": 0, "B": 1, "C": 2, "D": 1, "E": 2, "F": 0, "G": 1}
 
 MEDIAN = "percentile_cont(0.5) WITHIN GROUP (ORDER BY {})"
 MARGINS = [
     *(
-        (f"SELECT {figure.format(shape)} FROM one{{}}", Mechanism.GAUSSIAN)
-        for figure, shape in product(("sum({})", "avg({})", "stddev({})", MEDIAN), ("even", "skewed"))
+        (f"SELECT {aggregate.format(shape)} FROM one{{}}", Mechanism.GAUSSIAN)
+        for aggregate, shape in product(("sum({})", "avg({})", "stddev({})", MEDIAN), ("even", "skewed"))
     ),
     ("SELECT sum(pareto) FROM one{}", Mechanism.GAUSSIAN),
     ("SELECT sum(skewed) FROM one{}", Mechanism.LAPLACE),
@@ -69,7 +75,7 @@ def threshold(analyst, sql):
     return re.search(r"needs about ([\d,]+)", analyst.notices[-1])[1]
 
 
-def clinic(deployment, runs, _):
+def clinic(deployment, runs, **_):
     steward = deployment.steward
     steward.execute((files("pgveil.sql") / "demo" / "clinic.sql").read_bytes())
     steward.execute("SELECT pgveil.protect('patients', person => 'id')")
@@ -88,17 +94,51 @@ def clinic(deployment, runs, _):
             analyst.close()
 
 
-def peers(deployment, runs, _):
+def peers(deployment, runs, peer_runs, **_):
     load_tpch(steward := deployment.steward, 0.1)
-    queries = peers_queries()
     assert 49 * rho(steward, ONE_OF_49) <= rho(steward, 4)
-    show("ε", *queries, "over the best peer")
-    for epsilon, theirs in BEST_PEER.items():
-        errors = [100 * np.median(relative_errors(steward, sql, runs, epsilon)) for sql in queries.values()]
-        show(epsilon, *(f"{each:.3g}%" for each in errors), f"{stats.gmean(np.divide(errors, theirs)):.2f}")
+    with asking_peers("answers", deployment.dsn) as ask:
+        for epsilon, their_epsilons in PEERS_EPSILONS.items():
+            show(f"ε = {epsilon}", "pgveil", *their_epsilons)
+            ratios = []
+            for name, sql in peers_queries().items():
+                epsilons = {
+                    peer: each for peer, each in their_epsilons.items() if (peer, name) not in NOT_PRIVATE
+                }
+                # One value to an answer needs more answers for a steady median.
+                times = peer_runs if KEY_COLUMNS[name] else 7 * peer_runs
+                answers = ask(json.dumps({"query": name, "epsilons": epsilons, "runs": times}))
+                theirs = {
+                    peer: peer_error(steward, sql, KEY_COLUMNS[name], each) for peer, each in answers.items()
+                }
+                ours = np.median(relative_errors(steward, sql, runs, epsilon))
+                show(
+                    name,
+                    f"{100 * ours:.3g}%",
+                    *(f"{100 * theirs[peer]:.3g}%" if peer in theirs else "-" for peer in their_epsilons),
+                )
+                if theirs:
+                    ratios.append(ours / min(theirs.values()))
+            if ratios:
+                show("pgveil over the better peer, geometric mean", f"{stats.gmean(ratios):.2f}")
 
 
-def tails(deployment, runs, data_sets):
+def peer_error(steward, sql, keys, answers):
+    """The median relative error over the true groups that were shown, as `relative_errors` has it for us."""
+
+    def key(row):
+        """A peer may give a year as 1992, 1992.0 or text."""
+        return tuple(str(value).strip().removesuffix(".0") for value in row[:keys])
+
+    truth = {key(row): row[keys:] for row in steward.execute(sql)}
+    shown = [row for answer in answers for row in answer if key(row) in truth]
+    assert shown, f"a peer showed no true group of {sql}"
+    exact = np.array([truth[key(row)] for row in shown], dtype=float)
+    noisy = np.array([row[keys:] for row in shown], dtype=float)
+    return np.median(np.nan_to_num(abs(noisy / exact - 1), nan=np.inf))
+
+
+def tails(deployment, runs, data_sets, **_):
     tables = load(deployment.steward, "t", data_sets, 10_000)
     show(
         "10,000 people, ε = 1", "median error", "over the best fixed bound's", "on the worst data set", "NULL"
@@ -107,7 +147,7 @@ def tails(deployment, runs, data_sets):
         show(shape, *against_fixed_bounds(deployment.steward, tables, "sum", shape, runs, 1))
 
 
-def small(deployment, runs, data_sets):
+def small(deployment, runs, data_sets, **_):
     steward = deployment.steward
     show("ε = 0.5", "median error", "over the best fixed bound's", "on the worst data set", "NULL")
     for people, rows_each in product((1000, 300), (1, 3)):
@@ -127,7 +167,7 @@ def small(deployment, runs, data_sets):
         show(f"{name} all three", f"{np.median(together):.2%}", "", "", f"{np.isinf(together).mean():.2%}")
 
 
-def margins(deployment, runs, data_sets):
+def margins(deployment, runs, data_sets, **_):
     steward = deployment.steward
     load(steward, "one", data_sets, 10_000)
     load(steward, "many", data_sets, 10_000, rows_each=3)
@@ -137,8 +177,8 @@ def margins(deployment, runs, data_sets):
         found = [compare(steward, each, many_answers(steward, each, runs, 1, mechanism)) for each in queries]
         covered = [(abs(errors) <= widths).mean() for _, errors, widths in found]
         shares = np.concatenate([widths / truth for truth, _, widths in found])
-        figures = np.mean(covered), min(covered), max(covered), np.nanmedian(shares), np.nanmax(shares)
-        show(f"{sql.format('')}, {mechanism}", *(f"{each:.1%}" for each in figures))
+        results = np.mean(covered), min(covered), max(covered), np.nanmedian(shares), np.nanmax(shares)
+        show(f"{sql.format('')}, {mechanism}", *(f"{each:.1%}" for each in results))
 
 
 def load(steward, prefix, data_sets, people, rows_each=1):
@@ -207,11 +247,14 @@ PARTS = {part.__name__: part for part in (clinic, peers, tails, small, margins)}
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--runs", default=101, show_default=True, help="Answers to each query on each data set.")
 @click.option("--data-sets", default=10, show_default=True, help="Drawn afresh at random.")
-def main(parts, runs, data_sets):
+@click.option(
+    "--peer-runs", default=15, show_default=True, help="Answers of each other tool to a grouped query."
+)
+def main(parts, **options):
     with run_source_server() as server:
         for name in parts or PARTS:
             with deploy(server, total_epsilon="10" if name == "clinic" else "1e22") as deployment:
-                PARTS[name](deployment, runs, data_sets)
+                PARTS[name](deployment, **options)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Time SmartNoise SQL and Qrlew for speed.py. It runs in their own environment, which `make peers` sets up.
+"""Run SmartNoise SQL and Qrlew for the benchmarks, in their own environment, which `make peers` sets up.
 
-Each line of input names a query, and is answered with a line of JSON: the seconds that each peer took.
-Both are given exact ranges, row limits, key lists and, for SmartNoise, joined views.
+With `times`, each line of input names a query, and is answered with the seconds that each peer took.
+With `answers`, each line asks in JSON for a query's noisy rows from each peer, so many times over.
+Both peers are given exact ranges, row limits, key lists and, for SmartNoise, joined views.
 """
 
 import json
@@ -14,7 +15,7 @@ import pyqrlew
 import snsql
 import sqlalchemy
 
-PRIVACY = {"epsilon": 1.0, "delta": 1e-6}
+EPSILON, DELTA = 1.0, 1e-6
 MOST_ROWS = {"lineitem": 287, "orders": 41, "customer": 1}
 RANGES = {
     "customer": {"c_acctbal": (-1000, 10_000)},
@@ -80,6 +81,10 @@ QUERIES = {
     "F": [Q6.format("rebate", "lines"), Q6.format("l_extendedprice * l_discount", "lineitem")],
     "G": [BY_NATION.format("price", "nations"), BY_NATION.format("o_totalprice", NATIONS)],
 }
+# The columns that SmartNoise answers in thousands.
+IN_THOUSANDS = {"B": (2, 3), "E": (3, 4, 5, 7), "G": (1,)}
+# Qrlew keeps only a few groups of each person's unless it is told otherwise, and C's people have many.
+MOST_GROUPS = {"C": MOST_ROWS["orders"]}
 
 
 def run(connection, sql):
@@ -88,13 +93,20 @@ def run(connection, sql):
         return cursor.fetchall() if cursor.description else None
 
 
-def smartnoise(connection):
+def smartnoise(connection, *, threshold):
+    """A way to make its reader, for an ε and a δ. Without a threshold it takes the groups to be public."""
+
     def table(person, rows, plain, numbers):
         columns = {name: {"type": "datetime" if name.endswith("date") else "string"} for name in plain}
         columns |= {
             name: {"type": "float", "lower": low, "upper": high} for name, (low, high) in numbers.items()
         }
-        return {"max_ids": MOST_ROWS[rows], person: {"type": "int", "private_id": True}, **columns}
+        return {
+            "max_ids": MOST_ROWS[rows],
+            "censor_dims": threshold,
+            person: {"type": "int", "private_id": True},
+            **columns,
+        }
 
     tables = {
         "customer": table("c_custkey", "customer", KEYS["customer"], RANGES["customer"]),
@@ -107,9 +119,12 @@ def smartnoise(connection):
             "o_custkey", limit, plain, {name: (0, most) for name, (_, most) in numbers.items()}
         )
     metadata = {"engine": "postgres", "db": {"": tables}}
-    return snsql.from_connection(
-        connection, privacy=snsql.Privacy(**PRIVACY), metadata=metadata, engine="postgres"
-    ).execute
+
+    def reader(epsilon=EPSILON, delta=DELTA):
+        privacy = snsql.Privacy(epsilon=epsilon, delta=delta)
+        return snsql.from_connection(connection, privacy=privacy, metadata=metadata, engine="postgres")
+
+    return reader
 
 
 def qrlew(connection, dsn):
@@ -133,10 +148,15 @@ def qrlew(connection, dsn):
         ("lineitem", to_orders, "o_custkey"),
     ]
 
-    def rewrite(sql):
+    def rewrite(sql, epsilon=EPSILON, most_groups=None):
         most = next(rows for table, rows in MOST_ROWS.items() if table in sql)
         private = data.relation(sql).rewrite_with_differential_privacy(
-            data, (owners, False), PRIVACY, max_multiplicity=float(most), max_multiplicity_share=1.0
+            data,
+            (owners, False),
+            {"epsilon": epsilon, "delta": DELTA},
+            max_multiplicity=float(most),
+            max_multiplicity_share=1.0,
+            max_privacy_unit_groups=most_groups,
         )
         return private.relation().to_query()
 
@@ -149,22 +169,59 @@ def seconds(action, *arguments):
     return time.perf_counter() - start
 
 
-def main(dsn):
+def times(connection, rewrite):
+    peers = {
+        "SmartNoise": smartnoise(connection, threshold=True)().execute,
+        "Qrlew": lambda sql: run(connection, rewrite(sql)),
+    }
+
+    def reply(line):
+        if spellings := QUERIES.get(line):
+            return {
+                name: seconds(ask, sql) for (name, ask), sql in zip(peers.items(), spellings, strict=True)
+            }
+        return {"Qrlew": seconds(rewrite, line)}  # SQL, only to be rewritten.
+
+    return reply
+
+
+def answers(connection, rewrite):
+    reader = smartnoise(connection, threshold=False)
+
+    def from_smartnoise(name, epsilon):
+        sql, thousands = QUERIES[name][0], IN_THOUSANDS.get(name, ())
+        # Its ε is for each count and sum, so it is lowered until the whole query costs what was asked.
+        spent, _ = reader(epsilon).get_privacy_cost(sql)
+        _heading, *rows = reader(epsilon * epsilon / spent).execute(sql)
+        return [
+            [1000 * value if column in thousands else value for column, value in enumerate(row)]
+            for row in rows
+        ]
+
+    def from_qrlew(name, epsilon):
+        return run(connection, rewrite(QUERIES[name][1], epsilon, MOST_GROUPS.get(name)))
+
+    peers = {"SmartNoise": from_smartnoise, "Qrlew": from_qrlew}
+
+    def reply(line):
+        asked = json.loads(line)
+        return {
+            peer: [peers[peer](asked["query"], epsilon) for _ in range(asked["runs"])]
+            for peer, epsilon in asked["epsilons"].items()
+        }
+
+    return reply
+
+
+def main(job, dsn):
     warnings.simplefilter("ignore")
     connection = psycopg2.connect(dsn)
     connection.autocommit = True
-    rewrite = qrlew(connection, dsn)
-    peers = {"SmartNoise": smartnoise(connection), "Qrlew": lambda sql: run(connection, rewrite(sql))}
+    reply = {"times": times, "answers": answers}[job](connection, qrlew(connection, dsn))
     run(connection, "SET statement_timeout = '5min'")
     for line in sys.stdin:
-        if spellings := QUERIES.get(line.strip()):
-            times = {
-                name: seconds(ask, sql) for (name, ask), sql in zip(peers.items(), spellings, strict=True)
-            }
-        else:  # SQL, only to be rewritten.
-            times = {"Qrlew": seconds(rewrite, line)}
-        print(json.dumps(times), flush=True)
+        print(json.dumps(reply(line.strip()), default=float), flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

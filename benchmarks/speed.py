@@ -3,18 +3,16 @@
 The ways of asking take turns, so that each ratio compares runs made under the same load.
 """
 
-import json
 import statistics
-import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import click
 import psutil
 from matplotlib import pyplot
+from peer_process import asking_peers
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -22,8 +20,6 @@ from pgveil.accountant.estimates.delay import delay
 from support.proxy import deploy, sqlstate
 from support.source import run_source_server
 from support.tpch import load_tpch, peers_queries, tpch_queries
-
-PEERS_PYTHON = Path(sys.prefix, "peers", "bin", "python")
 
 # The floor of each query: the same measures by person and group, with no privacy at all.
 LINES = "FROM lineitem JOIN orders ON o_orderkey = l_orderkey"
@@ -128,22 +124,6 @@ def medians(runs, ways, ask_peers=dict):
     return times | {"own": without_delay(times["pgveil"])}
 
 
-@contextmanager
-def peers(dsn):
-    """A way to ask how long each takes, which gives nothing if they are not installed."""
-    if not PEERS_PYTHON.exists():
-        yield lambda _: {}
-        return
-    command = [PEERS_PYTHON, Path(__file__).with_name("peers.py"), dsn]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-
-        def ask(query):
-            print(query, file=process.stdin, flush=True)
-            return json.loads(process.stdout.readline())
-
-        yield ask
-
-
 def fastest_peer(times):
     return min(((times[name], name) for name in ("SmartNoise", "Qrlew") if name in times), default=None)
 
@@ -176,7 +156,7 @@ def draw(path, by_query):
 
 def compare_with_peers(deployment, analyst, queries, runs):
     steward, by_query = deployment.steward, {}
-    with peers(deployment.dsn) as ask:
+    with asking_peers("times", deployment.dsn) as ask:
         for name, sql in queries:
             ways = {
                 "plain": (steward, sql),
