@@ -21,8 +21,8 @@ from pgveil.cli.demo import demo_database, welcome
 from pgveil.cli.publish import publish
 from pgveil.cli.report import report
 from pgveil.cli.supervisor import Child, keep_running
+from pgveil.console.alerting import AlertMonitor
 from pgveil.console.orders import Console
-from pgveil.console.watch import Watch
 from pgveil.engine.address import parse_dsn
 from pgveil.model.errors import SetupError
 from pgveil.proxy import server
@@ -148,7 +148,9 @@ def _run(service: Service, console: Console | None, greeting: str, workers: int 
     beside: list[asyncio.Task[None]] = []
 
     def on_ready(stage: StageClient) -> None:
-        jobs = [Watch(conninfo, f"the proxy at {service.listener.address} on {socket.gethostname()}").run()]
+        jobs = [
+            AlertMonitor(conninfo, f"the proxy at {service.listener.address} on {socket.gethostname()}").run()
+        ]
         if console:  # It has nothing to save, so it is simply killed.
             pages = Child("the console", _CONSOLE, (conninfo, console), console.socket, signal.SIGKILL)
             jobs.append(keep_running(lambda: pages))

@@ -11,7 +11,7 @@ from pgveil.engine.address import parse_dsn
 from pgveil.model.errors import SetupError
 from pgveil.publisher import publish as publisher
 from pgveil.publisher.specification import read_specification
-from pgveil.publisher.verification import Measured
+from pgveil.publisher.verification import Attained
 
 
 @click.command()
@@ -62,7 +62,7 @@ def _summary(publication: publisher.Publication) -> Iterator[str]:
     yield f"{verb} {specification.table} as {copy} ({specification.method}, {targets})\n"
     losses = dict(zip(specification.quasi_identifiers, summary.losses, strict=True))
     share = summary.suppressed / (summary.rows + summary.suppressed)
-    figures = [
+    lines = [
         ("Rows", f"{summary.rows:,}"),
         ("Suppressed rows", f"{summary.suppressed:,} ({share:.2%})"),
         *([("Filtered or ownerless rows", f"{publication.left_out:,}")] if publication.left_out else []),
@@ -76,14 +76,14 @@ def _summary(publication: publisher.Publication) -> Iterator[str]:
         ("  rows of one person alone", f"{summary.before.alone:<10.2%}{summary.after.alone:.2%}"),
         *([("Verified on the copy", _measures(publication.measured))] if publication.measured else []),
     ]
-    width = max(len(name) for name, _ in figures)
-    yield from (f"{name:{width}}  {figure}" for name, figure in figures)
+    width = max(len(name) for name, _ in lines)
+    yield from (f"{name:{width}}  {value}" for name, value in lines)
     yield "\nThe copy is k-anonymous. It is not differentially private, and no budget accounts for it."
     if publication.measured:
         yield "Analysts cannot see it unless you declare it with pgveil.expose."
 
 
-def _measures(measured: Measured) -> str:
+def _measures(measured: Attained) -> str:
     found = [f"k = {measured.k}"]
     if measured.l is not None:
         found.append(f"l = {measured.l}")

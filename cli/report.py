@@ -34,14 +34,14 @@ def report(database: str, out: Path, first: datetime | None, last: datetime | No
         raise SetupError("--from is later than --to")
     # Imported here: the libraries that draw would slow the start of every command.
     from pgveil.console import html, pdf
-    from pgveil.console.books import Period, open_books
     from pgveil.console.report import compose
+    from pgveil.console.snapshot import Period, open_snapshot
 
     try:
-        with open_books(make_conninfo(**parse_dsn(database)), from_ledger=True) as books:
-            if problem := schema_problem(books.connection):
+        with open_snapshot(make_conninfo(**parse_dsn(database)), from_ledger=True) as snapshot:
+            if problem := schema_problem(snapshot.connection):
                 raise SetupError(problem)
-            composed = compose(books, Period.of_days(first and first.date(), last and last.date()))
+            composed = compose(snapshot, Period.of_days(first and first.date(), last and last.date()))
     except psycopg.Error as error:
         raise SetupError(error.diag.message_primary or str(error)) from None
     is_pdf = out.suffix.lower() == ".pdf"

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 2
 
 
-class Watch:
+class AlertMonitor:
     def __init__(self, dsn: str, proxy: str) -> None:
         self._dsn, self._proxy = dsn, proxy
         self._drifted: dict[str, str] = {}

@@ -1,7 +1,7 @@
 """What an auditor asks for: alerts, changes of policy, the ledger check and published copies."""
 
 from pgveil.console.blocks import Block, Cell, Paragraph, Section, table
-from pgveil.console.books import Books, Period, Row
+from pgveil.console.snapshot import Period, Row, Snapshot
 from pgveil.console.wording import count, day, moment, setting
 
 ALERT_KINDS = {
@@ -22,8 +22,8 @@ def _newest(rows: list[Row], source: str) -> list[Block]:
     return [Paragraph(f"These are {_MOST_ROWS} of {rows[0].total:,}. All are in {source}.", "quiet")]
 
 
-def alerts(books: Books, period: Period) -> Section:
-    found = books.alerts(period, _MOST_ROWS)
+def alerts(snapshot: Snapshot, period: Period) -> Section:
+    found = snapshot.alerts(period, _MOST_ROWS)
     rows: list[list[Cell | str]] = [
         [
             ALERT_KINDS[alert.kind],
@@ -37,8 +37,8 @@ def alerts(books: Books, period: Period) -> Section:
     return Section("Alerts", [listed, *_newest(found, "pgveil.alerts")])
 
 
-def policy_changes(books: Books, period: Period) -> Section:
-    found = books.policy_changes(period, _MOST_ROWS)
+def policy_changes(snapshot: Snapshot, period: Period) -> Section:
+    found = snapshot.policy_changes(period, _MOST_ROWS)
     rows: list[list[Cell | str]] = [[Cell(moment(row.at), "time"), row.actor, row.message] for row in found]
     return Section(
         "Changes of policy", [table(["When", "Who", "What"], rows), *_newest(found, "pgveil.events")]
@@ -61,7 +61,7 @@ def ledger_check(check: Row) -> Section:
     return Section("Ledger check", [verdict, Paragraph(advice), Paragraph(check.head, "code")])
 
 
-def publications(books: Books, period: Period) -> Section:
+def publications(snapshot: Snapshot, period: Period) -> Section:
     rows: list[list[Cell | str]] = [
         [
             Cell(copy.copy, note=f"of {copy.source}"),
@@ -71,7 +71,7 @@ def publications(books: Books, period: Period) -> Section:
             Cell(f"{copy.ncp:.4f}", "number"),
             Cell("Exposed", "warn") if copy.is_exposed else "Not exposed" if copy.is_kept else "Dropped",
         ]
-        for copy in books.publications(period)
+        for copy in snapshot.publications(period)
     ]
     warning = (
         "A published copy is k-anonymous, not differentially private. It is outside the (ε, δ) above, "

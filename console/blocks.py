@@ -30,20 +30,20 @@ class Tiles:
 
 
 @dataclass(frozen=True, slots=True)
-class Figure:
+class Chart:
     svg: str
     description: str
-    kind: str = field(default="figure", init=False)
+    kind: str = field(default="chart", init=False)
 
 
 @dataclass(frozen=True, slots=True)
-class Table:
+class TableBlock:
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     kind: str = field(default="table", init=False)
 
 
-Block = Paragraph | Tiles | Figure | Table
+Block = Paragraph | Tiles | Chart | TableBlock
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,4 +55,4 @@ class Section:
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[Cell | str]], empty: str = "None.") -> Block:
     cells = [[Cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
-    return Table(columns, cells) if rows else Paragraph(empty, "quiet")
+    return TableBlock(columns, cells) if rows else Paragraph(empty, "quiet")

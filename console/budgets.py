@@ -5,7 +5,7 @@ from decimal import Decimal
 from math import inf
 
 from pgveil.console.blocks import Cell, Paragraph, Section, Style, Tiles, table
-from pgveil.console.books import Books, Row
+from pgveil.console.snapshot import Row, Snapshot
 from pgveil.console.wording import count, day, number, percent, setting
 from pgveil.model.policy import LEAST_EPSILON
 
@@ -15,15 +15,15 @@ _NEARLY_SPENT = 0.8
 
 
 class Forecast:
-    def __init__(self, books: Books) -> None:
-        self._now: datetime = books.settings.now
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._now: datetime = snapshot.settings.now
         self._since = datetime.combine(self._now.date() - 7 * _DAY, time.min, self._now.tzinfo)
-        self._held = {alert.subject for alert in books.active_alerts if alert.kind == "hold"}
-        self._recent = {row.analyst: row for row in books.spend_since(self._since)}
-        (self._cheapest,) = books.rhos([LEAST_EPSILON], books.settings.delta)
+        self._held = {alert.subject for alert in snapshot.active_alerts if alert.kind == "hold"}
+        self._recent = {row.analyst: row for row in snapshot.spend_since(self._since)}
+        (self._cheapest,) = snapshot.rhos([LEAST_EPSILON], snapshot.settings.delta)
         everyone = self._recent.values()
         first = min((row.first for row in everyone), default=self._now)
-        self._cap_days = self._days(books.settings, sum(row.cap_rho for row in everyone), first)
+        self._cap_days = self._days(snapshot.settings, sum(row.cap_rho for row in everyone), first)
 
     def of_cap(self) -> Cell:
         return self._when(self._cap_days)
@@ -74,15 +74,15 @@ def _used(account: Row) -> Cell:
     return Cell(percent(share), style, share=min(1, share))
 
 
-def sections(books: Books) -> list[Section]:
-    forecast, cap = Forecast(books), books.settings
+def sections(snapshot: Snapshot) -> list[Section]:
+    forecast, cap = Forecast(snapshot), snapshot.settings
     tiles = {
         "ε spent": Cell(
             number(cap.epsilon_spent), note=f"of {setting(cap.total_epsilon)}, at δ = {setting(cap.delta)}"
         ),
         "Budget used": _used(cap),
         "Runs out": forecast.of_cap(),
-        "Charges": Cell(f"{books.charges:,}", note=count(len(books.budgets), "analyst")),
+        "Charges": Cell(f"{snapshot.charges:,}", note=count(len(snapshot.budgets), "analyst")),
     }
     rows: list[list[Cell | str]] = [
         [
@@ -93,7 +93,7 @@ def sections(books: Books) -> list[Section]:
             Cell(day(budget.renews_at), "time") if budget.renews_at else Cell("Never", "quiet"),
             forecast.of(budget),
         ]
-        for budget in books.budgets
+        for budget in snapshot.budgets
     ]
     blocks = [
         table(

@@ -4,8 +4,8 @@ from decimal import Decimal
 from math import nan
 
 from pgveil.console import charts
-from pgveil.console.blocks import Cell, Figure, Paragraph, Section, table
-from pgveil.console.books import Books
+from pgveil.console.blocks import Cell, Chart, Paragraph, Section, table
+from pgveil.console.snapshot import Snapshot
 from pgveil.console.wording import number, setting
 
 _EPSILON_STEPS = tuple(map(Decimal, ("0.1", "0.2", "0.4", "0.6", "0.8", "1", "1.5")))
@@ -14,8 +14,8 @@ _HOUSEHOLDS = (1, 2, 3, 4, 6)
 _LEAST, _MOST = Decimal("1e-100"), Decimal("1e100")  # What pgveil.rho takes.
 
 
-def heat_map(books: Books, rho: Decimal, threshold_delta: Decimal) -> Section:
-    cap = books.settings
+def heat_map(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal) -> Section:
+    cap = snapshot.settings
     epsilons = [epsilon for step in _EPSILON_STEPS if (epsilon := cap.total_epsilon * step) <= _MOST]
     deltas = [delta for decade in _DELTA_DECADES if _LEAST <= (delta := cap.delta.scaleb(decade)) < 1]
 
@@ -24,7 +24,7 @@ def heat_map(books: Books, rho: Decimal, threshold_delta: Decimal) -> Section:
         usable = min(delta, 2 * (delta - threshold_delta))
         if usable < _LEAST:
             return (nan,) * len(epsilons)
-        return tuple(float(rho / allowed) for allowed in books.rhos(epsilons, usable))
+        return tuple(float(rho / allowed) for allowed in snapshot.rhos(epsilons, usable))
 
     svg = charts.heat_map(
         tuple(map(setting, epsilons)),
@@ -37,16 +37,16 @@ def heat_map(books: Books, rho: Decimal, threshold_delta: Decimal) -> Section:
         "The frame marks the database's budget. Grey is a δ that group thresholds have used up."
     )
     return Section(
-        "ε against δ", [Figure(svg, "Heat map of ε against δ"), Paragraph(note, "quiet")], half=True
+        "ε against δ", [Chart(svg, "Heat map of ε against δ"), Paragraph(note, "quiet")], half=True
     )
 
 
-def household(books: Books, rho: Decimal, threshold_delta: Decimal) -> Section:
+def household(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal) -> Section:
     """Group privacy. n people cost n² ρ under zCDP, but group thresholds make it only approximate zCDP.
 
     That has no such rule, which leaves the one for any (ε, δ).
     """
-    delta, epsilons = books.settings.delta, books.epsilons([rho * people**2 for people in _HOUSEHOLDS])
+    delta, epsilons = snapshot.settings.delta, snapshot.epsilons([rho * people**2 for people in _HOUSEHOLDS])
     rows = []
     for people, without_thresholds in zip(_HOUSEHOLDS, epsilons, strict=True):
         bound = chained(people, epsilons[0], delta) if threshold_delta else (without_thresholds, delta)

@@ -1,4 +1,4 @@
-"""The state of the books, for Prometheus. Proxies that share a ledger all give the same figures."""
+"""The state of the ledger, for Prometheus. Proxies that share a ledger all give the same numbers."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from pgveil.console.audit import ALERT_KINDS
-from pgveil.console.books import Books, Period
+from pgveil.console.snapshot import Period, Snapshot
 
 _OF_THE_DATABASE = {
     "total_epsilon": ("epsilon_limit", "The cap on all analysts together."),
@@ -30,21 +30,21 @@ _OF_AN_ANALYST = {
 
 
 @dataclass(frozen=True)
-class _Figures(Collector):
-    books: Books
+class _Metrics(Collector):
+    snapshot: Snapshot
 
     def collect(self) -> Iterator[Metric]:
-        books, settings = self.books, self.books.settings
-        yield CounterMetricFamily("pgveil_charges", "Rows in the ledger.", books.charges)
+        snapshot, settings = self.snapshot, self.snapshot.settings
+        yield CounterMetricFamily("pgveil_charges", "Rows in the ledger.", snapshot.charges)
         for column, (name, meaning) in _OF_THE_DATABASE.items():
             yield GaugeMetricFamily(f"pgveil_{name}", meaning, float(getattr(settings, column)))
         for column, meaning in _OF_AN_ANALYST.items():
-            values = {budget.analyst: float(getattr(budget, column)) for budget in books.budgets}
+            values = {budget.analyst: float(getattr(budget, column)) for budget in snapshot.budgets}
             yield _gauge(f"pgveil_analyst_{column}", meaning, "analyst", values)
-        refused = books.refusals(Period(since=settings.now - timedelta(hours=1)))
-        refusals = {budget.analyst: float(refused.get(budget.analyst, 0)) for budget in books.budgets}
+        refused = snapshot.refusals(Period(since=settings.now - timedelta(hours=1)))
+        refusals = {budget.analyst: float(refused.get(budget.analyst, 0)) for budget in snapshot.budgets}
         yield _gauge("pgveil_analyst_recent_refusals", "Refusals in the last hour.", "analyst", refusals)
-        active = Counter(alert.kind for alert in books.active_alerts)
+        active = Counter(alert.kind for alert in snapshot.active_alerts)
         yield _gauge("pgveil_alerts", "Active alerts.", "kind", {kind: active[kind] for kind in ALERT_KINDS})
 
 
@@ -55,5 +55,5 @@ def _gauge(name: str, meaning: str, label: str, values: dict[str, float]) -> Met
     return gauge
 
 
-def render(books: Books) -> bytes:
-    return generate_latest(_Figures(books))
+def render(snapshot: Snapshot) -> bytes:
+    return generate_latest(_Metrics(snapshot))

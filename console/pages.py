@@ -1,4 +1,4 @@
-"""The console's addresses. Each reads the books in a read-only transaction of its own."""
+"""The console's addresses. Each reads the ledger in a read-only transaction of its own."""
 
 import logging
 import threading
@@ -18,8 +18,8 @@ from starlette.routing import Route
 
 from pgveil.console import audit, budgets, html, loss, metrics, policy, records, spending
 from pgveil.console.blocks import Section, table
-from pgveil.console.books import Books, Period, open_books
 from pgveil.console.gate import Gate
+from pgveil.console.snapshot import Period, Snapshot, open_snapshot
 
 log = logging.getLogger(__name__)
 
@@ -57,45 +57,48 @@ class _Pages:
     def overview(self, request: Request) -> Response:
         if (days := request.query_params.get("days", "30")) not in _SPANS:
             raise HTTPException(400, f"days must be one of {', '.join(_SPANS)}.")
-        with open_books(self._dsn) as books:
-            cap = books.settings
+        with open_snapshot(self._dsn) as snapshot:
+            cap = snapshot.settings
             first = None if days == "all" else cap.now.date() - timedelta(days=int(days) - 1)
             return _page(
-                books,
+                snapshot,
                 "overview",
                 "Overview",
-                budgets.sections(books),
+                budgets.sections(snapshot),
                 spans=_SPANS,
                 days=days,
-                spending=spending.sections(books, Period.of_days(first, None)),
+                spending=spending.sections(snapshot, Period.of_days(first, None)),
                 loss=[
-                    loss.heat_map(books, cap.rho_spent, cap.delta_spent),
-                    loss.household(books, cap.rho_spent, cap.delta_spent),
+                    loss.heat_map(snapshot, cap.rho_spent, cap.delta_spent),
+                    loss.household(snapshot, cap.rho_spent, cap.delta_spent),
                 ],
             )
 
     def policy(self, _: Request) -> Response:
-        with open_books(self._dsn) as books:
+        with open_snapshot(self._dsn) as snapshot:
             return _page(
-                books, "page", "Policy", [*policy.sections(books), audit.publications(books, Period())]
+                snapshot,
+                "page",
+                "Policy",
+                [*policy.sections(snapshot), audit.publications(snapshot, Period())],
             )
 
     def alerts(self, _: Request) -> Response:
-        with open_books(self._dsn) as books:
-            return _page(books, "page", "Alerts", [audit.alerts(books, Period())])
+        with open_snapshot(self._dsn) as snapshot:
+            return _page(snapshot, "page", "Alerts", [audit.alerts(snapshot, Period())])
 
     def check(self, _: Request) -> Response:
-        with open_books(self._dsn) as books:
-            return _page(books, "page", "Ledger", [audit.ledger_check(books.verify())])
+        with open_snapshot(self._dsn) as snapshot:
+            return _page(snapshot, "page", "Ledger", [audit.ledger_check(snapshot.verify())])
 
     def search(self, record: records.Record, request: Request) -> Response:
         search, title = _search(request), record.name.title()
-        with open_books(self._dsn) as books:
-            page = records.find(books, record, search, _PAGE_ROWS)
+        with open_snapshot(self._dsn) as snapshot:
+            page = records.find(snapshot, record, search, _PAGE_ROWS)
             found = table(record.columns, list(map(record.cells, page.rows)), "Nothing was found.")
             asked = {key: value for key in _SEARCH_FIELDS if (value := request.query_params.get(key))}
             return _page(
-                books, "search", title, [], found=found, page=page, asked=asked, analysts=books.budgets
+                snapshot, "search", title, [], found=found, page=page, asked=asked, analysts=snapshot.budgets
             )
 
     def export(self, record: records.Record, request: Request) -> Response:
@@ -105,8 +108,8 @@ class _Pages:
         return StreamingResponse(chain([next(rest)], rest), media_type="text/csv", headers=headers)
 
     def metrics(self, _: Request) -> Response:
-        with open_books(self._dsn) as books:
-            return Response(metrics.render(books), media_type=CONTENT_TYPE_LATEST)
+        with open_snapshot(self._dsn) as snapshot:
+            return Response(metrics.render(snapshot), media_type=CONTENT_TYPE_LATEST)
 
     def health(self, _: Request) -> Response:
         """Anyone may ask, so the database is asked at most once a second."""
@@ -117,28 +120,34 @@ class _Pages:
 
     def _is_up(self) -> bool:
         try:
-            with open_books(self._dsn) as books:
-                return bool(books.settings)
+            with open_snapshot(self._dsn) as snapshot:
+                return bool(snapshot.settings)
         except psycopg.Error:
             return False
 
 
-def _page(books: Books, template: str, title: str, sections: list[Section], **values: object) -> Response:
-    common = {"database": books.settings.database, "alerts": books.active_alerts, "kinds": audit.ALERT_KINDS}
+def _page(
+    snapshot: Snapshot, template: str, title: str, sections: list[Section], **values: object
+) -> Response:
+    common = {
+        "database": snapshot.settings.database,
+        "alerts": snapshot.active_alerts,
+        "kinds": audit.ALERT_KINDS,
+    }
     return HTMLResponse(html.render(template, title=title, sections=sections, **common, **values))
 
 
-def _search(request: Request) -> records.Search:
+def _search(request: Request) -> records.Filter:
     given = request.query_params
     text, analyst = given.get("q", "").strip(), given.get("analyst", "")
     try:
         first, last = (date.fromisoformat(given[end]) if given.get(end) else None for end in ("from", "to"))
-        before = int(given.get("before") or records.Search().before)
+        before = int(given.get("before") or records.Filter().before)
     except ValueError:
         raise HTTPException(400, "Dates are written as 2030-12-31, and before is a number.") from None
     if "\0" in text + analyst:
         raise HTTPException(400, "A search cannot hold a NUL character.")
-    return records.Search(text, analyst, first, last, before)
+    return records.Filter(text, analyst, first, last, before)
 
 
 def _trouble(_: Request, error: Exception) -> Response:

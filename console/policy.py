@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 
 from pgveil.console.blocks import Cell, Section, Tiles, table
-from pgveil.console.books import Books, Row
+from pgveil.console.snapshot import Row, Snapshot
 from pgveil.console.wording import moment, percent, setting
 
 
-def sections(books: Books) -> list[Section]:
-    settings = books.settings
+def sections(snapshot: Snapshot) -> list[Section]:
+    settings = snapshot.settings
     tiles = {
         "Total ε": Cell(setting(settings.total_epsilon), note="for all analysts together"),
         "δ": Cell(setting(settings.delta), note="for the whole database"),
         "Least group": Cell(f"{settings.min_group_size:,}", note="people, before noise"),
     }
     tables: list[list[Cell | str]] = [
-        [row.name, _access(row), _owner(row), "\n".join(_rules(row))] for row in books.tables
+        [row.name, _access(row), _owner(row), "\n".join(_rules(row))] for row in snapshot.tables
     ]
     analysts: list[list[Cell | str]] = [
         [
@@ -26,7 +26,7 @@ def sections(books: Books) -> list[Section]:
             budget.refresh,
             "\n".join(_terms(budget)),
         ]
-        for budget in sorted(books.budgets, key=lambda budget: budget.analyst)
+        for budget in sorted(snapshot.budgets, key=lambda budget: budget.analyst)
     ]
     no_tables = "No table is declared, so analysts see none."
     analyst_columns = ["Analyst", "Budget ε", "Default ε", "Renews", "Answers refresh", "Terms"]

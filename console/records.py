@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import date, datetime
 
 from pgveil.console.blocks import Cell
-from pgveil.console.books import Books, Period, Row, open_books
+from pgveil.console.snapshot import Period, Row, Snapshot, open_snapshot
 from pgveil.console.wording import count, moment, number
 
 EXPORTED_ROWS = 5000  # At a time.
@@ -29,7 +29,7 @@ class Record:
 
 
 @dataclass(frozen=True, slots=True)
-class Search:
+class Filter:
     text: str = ""
     analyst: str = ""
     first: date | None = None
@@ -98,7 +98,7 @@ EVENTS = Record(
 )
 
 
-def find(books: Books, record: Record, search: Search, most: int) -> Page:
+def find(snapshot: Snapshot, record: Record, search: Filter, most: int) -> Page:
     """The newest matches."""
     period = Period.of_days(search.first, search.last)
     values = asdict(search) | asdict(period)
@@ -108,7 +108,7 @@ def find(books: Books, record: Record, search: Search, most: int) -> Page:
               {f"AND {record.who} = %(analyst)s" if search.analyst else ""}
         ORDER BY id DESC"""
     matches = f"strpos(lower({record.text}), lower(%(text)s)) > 0" if search.text else "true"
-    cursor = books.connection.execute(
+    cursor = snapshot.connection.execute(
         f"SELECT * FROM ({candidates} LIMIT {SEARCHED_ROWS}) AS newest "
         f"WHERE {matches} ORDER BY id DESC LIMIT {most + 1}",
         values,
@@ -117,17 +117,17 @@ def find(books: Books, record: Record, search: Search, most: int) -> Page:
     if len(rows) > most:
         return Page(fields, rows[:most], rows[most - 1].id)
     beyond = f"SELECT id FROM ({candidates}) AS older OFFSET {SEARCHED_ROWS} LIMIT 1"
-    if search.text and (unread := books.rows(beyond, **values)):
+    if search.text and (unread := snapshot.rows(beyond, **values)):
         return Page(fields, rows, unread[0].id + 1, is_cut_short=True)
     return Page(fields, rows, None)
 
 
-def export(dsn: str, record: Record, search: Search) -> Iterator[str]:
+def export(dsn: str, record: Record, search: Filter) -> Iterator[str]:
     """All that matches. No connection is held between parts, so a slow reader costs the database nothing."""
 
     def read(before: int) -> Page:
-        with open_books(dsn) as books:
-            return find(books, record, replace(search, before=before), EXPORTED_ROWS)
+        with open_snapshot(dsn) as snapshot:
+            return find(snapshot, record, replace(search, before=before), EXPORTED_ROWS)
 
     page = read(search.before)
     yield "\ufeff" + _lines([page.fields, *page.rows])  # The mark tells spreadsheets that it is UTF-8.

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from pgveil.console import audit, loss, policy, regulations, spending
 from pgveil.console.blocks import Cell, Paragraph, Section, Tiles
-from pgveil.console.books import BEGINNING, END, Books, Period, Row
+from pgveil.console.snapshot import BEGINNING, END, Period, Row, Snapshot
 from pgveil.console.wording import day, moment, number, percent, setting
 
 
@@ -18,30 +18,32 @@ class Report:
     problem: str | None  # With the ledger.
 
 
-def compose(books: Books, period: Period) -> Report:
-    settings, check = books.settings, books.verify()
-    within, so_far = books.total(period), books.total(Period(until=period.until))
-    epsilon_within, epsilon = books.epsilons([within.rho, so_far.rho])
+def compose(snapshot: Snapshot, period: Period) -> Report:
+    settings, check = snapshot.settings, snapshot.verify()
+    within, so_far = snapshot.total(period), snapshot.total(Period(until=period.until))
+    epsilon_within, epsilon = snapshot.epsilons([within.rho, so_far.rho])
     tiles = {
         "Total ε": Cell(
             number(epsilon),
             note=f"at δ = {setting(settings.delta)}, from the first charge to the period's end",
         ),
         "In this period": Cell(number(epsilon_within), note="ε of its charges, taken alone"),
-        "Charges": Cell(f"{within.charges:,}", note=f"and {sum(books.refusals(period).values()):,} refused"),
+        "Charges": Cell(
+            f"{within.charges:,}", note=f"and {sum(snapshot.refusals(period).values()):,} refused"
+        ),
         "Ledger": Cell("Intact", "good") if check.ok else Cell("Damaged", "bad", note=check.problem),
     }
     sections = [
         Section("Summary", [Tiles(tiles), Paragraph(_against_the_cap(settings, so_far))]),
         _guarantee(settings, epsilon),
-        loss.household(books, so_far.rho, so_far.delta),
-        loss.heat_map(books, so_far.rho, so_far.delta),
-        *spending.sections(books, period),
-        audit.alerts(books, period),
+        loss.household(snapshot, so_far.rho, so_far.delta),
+        loss.heat_map(snapshot, so_far.rho, so_far.delta),
+        *spending.sections(snapshot, period),
+        audit.alerts(snapshot, period),
         audit.ledger_check(check),
-        audit.publications(books, period),
-        *policy.sections(books),
-        audit.policy_changes(books, period),
+        audit.publications(snapshot, period),
+        *policy.sections(snapshot),
+        audit.policy_changes(snapshot, period),
         regulations.section(),
     ]
     start = "From the beginning" if period.since == BEGINNING else day(period.since)
@@ -65,7 +67,7 @@ def _against_the_cap(settings: Row, so_far: Row) -> str:
 
 def _guarantee(settings: Row, epsilon: Decimal) -> Section:
     paragraphs = [
-        "Analysts never see rows of a private table. They get counts, sums and other figures about many "
+        "Analysts never see rows of a private table. They get counts, sums and other aggregates about many "
         "people, with random noise added. Each answer is paid for from a budget before the data is read, "
         f"and a group of fewer than {settings.min_group_size:,} people is never shown.",
         "Take any one person, and imagine the database without any of their rows. Whatever analysts saw, "

@@ -37,8 +37,8 @@ class Period:
         return Period(since, datetime.combine(last + timedelta(days=1), time.min, UTC))
 
 
-class Books:
-    """One snapshot, so that all figures agree."""
+class Snapshot:
+    """One transaction's view, so that all numbers agree."""
 
     def __init__(self, connection: psycopg.Connection[Row], *, from_ledger: bool) -> None:
         self.connection = connection
@@ -137,11 +137,11 @@ class Books:
 
 
 @contextmanager
-def open_books(dsn: str, *, from_ledger: bool = False) -> Iterator[Books]:
+def open_snapshot(dsn: str, *, from_ledger: bool = False) -> Iterator[Snapshot]:
     with psycopg.connect(dsn, row_factory=namedtuple_row, client_encoding="utf8") as connection:
         connection.read_only, connection.isolation_level = True, psycopg.IsolationLevel.REPEATABLE_READ
         connection.adapters.register_loader("interval", TextLoader)  # A month is no number of days.
         connection.execute("""
             SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL jit = off;
             SET LOCAL TimeZone = UTC; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres""")
-        yield Books(connection, from_ledger=from_ledger)
+        yield Snapshot(connection, from_ledger=from_ledger)

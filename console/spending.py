@@ -8,8 +8,8 @@ from math import ceil
 from typing import Literal
 
 from pgveil.console import charts
-from pgveil.console.blocks import Cell, Figure, Paragraph, Section, table
-from pgveil.console.books import Books, Period, Row
+from pgveil.console.blocks import Cell, Chart, Paragraph, Section, table
+from pgveil.console.snapshot import Period, Row, Snapshot
 from pgveil.console.wording import number
 
 _DAY = timedelta(days=1)
@@ -20,13 +20,13 @@ _NOTES = {
 }
 
 
-def sections(books: Books, period: Period) -> list[Section]:
-    first = books.total(period).first
+def sections(snapshot: Snapshot, period: Period) -> list[Section]:
+    first = snapshot.total(period).first
     if first is None:
         return [Section("Spend", [Paragraph("Nothing was charged in this period.", "quiet")])]
-    end = max(first, min(period.until, books.settings.now))
-    step = _step(first, end, books.settings.now)
-    return [_section(books, by, period, step, end) for by in ("analyst", "table")]
+    end = max(first, min(period.until, snapshot.settings.now))
+    step = _step(first, end, snapshot.settings.now)
+    return [_section(snapshot, by, period, step, end) for by in ("analyst", "table")]
 
 
 def _step(first: datetime, end: datetime, now: datetime) -> timedelta:
@@ -36,9 +36,9 @@ def _step(first: datetime, end: datetime, now: datetime) -> timedelta:
 
 
 def _section(
-    books: Books, by: Literal["analyst", "table"], period: Period, step: timedelta, end: datetime
+    snapshot: Snapshot, by: Literal["analyst", "table"], period: Period, step: timedelta, end: datetime
 ) -> Section:
-    title, rows = f"Spend by {by}", books.spend(by, period, step)
+    title, rows = f"Spend by {by}", snapshot.spend(by, period, step)
     if not rows:
         return Section(title, [Paragraph("No charge in this period names a table.", "quiet")], half=True)
     bins: dict[str, list[Row]] = defaultdict(list)
@@ -48,7 +48,7 @@ def _section(
     names = sorted(bins, key=lambda name: (-rho[name], name))
     start = rows[0].at
     span = start, max(rows[-1].at + step, start + step * max(_LEAST_POINTS, ceil((end - start) / step)))
-    drawn = tuple(_line(books, bins[name], step, *span) for name in names[: len(charts.COLOURS)])
+    drawn = tuple(_line(snapshot, bins[name], step, *span) for name in names[: len(charts.COLOURS)])
     legend = [
         [
             Cell(name, colour=colour),
@@ -57,20 +57,22 @@ def _section(
             Cell(number(epsilon), "number"),
         ]
         for name, epsilon, colour in zip_longest(
-            names, books.epsilons([rho[name] for name in names]), charts.COLOURS[: len(names)]
+            names, snapshot.epsilons([rho[name] for name in names]), charts.COLOURS[: len(names)]
         )
     ]
     blocks = [
-        Figure(charts.lines(drawn), f"ε spent over time, by {by}"),
+        Chart(charts.lines(drawn), f"ε spent over time, by {by}"),
         table([by.title(), "Charges", "ρ", "ε"], legend),
         Paragraph(f"Counted from the period's start. {_NOTES[by]}", "quiet"),
     ]
     return Section(title, blocks, half=True)
 
 
-def _line(books: Books, bins: list[Row], step: timedelta, start: datetime, end: datetime) -> charts.Line:
+def _line(
+    snapshot: Snapshot, bins: list[Row], step: timedelta, start: datetime, end: datetime
+) -> charts.Line:
     """It rises across each bin that has charges, and is flat in between."""
     points = [(start, 0.0)]
-    for row, epsilon in zip(bins, books.epsilons(list(accumulate(row.rho for row in bins))), strict=True):
+    for row, epsilon in zip(bins, snapshot.epsilons(list(accumulate(row.rho for row in bins))), strict=True):
         points += [(row.at, points[-1][1]), (row.at + step, float(epsilon))]
     return (*points, (end, points[-1][1]))

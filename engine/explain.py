@@ -55,12 +55,14 @@ def _mechanisms(spec: ReleaseSpec, dearest: Calibration, rho: Fraction) -> Itera
             looks,
         )
     for measure, least, most in zip(spec.measures, dearest.measures, cheapest.measures, strict=True):
-        labels = " and ".join(dict.fromkeys(spec.contributions[at].label for at in measure.contributions))
+        labels = " and ".join(
+            dict.fromkeys(spec.contributions[number].label for number in measure.contributions)
+        )
         name, runs = mechanism_name(spec, measure), len(measure.contributions)
         if isinstance(least, Laplace) and isinstance(most, Laplace):
-            name += f" at epsilon {_range(each.split(runs).epsilon for each in (least, most))}" + " each" * (
-                runs > 1
-            )
+            name += f" at epsilon {_range(noise.split(runs).epsilon for noise in (least, most))}"
+            if runs > 1:
+                name += " each"
         yield share(f"{labels}: {name}", [least], [most])
 
 
@@ -71,6 +73,8 @@ def _range(ends: Iterable[float]) -> str:
 def _indented(sql: str) -> Iterator[str]:
     depth = 1
     for line in sql.split("\n"):
-        depth -= line.startswith(")")
+        if line.startswith(")"):
+            depth -= 1
         yield "  " * depth + line
-        depth += line.endswith("(")
+        if line.endswith("("):
+            depth += 1

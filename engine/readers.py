@@ -62,12 +62,12 @@ class Planner(NamedTuple):
 _USUAL = Planner()
 
 
-class Measurement(NamedTuple):
+class TimedCount(NamedTuple):
     number: int
     seconds: float
 
 
-class _Connection(asyncpg.Connection):
+class _ReaderConnection(asyncpg.Connection):
     planner: Planner | None = _USUAL
     holds_lock = False
 
@@ -106,7 +106,7 @@ class _Connection(asyncpg.Connection):
             self.holds_lock = False
 
 
-def _alive(connection: _Connection) -> _Connection:
+def _alive(connection: _ReaderConnection) -> _ReaderConnection:
     """The pool takes back a connection that is lost, after which only asyncpg's own methods fail cleanly."""
     if connection.is_closed():
         raise ConnectionResetError
@@ -114,10 +114,10 @@ def _alive(connection: _Connection) -> _Connection:
 
 
 def _pool(address: Address, role: str, least: int) -> Any:
-    """Its connections have the methods of `_Connection`, which asyncpg's types cannot say."""
+    """Its connections have the methods of `_ReaderConnection`, which asyncpg's types cannot say."""
     options: dict[str, Any] = {
-        "init": partial(_Connection.become_reader, role=role),
-        "reset": _Connection.unlock,
+        "init": partial(_ReaderConnection.become_reader, role=role),
+        "reset": _ReaderConnection.unlock,
         "ssl": address.tls,
         "timeout": address.connect_seconds,
     }
@@ -125,7 +125,7 @@ def _pool(address: Address, role: str, least: int) -> Any:
         address.url,
         min_size=least,
         max_size=MAX_READERS,
-        connection_class=_Connection,
+        connection_class=_ReaderConnection,
         **options,
     )
 
@@ -171,10 +171,10 @@ class Reader:
 
     def __init__(
         self,
-        primary: _Connection,
+        primary: _ReaderConnection,
         replica: _Replica | None,
         timezone: str,
-        measured: MutableMapping[int, Measurement],
+        measured: MutableMapping[int, TimedCount],
         confirm: Confirm,
     ) -> None:
         self.confirm = confirm
@@ -212,12 +212,12 @@ class Reader:
             # It can only be about public values.
             raise ClientError(error.args[0], sqlstate=error.sqlstate) from None
 
-    async def measure(self, sql: str) -> Measurement:
+    async def measure(self, sql: str) -> TimedCount:
         """The number that a query gives and the time that it takes, as of the last few minutes."""
         if (found := self._measured.get(key := hash((sql, self._timezone)))) is None:
             started = perf_counter()
             ((number,),) = await self.read_public(sql)
-            found = self._measured[key] = Measurement(number, perf_counter() - started)
+            found = self._measured[key] = TimedCount(number, perf_counter() - started)
         return found
 
     async def lock(self, key: bytes) -> None:
@@ -231,7 +231,7 @@ class Readers:
         self._replicas = [_Replica(number, each, role) for number, each in enumerate(replicas, 1)]
         self._positions = deque[int](maxlen=_CHECKS_BEHIND)
         self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(MAX_READERS_PER_ANALYST))
-        self._measured: MutableMapping[int, Measurement] = TTLCache(maxsize=1000, ttl=_MEASUREMENT_SECONDS)
+        self._measured: MutableMapping[int, TimedCount] = TTLCache(maxsize=1000, ttl=_MEASUREMENT_SECONDS)
         self._watchers: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> "Readers":

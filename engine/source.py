@@ -80,7 +80,8 @@ class Source:
     async def read_own(self, view: Table, analyst: str, rho: Decimal) -> list[tuple[Any, ...]]:
         # JSON spells a time in one way, whatever the database's DateStyle.
         columns = ", ".join(
-            f"to_json({column.name}) #>> '{{}}' AS c{at}" for at, column in enumerate(view.columns)
+            f"to_json({column.name}) #>> '{{}}' AS c{position}"
+            for position, column in enumerate(view.columns)
         )
         function, argument = (
             ("balance", rho) if view.name.name == "my_budget" else ("history", _LONGEST_HISTORY)

@@ -19,7 +19,7 @@ from pgveil.proxy.frontend.intercept import Interceptor
 from pgveil.proxy.frontend.listener import BACKLOG, Listener
 from pgveil.proxy.frontend.login import CancelRequest, Startup, authenticate, greet
 from pgveil.proxy.frontend.parser import isolated_parser
-from pgveil.proxy.frontend.session import Session
+from pgveil.proxy.frontend.session import ClientSession
 from pgveil.proxy.frontend.throttle import Throttle
 from pgveil.proxy.frontend.watchdog import watch
 from pgveil.proxy.stage.client import StageClient
@@ -42,7 +42,7 @@ class Service:
 
 
 @dataclass(slots=True)
-class _Connection:
+class _ClientConnection:
     client: Channel
     task: "asyncio.Task[None]"
     analyst: str | None = None
@@ -61,7 +61,7 @@ class _Connection:
 class _Server:
     def __init__(self, listener: Listener, source: Source, stage: StageClient, follower: Follower) -> None:
         self._listener, self._source, self._stage, self._follower = listener, source, stage, follower
-        self._connections: dict[Channel, _Connection] = {}
+        self._connections: dict[Channel, _ClientConnection] = {}
         self._logging_in: dict[Channel, str] = {}  # Their addresses, oldest first.
         self._cancel_keys: dict[bytes, Callable[[], Coroutine[None, None, None]]] = {}
         self._throttle = Throttle()
@@ -72,7 +72,7 @@ class _Server:
         if len(self._logging_in) >= limits.MAX_LOGGING_IN:
             self._make_room()
         task = asyncio.create_task(self._attend(client))
-        connection = self._connections[client] = _Connection(client, task)
+        connection = self._connections[client] = _ClientConnection(client, task)
         self._logging_in[client], client.on_close = client.peer, connection.hang_up
 
         def forget(_: object) -> None:
@@ -146,7 +146,7 @@ class _Server:
         )
         relay, stage_key, key = Relay(client, stage), b"", b""
         interceptor = Interceptor(startup.user, client.peer, relay, self._source, self._follower)
-        session = Session(startup.user, client, relay, interceptor)
+        session = ClientSession(startup.user, client, relay, interceptor)
 
         async def cancel() -> None:
             if not interceptor.cancel():

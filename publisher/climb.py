@@ -6,25 +6,28 @@ from dataclasses import replace
 import numpy as np
 
 from pgveil.publisher.arrays import Ints, places_in_runs
-from pgveil.publisher.cells import Cells
 from pgveil.publisher.criteria import Criteria
 from pgveil.publisher.domains import Domain, Tree
+from pgveil.publisher.frequencies import FrequencySet
 from pgveil.publisher.lattice import Lattice
 
 _PER_BAND = 16
 _REORDER_EVERY = 10
 
 
-def climb(domains: Sequence[Domain], cells: Cells, criteria: Criteria, most_points: int) -> Ints:
-    """Each cell's class. Ranges are left whole. If nothing else passes, all cells are one class."""
-    classes, waiting, count = np.zeros(len(cells), int), np.arange(len(cells)), 1
+def climb(domains: Sequence[Domain], frequencies: FrequencySet, criteria: Criteria, most_points: int) -> Ints:
+    """Each combination's class. Ranges are left whole. If nothing else passes, there is one class."""
+    classes, waiting, count = np.zeros(len(frequencies), int), np.arange(len(frequencies)), 1
     trees = {column: domain for column, domain in enumerate(domains) if isinstance(domain, Tree)}
     if not trees:
         return classes
-    lattice, rest = Lattice(list(trees.values())), replace(cells, leaves=cells.leaves[list(trees)])
+    lattice, rest = (
+        Lattice(list(trees.values())),
+        replace(frequencies, leaves=frequencies.leaves[list(trees)]),
+    )
     points = _points(lattice, rest, most_points)
     for step in range(len(points)):
-        if step % _REORDER_EVERY == 0:  # By what each point loses on the cells that still wait.
+        if step % _REORDER_EVERY == 0:  # By what each point loses on the combinations that still wait.
             losses = zip(lattice.losses(rest.leaves, rest.rows), points[step:].T, strict=True)
             points[step:] = points[step:][
                 np.argsort(sum(loss[levels] for loss, levels in losses), kind="stable")
@@ -40,17 +43,17 @@ def climb(domains: Sequence[Domain], cells: Cells, criteria: Criteria, most_poin
             waiting, rest = waiting[~settled], rest.take(np.flatnonzero(~settled))
     # What is left is class 0. It takes in the latest classes, which lose most already, until it passes.
     latest = 1
-    while latest < 2 * count and not criteria.met(cells, classes)[0]:
+    while latest < 2 * count and not criteria.met(frequencies, classes)[0]:
         classes[classes >= count - latest] = 0
         latest *= 2
     return classes
 
 
-def _points(lattice: Lattice, cells: Cells, most: int) -> Ints:
+def _points(lattice: Lattice, frequencies: FrequencySet, most: int) -> Ints:
     """All of them or, where there are too many, those in each band of loss that leave the least entropy."""
     points, loss, entropy = np.zeros((1, 0), int), np.zeros(1), np.zeros(1)
-    losses = lattice.losses(cells.leaves, cells.rows)
-    for own, tree, leaves in zip(losses, lattice.trees, cells.leaves, strict=True):
+    losses = lattice.losses(frequencies.leaves, frequencies.rows)
+    for own, tree, leaves in zip(losses, lattice.trees, frequencies.leaves, strict=True):
         old, level = np.divmod(np.arange(len(points) * len(own)), len(own))
         points, loss = np.column_stack([points[old], level]), loss[old] + own[level]
         entropy = entropy[old] + np.array([_entropy(nodes[leaves]) for nodes in tree.nodes])[level]

@@ -1,33 +1,33 @@
-"""Lines of cells, and what it would mean to cut each after any of its cells."""
+"""Lines of combinations, and what it would mean to cut each after any of its combinations."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from pgveil.publisher.arrays import Flags, Floats, Ints, renumber, run_starts
-from pgveil.publisher.cells import Cells, Tally
 from pgveil.publisher.criteria import Criteria, Distribution
 from pgveil.publisher.domains import Domain, total_penalty
+from pgveil.publisher.frequencies import Contingency, FrequencySet
 
 _BINS = 24
-_ORDERED_FLATTERY = 0.8
+_ORDERED_UNDERSTATEMENT = 0.8
 
 
 class Lines:
-    """`members` are cells, line after line, and `line` numbers the line of each, from 0.
+    """`members` are combinations, line after line, and `line` numbers the line of each, from 0.
 
-    A head runs from the start of a line to one of its cells, and its tail is the rest.
+    A head runs from the start of a line to one of its combinations, and its tail is the rest.
     """
 
-    def __init__(self, cells: Cells, members: Ints, line: Ints) -> None:
-        self._cells, self.members, self.line = cells, members, line
+    def __init__(self, frequencies: FrequencySet, members: Ints, line: Ints) -> None:
+        self._frequencies, self.members, self.line = frequencies, members, line
         self.starts = run_starts(line)
         self.ends = np.append(self.starts[1:], len(line)) - 1
-        self.head_rows, self.tail_rows = self._sums(cells.rows[members])
+        self.head_rows, self.tail_rows = self._sums(frequencies.rows[members])
 
     def losses(self, domains: Sequence[Domain]) -> tuple[Floats, Floats]:
         """Of each head and tail, as a class."""
-        leaves = self._cells.leaves.take(self.members, axis=1)
+        leaves = self._frequencies.leaves.take(self.members, axis=1)
         # Lifting each line above the last makes a running maximum start afresh there.
         lift = self.line * (int(leaves.max()) + 1)
         rising, falling = leaves + lift, leaves - lift
@@ -44,7 +44,7 @@ class Lines:
         return heads * self.head_rows, np.roll(tails[::-1], -1) * self.tail_rows
 
     def large_and_diverse(self, criteria: Criteria) -> tuple[Flags, Flags]:
-        people, sensitive = self._cells.people, self._cells.sensitive
+        people, sensitive = self._frequencies.people, self._frequencies.sensitive
         sizes = self._distinct(people) if people else (self.head_rows, self.tail_rows)
         heads, tails = (size >= criteria.k for size in sizes)
         if criteria.l and sensitive:
@@ -60,7 +60,7 @@ class Lines:
         )
 
     def best(self, losses: Floats) -> tuple[Floats, Flags]:
-        """Each line's least loss, and the cells that its cut leaves in the tail."""
+        """Each line's least loss, and the combinations that its cut leaves in the tail."""
         least = np.minimum.reduceat(losses, self.starts)
         places = np.arange(len(losses))
         cuts = np.minimum.reduceat(np.where(losses == least[self.line], places, len(places)), self.starts)
@@ -73,14 +73,14 @@ class Lines:
             self.line, axis=-1
         ) - running
 
-    def _distinct(self, tally: Tally, ignoring: int = -1) -> tuple[Ints, Ints]:
+    def _distinct(self, counts: Contingency, ignoring: int = -1) -> tuple[Ints, Ints]:
         """A head has a value from the first place where the line has it, and a tail until the last."""
         count = len(self.members)
-        places = np.full(len(self._cells), -1)
+        places = np.full(len(self._frequencies), -1)
         places[self.members] = np.arange(count)
-        entries = np.flatnonzero((places[tally.group] >= 0) & (tally.value != ignoring))
-        places = places[tally.group[entries]]
-        pairs = renumber(self.line[places] * (int(tally.value.max()) + 1) + tally.value[entries])
+        entries = np.flatnonzero((places[counts.group] >= 0) & (counts.value != ignoring))
+        places = places[counts.group[entries]]
+        pairs = renumber(self.line[places] * (int(counts.value.max()) + 1) + counts.value[entries])
         first, last = np.full(pairs.max(initial=-1) + 1, count), np.zeros(pairs.max(initial=-1) + 1, int)
         np.minimum.at(first, pairs, places)
         np.maximum.at(last, pairs, places)
@@ -90,13 +90,13 @@ class Lines:
 
 
 class Histograms:
-    """Each cell's sensitive values in a few bins. Distances are exact if every value has a bin to itself."""
+    """Each combination's sensitive values in a few bins. Distances are exact if no values share a bin."""
 
-    def __init__(self, sensitive: Tally, source: Distribution) -> None:
+    def __init__(self, sensitive: Contingency, source: Distribution) -> None:
         values = len(source.shares)
         count = min(values, _BINS)
         # Shared bins can make a distance look smaller, down to about this share of what it is.
-        self.flattery = max((count / values) ** 0.5, _ORDERED_FLATTERY * source.ordered)
+        self.understatement = max((count / values) ** 0.5, _ORDERED_UNDERSTATEMENT if source.ordered else 0)
         bins = np.arange(values) * count // values
         if not source.ordered:
             bins[np.argsort(-source.shares, kind="stable")] = np.arange(values) % count

@@ -22,7 +22,7 @@ Label = str | None
 
 
 @dataclass(frozen=True)
-class Values:
+class ValueDictionary:
     """A column's distinct values, in order."""
 
     texts: Sequence[Label]
@@ -52,7 +52,7 @@ class Values:
 class Tree:
     """A hierarchy. Level 0 is the values themselves, and the last level is `*`."""
 
-    def __init__(self, values: Values, levels: Iterable[Iterable[Label]]) -> None:
+    def __init__(self, values: ValueDictionary, levels: Iterable[Iterable[Label]]) -> None:
         """`levels` has each value's label at the levels in between. Requires: they nest."""
         numbers: dict[Label, int] = {}
         count = len(values.texts)
@@ -103,7 +103,7 @@ class Tree:
 class Ranges:
     """Numbers or dates, of which any run can be a label."""
 
-    def __init__(self, values: Values) -> None:
+    def __init__(self, values: ValueDictionary) -> None:
         self._values = values
         self.leaves: Ints = np.arange(len(values.texts))
 

@@ -17,10 +17,10 @@ from functools import reduce
 import numpy as np
 
 from pgveil.publisher.arrays import Flags, Ints, renumber
-from pgveil.publisher.cells import Cells
 from pgveil.publisher.criteria import Criteria, Distribution
 from pgveil.publisher.domains import Domain, Ranges
 from pgveil.publisher.errors import CannotPublish
+from pgveil.publisher.frequencies import FrequencySet
 from pgveil.publisher.lattice import Lattice
 from pgveil.publisher.recoding import SUPPRESSED, Recoding
 
@@ -31,42 +31,51 @@ Point = tuple[int, ...]
 
 def full_domain(
     domains: Sequence[Domain],
-    cells: Cells,
+    frequencies: FrequencySet,
     criteria: Criteria,
     allowance: int,
     advance: Callable[[float], None],
 ) -> Recoding:
     """`allowance` is how many rows may be suppressed. Requires: the whole table passes as one class."""
-    lattice, cells = levelled(domains, cells)
+    lattice, frequencies = levelled(domains, frequencies)
     if lattice.size > MOST_POINTS:
         raise CannotPublish(
             f"the lattice has {lattice.size:,} points, and full-domain searches {MOST_POINTS:,} at most: "
             'use fewer levels or quasi-identifiers, or method = "local"'
         )
-    recoding = Optimum(lattice, cells, criteria, allowance).find(advance)
+    recoding = Optimum(lattice, frequencies, criteria, allowance).find(advance)
     assert recoding
     return recoding
 
 
-def levelled(domains: Sequence[Domain], cells: Cells) -> tuple[Lattice, Cells]:
+def levelled(domains: Sequence[Domain], frequencies: FrequencySet) -> tuple[Lattice, FrequencySet]:
     """With fixed levels in place of free ranges."""
-    trees, leaves = [], cells.leaves.copy()
+    trees, leaves = [], frequencies.leaves.copy()
     for domain, own in zip(domains, leaves, strict=True):
         if isinstance(domain, Ranges):
-            domain = domain.halved(np.bincount(own, cells.rows))
+            domain = domain.halved(np.bincount(own, frequencies.rows))
             own[:] = domain.leaves[own]
         trees.append(domain)
-    return Lattice(trees), replace(cells, leaves=leaves)
+    return Lattice(trees), replace(frequencies, leaves=leaves)
 
 
 class Optimum:
-    def __init__(self, lattice: Lattice, cells: Cells, criteria: Criteria, allowance: int) -> None:
-        self._lattice, self._cells, self._criteria, self._allowance = lattice, cells, criteria, allowance
-        self._plain = reduce(np.add.outer, lattice.losses(cells.leaves, cells.rows))  # Nothing suppressed.
+    def __init__(
+        self, lattice: Lattice, frequencies: FrequencySet, criteria: Criteria, allowance: int
+    ) -> None:
+        self._lattice, self._frequencies, self._criteria, self._allowance = (
+            lattice,
+            frequencies,
+            criteria,
+            allowance,
+        )
+        self._plain = reduce(
+            np.add.outer, lattice.losses(frequencies.leaves, frequencies.rows)
+        )  # Nothing suppressed.
         self._extra = np.zeros(lattice.shape)  # The least that suppression adds. Infinite: ruled out.
         self._visited: set[Point] = set()
         self._least = math.inf
-        self._best: tuple[Point, Flags] | None = None  # With the cells that it keeps.
+        self._best: tuple[Point, Flags] | None = None  # With the combinations that it keeps.
 
     def find(self, advance: Callable[[float], None], *, below: float = math.inf) -> Recoding | None:
         """None if no point loses less than `below`."""
@@ -81,9 +90,9 @@ class Optimum:
         return self._best and self._recoding(*self._best)
 
     def _recoding(self, point: Point, kept: Flags) -> Recoding:
-        classes = np.full(len(self._cells), SUPPRESSED)
-        classes[kept] = renumber(self._lattice.classes(point, self._cells)[kept])
-        columns = self._lattice.nodes(point, self._cells, classes)
+        classes = np.full(len(self._frequencies), SUPPRESSED)
+        classes[kept] = renumber(self._lattice.classes(point, self._frequencies)[kept])
+        columns = self._lattice.nodes(point, self._frequencies, classes)
         return Recoding.of(
             classes,
             [tree.names(nodes) for tree, nodes in columns],
@@ -121,16 +130,16 @@ class Optimum:
         return float(self._extra[point])
 
     def _evaluate(self, point: Point) -> float:
-        cells, criteria = self._cells, self._criteria
-        classes = self._lattice.classes(point, cells)
-        excess = criteria.excess(cells, classes)
+        frequencies, criteria = self._frequencies, self._criteria
+        classes = self._lattice.classes(point, frequencies)
+        excess = criteria.excess(frequencies, classes)
         doomed = np.where(
-            criteria.large_and_diverse(cells, classes), excess / (1 - (criteria.t or 0) or 1), 1
+            criteria.large_and_diverse(frequencies, classes), excess / (1 - (criteria.t or 0) or 1), 1
         )
-        rows = cells.rows_in(classes)
+        rows = frequencies.rows_in(classes)
         if np.sum(doomed * rows) > self._allowance:
             return math.inf
-        nodes = self._lattice.nodes(point, cells, classes)
+        nodes = self._lattice.nodes(point, frequencies, classes)
         if (kept := self._kept(classes, rows, doomed == 0)) is not None:
             penalties = sum(tree.penalties[each] for tree, each in nodes)
             loss = float(np.sum(np.where(kept, penalties, len(point)) * rows))
@@ -140,12 +149,14 @@ class Optimum:
 
     def _kept(self, classes: Ints, rows: Ints, passing: Flags) -> Flags | None:
         """The classes that stay, or None if too few do. t must hold against what stays, too."""
-        source, sensitive = self._criteria.source, self._cells.sensitive
+        source, sensitive = self._criteria.source, self._frequencies.sensitive
         while passing.any() and rows[~passing].sum() <= self._allowance:
             if source is None or sensitive is None or passing.all():
                 return passing
             copy = Distribution(sensitive.regroup(np.where(passing[classes], 0, -1)).shares(), source.ordered)
-            too_far = self._criteria.excess(self._cells, np.where(passing[classes], classes, -1), copy) > 0
+            too_far = (
+                self._criteria.excess(self._frequencies, np.where(passing[classes], classes, -1), copy) > 0
+            )
             if not too_far.any():
                 return passing
             passing[np.flatnonzero(too_far)] = False

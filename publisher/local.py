@@ -1,7 +1,7 @@
-"""Local recoding: each class gets the tightest labels that cover its cells.
+"""Local recoding: each class gets the tightest labels that cover its combinations.
 
 Hierarchies are settled from the bottom up, ranges are then cut from the top down, and local search improves
-on both. The effort is fixed by the number of cells, so the result does not depend on the clock.
+on both. The effort is fixed by the number of combinations, so the result does not depend on the clock.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,62 +10,64 @@ from dataclasses import replace
 import numpy as np
 
 from pgveil.publisher.arrays import Ints
-from pgveil.publisher.cells import Cells
 from pgveil.publisher.climb import climb
 from pgveil.publisher.criteria import Criteria
 from pgveil.publisher.domains import Domain
+from pgveil.publisher.frequencies import FrequencySet
 from pgveil.publisher.full_domain import Optimum, levelled
-from pgveil.publisher.moves import Search, extents
+from pgveil.publisher.moves import LocalSearch, extents
 from pgveil.publisher.recoding import SUPPRESSED, Recoding
 
-_BLOCK = 200_000  # Cells that are searched together. It bounds the memory, and keeps the time linear.
+_BLOCK = 200_000  # Combinations that are searched together. It bounds the memory, and keeps the time linear.
 _POINTS, _FEWEST_POINTS = 2500, 150
 _ROUNDS, _FEWEST_ROUNDS = 120, 12
 _ROOMS = (1, 3, 9)
 _RIVAL_POINTS = 100_000
-_FULL_EFFORT = 50_000  # With more cells than this, points and rounds shrink in proportion.
+_FULL_EFFORT = 50_000  # With more combinations than this, points and rounds shrink in proportion.
 
 
 def local(
     domains: Sequence[Domain],
-    cells: Cells,
+    frequencies: FrequencySet,
     criteria: Criteria,
     allowance: int,
     advance: Callable[[float], None],
 ) -> Recoding:
     """`allowance` is how many rows may be suppressed. Requires: the whole table passes as one class."""
     if criteria.t is None:
-        recoding = _recode(domains, cells, criteria, allowance, advance)
+        recoding = _recode(domains, frequencies, criteria, allowance, advance)
     else:
         # The search presses many classes against t. A checker could round one at exactly t past it,
         # and suppressing a row would shift the copy away from them.
-        recoding = _recode(domains, cells, replace(criteria, t=criteria.t * (1 - 1e-6)), 0, advance)
+        recoding = _recode(domains, frequencies, replace(criteria, t=criteria.t * (1 - 1e-6)), 0, advance)
     # Where a few odd rows spoil everything, full-domain can lose less by suppressing them all at once.
-    if len(cells) <= _BLOCK:
-        lattice, fixed = levelled(domains, cells)
+    if len(frequencies) <= _BLOCK:
+        lattice, fixed = levelled(domains, frequencies)
         if lattice.size <= _RIVAL_POINTS:
-            loss = float(recoding.losses(cells.rows).sum()) * (1 - 1e-9)
+            loss = float(recoding.losses(frequencies.rows).sum()) * (1 - 1e-9)
             return Optimum(lattice, fixed, criteria, allowance).find(lambda _: None, below=loss) or recoding
     return recoding
 
 
 def _recode(
     domains: Sequence[Domain],
-    cells: Cells,
+    frequencies: FrequencySet,
     criteria: Criteria,
     allowance: int,
     advance: Callable[[float], None],
 ) -> Recoding:
-    effort = min(1, _FULL_EFFORT / len(cells))
+    effort = min(1, _FULL_EFFORT / len(frequencies))
     points, rounds = max(int(_POINTS * effort), _FEWEST_POINTS), max(int(_ROUNDS * effort), _FEWEST_ROUNDS)
     classes, done, ends = (
-        np.full(len(cells), SUPPRESSED, np.int32),
+        np.full(len(frequencies), SUPPRESSED, np.int32),
         0,
         np.empty((2, len(domains), 0), np.int32),
     )
-    for block, members in _blocks(domains, cells, criteria, np.arange(len(cells), dtype=np.int32)):
-        advance(done / len(cells))
-        share = allowance * int(block.rows.sum()) // int(cells.rows.sum())
+    for block, members in _blocks(
+        domains, frequencies, criteria, np.arange(len(frequencies), dtype=np.int32)
+    ):
+        advance(done / len(frequencies))
+        share = allowance * int(block.rows.sum()) // int(frequencies.rows.sum())
         search = min(_starts(domains, block, criteria, points), key=lambda each: each.loss)
         kept, found = _improve(search, block.rows, share, rounds)
         classes[members[kept]], done = ends.shape[2] + found, done + len(block)
@@ -79,20 +81,21 @@ def _recode(
 
 
 def _blocks(
-    domains: Sequence[Domain], cells: Cells, criteria: Criteria, members: Ints
-) -> Iterator[tuple[Cells, Ints]]:
-    """Parts that each pass as a class, and which of `members` their cells are."""
-    if len(cells) > _BLOCK:
+    domains: Sequence[Domain], frequencies: FrequencySet, criteria: Criteria, members: Ints
+) -> Iterator[tuple[FrequencySet, Ints]]:
+    """Parts that each pass as a class, and which of `members` their combinations are."""
+    if len(frequencies) > _BLOCK:
         cuts = [
-            (*_best_cut(*each), column) for column, each in enumerate(zip(domains, cells.leaves, strict=True))
+            (*_best_cut(*each), column)
+            for column, each in enumerate(zip(domains, frequencies.leaves, strict=True))
         ]
         for merit, last, column in sorted(cuts, reverse=True):
-            above = cells.leaves[column] > last
-            if merit > 0 and criteria.met(cells, above.astype(np.int32)).all():
+            above = frequencies.leaves[column] > last
+            if merit > 0 and criteria.met(frequencies, above.astype(np.int32)).all():
                 for side in map(np.flatnonzero, (~above, above)):
-                    yield from _blocks(domains, cells.take(side), criteria, members[side])
+                    yield from _blocks(domains, frequencies.take(side), criteria, members[side])
                 return
-    yield cells, members
+    yield frequencies, members
 
 
 def _best_cut(domain: Domain, leaves: Ints) -> tuple[float, int]:
@@ -107,18 +110,20 @@ def _best_cut(domain: Domain, leaves: Ints) -> tuple[float, int]:
     return float(merits.max()), int(present[merits.argmax()])
 
 
-def _starts(domains: Sequence[Domain], cells: Cells, criteria: Criteria, points: int) -> Iterator[Search]:
+def _starts(
+    domains: Sequence[Domain], frequencies: FrequencySet, criteria: Criteria, points: int
+) -> Iterator[LocalSearch]:
     """Settling hierarchies on larger classes loses more there, but leaves room for narrower ranges."""
     mixed = len(set(map(type, domains))) > 1
     for room in _ROOMS if mixed else _ROOMS[:1]:
-        classes = climb(domains, cells, replace(criteria, k=criteria.k * room), points)
-        search = Search(domains, cells, criteria, classes)
+        classes = climb(domains, frequencies, replace(criteria, k=criteria.k * room), points)
+        search = LocalSearch(domains, frequencies, criteria, classes)
         search.split_up()
         yield search
 
 
-def _improve(search: Search, rows: Ints, allowance: int, rounds: int) -> tuple[Ints, Ints]:
-    """The cells that stay, and their classes."""
+def _improve(search: LocalSearch, rows: Ints, allowance: int, rounds: int) -> tuple[Ints, Ints]:
+    """The combinations that stay, and their classes."""
     kept = np.arange(len(rows))
     for turn in range(rounds):
         if turn % 4 == 0:

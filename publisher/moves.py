@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from pgveil.publisher.arrays import Flags, Ints, combine, renumber, run_starts
-from pgveil.publisher.cells import Cells
 from pgveil.publisher.criteria import Criteria
 from pgveil.publisher.cuts import Histograms, Lines
 from pgveil.publisher.domains import Domain, Ranges, total_penalty
+from pgveil.publisher.frequencies import FrequencySet
 
 _ORDERS, _REACH = 16, 4  # Neighbours are within this many places, in one of this many orders.
-_TRIES = 16  # Neighbours that each cell of a dissolving class looks at.
+_TRIES = 16  # Neighbours that each combination of a dissolving class looks at.
 _SPLITS = 60
 _SLACK = 1e-9  # A move that only ties is made too, since it may open the way for another.
 
@@ -26,20 +26,22 @@ def extents(leaves: Ints, classes: Ints) -> tuple[Ints, Ints]:
     return np.minimum.reduceat(leaves, starts, axis=1), np.maximum.reduceat(leaves, starts, axis=1)
 
 
-class Search:
-    def __init__(self, domains: Sequence[Domain], cells: Cells, criteria: Criteria, classes: Ints) -> None:
-        self._domains, self._cells, self._criteria = domains, cells, criteria
+class LocalSearch:
+    def __init__(
+        self, domains: Sequence[Domain], frequencies: FrequencySet, criteria: Criteria, classes: Ints
+    ) -> None:
+        self._domains, self._frequencies, self._criteria = domains, frequencies, criteria
         self._random = np.random.default_rng(0)  # So that a dry run foretells the real one.
-        # Cells that sort next to each other, under some order of the columns, are likely to be alike.
+        # Combinations that sort next to each other, under some order of the columns, are likely to be alike.
         self._orders = np.array(
             [
-                np.argsort(combine(cells.leaves[self._random.permutation(len(domains))]))
+                np.argsort(combine(frequencies.leaves[self._random.permutation(len(domains))]))
                 for _ in range(_ORDERS)
             ]
         )
         self._places = np.argsort(self._orders, axis=1)
         self._histograms = (
-            criteria.source and cells.sensitive and Histograms(cells.sensitive, criteria.source)
+            criteria.source and frequencies.sensitive and Histograms(frequencies.sensitive, criteria.source)
         )
         self._set(classes)
 
@@ -47,9 +49,9 @@ class Search:
     def loss(self) -> float:
         return float(self._loss.sum())
 
-    def without(self, cells: Ints) -> "Search":
-        kept = np.delete(np.arange(len(self._cells)), cells)
-        return Search(self._domains, self._cells.take(kept), self._criteria, self.classes[kept])
+    def without(self, combinations: Ints) -> "LocalSearch":
+        kept = np.delete(np.arange(len(self._frequencies)), combinations)
+        return LocalSearch(self._domains, self._frequencies.take(kept), self._criteria, self.classes[kept])
 
     def split_up(self) -> None:
         """Cut large classes until three tries in a row cut none."""
@@ -73,8 +75,8 @@ class Search:
         pools, columns = np.where(large, np.cumsum(large) - 1, -1), widths.argmax(axis=0)
         members = np.flatnonzero(large[self.classes])
         classes = self.classes[members]
-        order = np.lexsort((self._cells.leaves[columns[classes], members], classes))
-        lines = Lines(self._cells, members[order], pools[classes[order]])
+        order = np.lexsort((self._frequencies.leaves[columns[classes], members], classes))
+        lines = Lines(self._frequencies, members[order], pools[classes[order]])
         # What counts is the loss once both parts are cut up too, which shrinks with the classes they hold.
         shrinking = -1 / (np.count_nonzero(widths[:, large], axis=0)[lines.line] + 1)
         foreseen = sum(
@@ -99,18 +101,18 @@ class Search:
         self._cut(pools, lines, in_tail, least <= np.bincount(pools + 1, self._loss)[1:] + _SLACK)
 
     def dissolve(self) -> None:
-        """Hand each cell of a class to the neighbouring class that takes it most cheaply."""
+        """Hand each combination of a class to the neighbouring class that takes it most cheaply."""
         classes, count = self.classes, len(self._loss)
-        cells = np.flatnonzero(((self._loss > 0) & (self._random.random(count) < 0.5))[classes])
+        combinations = np.flatnonzero(((self._loss > 0) & (self._random.random(count) < 0.5))[classes])
         proposal, prices = classes.copy(), np.full(len(classes), np.inf)
-        leaves = self._cells.leaves.take(cells, axis=1)
+        leaves = self._frequencies.leaves.take(combinations, axis=1)
         for _ in range(_TRIES):
-            hosts = classes[self._near(cells)]
+            hosts = classes[self._near(combinations)]
             first, last = self._first.take(hosts, axis=1), self._last.take(hosts, axis=1)
             penalty = total_penalty(self._domains, np.minimum(first, leaves), np.maximum(last, leaves))
-            price = penalty * (self._rows[hosts] + self._cells.rows[cells]) - self._loss[hosts]
-            better = (price < prices[cells]) & (hosts != classes[cells])
-            proposal[cells[better]], prices[cells[better]] = hosts[better], price[better]
+            price = penalty * (self._rows[hosts] + self._frequencies.rows[combinations]) - self._loss[hosts]
+            better = (price < prices[combinations]) & (hosts != classes[combinations])
+            proposal[combinations[better]], prices[combinations[better]] = hosts[better], price[better]
         gain = self._loss - np.bincount(classes, prices)
         rank = np.where(gain > -_SLACK, np.argsort(np.argsort(-gain)), count)
         claims = rank.copy()  # The best move that needs each class.
@@ -119,18 +121,20 @@ class Search:
             (rank < count) & (claims == rank) & (np.bincount(classes, claims[proposal] != rank[classes]) == 0)
         )
         proposal = np.where(wins[classes], proposal, classes)
-        # Cells that widen one host in different columns cost more together than their prices.
-        after = total_penalty(self._domains, *extents(self._cells.leaves, proposal))[renumber(proposal)]
-        change = np.bincount(claims[classes], (after - self._penalty[classes]) * self._cells.rows, count + 1)
+        # Combinations that widen one host in different columns cost more together than their prices.
+        after = total_penalty(self._domains, *extents(self._frequencies.leaves, proposal))[renumber(proposal)]
+        change = np.bincount(
+            claims[classes], (after - self._penalty[classes]) * self._frequencies.rows, count + 1
+        )
         self._adopt(proposal, claims, change <= _SLACK)
 
     def outliers(self, allowance: int) -> Ints:
-        """Cells of at most that many rows, which lose less if suppressed than they cost their classes."""
+        """Combinations that lose less if suppressed than they cost their classes, up to that many rows."""
         lines = self._line_up(np.arange(len(self._loss)))
         losses = lines.losses(self._domains)[0] + lines.tail_rows * len(self._domains)
         allowed = lines.large_and_diverse(self._criteria)[0] & (lines.tail_rows <= allowance)
         least, in_tail = lines.best(np.where(allowed, losses, np.inf))
-        rows = np.bincount(lines.line, self._cells.rows[lines.members] * in_tail)
+        rows = np.bincount(lines.line, self._frequencies.rows[lines.members] * in_tail)
         order = np.argsort((least - self._loss) / np.maximum(rows, 1))
         chosen = np.zeros(len(rows), bool)
         chosen[order] = (np.cumsum(rows[order]) <= allowance) & (least < self._loss - _SLACK)[order]
@@ -138,8 +142,8 @@ class Search:
 
     def _set(self, classes: Ints) -> None:
         self.classes = renumber(classes)
-        self._first, self._last = extents(self._cells.leaves, self.classes)
-        self._rows = self._cells.rows_in(self.classes)
+        self._first, self._last = extents(self._frequencies.leaves, self.classes)
+        self._rows = self._frequencies.rows_in(self.classes)
         self._penalty = total_penalty(self._domains, self._first, self._last)
         self._loss = self._penalty * self._rows
 
@@ -147,7 +151,7 @@ class Search:
         """The cuts after which head and tail both pass."""
         allowed: Flags = np.logical_and(*lines.large_and_diverse(self._criteria))
         if self._histograms and self._criteria.t is not None:
-            caution = self._histograms.flattery ** (self._random.random(len(lines.starts)) ** 2)
+            caution = self._histograms.understatement ** (self._random.random(len(lines.starts)) ** 2)
             allowed &= lines.distances(self._histograms) <= self._criteria.t * caution[lines.line]
         return allowed
 
@@ -162,21 +166,21 @@ class Search:
         wanted = np.append(wanted, False)
         if self._criteria.t is not None:  # The moves see to k and l themselves.
             numbered = renumber(proposal)
-            wanted[moves[~self._criteria.met(self._cells, numbered)[numbered]]] = False
+            wanted[moves[~self._criteria.met(self._frequencies, numbered)[numbered]]] = False
         self._set(np.where(wanted[moves], proposal, self.classes))
 
-    def _near(self, cells: Ints) -> Ints:
+    def _near(self, combinations: Ints) -> Ints:
         """A random neighbour of each."""
-        order = self._random.integers(_ORDERS, size=len(cells))
-        step = self._random.integers(-_REACH, _REACH, len(cells))
-        places = self._places[order, cells] + step + (step >= 0)
-        return np.asarray(self._orders[order, np.clip(places, 0, len(self._cells) - 1)])
+        order = self._random.integers(_ORDERS, size=len(combinations))
+        step = self._random.integers(-_REACH, _REACH, len(combinations))
+        places = self._places[order, combinations] + step + (step >= 0)
+        return np.asarray(self._orders[order, np.clip(places, 0, len(self._frequencies) - 1)])
 
     def _pools(self) -> Ints:
         """Each class's pool, or -1. Pairs that would lose little more as one class come first."""
         count, penalty = len(self._loss), self._penalty
-        cells = self._random.integers(len(self._cells), size=4 * count)
-        one, other = self.classes[cells], self.classes[self._near(cells)]
+        combinations = self._random.integers(len(self._frequencies), size=4 * count)
+        one, other = self.classes[combinations], self.classes[self._near(combinations)]
         worthwhile = (one != other) & (penalty[one] + penalty[other] > 0)
         one, other = one[worthwhile], other[worthwhile]
         joint = total_penalty(
@@ -193,17 +197,17 @@ class Search:
         return pools
 
     def _line_up(self, pools: Ints) -> Lines:
-        """Each pool's cells by their distance from one of them, with the columns weighted at random."""
+        """Each pool's combinations by their distance from one of them, with random column weights."""
         members = self._random.permutation(np.flatnonzero(pools[self.classes] >= 0))
         line = pools[self.classes[members]]
         seeds = np.empty(pools.max() + 1, int)
         seeds[line] = members
         distance = np.zeros(len(members))
-        for domain, leaves in zip(self._domains, self._cells.leaves, strict=True):
+        for domain, leaves in zip(self._domains, self._frequencies.leaves, strict=True):
             weights = self._random.lognormal(size=len(seeds))
             distance += domain.penalty(leaves[seeds][line], leaves[members]) * weights[line]
         order = np.argsort(line + distance / (2 * distance.max() or 1))
-        return Lines(self._cells, members[order], line[order])
+        return Lines(self._frequencies, members[order], line[order])
 
 
 def _matching(one: Ints, other: Ints, count: int) -> Ints:

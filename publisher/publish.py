@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import psycopg
 
 from pgveil.model.policy import Name, Policy
-from pgveil.publisher.census import take_census
+from pgveil.publisher.encoding import encode_table
 from pgveil.publisher.errors import CannotPublish
 from pgveil.publisher.search import search
-from pgveil.publisher.source import Connection, Source, find_source, stage, with_declared_diversity
+from pgveil.publisher.source import Connection, SourceTable, find_source, read_rows, with_declared_diversity
 from pgveil.publisher.specification import Specification
 from pgveil.publisher.summary import Summary, summarise
 from pgveil.publisher.target import drop_earlier, name_target, obstacle, record, write_copy
-from pgveil.publisher.verification import Measured, verify
+from pgveil.publisher.verification import Attained, verify
 from pgveil.sql.release import schema_problem
 
 Progress = Callable[[str, float], None]  # A step, and the share of it that is done.
@@ -46,7 +46,7 @@ class Publication:
     copy: Name
     summary: Summary
     left_out: int  # Rows that are filtered or have no owner.
-    measured: Measured | None  # None: a dry run.
+    measured: Attained | None  # None: a dry run.
     warnings: tuple[str, ...]
 
 
@@ -72,18 +72,18 @@ def publish(
             warnings.append(f"The earlier {copy.name} was exposed. The new one is not, until you expose it.")
 
         progress("Reading", 0)
-        left_out = stage(connection, policy, source)
+        left_out = read_rows(connection, policy, source)
         _set(connection, _PLANNER_SETTINGS)
         progress("Counting", 0)
-        census = take_census(connection, source, specification)
+        encoded = encode_table(connection, source, specification)
         progress("Searching", 0)
-        recoding = search(census, source, specification, lambda share: progress("Searching", share))
-        summary, measured = summarise(census.cells, recoding), None
+        recoding = search(encoded, source, specification, lambda share: progress("Searching", share))
+        summary, measured = summarise(encoded.frequencies, recoding), None
         if not dry_run:
             progress("Writing", 0)
             if replace:
                 drop_earlier(connection, copy)
-            write_copy(connection, copy, source, census, recoding)
+            write_copy(connection, copy, source, encoded, recoding)
             progress("Verifying", 0)
             measured = verify(connection, copy, source, specification)
             record(connection, copy, source, specification, summary)
@@ -123,7 +123,7 @@ def _check_schema(connection: Connection) -> None:
 
 
 def _warnings(
-    connection: Connection, policy: Policy, source: Source, specification: Specification
+    connection: Connection, policy: Policy, source: SourceTable, specification: Specification
 ) -> Iterator[str]:
     people = source.ownership.people
     related = {

@@ -1,4 +1,4 @@
-"""What a search decides: the class of each cell, and the labels of each class."""
+"""What a search decides: the class of each combination, and the labels of each class."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ SUPPRESSED = -1
 
 @dataclass(frozen=True, slots=True)
 class Recoding:
-    classes: Ints  # For each cell, or SUPPRESSED.
+    classes: Ints  # For each combination, or SUPPRESSED.
     labels: list[tuple[Label, ...]]  # For each class. No two are the same.
     penalties: Floats  # A line for each quasi-identifier, and a column for each class.
 
     def losses(self, rows: Ints) -> Floats:
-        """Each quasi-identifier's total penalty, given each cell's rows. A suppressed row loses all."""
+        """Each quasi-identifier's penalty, given each combination's rows. A suppressed row loses all."""
         sizes = np.bincount(self.classes - SUPPRESSED, rows)
         return np.asarray(np.sum(self.penalties * sizes[1:], axis=1) + sizes[0])
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from pgveil.model.policy import Column
 from pgveil.publisher.columns import is_date, is_number
-from pgveil.publisher.domains import Domain, Label, Ranges, Tree, Values
+from pgveil.publisher.domains import Domain, Label, Ranges, Tree, ValueDictionary
 from pgveil.publisher.errors import CannotPublish
 from pgveil.publisher.hierarchy import Hierarchy
-from pgveil.publisher.specification import Prefixes, Rule, Widths
+from pgveil.publisher.specification import BandWidths, Prefixes, Rule
 
 _NAMED = 5  # Missing values that a message quotes.
 _TRUTHS = {"t": "true", "f": "false"}
@@ -26,7 +26,7 @@ def check_rule(column: Column, rule: Rule) -> None:
     """All that can be checked before the table is read."""
     if isinstance(rule, Hierarchy):
         rule.ancestors(partial(_meaning, column))
-    elif isinstance(rule, Widths):
+    elif isinstance(rule, BandWidths):
         if not (is_number(column) or is_date(column)):
             raise CannotPublish(
                 f'"{column.name}" is {column.type.name}, and widths are for numbers and dates'
@@ -35,17 +35,19 @@ def check_rule(column: Column, rule: Rule) -> None:
             raise CannotPublish(f'the widths of "{column.name}" must be whole days')
 
 
-def domain(column: Column, rule: Rule, values: Values) -> Domain:
+def domain(column: Column, rule: Rule, values: ValueDictionary) -> Domain:
     match rule:
         case None:
             return Tree(values, []) if values.positions is None else Ranges(values)
         case Hierarchy():
             return Tree(values, zip(*_ancestors(column, rule, values), strict=True))
-        case Widths(widths):
+        case BandWidths(widths):
             bands = _days if is_date(column) else _bands
             return Tree(values, (bands(values, width) for width in widths))
         case Prefixes(lengths):
-            return Tree(Values(values.texts, None), (_prefixes(values, length) for length in lengths))
+            return Tree(
+                ValueDictionary(values.texts, None), (_prefixes(values, length) for length in lengths)
+            )
 
 
 def _meaning(column: Column, text: str) -> Hashable:
@@ -59,7 +61,7 @@ def _meaning(column: Column, text: str) -> Hashable:
     return unicodedata.normalize("NFC", text.strip())
 
 
-def _ancestors(column: Column, hierarchy: Hierarchy, values: Values) -> list[tuple[Label, ...]]:
+def _ancestors(column: Column, hierarchy: Hierarchy, values: ValueDictionary) -> list[tuple[Label, ...]]:
     """NULL and empty text need no line of their own: without one they stay as they are until `*`."""
     meaning = partial(_meaning, column)
     known = hierarchy.ancestors(meaning)
@@ -80,17 +82,17 @@ def _ancestors(column: Column, hierarchy: Hierarchy, values: Values) -> list[tup
     return found
 
 
-def _prefixes(values: Values, length: int) -> Iterator[Label]:
+def _prefixes(values: ValueDictionary, length: int) -> Iterator[Label]:
     return (text if text is None or len(text) < length else f"{text[:length]}*" for text in values.texts)
 
 
-def _placed(values: Values) -> Iterator[tuple[Label, float | None]]:
+def _placed(values: ValueDictionary) -> Iterator[tuple[Label, float | None]]:
     assert values.positions is not None
     for text, position in zip(values.texts, values.positions.tolist(), strict=True):
         yield text, None if math.isnan(position) else position
 
 
-def _bands(values: Values, width: Decimal) -> Iterator[Label]:
+def _bands(values: ValueDictionary, width: Decimal) -> Iterator[Label]:
     """Both ends are included, so a band ends one last digit short of the next."""
     numbers = (Decimal(text) for text, position in _placed(values) if text and position is not None)
     digits = max(0, -min(int(number.as_tuple().exponent) for number in chain([width], numbers)))
@@ -109,7 +111,7 @@ def _bands(values: Values, width: Decimal) -> Iterator[Label]:
             yield label(numerator * under // (denominator * over))
 
 
-def _days(values: Values, width: Decimal) -> Iterator[Label]:
+def _days(values: ValueDictionary, width: Decimal) -> Iterator[Label]:
     days = int(width)
 
     @cache

@@ -14,7 +14,8 @@ from pgveil.publisher.specification import Specification
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
-# person: an opaque number, or NULL where each row is a different person. cell: the quasi-identifiers' texts.
+# person: an opaque number, or NULL where each row is a different person.
+# combination: the quasi-identifiers' texts.
 # unchanged_0 and so on: the sensitive column, if any, and the kept ones.
 ROWS = Identifier("pg_temp", "pgveil_rows")
 SENSITIVE = Identifier("unchanged_0")
@@ -23,7 +24,7 @@ _IDENTIFIERS = "SELECT coalesce(jsonb_object_agg(name, reason), '{}') FROM pgvei
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class SourceTable:
     table: Table
     ownership: Ownership
     oid: int
@@ -31,12 +32,14 @@ class Source:
     unchanged: tuple[Column, ...]  # The sensitive column first.
 
     @property
-    def staged_names(self) -> dict[str, Identifier]:
+    def unchanged_names(self) -> dict[str, Identifier]:
         """The columns of `ROWS` that hold the unchanged ones."""
         return {column.name: Identifier(f"unchanged_{place}") for place, column in enumerate(self.unchanged)}
 
 
-def find_source(connection: Connection, policy: Policy, oid: int, specification: Specification) -> Source:
+def find_source(
+    connection: Connection, policy: Policy, oid: int, specification: Specification
+) -> SourceTable:
     [(name,)] = connection.execute("SELECT pgveil._table_name(%s::oid)", [oid])
     table = policy.tables.get(Name(*name))
     if table is None or table.ownership is None:
@@ -52,7 +55,7 @@ def find_source(connection: Connection, policy: Policy, oid: int, specification:
             "join its columns to the people in a table of your own, and protect and publish that"
         )
     [(identifiers,)] = connection.execute(_IDENTIFIERS, [oid])
-    source = Source(
+    source = SourceTable(
         table,
         table.ownership,
         oid,
@@ -79,7 +82,7 @@ def _column(table: Table, name: str, identifiers: dict[str, str]) -> Column:
     raise CannotPublish(f'{table.name.name} has no declared column "{name}": it has {usable}')
 
 
-def with_declared_diversity(specification: Specification, source: Source) -> Specification:
+def with_declared_diversity(specification: Specification, source: SourceTable) -> Specification:
     """What `pgveil.set_sensitive` asks of a query's groups, it asks of a copy's classes."""
     for column in source.unchanged:
         if column.diversity is None:
@@ -93,7 +96,7 @@ def with_declared_diversity(specification: Specification, source: Source) -> Spe
     return specification
 
 
-def stage(connection: Connection, policy: Policy, source: Source) -> int:
+def read_rows(connection: Connection, policy: Policy, source: SourceTable) -> int:
     """Fill `ROWS`. Returns how many rows are left out, as filtered or without an owner."""
     connection.execute(
         SQL("CREATE TEMPORARY TABLE {} ({}) ON COMMIT DROP; GRANT INSERT ON {} TO {}").format(
@@ -103,24 +106,28 @@ def stage(connection: Connection, policy: Policy, source: Source) -> int:
     # A steward need not have the right to read the table, and its owner's code must not run as the steward.
     [(steward,)] = connection.execute("SELECT current_setting('role')")
     connection.execute("SELECT set_config('role', %s, true)", [policy.reader])
-    staged = connection.execute(SQL("INSERT INTO {} {}").format(ROWS, _owned_rows(policy, source))).rowcount
+    source_rows = connection.execute(
+        SQL("INSERT INTO {} {}").format(ROWS, _owned_rows(policy, source))
+    ).rowcount
     [(stored,)] = connection.execute(SQL("SELECT count(*) FROM {}").format(Identifier(*source.table.name)))
     connection.execute("SELECT set_config('role', %s, true)", [steward])
-    return int(stored) - staged
+    return int(stored) - source_rows
 
 
-def _definitions(connection: Connection, source: Source) -> Composed:
-    definitions: list[Composable] = [SQL("person bigint"), SQL('cell text[] COLLATE "C"')]
+def _definitions(connection: Connection, source: SourceTable) -> Composed:
+    definitions: list[Composable] = [SQL("person bigint"), SQL('combination text[] COLLATE "C"')]
     for column in source.unchanged:
         [(spelling,)] = connection.execute(
             "SELECT format_type(%s::regtype, %s)", [Identifier(*column.type).as_string(), column.typmod]
         )
         collation = SQL("COLLATE {}").format(Identifier(*column.collation)) if column.collation else SQL("")
-        definitions.append(SQL("{} {} {}").format(source.staged_names[column.name], SQL(spelling), collation))
+        definitions.append(
+            SQL("{} {} {}").format(source.unchanged_names[column.name], SQL(spelling), collation)
+        )
     return SQL(", ").join(definitions)
 
 
-def _owned_rows(policy: Policy, source: Source) -> Composed:
+def _owned_rows(policy: Policy, source: SourceTable) -> Composed:
     """Table `step_0` is the source, and each later one is a step along the path to the person."""
     ownership, comma = source.ownership, SQL(", ")
     tables = [SQL("{} AS step_0").format(_filtered(source.table))]
@@ -138,10 +145,10 @@ def _owned_rows(policy: Policy, source: Source) -> Composed:
     if not ownership.one_row_each:
         names = (ownership.person,) if ownership.person else ownership.path[-1].referenced
         person = SQL("dense_rank() OVER (ORDER BY {})").format(comma.join(_at(last, name) for name in names))
-    cell = comma.join(as_text(column, _at(0, column.name)) for column in source.quasi_identifiers)
+    combination = comma.join(as_text(column, _at(0, column.name)) for column in source.quasi_identifiers)
     return SQL("SELECT {} FROM {} WHERE {}").format(
         comma.join(
-            [person, SQL("ARRAY[{}]").format(cell), *(_at(0, each.name) for each in source.unchanged)]
+            [person, SQL("ARRAY[{}]").format(combination), *(_at(0, each.name) for each in source.unchanged)]
         ),
         SQL(" JOIN ").join(tables),
         SQL("{} IS NOT NULL").format(_at(last, ownership.person)) if ownership.person else True,

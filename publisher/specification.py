@@ -21,7 +21,7 @@ _LARGEST = 2**31 - 1
 
 
 @dataclass(frozen=True, slots=True)
-class Widths:
+class BandWidths:
     widths: tuple[Decimal, ...]  # Rising, each a multiple of the last.
 
 
@@ -30,7 +30,7 @@ class Prefixes:
     lengths: tuple[int, ...]  # Falling.
 
 
-Rule = Hierarchy | Widths | Prefixes | None
+Rule = Hierarchy | BandWidths | Prefixes | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +61,7 @@ def _written(rule: Rule) -> dict[str, Any]:
     match rule:
         case Hierarchy(path=path):
             return {"hierarchy": path.name}
-        case Widths(widths):
+        case BandWidths(widths):
             return {"widths": widths}
         case Prefixes(lengths):
             return {"prefix": lengths}
@@ -150,14 +150,14 @@ def _rule(name: str, given: object, folder: Path) -> Rule:
             raise _Invalid(f'"{name}" can have only one of hierarchy, widths and prefix')
 
 
-def _widths(name: str, given: list[Any]) -> Widths:
+def _widths(name: str, given: list[Any]) -> BandWidths:
     if not all(_is_number(width) and 1e-12 <= width <= 1e15 for width in given):
         raise _Invalid(f'each width of "{name}" must be a number from 1e-12 to 1e15')
     widths = sorted(set(map(Decimal, given)))
     for narrow, wide in pairwise(widths):
         if wide % narrow:
             raise _Invalid(f'the widths of "{name}" do not nest: {wide} is no multiple of {narrow}')
-    return Widths(tuple(widths))
+    return BandWidths(tuple(widths))
 
 
 def _is_number(value: Any) -> bool:

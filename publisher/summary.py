@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pgveil.publisher.arrays import Ints
-from pgveil.publisher.cells import Cells
+from pgveil.publisher.frequencies import FrequencySet
 from pgveil.publisher.recoding import SUPPRESSED, Recoding
 
 
@@ -37,16 +37,19 @@ class Summary:
         return sum(self.losses) / len(self.losses)
 
 
-def summarise(cells: Cells, recoding: Recoding) -> Summary:
-    groups = recoding.classes - SUPPRESSED  # The suppressed cells are group 0.
-    sizes, total = cells.rows_in(groups)[1:], int(cells.rows.sum())
+def summarise(frequencies: FrequencySet, recoding: Recoding) -> Summary:
+    groups = recoding.classes - SUPPRESSED  # The suppressed combinations are group 0.
+    sizes, total = frequencies.rows_in(groups)[1:], int(frequencies.rows.sum())
     suppressed = total - int(sizes.sum())
     return Summary(
         rows=total - suppressed,
         suppressed=suppressed,
         classes=len(sizes),
-        losses=tuple((recoding.losses(cells.rows) / total).tolist()),
+        losses=tuple((recoding.losses(frequencies.rows) / total).tolist()),
         discernibility=int(sizes @ sizes) + suppressed * total,
-        before=Risk.of(cells.rows, cells.people.distinct(len(cells)) if cells.people else cells.rows),
-        after=Risk.of(sizes, cells.people_in(groups)[1:]),
+        before=Risk.of(
+            frequencies.rows,
+            frequencies.people.distinct(len(frequencies)) if frequencies.people else frequencies.rows,
+        ),
+        after=Risk.of(sizes, frequencies.people_in(groups)[1:]),
     )

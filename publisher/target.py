@@ -4,10 +4,10 @@ import psycopg
 from psycopg.sql import SQL, Composable, Identifier
 
 from pgveil.model.policy import Name, Policy
-from pgveil.publisher.census import CELLS, Census
+from pgveil.publisher.encoding import COMBINATIONS, EncodedTable
 from pgveil.publisher.errors import CannotPublish
 from pgveil.publisher.recoding import Recoding
-from pgveil.publisher.source import ROWS, Connection, Source
+from pgveil.publisher.source import ROWS, Connection, SourceTable
 from pgveil.publisher.specification import Specification
 from pgveil.publisher.summary import Summary
 
@@ -70,14 +70,14 @@ def drop_earlier(connection: Connection, target: Name) -> None:
 
 
 def write_copy(
-    connection: Connection, target: Name, source: Source, census: Census, recoding: Recoding
+    connection: Connection, target: Name, source: SourceTable, encoded: EncodedTable, recoding: Recoding
 ) -> None:
-    _upload(connection, census, recoding)
+    _upload(connection, encoded, recoding)
     columns: dict[str, Composable] = {
         column.name: SQL('labels[{}] COLLATE "default"').format(place)
         for place, column in enumerate(source.quasi_identifiers, 1)
     }
-    columns |= source.staged_names
+    columns |= source.unchanged_names
     listing = SQL(", ").join(
         SQL("{} AS {}").format(columns[column.name], Identifier(column.name))
         for column in source.table.columns
@@ -90,26 +90,27 @@ def write_copy(
     )
 
 
-def _upload(connection: Connection, census: Census, recoding: Recoding) -> None:
+def _upload(connection: Connection, encoded: EncodedTable, recoding: Recoding) -> None:
     connection.execute(
         SQL("""
             CREATE TEMPORARY TABLE {classes} (class int, labels text[] COLLATE "C") ON COMMIT DROP;
             CREATE TEMPORARY TABLE {members} (id int, class int) ON COMMIT DROP;
-            CREATE TEMPORARY VIEW {recoded} AS SELECT labels, staged.* FROM {rows} AS staged
-                JOIN ({cells} JOIN {members} USING (id) JOIN {classes} USING (class)) USING (cell)
-        """).format(classes=_CLASSES, members=_MEMBERS, recoded=RECODED, rows=ROWS, cells=CELLS)
+            CREATE TEMPORARY VIEW {recoded} AS SELECT labels, source_rows.* FROM {rows} AS source_rows
+                JOIN ({combinations} JOIN {members} USING (id) JOIN {classes} USING (class))
+                USING (combination)
+        """).format(classes=_CLASSES, members=_MEMBERS, recoded=RECODED, rows=ROWS, combinations=COMBINATIONS)
     )
     with connection.cursor().copy(SQL("COPY {} FROM STDIN (FORMAT binary)").format(_CLASSES)) as upload:
         upload.set_types(["int4", "text[]"])
         for number, labels in enumerate(recoding.labels):
             upload.write_row((number, list(labels)))
     with connection.cursor().copy(SQL("COPY {} FROM STDIN").format(_MEMBERS)) as upload:
-        for member in zip(map(int, census.ids), map(int, recoding.classes), strict=True):
+        for member in zip(map(int, encoded.ids), map(int, recoding.classes), strict=True):
             upload.write_row(member)
 
 
 def record(
-    connection: Connection, target: Name, source: Source, specification: Specification, summary: Summary
+    connection: Connection, target: Name, source: SourceTable, specification: Specification, summary: Summary
 ) -> None:
     connection.execute(
         SQL("COMMENT ON TABLE {} IS {}").format(

@@ -7,7 +7,7 @@ from psycopg.sql import SQL, Composable, Identifier
 from pgveil.model.policy import Name
 from pgveil.publisher.columns import is_number
 from pgveil.publisher.errors import CannotPublish
-from pgveil.publisher.source import ROWS, SENSITIVE, Connection, Source
+from pgveil.publisher.source import ROWS, SENSITIVE, Connection, SourceTable
 from pgveil.publisher.specification import Specification
 from pgveil.publisher.target import RECODED
 
@@ -70,8 +70,8 @@ SELECT max(moved) / greatest((SELECT count(*) - 1 FROM reference), 1) FROM (
 
 
 @dataclass(frozen=True, slots=True)
-class Measured:
-    """The worst class's figures. l and t are measured only if they were asked for."""
+class Attained:
+    """The worst class's k, l and t. The last two are measured only if they were asked for."""
 
     k: int
     l: int | None  # noqa: E741
@@ -79,7 +79,7 @@ class Measured:
     t_copy: float | None
 
 
-def verify(connection: Connection, copy: Name, source: Source, specification: Specification) -> Measured:
+def verify(connection: Connection, copy: Name, source: SourceTable, specification: Specification) -> Attained:
     labels = SQL(", ").join(
         SQL('{} COLLATE "C"').format(Identifier("copy", column.name)) for column in source.quasi_identifiers
     )
@@ -89,7 +89,7 @@ def verify(connection: Connection, copy: Name, source: Source, specification: Sp
     query = SQL(_ONE_ROW_EACH if source.ownership.one_row_each else _SEVERAL_ROWS_EACH)
     classes = SQL(_CLASSES).format(diversity=diversity, **parts)
     [(rows, k, diverse)] = connection.execute(query.format(classes=classes, recoded=RECODED))
-    [(staged,)] = connection.execute(SQL("SELECT count(*) FROM {}").format(ROWS))
+    [(source_rows,)] = connection.execute(SQL("SELECT count(*) FROM {}").format(ROWS))
     distances: list[float] = []
     if specification.t is not None:
         query = SQL(_ENTRIES + (_ORDERED if is_number(source.unchanged[0]) else _UNORDERED))
@@ -97,15 +97,15 @@ def verify(connection: Connection, copy: Name, source: Source, specification: Sp
         for reference, column in ((ROWS, SENSITIVE), (parts["copy"], sensitive)):
             [(distance,)] = connection.execute(query.format(reference=reference, column=column, **parts))
             distances.append(distance)
-    if not rows or not 0 <= staged - rows <= specification.suppress * staged:
-        raise _failure(f"it has {rows or 0} of the source's {staged} rows")
+    if not rows or not 0 <= source_rows - rows <= specification.suppress * source_rows:
+        raise _failure(f"it has {rows or 0} of the source's {source_rows} rows")
     if k < specification.k:
         raise _failure(f"a class has {k} people")
     if specification.l and diverse < specification.l:
         raise _failure(f"a class has {diverse} sensitive values")
     if distances and max(distances) > float(specification.t or 0) + _ROUNDING:
         raise _failure(f"a class is at distance {max(distances):.4f}")
-    return Measured(k, diverse, *(distances or (None, None)))
+    return Attained(k, diverse, *(distances or (None, None)))
 
 
 def _failure(finding: str) -> CannotPublish:

@@ -64,7 +64,7 @@
 #let draw(it) = if it.kind == "paragraph" {
   set text(7.5pt) if it.style == "quiet"
   par(styled(it.text, it.style))
-} else if it.kind == "figure" {
+} else if it.kind == "chart" {
   align(center, image(bytes(it.svg), format: "svg", alt: it.description, width: 62%))
 } else if it.kind == "tiles" {
   block(breakable: false, tiles(it))

@@ -55,7 +55,7 @@ class CancelRequest:
 
 async def greet(client: Channel, tls: Tls | None) -> Startup | CancelRequest:
     encrypted, offers = None, {wire.SSL_REQUEST, wire.GSS_REQUEST}
-    while (code := (reader := wire.Reader(await client.receive(header=4), 4)).uint(4)) in offers:
+    while (code := (reader := wire.BodyReader(await client.receive(header=4), 4)).uint(4)) in offers:
         offers.remove(code)
         if code == wire.SSL_REQUEST and tls:
             await client.start_tls(tls.context)
@@ -81,13 +81,13 @@ async def authenticate(client: Channel, startup: Startup, policy: Policy, thrott
     """An unknown name goes through the same exchange, and fails as a wrong password does."""
     binding = startup.tls.binding if startup.tls else None
     offered = [scram.BOUND, scram.PLAIN] if binding else [scram.PLAIN]
-    first = wire.Reader(await _exchange(client, wire.AUTH_SASL, b"\0".join([*offered, b"", b""])))
+    first = wire.BodyReader(await _exchange(client, wire.AUTH_SASL, b"\0".join([*offered, b"", b""])))
     if (mechanism := first.string()) not in offered:
         raise ProtocolViolation("the client chose a SASL mechanism that was not offered")
     try:
         exchange = scram.Exchange(_verifier(startup.user, policy), mechanism, first.value() or b"", binding)
         final = await _exchange(client, wire.AUTH_SASL_CONTINUE, exchange.challenge)
-        signature = exchange.finish(wire.Reader(final).rest())
+        signature = exchange.finish(wire.BodyReader(final).rest())
     except ValueError:
         signature = None
     await asyncio.sleep(throttle.delay(client.peer, startup.user, proven=signature is not None))

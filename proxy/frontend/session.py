@@ -28,7 +28,7 @@ _LONGEST_REMEMBERED = 4000
 _remembered: LRUCache[str, Sequence[Statement]] = LRUCache(maxsize=512)
 
 
-class Session:
+class ClientSession:
     def __init__(self, analyst: str, client: Channel, relay: Relay, interceptor: Interceptor) -> None:
         self._analyst, self._client, self._relay, self._interceptor = analyst, client, relay, interceptor
         self._prepared = Prepared()
@@ -79,7 +79,7 @@ class Session:
                 with self._refusing():
                     await self._bind(message)
             case b"C" if message[5:6] == b"S":
-                self._relay.send(message, undo=self._prepared.put(wire.Reader(message, 6).string(), None))
+                self._relay.send(message, undo=self._prepared.put(wire.BodyReader(message, 6).string(), None))
             case b"C" | b"D" | b"E" | b"S":
                 self._relay.send(message)
             case b"H" | b"d" | b"c" | b"f":
@@ -117,7 +117,7 @@ class Session:
             raise
 
     async def _parse(self, message: bytes) -> None:
-        reader = wire.Reader(message)
+        reader = wire.BodyReader(message)
         name, sql = reader.string(), reader.string()
         if not sql.isascii():
             await self._relay.confirm()  # An earlier statement of a pipeline may have changed the encoding.
@@ -128,7 +128,7 @@ class Session:
         self._relay.send(message, undo=self._prepared.put(name, statement))
 
     async def _bind(self, message: bytes) -> None:
-        reader = wire.Reader(message)
+        reader = wire.BodyReader(message)
         reader.string()
         statement = self._prepared.get(reader.string())
         if statement and self._interceptor.wants(statement):
@@ -152,7 +152,7 @@ class Session:
         with self._refusing():
             if message[:1] == b"F":
                 raise Unsupported("fast-path function calls are not supported", hint="Use SELECT.")
-            statements = await self._admit(sql := wire.Reader(message).string())
+            statements = await self._admit(sql := wire.BodyReader(message).string())
             if not statements:
                 message = wire.query(b"")
             # The stage remembers a PREPARE by the whole text that it came in, and we must see if it fails.

@@ -6,12 +6,15 @@ from time import monotonic
 
 from pgveil.model.errors import Cancelled
 from pgveil.proxy import limits
-from pgveil.proxy.frontend.session import Session
+from pgveil.proxy.frontend.session import ClientSession
 from pgveil.proxy.stage.relay import Relay
 
 
 async def watch(
-    session: Session, relay: Relay, cancel: Callable[[], Awaitable[None]], end: Callable[[str, str], None]
+    session: ClientSession,
+    relay: Relay,
+    cancel: Callable[[], Awaitable[None]],
+    end: Callable[[str, str], None],
 ) -> None:
     """The time runs wherever it goes: on the stage, on the source, or on a client that does not read."""
     limit = f"pgveil's limit of {limits.STATEMENT_SECONDS:,} seconds"

@@ -32,9 +32,9 @@ def stage_objects(
     schemas = sorted({name.schema for name in (*tables, *enums)}.difference(_BUILT_IN_SCHEMAS))
     created = {name: _table(table, enums, collations) for name, table in tables.items()}
     links = [
-        StageObject(*_foreign_key(table, at), stands_on=(created[name], created[link.table]))
+        StageObject(*_foreign_key(table, position), stands_on=(created[name], created[link.table]))
         for name, table in tables.items()
-        for at, link in enumerate(table.foreign_keys)
+        for position, link in enumerate(table.foreign_keys)
         if _can_mirror(link, table, tables[link.table])
     ]
     return [*map(_role, analysts), *map(_schema, schemas), *enums.values(), *created.values(), *links]
@@ -81,7 +81,8 @@ def _table_parts(table: Table, collations: Container[str]) -> Iterator[str]:
     for column in table.columns:
         kind = column_type(column)
         collate = kind.collate if kind.collation and kind.collation.name in collations else ""
-        yield f"{identifier(column.name)} {kind.sql}{collate}{' NOT NULL' * column.not_null}"
+        not_null = " NOT NULL" if column.not_null else ""
+        yield f"{identifier(column.name)} {kind.sql}{collate}{not_null}"
     if table.primary_key:
         yield f"PRIMARY KEY ({_names(table.primary_key)})"
     yield from (f"UNIQUE ({_names(key)})" for key in table.unique_keys)
@@ -93,14 +94,14 @@ def _can_mirror(link: Link, child: Table, parent: Table) -> bool:
     return not any(column_type(c).opaque for table, names in ends for c in table.columns if c.name in names)
 
 
-def _foreign_key(table: Table, at: int) -> tuple[str, str]:
+def _foreign_key(table: Table, position: int) -> tuple[str, str]:
     names = [f"{table.name.name}_{'_'.join(each.columns)}_fkey" for each in table.foreign_keys]
-    usable = names.count(names[at]) == 1 and len(names[at].encode()) < _NAME_BYTES
+    usable = names.count(names[position]) == 1 and len(names[position].encode()) < _NAME_BYTES
     alter, name = (
         f"ALTER TABLE {identifier(*table.name)}",
-        identifier(names[at] if usable else f"fkey{at + 1}"),
+        identifier(names[position] if usable else f"fkey{position + 1}"),
     )
-    link = table.foreign_keys[at]
+    link = table.foreign_keys[position]
     target = f"{identifier(*link.table)} ({_names(link.referenced)})"
     return (
         f"{alter} ADD CONSTRAINT {name} FOREIGN KEY ({_names(link.columns)}) REFERENCES {target}",

@@ -176,7 +176,7 @@ class Relay:
 
     def _note(self, message: bytes) -> None:
         if message[:1] == b"S":
-            reader = wire.Reader(message)
+            reader = wire.BodyReader(message)
             name = reader.string()
             self._status[name] = reader.string()
         elif message[:1] == b"Z":

@@ -13,7 +13,7 @@ CANCEL_REQUEST, SSL_REQUEST, GSS_REQUEST = 80877102, 80877103, 80877104
 AUTH_SASL, AUTH_SASL_CONTINUE, AUTH_SASL_FINAL = 10, 11, 12
 
 
-class Reader:
+class BodyReader:
     """The fields of one message's body, in order."""
 
     def __init__(self, message: bytes, start: int = 5) -> None:
@@ -55,9 +55,9 @@ class Bind(NamedTuple):
 
     @staticmethod
     def decode(bind: bytes) -> "Bind":
-        reader = Reader(bind)
+        reader = BodyReader(bind)
         portal, statement, rest = reader.string(), reader.string(), reader.rest()
-        reader = Reader(rest, 0)
+        reader = BodyReader(rest, 0)
         reader.take(2 * reader.uint(2))
         for _ in range(reader.uint(2)):
             reader.value()
@@ -92,7 +92,7 @@ def startup(parameters: Mapping[bytes, bytes]) -> bytes:
     return message(b"", VERSION.to_bytes(4), *(b"%b\0%b\0" % pair for pair in parameters.items()), b"\0")
 
 
-def startup_parameters(reader: Reader) -> dict[bytes, bytes]:
+def startup_parameters(reader: BodyReader) -> dict[bytes, bytes]:
     return {name: reader.string() for name in iter(reader.string, b"")}
 
 
@@ -101,25 +101,26 @@ def authentication(step: int, data: bytes = b"") -> bytes:
 
 
 def parameter_types(description: bytes) -> list[int]:
-    reader = Reader(description)
+    reader = BodyReader(description)
     return [reader.uint(4) for _ in range(reader.uint(2))]
 
 
-class Column(NamedTuple):
+class FieldDescription(NamedTuple):
     name: bytes
     type: int
     typmod: int
 
 
-def columns(description: bytes) -> list[Column]:
-    reader = Reader(description)
+def columns(description: bytes) -> list[FieldDescription]:
+    reader = BodyReader(description)
     return [
-        Column(reader.string(), *struct.unpack("!6xI2xi2x", reader.take(18))) for _ in range(reader.uint(2))
+        FieldDescription(reader.string(), *struct.unpack("!6xI2xi2x", reader.take(18)))
+        for _ in range(reader.uint(2))
     ]
 
 
 def values(data_row: bytes) -> list[bytes | None]:
-    reader = Reader(data_row)
+    reader = BodyReader(data_row)
     return [reader.value() for _ in range(reader.uint(2))]
 
 
@@ -142,7 +143,7 @@ def notice(text: str, codec: str) -> bytes:
 
 def move_position(report: bytes, offset: int | None) -> bytes:
     """An error whose position is moved on by `offset` characters, or removed if that is None."""
-    fields = {field[:1]: field[1:] for field in iter(Reader(report).string, b"")}
+    fields = {field[:1]: field[1:] for field in iter(BodyReader(report).string, b"")}
     if b"P" in fields:
         fields[b"P"] = b"" if offset is None else b"%d" % (int(fields[b"P"]) + offset)
     return _report(report[:1], fields)

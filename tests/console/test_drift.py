@@ -98,7 +98,8 @@ def test_a_proxy_with_a_broken_sampler_says_so_in_the_view_and_its_log(deploymen
         "drift.PERIOD_SECONDS, real = 0.05, noise._add_laplace\n"
         "noise._add_laplace = lambda zeros: [sample // 2 for sample in real(zeros)]\n"
     )
-    with deployment.serving(env=os.environ | {"PYTHONPATH": str(tmp_path)}):
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    with deployment.serving(env=os.environ | {"PYTHONPATH": path}):
         eventually(lambda: "alert noise_drift: the Laplace noise" in deployment.proxy.log)
         [(kind, subject)] = deployment.steward.execute("SELECT kind, subject FROM pgveil.alerts WHERE active")
         assert kind == "noise_drift"

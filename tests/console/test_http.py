@@ -92,7 +92,7 @@ def test_a_spreadsheet_finds_no_formula(site):
     assert [row["times"] for row in exported(site, "/events.csv?q=42501")] == ["12"]
 
 
-def test_metrics_agree_with_the_books(site, history):
+def test_metrics_agree_with_the_ledger(site, history):
     families = text_string_to_metric_families(site.get("/metrics"))
     found = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
     [(spent,)] = history.steward.execute("SELECT epsilon_spent::float8 FROM pgveil.settings")

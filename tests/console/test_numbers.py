@@ -15,14 +15,14 @@ from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.accountant.mechanisms.selection import Selection
 from pgveil.console import budgets, charts, html, loss, pdf, records, report, spending
 from pgveil.console.blocks import Section, table
-from pgveil.console.books import Period, open_books
+from pgveil.console.snapshot import Period, open_snapshot
 from pgveil.console.wording import number
 from support.clock import set_clock
 
 
 @pytest.fixture
-def books(history):
-    with open_books(history.proxy_dsn) as opened:
+def snapshot(history):
+    with open_snapshot(history.proxy_dsn) as opened:
         yield opened
 
 
@@ -41,11 +41,11 @@ def test_a_loss_is_never_rounded_down():
     assert shown == ["0", "0.5", "1.01", "1,240", "1.12e-7", "1e20"]
 
 
-def test_a_reused_answer_counts_for_its_analyst_but_not_for_the_table(books, history, monkeypatch):
+def test_a_reused_answer_counts_for_its_analyst_but_not_for_the_table(snapshot, history, monkeypatch):
     drawn = []
     monkeypatch.setattr(charts, "lines", drawn.append)
     by_analyst, by_table = map(
-        rows, spending.sections(books, Period.of_days(date(2030, 3, 8), date(2030, 3, 10)))
+        rows, spending.sections(snapshot, Period.of_days(date(2030, 3, 8), date(2030, 3, 10)))
     )
     one, three = epsilon(history, 1), epsilon(history, 3)
     assert {name: row[::2] for name, row in by_analyst.items()} == {
@@ -57,37 +57,40 @@ def test_a_reused_answer_counts_for_its_analyst_but_not_for_the_table(books, his
     assert [ana[datetime(2030, 3, day, tzinfo=UTC)] for day in (8, 9, 11)] == [0, float(one), float(three)]
 
 
-def test_the_heat_map_marks_the_budget_and_promises_nothing_below_the_thresholds_delta(books, monkeypatch):
+def test_the_heat_map_marks_the_budget_and_promises_nothing_below_the_thresholds_delta(snapshot, monkeypatch):
     drawn = []
     monkeypatch.setattr(charts, "heat_map", lambda *arguments: drawn.extend(arguments))
-    cap = books.settings
-    loss.heat_map(books, cap.rho_spent, Decimal("2e-8"))
+    cap = snapshot.settings
+    loss.heat_map(snapshot, cap.rho_spent, Decimal("2e-8"))
     epsilons, deltas, shares, (x, y) = drawn
     assert (epsilons[y], deltas[x], shares[x][y]) == ("20", "1e-6", float(cap.rho_spent / cap.rho_limit))
     assert [isnan(row[y]) for row in shares] == [float(delta) < 2e-8 for delta in deltas]
     assert shares[x + 1][y] < shares[x][y] < shares[x][y - 1]
 
 
-def test_without_thresholds_a_household_of_n_has_n_squared_times_the_rho(books, history):
-    found = rows(loss.household(books, books.settings.rho_spent, Decimal(0)))
+def test_without_thresholds_a_household_of_n_has_n_squared_times_the_rho(snapshot, history):
+    found = rows(loss.household(snapshot, snapshot.settings.rho_spent, Decimal(0)))
     for n in (1, 2, 3):
         assert found[str(n)][:2] == [number(epsilon(history, 15 * n * n)), number(1e-6)]
 
 
-def test_with_thresholds_a_households_delta_grows_until_it_promises_nothing(books, history):
-    found, one = rows(loss.household(books, books.settings.rho_spent, Decimal("2e-8"))), epsilon(history, 15)
+def test_with_thresholds_a_households_delta_grows_until_it_promises_nothing(snapshot, history):
+    found, one = (
+        rows(loss.household(snapshot, snapshot.settings.rho_spent, Decimal("2e-8"))),
+        epsilon(history, 15),
+    )
     assert found["1"][:2] == [number(one), number(1e-6)]
     assert found["2"][:2] == [number(2 * one), number(1e-6 * (1 + exp(one)))]
     assert found["6"] == ["no bound"] * 3
 
 
 @pytest.mark.parametrize("people", [2, 3, 4])
-def test_a_households_delta_covers_the_group_that_only_they_make_appear(books, people):
+def test_a_households_delta_covers_the_group_that_only_they_make_appear(snapshot, people):
     """Without them it has k - 1 people and is never shown. So δ must cover its chance, at any ε."""
-    rho, delta = Decimal("0.2"), books.settings.delta
-    selection = Selection(Gaussian(Fraction(rho)), float(delta / 2), 5, max_groups=1, spread=1)
+    rho, delta = Decimal("0.2"), snapshot.settings.delta
+    selection = Selection(Gaussian(Fraction(rho)), float(delta / 2), 5, max_groups=1, weight_norm=1)
     shown = 1 - NormalDist(4 + people, selection.sigma).cdf(selection.threshold)
-    assert delta < shown <= float(rows(loss.household(books, rho, delta / 2))[str(people)][1])
+    assert delta < shown <= float(rows(loss.household(snapshot, rho, delta / 2))[str(people)][1])
 
 
 def test_when_budgets_run_out(deployment):
@@ -103,8 +106,8 @@ def test_when_budgets_run_out(deployment):
     set_clock(deployment.steward, start + timedelta(days=2))
 
     def forecast():
-        with open_books(deployment.dsn) as books:
-            return {name: row[-1] for name, row in rows(budgets.sections(books)[1]).items()}
+        with open_snapshot(deployment.dsn) as snapshot:
+            return {name: row[-1] for name, row in rows(budgets.sections(snapshot)[1]).items()}
 
     assert forecast() == {
         "steady": "2030-01-11",
@@ -129,7 +132,7 @@ def test_a_row_longer_than_a_page_is_not_cut_off():
 def test_paging_reaches_every_match_once_however_far_back(history, monkeypatch, text):
     monkeypatch.setattr(records, "EXPORTED_ROWS", 2)
     monkeypatch.setattr(records, "SEARCHED_ROWS", 5)
-    parts = list(records.export(history.proxy_dsn, records.LEDGER, records.Search(text)))
+    parts = list(records.export(history.proxy_dsn, records.LEDGER, records.Filter(text)))
     found = [int(row[0]) for row in list(csv.reader(io.StringIO("".join(parts))))[1:]]
     assert len(parts) > 3
     query = "SELECT id FROM pgveil.ledger WHERE strpos(lower(query), %s) > 0 ORDER BY id DESC"
@@ -144,8 +147,8 @@ def test_extreme_settings_and_an_empty_ledger_can_be_shown(deployment, total, de
     run("SELECT pgveil.configure('total_epsilon', %s), pgveil.configure('delta', %s)", [total, delta])
     if rho:
         run("SELECT pgveil.charge(%s, 'q', %s, true)", [deployment.create_analyst(total), rho])
-    with open_books(deployment.dsn) as books:
-        assert budgets.sections(books)[0].blocks[0].cells["Charges"].text == ("1" if rho else "0")
-        composed = report.compose(books, Period())
+    with open_snapshot(deployment.dsn) as snapshot:
+        assert budgets.sections(snapshot)[0].blocks[0].cells["Charges"].text == ("1" if rho else "0")
+        composed = report.compose(snapshot, Period())
     assert "The ledger is intact" in html.render("report", report=composed)
     assert pdf.render(composed).startswith(b"%PDF")

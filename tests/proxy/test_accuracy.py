@@ -16,17 +16,19 @@ def explained(analyst, sql):
     return "\n".join(line for (line,) in analyst.execute(f"EXPLAIN {sql}"))
 
 
-def test_a_margin_has_the_type_of_its_figure_and_vanishes_with_the_noise(analyst):
-    figures = [
+def test_a_margin_has_the_type_of_its_aggregate_and_vanishes_with_the_noise(analyst):
+    aggregates = [
         *("count(*)", "count(DISTINCT word)", "sum(whole)", "sum(single)", "avg(share)", "var_pop(double)"),
         *("stddev(whole)", "pgveil.bounded(sum(small), 500)", MEDIAN.format("whole")),
     ]
     cursor = analyst.execute(
-        f"SELECT {', '.join(f'{each}, pgveil.margin({each})' for each in figures)} FROM events"
+        f"SELECT {', '.join(f'{each}, pgveil.margin({each})' for each in aggregates)} FROM events"
     )
     row, types = cursor.fetchone(), [column.type_code for column in cursor.description]
     assert types[1::2] == types[::2]
-    assert all(0 <= margin <= abs(figure) / 1000 for figure, margin in zip(row[::2], row[1::2], strict=True))
+    assert all(
+        0 <= margin <= abs(aggregate) / 1000 for aggregate, margin in zip(row[::2], row[1::2], strict=True)
+    )
 
 
 def test_the_margin_of_a_moment_in_time_is_a_length_of_time(analyst):
@@ -38,7 +40,7 @@ def test_the_margin_of_a_moment_in_time_is_a_length_of_time(analyst):
     assert timedelta() < span < timedelta(hours=36) / 1000
 
 
-def test_each_margin_goes_with_its_own_figure_in_any_clause(shop):
+def test_each_margin_goes_with_its_own_aggregate_in_any_clause(shop):
     sql = """SELECT pgveil.margin(sum(income)), count(*), sum(income), pgveil.margin(count(*)),
                     pgveil.margin(percentile_cont(ARRAY[0.4, 0.6]) WITHIN GROUP (ORDER BY age))
              FROM census GROUP BY ROLLUP (sex) HAVING pgveil.margin(count(*)) < count(*)
@@ -56,15 +58,15 @@ def test_each_margin_goes_with_its_own_figure_in_any_clause(shop):
 def test_margins_are_free_even_of_a_stored_answer(shop):
     with shop.connect(epsilon="1.0101") as analyst:
         analyst.execute("SET pgveil.reuse = on")
-        figures = analyst.execute("SELECT count(*), sum(age) FROM census").fetchone()
+        aggregates = analyst.execute("SELECT count(*), sum(age) FROM census").fetchone()
         sql = "SELECT pgveil.margin(sum(age)), count(*), sum(age), pgveil.margin(count(*)) FROM census"
         of_sum, *again, of_count = analyst.execute(sql).fetchone()
-        assert (tuple(again), shop.charges(analyst)) == (figures, 1)
+        assert (tuple(again), shop.charges(analyst)) == (aggregates, 1)
     assert of_count == round(1.96 / sqrt(0.0234))
     assert of_sum > 50 * of_count
 
 
-def test_a_figure_that_says_nothing_of_the_truth_has_no_margin(shop):
+def test_an_aggregate_that_says_nothing_of_the_truth_has_no_margin(shop):
     sql = "SELECT pgveil.margin(percentile_disc(1) WITHIN GROUP (ORDER BY age)) FROM census"
     with shop.connect(epsilon=1) as analyst:
         assert analyst.execute(sql).fetchall() == [(None,)]
@@ -141,7 +143,7 @@ def test_explain_shows_the_split_the_mechanisms_and_the_threshold_that_the_answe
     assert re.search(r"sum\(share\) and count\(share\): laplace noise at epsilon [\d.]+ to [\d.]+ each", plan)
     for expected in (
         "gaussian threshold",
-        "gaussian census",
+        "gaussian histogram",
         "gaussian search",
         "exponential choice",
         "HAVING",

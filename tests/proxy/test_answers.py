@@ -20,7 +20,7 @@ def test_answer_equals_postgresqls(shop, analyst, title, sql):
 
 @pytest.mark.parametrize(("title", "sql"), titled(HERE / "relations.sql") + titled(HERE / "aggregates.sql"))
 def test_involved_answer_equals_postgresqls(shop, analyst, title, sql):
-    """These mix large figures with small ones, to which ε = 1e9 would not be negligible."""
+    """These mix large aggregates with small ones, to which ε = 1e9 would not be negligible."""
     analyst.execute("SET pgveil.epsilon = 1e14")
     test_answer_equals_postgresqls(shop, analyst, title, sql)
 

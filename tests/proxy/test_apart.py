@@ -74,7 +74,7 @@ def test_a_shared_answer_comes_in_the_readers_own_words(clinic, pair, sql):
     ]
 
 
-def test_a_shared_answer_keeps_neither_the_order_nor_the_spelling_of_its_figures(pair):
+def test_a_shared_answer_keeps_neither_the_order_nor_the_spelling_of_its_aggregates(pair):
     ana, bob = pair
     ana.execute("SELECT sum(cost), sum(n), every(n > 0) FROM visits")
     bob.execute("SELECT bool_and(n > 0), sum(n), sum(cost) FROM visits")

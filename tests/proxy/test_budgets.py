@@ -20,8 +20,8 @@ FROM generate_series(1, 2400) n;
 SELECT pgveil.protect('calls', person => 'caller');
 """
 CHARTS = [
-    f"SELECT {figure} FROM calls WHERE line <> {line} AND at >= %s AND at < %s"
-    for figure in ("count(*)", "count(DISTINCT caller)", "sum(minutes)")
+    f"SELECT {aggregate} FROM calls WHERE line <> {line} AND at >= %s AND at < %s"
+    for aggregate in ("count(*)", "count(DISTINCT caller)", "sum(minutes)")
     for line in range(4)
 ]
 

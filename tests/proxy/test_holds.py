@@ -9,7 +9,7 @@ import psycopg
 import pytest
 
 from pgveil.console import budgets
-from pgveil.console.books import open_books
+from pgveil.console.snapshot import open_snapshot
 from pgveil.engine.holds import sqlstate_from_data
 from support.proxy import Proxy, deploy, eventually, sqlstate
 from support.source import run_source_server
@@ -102,9 +102,9 @@ def test_a_failed_read_is_recorded_without_its_text_and_holds_until_it_is_lifted
         assert (rows(ana, "TABLE teams"), rows(bob, COUNT)) == ([("a",)], [(1000,)])
 
         eventually(lambda: f'alert hold: analyst "{name}"' in firm.proxy.log)
-        with open_books(firm.dsn) as books:
-            (budget,) = (each for each in books.budgets if each.analyst == name)
-            assert budgets.Forecast(books).of(budget).text == "On hold"
+        with open_snapshot(firm.dsn) as snapshot:
+            (budget,) = (each for each in snapshot.budgets if each.analyst == name)
+            assert budgets.Forecast(snapshot).of(budget).text == "On hold"
         written = [failure.value, firm.proxy.log, rows(firm.steward, "TABLE pgveil.events")]
         assert "confidential" not in str(written)
 

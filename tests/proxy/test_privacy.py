@@ -40,7 +40,7 @@ def test_counts_at_epsilon_1_have_the_deviation_that_their_rho_implies(shop):
         ("SELECT (SELECT count(*) FROM customer), (SELECT count(*) FROM census)", (1500, 1000)),
     ],
 )
-def test_two_figures_share_one_charge_and_each_gets_its_own_noise(shop, sql, truth):
+def test_two_aggregates_share_one_charge_and_each_gets_its_own_noise(shop, sql, truth):
     with shop.connect(epsilon=1) as analyst:
         errors = np.array([analyst.execute(sql).fetchone() for _ in range(500)]) - truth
         assert shop.charges(analyst) == 500

@@ -186,5 +186,5 @@ def test_targets_and_rules_that_do_not_fit_the_table_name_the_cause(town):
 
 
 def test_a_column_past_the_limit_of_values_is_refused(town, monkeypatch):
-    monkeypatch.setattr("pgveil.publisher.census.MOST_VALUES", 59)
+    monkeypatch.setattr("pgveil.publisher.encoding.MOST_VALUES", 59)
     assert '"age" has over 59 distinct values' in town.refusal()

@@ -4,7 +4,7 @@ import pytest
 
 from pgveil.publisher.errors import CannotPublish
 from pgveil.publisher.hierarchy import read_hierarchy
-from pgveil.publisher.specification import Prefixes, Widths, read_specification
+from pgveil.publisher.specification import BandWidths, Prefixes, read_specification
 
 HEAD = 'table = "t"\ninto = "c"\n'
 AGE = "[quasi_identifiers]\nage = {}\n"
@@ -26,7 +26,7 @@ def test_a_specification_has_defaults_and_finds_hierarchies_beside_it(save):
     specification = read_specification(save("\ufeff" + (RULE + rules).replace("\n", "\r\n")))
     assert (specification.method, specification.suppress, specification.unchanged) == ("local", 0, ())
     widths, prefixes, hierarchy = specification.quasi_identifiers.values()
-    assert (widths, prefixes, hierarchy.lines) == (Widths((5, 10)), Prefixes((3, 1)), {1: ("a", "b")})
+    assert (widths, prefixes, hierarchy.lines) == (BandWidths((5, 10)), Prefixes((3, 1)), {1: ("a", "b")})
 
 
 @pytest.mark.parametrize(

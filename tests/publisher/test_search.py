@@ -10,10 +10,10 @@ import pytest
 from pgveil.publisher import full_domain as full_domain_module
 from pgveil.publisher import local as local_module
 from pgveil.publisher.arrays import combine
-from pgveil.publisher.cells import Cells, Tally
 from pgveil.publisher.criteria import Criteria, Distribution
-from pgveil.publisher.domains import Ranges, Tree, Values
+from pgveil.publisher.domains import Ranges, Tree, ValueDictionary
 from pgveil.publisher.errors import CannotPublish
+from pgveil.publisher.frequencies import Contingency, FrequencySet
 from pgveil.publisher.full_domain import full_domain
 from pgveil.publisher.lattice import Lattice
 from pgveil.publisher.local import local
@@ -62,30 +62,32 @@ class Case:
         return [*levels, ["*"] * size]
 
     def search(self, method):
-        domains = [Tree(Values(levels[0], None), levels[1:-1]) for levels in self.trees]
+        domains = [Tree(ValueDictionary(levels[0], None), levels[1:-1]) for levels in self.trees]
         leaves = np.array(
             [domain.leaves[column] for domain, column in zip(domains, self.columns, strict=True)]
         )
-        cell = combine(leaves)
+        combination = combine(leaves)
         people, sensitive = (
-            Tally(np.arange(len(cell)), each, np.ones(len(cell), int)).regroup(cell)
+            Contingency(np.arange(len(combination)), each, np.ones(len(combination), int)).regroup(
+                combination
+            )
             for each in (self.owners, self.secrets)
         )
-        cells = Cells(
-            leaves[:, np.unique(cell, return_index=True)[1]],
-            np.bincount(cell),
+        frequencies = FrequencySet(
+            leaves[:, np.unique(combination, return_index=True)[1]],
+            np.bincount(combination),
             people.at_most(self.k),
             sensitive,
         )
         source = Distribution(sensitive.shares(), self.ordered) if self.t else None
         criteria = Criteria(self.k, self.l, self.t and float(self.t), source)
-        recoding = method(domains, cells, criteria, self.allowance, quietly)
+        recoding = method(domains, frequencies, criteria, self.allowance, quietly)
         labelled = {
-            row: recoding.labels[each] for row, each in enumerate(recoding.classes[cell]) if each >= 0
+            row: recoding.labels[each] for row, each in enumerate(recoding.classes[combination]) if each >= 0
         }
         assert self.passing(labelled) == labelled
-        assert len(cell) - len(labelled) <= self.allowance
-        assert summarise(cells, recoding).ncp == pytest.approx(self.ncp(labelled))
+        assert len(combination) - len(labelled) <= self.allowance
+        assert summarise(frequencies, recoding).ncp == pytest.approx(self.ncp(labelled))
         return labelled
 
     def passing(self, labelled, against=None):
@@ -173,8 +175,10 @@ def test_a_table_that_is_searched_in_blocks_meets_the_target(seed, monkeypatch):
 
 def numbers(columns):
     values = [np.unique(column) for column in columns]
-    domains = [Ranges(Values(list(map(str, each)), each.astype(float))) for each in values]
-    return domains, Cells(np.array(list(map(dense, columns))), np.ones(len(columns[0]), int), None, None)
+    domains = [Ranges(ValueDictionary(list(map(str, each)), each.astype(float))) for each in values]
+    return domains, FrequencySet(
+        np.array(list(map(dense, columns))), np.ones(len(columns[0]), int), None, None
+    )
 
 
 def test_ranges_lose_less_than_cuts_at_the_median():
@@ -185,18 +189,22 @@ def test_ranges_lose_less_than_cuts_at_the_median():
         return sum(map(median_cuts, np.array_split(points[np.argsort(points[:, widths.argmax()])], 2)))
 
     columns = np.random.default_rng(0).lognormal(size=(3, 10 * 2**7))
-    domains, cells = numbers(columns)
-    ours = summarise(cells, local(domains, cells, Criteria(10), 0, quietly)).ncp
-    assert ours < 0.9 * median_cuts(columns.T / np.ptp(columns, axis=1)) / len(cells)
+    domains, frequencies = numbers(columns)
+    ours = summarise(frequencies, local(domains, frequencies, Criteria(10), 0, quietly)).ncp
+    assert ours < 0.9 * median_cuts(columns.T / np.ptp(columns, axis=1)) / len(frequencies)
 
 
 def test_a_fine_hierarchy_gives_way_to_a_range():
     """Keeping every height would leave each class the whole span of ages."""
     ages, heights = np.arange(1000.0), np.random.default_rng(0).permutation(1000) % 100
-    (ranges,), cells = numbers([ages])
-    tree = Tree(Values(list(map(str, range(100))), np.arange(100.0)), [[f"{n // 10}x" for n in range(100)]])
-    cells = Cells(np.array([cells.leaves[0], tree.leaves[heights]]), cells.rows, None, None)
-    assert summarise(cells, local([ranges, tree], cells, Criteria(10), 0, quietly)).ncp < 0.1
+    (ranges,), frequencies = numbers([ages])
+    tree = Tree(
+        ValueDictionary(list(map(str, range(100))), np.arange(100.0)), [[f"{n // 10}x" for n in range(100)]]
+    )
+    frequencies = FrequencySet(
+        np.array([frequencies.leaves[0], tree.leaves[heights]]), frequencies.rows, None, None
+    )
+    assert summarise(frequencies, local([ranges, tree], frequencies, Criteria(10), 0, quietly)).ncp < 0.1
 
 
 @pytest.mark.parametrize(("allowance", "labels"), [(0, ["1..1000"]), (1, ["1..5"])])

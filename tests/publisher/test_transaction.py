@@ -123,7 +123,7 @@ def test_verification_catches_a_search_that_falls_short(town, monkeypatch, targe
     monkeypatch.setattr(
         publishing,
         "search",
-        lambda census, source, asked, advance: search(census, source, replace(asked, **ignored), advance),
+        lambda encoded, source, asked, advance: search(encoded, source, replace(asked, **ignored), advance),
     )
     assert finding in town.refusal(**target)
 
@@ -138,7 +138,9 @@ def test_verification_counts_people_and_not_rows(steward, monkeypatch):
     monkeypatch.setattr(
         publishing,
         "search",
-        lambda census, *rest: search(replace(census, cells=replace(census.cells, people=None)), *rest),
+        lambda encoded, *rest: search(
+            replace(encoded, frequencies=replace(encoded.frequencies, people=None)), *rest
+        ),
     )
     assert "a class has 1 people" in steward.refusal({"x": "{}"})
 
@@ -149,10 +151,11 @@ def test_verification_counts_people_and_not_rows(steward, monkeypatch):
     ids=["from the source", "from the copy"],
 )
 def test_verification_measures_t_against_both_tables(steward, monkeypatch, classes, t, distance):
-    """Half of all rows are ill: a quarter of the first cell's, and three quarters of the second's."""
+    """Half of all rows are ill: a quarter of the first class's, and three quarters of the second's."""
     steward.run("""
         CREATE TABLE people AS SELECT x, n <= ill AS ill
-        FROM (VALUES (1, 4, 1), (2, 12, 9), (3, 4, 0)) AS cells (x, size, ill), generate_series(1, size) AS n;
+        FROM (VALUES (1, 4, 1), (2, 12, 9), (3, 4, 0)) AS classes (x, size, ill),
+             generate_series(1, size) AS n;
         SELECT pgveil.protect_rows('people')
     """)
     labels = [(str(each),) for each in range(max(classes) + 1)]

@@ -10,132 +10,132 @@ HOUR, DAY = timedelta(hours=1), timedelta(days=1)
 
 
 @pytest.fixture
-def books(steward):
+def ledger(steward):
     set_clock(steward.connection, START)
     steward.run("SELECT pgveil.configure('total_epsilon', 100), pgveil.create_analyst('ana', 'pw')")
     return steward
 
 
-def spend(books, share, analyst="ana", tables="{t}"):
+def spend(ledger, share, analyst="ana", tables="{t}"):
     """That share of the analyst's budget."""
-    books.run(
+    ledger.run(
         "SELECT pgveil.charge(analyst, 'q', rho_limit * %s::numeric, true, tables => %s) FROM pgveil.budgets "
         "WHERE analyst = %s",
         *(share, tables, analyst),
     )
 
 
-def refuse(books, times, analyst="ana"):
-    books.run(
+def refuse(ledger, times, analyst="ana"):
+    ledger.run(
         "SELECT pgveil.record_refusals(%s)",
         json.dumps([{"analyst": analyst, "message": "no", "times": times}]),
     )
 
 
-def active(books, kind):
-    return dict(books.rows("SELECT subject, message FROM pgveil.alerts WHERE active AND kind = %s", kind))
+def active(ledger, kind):
+    return dict(ledger.rows("SELECT subject, message FROM pgveil.alerts WHERE active AND kind = %s", kind))
 
 
-def check(books, **drift):
-    return books.rows("SELECT * FROM pgveil.check_alerts(%s)", json.dumps(drift))
+def check(ledger, **drift):
+    return ledger.rows("SELECT * FROM pgveil.check_alerts(%s)", json.dumps(drift))
 
 
-def test_a_budget_is_nearly_spent_from_four_fifths_until_it_renews(books):
-    books.run("SELECT pgveil.set_budget('ana', 4, '30 days')")
-    spend(books, 0.79)
-    assert not active(books, "budget")
-    spend(books, 0.02)
-    assert active(books, "budget") == {"ana": 'analyst "ana" has used 81% of their budget'}
-    set_clock(books.connection, START + 30 * DAY)
-    assert not active(books, "budget")
+def test_a_budget_is_nearly_spent_from_four_fifths_until_it_renews(ledger):
+    ledger.run("SELECT pgveil.set_budget('ana', 4, '30 days')")
+    spend(ledger, 0.79)
+    assert not active(ledger, "budget")
+    spend(ledger, 0.02)
+    assert active(ledger, "budget") == {"ana": 'analyst "ana" has used 81% of their budget'}
+    set_clock(ledger.connection, START + 30 * DAY)
+    assert not active(ledger, "budget")
 
 
-def test_a_suspended_analyst_s_budget_is_no_news(books):
-    spend(books, 0.9)
-    books.run("SELECT pgveil.configure_analyst('ana', 'suspended', true)")
-    assert not active(books, "budget")
+def test_a_suspended_analyst_s_budget_is_no_news(ledger):
+    spend(ledger, 0.9)
+    ledger.run("SELECT pgveil.configure_analyst('ana', 'suspended', true)")
+    assert not active(ledger, "budget")
 
 
-def test_the_database_s_budget_has_its_own_alert(books):
-    books.run("SELECT pgveil.configure('total_epsilon', 4)")
-    spend(books, 0.7)
-    assert not active(books, "cap")
-    spend(books, 0.2)
-    assert "90%" in active(books, "cap")["database"]
+def test_the_database_s_budget_has_its_own_alert(ledger):
+    ledger.run("SELECT pgveil.configure('total_epsilon', 4)")
+    spend(ledger, 0.7)
+    assert not active(ledger, "cap")
+    spend(ledger, 0.2)
+    assert "90%" in active(ledger, "cap")["database"]
 
 
-def test_a_newcomer_spends_fast_at_a_quarter_of_the_budget_in_an_hour(books):
-    spend(books, 0.2)
-    assert not active(books, "fast_spending")
-    set_clock(books.connection, START + HOUR / 2)
-    spend(books, 0.1)
-    assert "30% of their budget within an hour" in active(books, "fast_spending")["ana"]
-    set_clock(books.connection, START + HOUR)
-    assert not active(books, "fast_spending")
+def test_a_newcomer_spends_fast_at_a_quarter_of_the_budget_in_an_hour(ledger):
+    spend(ledger, 0.2)
+    assert not active(ledger, "fast_spending")
+    set_clock(ledger.connection, START + HOUR / 2)
+    spend(ledger, 0.1)
+    assert "30% of their budget within an hour" in active(ledger, "fast_spending")["ana"]
+    set_clock(ledger.connection, START + HOUR)
+    assert not active(ledger, "fast_spending")
 
 
-def test_a_dashboard_s_daily_burst_is_usual_and_three_times_that_is_not(books):
-    books.run("SELECT pgveil.set_budget('ana', 4, '1 day')")
-    spend(books, 0.3)
+def test_a_dashboard_s_daily_burst_is_usual_and_three_times_that_is_not(ledger):
+    ledger.run("SELECT pgveil.set_budget('ana', 4, '1 day')")
+    spend(ledger, 0.3)
     for day in range(1, 5):
-        set_clock(books.connection, START + day * DAY)
-        spend(books, 0.3)
-        assert check(books) == []
-    spend(books, 0.65)
-    assert "3 times their usual day" in active(books, "fast_spending")["ana"]
+        set_clock(ledger.connection, START + day * DAY)
+        spend(ledger, 0.3)
+        assert check(ledger) == []
+    spend(ledger, 0.65)
+    assert "3 times their usual day" in active(ledger, "fast_spending")["ana"]
 
 
-def test_a_run_of_refusals_counts_those_that_a_row_stands_for(books):
+def test_a_run_of_refusals_counts_those_that_a_row_stands_for(ledger):
     for times in (1, 1, 7):
-        refuse(books, times)
-    refuse(books, 5, "bob")
-    assert not active(books, "refusals")
-    refuse(books, 1)
-    assert active(books, "refusals") == {"ana": 'analyst "ana" was refused 10 times in 10 minutes'}
-    set_clock(books.connection, START + HOUR / 6)
-    assert not active(books, "refusals")
+        refuse(ledger, times)
+    refuse(ledger, 5, "bob")
+    assert not active(ledger, "refusals")
+    refuse(ledger, 1)
+    assert active(ledger, "refusals") == {"ana": 'analyst "ana" was refused 10 times in 10 minutes'}
+    set_clock(ledger.connection, START + HOUR / 6)
+    assert not active(ledger, "refusals")
 
 
-def test_a_ledger_that_went_backwards_is_an_alert_until_the_loss_is_recorded(books):
-    with books.connection.transaction(force_rollback=True):
-        spend(books, 0.01)
-        mark = json.dumps(books.value("SELECT pgveil.witness('{}')"))
-    books.run("SELECT pgveil.witness(%s)", mark)
-    assert "record_missing_spend" in active(books, "rollback")["ledger"]
-    books.run("SELECT pgveil.record_missing_spend()")
-    assert not active(books, "rollback")
+def test_a_ledger_that_went_backwards_is_an_alert_until_the_loss_is_recorded(ledger):
+    with ledger.connection.transaction(force_rollback=True):
+        spend(ledger, 0.01)
+        mark = json.dumps(ledger.value("SELECT pgveil.witness('{}')"))
+    ledger.run("SELECT pgveil.witness(%s)", mark)
+    assert "record_missing_spend" in active(ledger, "rollback")["ledger"]
+    ledger.run("SELECT pgveil.record_missing_spend()")
+    assert not active(ledger, "rollback")
 
 
-def test_one_proxy_s_drift_outlasts_another_s_silence_but_not_its_own(books):
-    check(books, first="too quiet")
-    assert [message for _, _, message in check(books)] == ["too quiet"]
-    set_clock(books.connection, START + HOUR)
-    assert check(books) == []
+def test_one_proxy_s_drift_outlasts_another_s_silence_but_not_its_own(ledger):
+    check(ledger, first="too quiet")
+    assert [message for _, _, message in check(ledger)] == ["too quiet"]
+    set_clock(ledger.connection, START + HOUR)
+    assert check(ledger) == []
 
 
-def test_an_alert_is_recorded_once_at_its_worst_and_can_come_back(books):
+def test_an_alert_is_recorded_once_at_its_worst_and_can_come_back(ledger):
     for minute, times in [(0, 30), (5, 10), (11, 0), (20, 0), (30, 12)]:
-        set_clock(books.connection, START + timedelta(minutes=minute))
-        refuse(books, times)
-        assert check(books) == check(books)
-    assert books.rows("SELECT raised_at, cleared_at, active, message FROM pgveil.alerts ORDER BY 1") == [
+        set_clock(ledger.connection, START + timedelta(minutes=minute))
+        refuse(ledger, times)
+        assert check(ledger) == check(ledger)
+    assert ledger.rows("SELECT raised_at, cleared_at, active, message FROM pgveil.alerts ORDER BY 1") == [
         (START, START + HOUR / 3, False, 'analyst "ana" was refused 40 times in 10 minutes'),
         (START + HOUR / 2, None, True, 'analyst "ana" was refused 12 times in 10 minutes'),
     ]
 
 
-def test_the_summary_agrees_with_the_ledger_however_far_behind_it_is(books):
+def test_the_summary_agrees_with_the_ledger_however_far_behind_it_is(ledger):
     totals = """SELECT date_trunc('day', at, 'UTC'), analyst, tables, sum(charges), sum(rho), sum(cap_rho),
                        sum(cap_delta) FROM pgveil.{} GROUP BY 1, 2, 3 ORDER BY 1, 2, 3"""
-    books.run("SET LOCAL TimeZone = 'Asia/Kathmandu'")
-    many_tables = books.value("SELECT array_agg(md5(n::text))::text FROM generate_series(1, 500) n")
+    ledger.run("SET LOCAL TimeZone = 'Asia/Kathmandu'")
+    many_tables = ledger.value("SELECT array_agg(md5(n::text))::text FROM generate_series(1, 500) n")
     for step in range(24):
-        set_clock(books.connection, START + 6 * step * HOUR)
-        spend(books, 0.001, tables=many_tables if step % 5 else "{}")
+        set_clock(ledger.connection, START + 6 * step * HOUR)
+        spend(ledger, 0.001, tables=many_tables if step % 5 else "{}")
         if step % 3 == 0:
-            check(books)
-        assert books.rows(totals.format("_spend")) == books.rows(totals.format("_costs"))
-    assert books.value("SELECT count(*) FROM pgveil._summary") < 18
+            check(ledger)
+        assert ledger.rows(totals.format("_spend")) == ledger.rows(totals.format("_costs"))
+    assert ledger.value("SELECT count(*) FROM pgveil._summary") < 18
 
 
 def test_proxies_that_check_at_once_neither_wait_nor_repeat_an_alert(host, owner):

@@ -8,47 +8,47 @@ VERIFY = "SELECT ok, first_bad_id, problem FROM pgveil.verify_ledger()"
 
 
 @pytest.fixture
-def books(steward):
+def ledger(steward):
     steward.run("SELECT pgveil.create_analyst('ana', 'pw', 4), pgveil.create_analyst('bob', 'pw', 4)")
     steward.run("SELECT pgveil.charge('ana', 'żółw ' || n, 0.01, true) FROM generate_series(1, 5) n")
     steward.run("ALTER TABLE pgveil.ledger DISABLE TRIGGER append_only")
     return steward
 
 
-def test_a_whole_ledger_verifies_under_any_settings(books):
-    books.run(
+def test_a_whole_ledger_verifies_under_any_settings(ledger):
+    ledger.run(
         "SET LOCAL TimeZone = 'Asia/Tokyo'; SET LOCAL DateStyle = SQL; SET LOCAL extra_float_digits = -5"
     )
-    head = books.value("SELECT encode(hash, 'hex') FROM pgveil.ledger WHERE id = 5")
-    assert books.row("SELECT * FROM pgveil.verify_ledger()") == (True, 5, head, None, None)
+    head = ledger.value("SELECT encode(hash, 'hex') FROM pgveil.ledger WHERE id = 5")
+    assert ledger.row("SELECT * FROM pgveil.verify_ledger()") == (True, 5, head, None, None)
 
 
 def test_an_empty_ledger_verifies(steward):
     assert steward.row(VERIFY) == (True, None, None)
 
 
-def test_a_change_to_any_column_is_found(books):
+def test_a_change_to_any_column_is_found(ledger):
     values = {"text": "'x'", "numeric": "7", "bigint": "1", "ARRAY": "'{x}'", "bytea": "'x'"}
-    columns = books.rows(
+    columns = ledger.rows(
         "SELECT column_name, data_type FROM information_schema.columns "
         "WHERE (table_schema, table_name) = ('pgveil', 'ledger') AND column_name <> 'id'"
     )
     assert len(columns) > 10
     for column, kind in columns:
-        with books.connection.transaction(force_rollback=True):
-            books.run(f"UPDATE pgveil.ledger SET {column} = {values.get(kind, 'now()')} WHERE id = 3")
-            assert books.row(VERIFY) == (False, 3, "row 3 was altered"), column
+        with ledger.connection.transaction(force_rollback=True):
+            ledger.run(f"UPDATE pgveil.ledger SET {column} = {values.get(kind, 'now()')} WHERE id = 3")
+            assert ledger.row(VERIFY) == (False, 3, "row 3 was altered"), column
 
 
 @pytest.mark.parametrize(("rows", "first"), [("id = 1", 1), ("id IN (2, 4)", 2), ("id > 3", 4), ("true", 1)])
-def test_the_first_missing_row_is_named(books, rows, first):
-    books.run(f"DELETE FROM pgveil.ledger WHERE {rows}")
-    assert books.row(VERIFY) == (False, first, f"row {first} is missing")
+def test_the_first_missing_row_is_named(ledger, rows, first):
+    ledger.run(f"DELETE FROM pgveil.ledger WHERE {rows}")
+    assert ledger.row(VERIFY) == (False, first, f"row {first} is missing")
 
 
-def test_lowered_running_totals_are_found(books):
-    books.run("UPDATE pgveil._total_spend SET rho = 0")
-    assert books.row(VERIFY) == (False, 5, "row 5 does not agree with the running totals")
+def test_lowered_running_totals_are_found(ledger):
+    ledger.run("UPDATE pgveil._total_spend SET rho = 0")
+    assert ledger.row(VERIFY) == (False, 5, "row 5 does not agree with the running totals")
 
 
 def test_every_change_of_policy_is_an_event_without_its_password(clinic):
@@ -77,31 +77,31 @@ def test_every_change_of_policy_is_an_event_without_its_password(clinic):
     clinic.refused("42501", "DELETE FROM pgveil.events")
 
 
-def test_lost_spend_blocks_charges_until_it_is_recorded_once(books):
+def test_lost_spend_blocks_charges_until_it_is_recorded_once(ledger):
     charge = "SELECT pgveil.charge('ana', 'q', 0.001, false, seen => %s)"
     marks = []
-    with books.connection.transaction(force_rollback=True):
+    with ledger.connection.transaction(force_rollback=True):
         for name in ("ana", "bob"):  # Two proxies, of which one saw more.
-            books.run("SELECT pgveil.charge(%s, 'lost', 0.02, true)", name)
-            marks.append(json.dumps(books.value("SELECT pgveil.witness('{}')")))
-        lost_delta = books.value("SELECT delta_spent FROM pgveil.settings")
-    books.run(charge, None)  # From a proxy that has just started. It takes the first lost row's id.
-    assert "backwards" in books.refused("55000", charge, marks[0]).message_primary
+            ledger.run("SELECT pgveil.charge(%s, 'lost', 0.02, true)", name)
+            marks.append(json.dumps(ledger.value("SELECT pgveil.witness('{}')")))
+        lost_delta = ledger.value("SELECT delta_spent FROM pgveil.settings")
+    ledger.run(charge, None)  # From a proxy that has just started. It takes the first lost row's id.
+    assert "backwards" in ledger.refused("55000", charge, marks[0]).message_primary
     for mark in marks:
-        books.run("SELECT pgveil.witness(%s)", mark)
-    books.refused("55000", charge, None)
-    assert books.rows("SELECT analyst, rho::float FROM pgveil.record_missing_spend()") == [
+        ledger.run("SELECT pgveil.witness(%s)", mark)
+    ledger.refused("55000", charge, None)
+    assert ledger.rows("SELECT analyst, rho::float FROM pgveil.record_missing_spend()") == [
         ("ana", 0.02),
         ("bob", 0.02),
     ]
-    assert books.rows("SELECT pgveil.record_missing_spend()") == []
-    assert books.row("SELECT rho_spent::float, delta_spent FROM pgveil.settings") == (0.091, lost_delta)
-    books.run(charge, marks[1])
-    assert books.row(VERIFY)[0]
+    assert ledger.rows("SELECT pgveil.record_missing_spend()") == []
+    assert ledger.row("SELECT rho_spent::float, delta_spent FROM pgveil.settings") == (0.091, lost_delta)
+    ledger.run(charge, marks[1])
+    assert ledger.row(VERIFY)[0]
 
 
-def test_the_steward_can_record_spend_past_a_limit(books):
-    books.run("SELECT pgveil.record_spend('bob', 5, 'on the staging clone')")
-    assert books.value("SELECT epsilon_spent > epsilon_limit FROM pgveil.budgets WHERE analyst = 'bob'")
-    assert books.value("SELECT delta_spent < delta / 2 FROM pgveil.settings")
-    books.refused("22023", "SELECT pgveil.record_spend('bob', -1, 'a refund')")
+def test_the_steward_can_record_spend_past_a_limit(ledger):
+    ledger.run("SELECT pgveil.record_spend('bob', 5, 'on the staging clone')")
+    assert ledger.value("SELECT epsilon_spent > epsilon_limit FROM pgveil.budgets WHERE analyst = 'bob'")
+    assert ledger.value("SELECT delta_spent < delta / 2 FROM pgveil.settings")
+    ledger.refused("22023", "SELECT pgveil.record_spend('bob', -1, 'a refund')")

@@ -17,7 +17,8 @@ def load_people(steward, table, random, people, rows_each=1):
         "wild": random.lognormal(0, 2, rows),
         "pareto": 1 + random.pareto(2, rows),
     }
-    key, values = "PRIMARY KEY" * (rows_each == 1), ", ".join(f"{name} numeric(12, 2)" for name in shapes)
+    key = "PRIMARY KEY" if rows_each == 1 else ""
+    values = ", ".join(f"{name} numeric(12, 2)" for name in shapes)
     steward.execute(f"CREATE TABLE {table} (id int {key}, g int, {values})")
     columns = ids, random.integers(0, 8, rows), *((scale * each).round(2) for each in shapes.values())
     with steward.cursor().copy(f"COPY {table} FROM STDIN") as copy:

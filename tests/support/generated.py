@@ -255,7 +255,7 @@ class Writer:
         sql = self.fill(form, columns)
         return f"{sql} FILTER (WHERE {self.condition(columns)})" if self.one_in(5) else sql
 
-    def fold(self, columns, forms=None):
+    def aggregate_call(self, columns, forms=None):
         forms = forms or self.within_a_person
         form = self.pick(list(forms))
         return Value(self.aggregate(form, columns), forms[form])
@@ -288,11 +288,11 @@ class Writer:
         if self.one_in(4) and kind in ("int", "bool"):
             block = self.block()
             forms = {form: kind for form in _EXACT if _EXACT[form] == kind}
-            return self.select(block, [self.fold(block.columns, forms)])
+            return self.select(block, [self.aggregate_call(block.columns, forms)])
         block = self.correlated(around)
         forms = {form: kind for form in self.within_a_person if self.within_a_person[form] == kind}
         if self.one_in(2):
-            return self.select(block, [self.fold(block.columns, forms)])
+            return self.select(block, [self.aggregate_call(block.columns, forms)])
         return self.select(block, [self.value(block.columns, kind)], f"{self.order_outputs(1)} LIMIT 1")
 
     def test(self, around):
@@ -384,7 +384,7 @@ class Writer:
     def join_lateral(self, block):
         inner = self.correlated(block.columns)
         if self.one_in(3):
-            relation = self.relation(inner, self.some(lambda: self.fold(inner.columns), 1, 2))
+            relation = self.relation(inner, self.some(lambda: self.aggregate_call(inner.columns), 1, 2))
         else:
             outputs = self.outputs(inner)
             top = f"{self.order_outputs(len(outputs))} LIMIT {self.pick([1, 2, '2 OFFSET 1'])}"
@@ -432,7 +432,7 @@ class Writer:
             return Relation("towns", _TOWNS)
         block = self.block()
         keys = [self.value(block.columns)]
-        outputs = [*keys, self.fold(block.columns, _EXACT)]
+        outputs = [*keys, self.aggregate_call(block.columns, _EXACT)]
         rest = self.group_by(block, keys) + self.pick(["", f" {self.order_outputs(2)} LIMIT 2"])
         return self.maybe_cte(self.relation(block, outputs, rest))
 
@@ -464,8 +464,8 @@ class Writer:
 
     def grouped(self, block):
         keys = [block.key, *self.some(lambda: self.value(block.columns), 0, 1)]
-        folds = self.some(lambda: self.fold(block.columns), 1, 2)
-        return self.relation(block, keys + folds, self.group_by(block, keys))
+        aggregates = self.some(lambda: self.aggregate_call(block.columns), 1, 2)
+        return self.relation(block, keys + aggregates, self.group_by(block, keys))
 
     def distinct(self, block):
         outputs = self.outputs(block)
@@ -479,8 +479,8 @@ class Writer:
         outputs, partition = self.outputs(block), f"PARTITION BY {_listed(self.partition(block))}"
         by, argument = self.pick(block.columns), self.pick(_values(block.columns))
         if self.one_in(2):  # These treat ties alike.
-            folds = {form: kind for form, kind in self.within_a_person.items() if "DISTINCT" not in form}
-            call = self.pick([self.fold(block.columns, folds), Value("rank()", "int")])
+            aggregates = {form: kind for form, kind in self.within_a_person.items() if "DISTINCT" not in form}
+            call = self.pick([self.aggregate_call(block.columns, aggregates), Value("rank()", "int")])
             over = self.pick([partition, f"{partition} {self.order([by])}"])
         else:
             form = self.pick([*_POSITIONAL, "count({})"])
@@ -505,16 +505,18 @@ class Writer:
         return (f"GROUP BY {form.format(by)}" if keys else "") + having
 
     def having(self, block):
-        fold = self.fold(block.columns, _EXACT)
-        return fold.sql + self.pick([" > 1", " <> 2"] if fold.kind == "int" else ["", " IS NOT TRUE"])
+        call = self.aggregate_call(block.columns, _EXACT)
+        return call.sql + self.pick([" > 1", " <> 2"] if call.kind == "int" else ["", " IS NOT TRUE"])
 
     def answer(self):
         block, rolls_up = self.block(), self.one_in(5)
-        if rolls_up:  # By columns only: PostgreSQL 15 sorts wrongly by a rolled-up key that it folds away.
+        if (
+            rolls_up
+        ):  # By columns only: PostgreSQL 15 sorts wrongly by a rolled-up key that it aggregates away.
             keys = list(dict.fromkeys(self.some(lambda: self.pick(_values(block.columns)), 1, 2)))
         else:
             keys = [block.key] if self.strays() else self.some(lambda: self.value(block.columns), 0, 2)
-        exact = keys + self.some(lambda: self.fold(block.columns, _EXACT), 1, 2)
+        exact = keys + self.some(lambda: self.aggregate_call(block.columns, _EXACT), 1, 2)
         exact += self.some(lambda: Value(self.fill(self.pick(_FORMS["bool"]), exact, 0), "bool"), 0, 1)
         exact += [Value(f"GROUPING({_listed(keys)})", "int")] if rolls_up else []
         near = self.some(lambda: Value(self.aggregate(self.pick(_NEAR), block.columns), "numeric"), 0, 2)

@@ -62,7 +62,8 @@ class Proxy:
         found = []
         for child in psutil.Process(self.process.pid).children():
             with suppress(psutil.NoSuchProcess):
-                found += [child] * (argument in child.cmdline())
+                if argument in child.cmdline():
+                    found.append(child)
         return found
 
     def __enter__(self):
