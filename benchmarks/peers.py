@@ -53,7 +53,7 @@ VIEWS = {
             "price": ("l_extendedprice / 1000", 105),
             "net": (f"{NET} / 1000", 105),
             "gross": (f"{NET} * (1 + l_tax) / 1000", 114),
-            "rebate": ("l_extendedprice * l_discount", 10_500),
+            "rebate": ("l_extendedprice * l_discount / 1000", 10.5),
         },
     ),
 }
@@ -82,7 +82,7 @@ QUERIES = {
     "G": [BY_NATION.format("price", "nations"), BY_NATION.format("o_totalprice", NATIONS)],
 }
 # The columns that SmartNoise answers in thousands.
-IN_THOUSANDS = {"B": (2, 3), "E": (3, 4, 5, 7), "G": (1,)}
+IN_THOUSANDS = {"B": (2, 3), "E": (3, 4, 5, 7), "F": (0,), "G": (1,)}
 # Qrlew keeps only a few groups of each person's unless it is told otherwise, and C's people have many.
 MOST_GROUPS = {"C": MOST_ROWS["orders"]}
 
