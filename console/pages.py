@@ -137,17 +137,17 @@ def _page(
     return HTMLResponse(html.render(template, title=title, sections=sections, **common, **values))
 
 
-def _search(request: Request) -> records.Filter:
+def _search(request: Request) -> records.RecordSearch:
     given = request.query_params
     text, analyst = given.get("q", "").strip(), given.get("analyst", "")
     try:
         first, last = (date.fromisoformat(given[end]) if given.get(end) else None for end in ("from", "to"))
-        before = int(given.get("before") or records.Filter().before)
+        before = int(given.get("before") or records.RecordSearch().before)
     except ValueError:
         raise HTTPException(400, "Dates are written as 2030-12-31, and before is a number.") from None
     if "\0" in text + analyst:
         raise HTTPException(400, "A search cannot hold a NUL character.")
-    return records.Filter(text, analyst, first, last, before)
+    return records.RecordSearch(text, analyst, first, last, before)
 
 
 def _trouble(_: Request, error: Exception) -> Response:

@@ -29,7 +29,7 @@ class Record:
 
 
 @dataclass(frozen=True, slots=True)
-class Filter:
+class RecordSearch:
     text: str = ""
     analyst: str = ""
     first: date | None = None
@@ -98,7 +98,7 @@ EVENTS = Record(
 )
 
 
-def find(snapshot: Snapshot, record: Record, search: Filter, most: int) -> Page:
+def find(snapshot: Snapshot, record: Record, search: RecordSearch, most: int) -> Page:
     """The newest matches."""
     period = Period.of_days(search.first, search.last)
     values = asdict(search) | asdict(period)
@@ -122,7 +122,7 @@ def find(snapshot: Snapshot, record: Record, search: Filter, most: int) -> Page:
     return Page(fields, rows, None)
 
 
-def export(dsn: str, record: Record, search: Filter) -> Iterator[str]:
+def export(dsn: str, record: Record, search: RecordSearch) -> Iterator[str]:
     """All that matches. No connection is held between parts, so a slow reader costs the database nothing."""
 
     def read(before: int) -> Page:

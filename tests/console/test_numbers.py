@@ -132,7 +132,7 @@ def test_a_row_longer_than_a_page_is_not_cut_off():
 def test_paging_reaches_every_match_once_however_far_back(history, monkeypatch, text):
     monkeypatch.setattr(records, "EXPORTED_ROWS", 2)
     monkeypatch.setattr(records, "SEARCHED_ROWS", 5)
-    parts = list(records.export(history.proxy_dsn, records.LEDGER, records.Filter(text)))
+    parts = list(records.export(history.proxy_dsn, records.LEDGER, records.RecordSearch(text)))
     found = [int(row[0]) for row in list(csv.reader(io.StringIO("".join(parts))))[1:]]
     assert len(parts) > 3
     query = "SELECT id FROM pgveil.ledger WHERE strpos(lower(query), %s) > 0 ORDER BY id DESC"
