@@ -4,9 +4,8 @@ The order that protects privacy is in `_buy` and `_release`: charge, read, add n
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
 
-from pgveil.accountant.estimates.notice import describe, describe_stored, findings, remarks
+from pgveil.accountant.estimates.notice import describe_cost, describe_stored, findings
 from pgveil.accountant.estimates.rows import noisy_rows
 from pgveil.accountant.ledger.client import Receipt, StoredAnswer
 from pgveil.accountant.mechanisms.calibration import calibrate
@@ -21,26 +20,25 @@ from pgveil.engine.stage_session import StageSession
 from pgveil.engine.statement import ExecutionPlan, PrivateStatement, charge_for
 from pgveil.engine.timing_guard import TimingGuard
 from pgveil.model.errors import BudgetExhausted
-from pgveil.model.release import Row
 from pgveil.rewriter.digests import rows_digest
 from pgveil.rewriter.plan import Staged
 
 
 async def answer(
     statement: PrivateStatement, plan: ExecutionPlan, source: Source, stage: StageSession, watch: Watch
-) -> tuple[Mapping[int, Sequence[Row]], str | None]:
-    """The rows of each input, and the notice if any were private."""
+) -> tuple[Inputs, str | None]:
+    """The inputs, and if any were private the notice's line on their cost."""
     inputs = Inputs(statement, plan, source, stage)
     await inputs.read_public()
     if plan.private:
-        return inputs.rows, await _PrivateAnswer(statement, plan, source, inputs, watch).answer()
+        return inputs, await _PrivateAnswer(statement, plan, source, inputs, watch).answer()
     for input_id in inputs.pending:
         await inputs.derive(input_id)
-    return inputs.rows, None
+    return inputs, None
 
 
 class _PrivateAnswer:
-    """Its methods fill the inputs and return the notice."""
+    """Its methods fill the inputs and return the notice's first line."""
 
     def __init__(
         self, statement: PrivateStatement, plan: ExecutionPlan, source: Source, inputs: Inputs, watch: Watch
@@ -89,9 +87,7 @@ class _PrivateAnswer:
             # 5. Store, before the analyst sees anything.
             await self._watch.wait_for_reports()
             await ledger.store(receipt, key, self._cache.pack(fresh), clock_lag)
-        return describe(
-            statement.epsilon, receipt.balance, self._remarks(fresh), statement.query.totals_groups
-        )
+        return describe_cost(statement.epsilon, receipt.balance)
 
     async def _release(
         self,
@@ -117,7 +113,7 @@ class _PrivateAnswer:
             # 4. Wait, so that the time of the read does not show.
             await guard.wait(noisy, rows)
         fresh.releases[input_id], fresh.findings[input_id] = rows, findings(noisy)
-        self._inputs.keep_release(input_id, bounded.release, rows)
+        self._inputs.keep_release(input_id, bounded.release, rows, fresh.findings[input_id])
 
     async def _timing_guards(self, reader: Reader) -> dict[int, TimingGuard]:
         """One for each release. A release that one person could slow too much is refused here, for free."""
@@ -152,15 +148,12 @@ class _PrivateAnswer:
         kept = self._cache.unpack(stored.body)
         for input_id, step in self._inputs.pending.items():
             if bounded := self._plan.private.get(input_id):
-                self._inputs.keep_release(input_id, bounded.release, kept.releases[input_id])
+                self._inputs.keep_release(
+                    input_id, bounded.release, kept.releases[input_id], kept.findings[input_id]
+                )
                 continue
             rows = await self._inputs.derive(input_id)
             if isinstance(step.origin, Staged) and rows_digest(rows) not in kept.staged:
                 return None
         cost = self._statement.epsilon if paid_now else None
-        return describe_stored(stored, cost, self._remarks(kept), self._statement.query.totals_groups)
-
-    def _remarks(self, answer: Answer) -> list[str]:
-        return remarks(
-            [(bounded.spec, answer.findings[input_id]) for input_id, bounded in self._plan.private.items()]
-        )
+        return describe_stored(stored, cost)

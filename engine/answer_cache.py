@@ -7,6 +7,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from pgveil.accountant.estimates.coverage import Coverage
 from pgveil.accountant.estimates.notice import Clipping, Findings
 from pgveil.engine.statement import ExecutionPlan, PrivateStatement
 from pgveil.model.policy import Name, Ownership
@@ -16,7 +17,7 @@ from pgveil.rewriter.fingerprint import Fingerprints
 from pgveil.rewriter.plan import Release, Scan
 from pgveil.rewriter.trees import nodes
 
-_FORMAT = 2  # Raise it when the body, or what a plan means, changes. Older answers then match no statement.
+_FORMAT = 3  # Raise it when the body, or what a plan means, changes. Older answers then match no statement.
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,13 +66,13 @@ class AnswerCache:
         ]
         findings = []
         for input_id in self._prints:
-            threshold, has_rows, contributions = answer.findings[input_id]
+            threshold, coverage, contributions = answer.findings[input_id]
             by_digest = [
                 (self._contributions[input_id][place], each)
                 for place, each in contributions
                 if place is not None
             ]
-            findings.append((threshold, has_rows, by_digest))
+            findings.append((threshold, coverage, by_digest))
         return json.dumps([columns, answer.staged, findings], separators=(",", ":")).encode()
 
     def unpack(self, body: bytes) -> Answer:
@@ -84,8 +85,12 @@ class AnswerCache:
                 for row in rows
             ]
         findings = {
-            input_id: Findings(threshold, has_rows, _placed(contributions, self._contributions[input_id]))
-            for input_id, (threshold, has_rows, contributions) in zip(self._prints, stored, strict=True)
+            input_id: Findings(
+                threshold,
+                coverage and Coverage(*coverage),
+                _placed(contributions, self._contributions[input_id]),
+            )
+            for input_id, (threshold, coverage, contributions) in zip(self._prints, stored, strict=True)
         }
         return Answer(releases, staged, findings)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from pgveil.accountant.estimates.notice import Findings
 from pgveil.engine.source import Source
 from pgveil.engine.stage_session import StageSession
 from pgveil.engine.statement import MAX_INPUT_ROWS, ExecutionPlan, PrivateStatement
@@ -17,6 +18,8 @@ class Inputs:
         self._statement, self._plan, self._source, self._stage = statement, plan, source, stage
         self.rows: dict[int, Sequence[Row]] = {}
         self.public: dict[int, Sequence[Row]] = {}
+        self.noisy: dict[int, Sequence[Row]] = {}  # Each release's rows, in full.
+        self.findings: dict[int, Findings] = {}
         self.pending = dict(statement.query.inputs)  # In order: releases, and what waits for them.
 
     async def read_public(self) -> None:
@@ -44,8 +47,9 @@ class Inputs:
         self._keep(input_id, rows)
         return rows
 
-    def keep_release(self, input_id: int, asked: Release, rows: Sequence[Row]) -> None:
+    def keep_release(self, input_id: int, asked: Release, rows: Sequence[Row], found: Findings) -> None:
         """A noisy row has every margin. The input has those that the query reads."""
+        self.noisy[input_id], self.findings[input_id] = rows, found
         width = len(asked.keys or ()) + len(asked.aggregates)
         self._keep(
             input_id, [[*row[:width], *(row[width + output] for output in asked.margins)] for row in rows]

@@ -74,6 +74,7 @@ async def prepare(
         epsilon=settings.epsilon(state.settings["pgveil.epsilon"]),
         mechanism=settings.mechanism(state.settings["pgveil.mechanism"]),
         reuse=state.settings["pgveil.reuse"].lower() in ("on", "true", "yes", "1"),
+        shows_rough=settings.shows_rough(state.settings["pgveil.rough_figures"]),
         timezone=state.settings["TimeZone"],
         timeout=state.timeout,
         session=SessionDigests(digest(reading, stage.parameters), _styles(state)),

@@ -7,6 +7,7 @@ from typing import Any
 from pgveil.engine.answer import answer
 from pgveil.engine.explain import explain
 from pgveil.engine.holds import Watch, held_error
+from pgveil.engine.presentation import Presentation, check_before_charge
 from pgveil.engine.source import Source, hiding_errors
 from pgveil.engine.stage_session import StageSession
 from pgveil.engine.statement import PrivateStatement, plan_execution
@@ -44,13 +45,16 @@ async def _respond(
 ) -> Response:
     with hiding_errors():
         plan = await plan_execution(statement, source)
+        check_before_charge(statement, plan)
         if statement.request.explain:
             return Response(explain(statement, plan, await source.ledger.quote(statement.analyst, plan.rho)))
-        rows, notice = await answer(statement, plan, source, stage, watch)
-    query = statement.query
-    if query.rows_withheld:
+        inputs, cost = await answer(statement, plan, source, stage, watch)
+    presentation = Presentation(statement, plan, inputs, stage)
+    presentation.check_coverage()
+    notice = cost and presentation.notice(cost)
+    if statement.query.rows_withheld:
         notice = "The rows are private, so this shows only the columns. Ask for aggregates to see data."
     if notice and statement.rounded_limits:
         limits = ", ".join(statement.rounded_limits)
         notice += f"\nTime limits are rounded down to the start of their refresh period: {limits}."
-    return Response(statement.request.wrap(query.fill(query.outer, rows)), notice)
+    return Response(statement.request.wrap(await presentation.sql()), notice)

@@ -9,7 +9,12 @@ from pgveil.model.errors import ClientError, InvalidSetting, Unsupported
 from pgveil.model.policy import LEAST_EPSILON
 from pgveil.model.release import Mechanism
 
-DEFAULTS = {"pgveil.epsilon": "0.5", "pgveil.reuse": "on", "pgveil.mechanism": "gaussian"}
+DEFAULTS = {
+    "pgveil.epsilon": "0.5",
+    "pgveil.reuse": "on",
+    "pgveil.mechanism": "gaussian",
+    "pgveil.rough_figures": "hide",
+}
 GREATEST_EPSILON = Decimal("1e100")
 
 _BOOLEANS = ("on", "off", "true", "false", "yes", "no", "1", "0")
@@ -45,6 +50,14 @@ def mechanism(text: str) -> Mechanism:
     )
 
 
+def shows_rough(text: str) -> bool:
+    if text.lower() not in ("hide", "show"):
+        raise InvalidSetting(
+            f'invalid value for parameter "pgveil.rough_figures": "{text}"', hint="Use hide or show."
+        )
+    return text.lower() == "show"
+
+
 def check(name: str, value: str) -> None:
     if name == "pgveil.epsilon":
         epsilon(value)
@@ -52,6 +65,8 @@ def check(name: str, value: str) -> None:
         raise InvalidSetting('parameter "pgveil.reuse" requires a Boolean value', hint="Use on or off.")
     elif name == "pgveil.mechanism":
         mechanism(value)
+    elif name == "pgveil.rough_figures":
+        shows_rough(value)
     elif name.startswith("pgveil.") and name not in DEFAULTS:
         raise ClientError(
             f'unrecognized configuration parameter "{name}"',

@@ -59,6 +59,7 @@ class PrivateStatement:
     epsilon: Decimal
     mechanism: Mechanism
     reuse: bool
+    shows_rough: bool  # Figures that are mostly noise are shown as they are, and not as NULL.
     timezone: str
     timeout: float | None  # In seconds.
     session: SessionDigests

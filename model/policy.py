@@ -90,6 +90,7 @@ class Preferences:
 
     epsilon: Decimal = Decimal("0.5")  # Unless the session sets its own.
     round_seconds: Decimal | None = None  # Time limits are rounded down to whole periods of this length.
+    rough_figures: str = "hide"  # Unless the session sets its own.
 
 
 @dataclass(frozen=True, slots=True)

@@ -168,8 +168,9 @@ class _Server:
 
     def _with_defaults(self, startup: Startup) -> dict[bytes, bytes]:
         """Ours come first, so that the client's own win. RESET goes back to them."""
-        epsilon = self._follower.policy.preferences.get(startup.user, Preferences()).epsilon
-        options = f"-c pgveil.epsilon={epsilon} ".encode() + startup.parameters.get(b"options", b"")
+        chosen = self._follower.policy.preferences.get(startup.user, Preferences())
+        ours = f"-c pgveil.epsilon={chosen.epsilon} -c pgveil.rough_figures={chosen.rough_figures} "
+        options = ours.encode() + startup.parameters.get(b"options", b"")
         return {**startup.parameters, b"options": options}
 
 

@@ -119,9 +119,10 @@ class Fingerprints:
         output_order = sorted(range(len(outputs)), key=outputs.__getitem__)
         # Which column names the owner depends on the order of FROM. The tables' paths say who it is.
         rest = replace(release, person=_ANYONE, keys=None, aggregates=(), margins=())
+        blocks = (0, len(outputs), 2 * len(outputs))  # Values, margins, and whether each is rough.
         return Fingerprint(
             digest([keys[at] for at in key_order], sorted(outputs), self._of(rest)),
-            (*key_order, *(len(keys) + shift + at for shift in (0, len(outputs)) for at in output_order)),
+            (*key_order, *(len(keys) + shift + at for shift in blocks for at in output_order)),
         )
 
     def _of(self, part: object) -> str:

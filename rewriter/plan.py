@@ -215,6 +215,7 @@ class OutputAggregate(Node):
     descending: bool = False  # Of a percentile.
     statistic: Statistic | None = None  # Of a moment.
     label: str = field(default="", compare=False)
+    name: str = field(default="", compare=False)  # The analyst's alias for it, or else their spelling.
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,11 @@ from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
 from pgveil.model.release import Row
+from pgveil.model.reliance import Reliance
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.cutter import Cutter, RowsRequested
+from pgveil.rewriter.outer.flow import Flow
+from pgveil.rewriter.outer.withheld import reliances
 from pgveil.rewriter.plan import Injected, Input, Release, Staged
 from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.relational.clauses import is_aggregate, output_clauses
@@ -24,7 +27,7 @@ from pgveil.rewriter.trees import nodes
 class Query:
     inputs: Mapping[int, Input]  # In an order in which they can be computed.
     outer: Template
-    totals_groups: bool  # It aggregates or ranks groups, of which some may be withheld.
+    reliances: Sequence[Reliance]  # What its later steps take for granted about releases.
     rows_withheld: bool  # It asked for private rows only to learn their columns.
 
     def fill(self, template: Template, rows: Mapping[int, Sequence[Row]]) -> str:
@@ -68,7 +71,7 @@ def compile_query(original: pb.Node, context: Context) -> Query:
     """Requires: PostgreSQL accepts the query."""
     select = (query := _without_schemas(original, context)).select_stmt
     limit, unmatched = integer(select.limit_count), _never_true(select.where_clause)
-    probe = limit in (0, 1) or unmatched
+    probe = limit == 0 or unmatched or (limit == 1 and not _is_filtered(select))
     withheld = probe and isinstance(Cutter(context).private_rows(select, {}), RowsRequested)
     empty = limit == 0 or (unmatched and not _may_total_nothing(select))
     cutter = Cutter(context, without_rows=withheld or empty)
@@ -78,10 +81,8 @@ def compile_query(original: pb.Node, context: Context) -> Query:
         select.limit_count.CopyFrom(pb.Node(a_const=pb.A_Const(ival=pb.Integer(ival=0))))
     outer = Template.of(deparse(query))
     inputs = _needed(cutter.inputs, outer.holes)
-    combines = any(is_aggregate(message) or isinstance(message, pb.WindowDef) for message in walk(query))
-    grouped = any(isinstance(each.origin, Release) and each.origin.keys for each in inputs.values())
-    staged = any(isinstance(each.origin, Staged) for each in inputs.values())
-    return Query(inputs, outer, grouped and (combines or staged), withheld)
+    is_private = any(isinstance(each.origin, Release) for each in inputs.values())
+    return Query(inputs, outer, reliances(Flow(inputs, outer)) if is_private else (), withheld)
 
 
 def _needed(inputs: Sequence[Input], read: set[int]) -> dict[int, Input]:
@@ -120,6 +121,39 @@ def _may_total_nothing(select: pb.SelectStmt) -> bool:
         return any(key.HasField("grouping_set") for key in select.group_clause)
     outputs = (message for clause in output_clauses(select) for message in walk(clause))
     return select.HasField("having_clause") or any(map(is_aggregate, outputs))
+
+
+def _is_filtered(select: pb.SelectStmt) -> bool:
+    """Then LIMIT 1 asks whether there is such a row, and no row would say that there is none."""
+    for each in walk(select):
+        if isinstance(each, pb.JoinExpr) and not _keeps_all(each.quals, is_join=True):
+            return True
+        if isinstance(each, pb.SelectStmt) and (
+            not _keeps_all(each.where_clause, is_join=len(each.from_clause) > 1)
+            or each.HasField("having_clause")
+            or (each.HasField("limit_offset") and integer(each.limit_offset) != 0)
+            or each.op in (pb.SETOP_INTERSECT, pb.SETOP_EXCEPT)
+        ):
+            return True
+    return False
+
+
+def _keeps_all(condition: pb.Node, *, is_join: bool) -> bool:
+    """Whether it is absent, always true, or a join's plain equality of columns."""
+    match unwrap(condition):
+        case pb.A_Const() as constant:
+            return constant.boolval.boolval
+        case pb.BoolExpr(boolop=pb.AND_EXPR, args=conditions):
+            return all(_keeps_all(each, is_join=is_join) for each in conditions)
+        case pb.A_Expr(kind=pb.AEXPR_OP, name=[operator], lexpr=left, rexpr=right):
+            if integer(left) is not None:
+                return operator.string.sval == "=" and integer(left) == integer(right)
+            return (
+                is_join
+                and operator.string.sval == "="
+                and all(side.HasField("column_ref") for side in (left, right))
+            )
+    return not condition.WhichOneof("node")
 
 
 def _never_true(condition: pb.Node) -> bool:

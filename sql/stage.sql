@@ -69,6 +69,37 @@ BEGIN
 END $$;
 CREATE AGGREGATE pgveil.vector_sum(vector float8[], clip float8) (SFUNC = pgveil.only_on_private_rows, STYPE = float8[]);
 
+-- For following rough figures through the outer query. rewriter/outer/doubts.py says what a doubt is.
+
+-- NULL for what has no size. That of an interval is in seconds.
+CREATE FUNCTION pgveil.number(value anycompatible) RETURNS numeric LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    IF pg_typeof(value) = ANY ('{int2,int4,int8,numeric,float4,float8}'::regtype[]) THEN
+        RETURN value::text::numeric;
+    ELSIF pg_typeof(value) = 'interval'::regtype THEN
+        RETURN extract(epoch FROM value::text::interval);
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE FUNCTION pgveil.unbounded_doubt(doubt numeric) RETURNS numeric LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN doubt > 0 THEN numeric 'Infinity' ELSE 0 END;
+
+-- A total is rough while its parts' doubts come to over half of it.
+CREATE FUNCTION pgveil.settled_doubt(doubt numeric, total numeric) RETURNS numeric LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN doubt > coalesce(abs(total) / 2, 0) THEN greatest(doubt, abs(total)) ELSE 0 END;
+
+CREATE FUNCTION pgveil.scaled_doubt(doubt numeric, factor numeric) RETURNS numeric LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN doubt > 0 THEN doubt * coalesce(nullif(abs(factor), 0), 1) ELSE 0 END;
+
+-- A comparison is rough unless its sides are further apart than their doubts.
+CREATE FUNCTION pgveil.crossing_doubt(doubt numeric, one numeric, other numeric) RETURNS numeric LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN doubt < abs(one - other) THEN 0 ELSE pgveil.unbounded_doubt(doubt) END;
+
+-- The most that a rough value could be. NULL for any other.
+CREATE FUNCTION pgveil.reach(doubt numeric, value numeric) RETURNS numeric LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN doubt > 0 THEN coalesce(value + doubt, 'Infinity') END;
+
 DO $$
 DECLARE
     harmful regprocedure;

@@ -1,105 +1,174 @@
-"""The notice that goes with each private answer. It reads only noisy and public values."""
+"""The notice that goes with each private answer: its cost, how far to trust it, and what would help.
+
+It reads only noisy and public values.
+"""
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC
 from decimal import Decimal
 from math import ceil
+from statistics import median
 from typing import NamedTuple
 
+from pgveil.accountant.estimates.coverage import Coverage, percent
+from pgveil.accountant.estimates.outputs import Shown
 from pgveil.accountant.ledger.client import Balance, StoredAnswer
 from pgveil.accountant.measurements import NoisyRelease
-from pgveil.model.release import ZERO_BIN, ReleaseSpec, bin_edge
+from pgveil.model.release import Count, Mean, ReleaseSpec, Sum
 
-_NOTABLE_LOSS = 0.01
+_NOTABLE_LOSS = 0.05
+_MOST_NAMED = 3
 
 
 class Clipping(NamedTuple):
     """What was learned of one contribution."""
 
-    bound: float | None  # On what one person adds. None: too few people to learn it. 0: nobody adds anything.
-    unseen: int
+    is_unbounded: bool  # There were too few people to learn a bound on what one of them adds.
     loss: float
 
 
 class Findings(NamedTuple):
-    """What a notice tells of one release. It has no words, since whoever shares the answer has their own."""
+    """What is known of one release beside its rows. It has no words: whoever shares it has their own."""
 
     threshold: float | None
-    has_rows: bool
+    coverage: Coverage | None
     # Each with its place in the specification, if the reader's has it.
     contributions: Sequence[tuple[int | None, Clipping]]
 
 
-def describe(epsilon: Decimal, balance: Balance, remarks: Sequence[str], totals_groups: bool) -> str:
-    return _notice(f"This answer cost epsilon {_number(epsilon)}.", balance, remarks, totals_groups)
+class Output(NamedTuple):
+    """One of the analyst's aggregates."""
+
+    label: str
+    figures: Sequence[Shown]  # By group.
+    has_size: bool = True  # A date has none, so its margin is no share of it.
 
 
-def describe_stored(
-    stored: StoredAnswer, cost: Decimal | None, remarks: Sequence[str], totals_groups: bool
-) -> str:
+class Reported(NamedTuple):
+    """A release, in the words of the statement that reads it."""
+
+    spec: ReleaseSpec
+    findings: Findings
+    outputs: Sequence[Output]
+
+
+def findings(release: NoisyRelease) -> Findings:
+    clippings = (Clipping(bound is None, bound.loss if bound else 0) for bound in release.bounds)
+    return Findings(release.threshold, Coverage.of(release), list(enumerate(clippings)))
+
+
+def describe_cost(epsilon: Decimal, balance: Balance) -> str:
+    return f"This answer cost epsilon {_number(epsilon)}. {_describe_balance(balance)}"
+
+
+def describe_stored(stored: StoredAnswer, cost: Decimal | None) -> str:
     opening = f"This answer was stored at {stored.at.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC, and "
     opening += f"cost you epsilon {_number(cost)}." if cost else "is free."
     if not stored.is_current:
         opening = f"Warning: the budget is too small for a fresh answer. {opening}"
-    return _notice(opening, stored.balance, remarks, totals_groups)
+    return f"{opening} {_describe_balance(stored.balance)}"
 
 
-def describe_threshold(threshold: float, max_groups: int) -> str:
+def describe_threshold(threshold: float, max_groups: int = 1) -> str:
     several = ", more if they are also in other groups" if max_groups > 1 else ""
     return f"A group needs about {ceil(threshold):,} people to appear{several}."
 
 
-def findings(release: NoisyRelease) -> Findings:
-    contributions = []
-    for at, (contribution, bound) in enumerate(zip(release.spec.contributions, release.bounds, strict=True)):
-        if bound is None:
-            clipping = Clipping(None, 0, 0)
-        elif bound.bin == ZERO_BIN:
-            clipping = Clipping(0, 0, bound.loss)
-        else:
-            clipping = Clipping(bin_edge(bound.bin) * contribution.bound, bound.unseen, bound.loss)
-        contributions.append((at, clipping))
-    return Findings(release.threshold, bool(release.groups), contributions)
+def notice(cost: str, releases: Sequence[Reported], *, shows_rough: bool) -> str:
+    outputs = [output for release in releases for output in release.outputs]
+    trust = [*_margins(outputs), *_rough(outputs, shows_rough), *_clipping(releases)]
+    trust += dict.fromkeys(remark for release in releases for remark in release.spec.remarks)
+    advice = [*_groups(releases), *_remedies(releases, outputs, shows_rough)]
+    return "\n".join(filter(None, [cost, " ".join(trust), " ".join(advice)]))
 
 
-def remarks(releases: Sequence[tuple[ReleaseSpec, Findings]]) -> list[str]:
-    """The findings, in the words of the statement whose specifications these are."""
-    return list(dict.fromkeys(line for spec, found in releases for line in _explain(spec, found)))
-
-
-def _notice(opening: str, balance: Balance, remarks: Sequence[str], totals_groups: bool) -> str:
+def _describe_balance(balance: Balance) -> str:
     spent = f"You have spent {_number(balance.epsilon_spent)} of {_number(balance.epsilon_limit)}"
-    lines = [f"{opening} {spent}; {balance.queries_left:,} more like it would fit.", *remarks]
-    if totals_groups:
-        lines.append("Warning: the query totals or ranks groups, and some groups may be withheld.")
-    return "\n".join(lines)
+    return f"{spent}; {balance.queries_left:,} more like it would fit."
 
 
-def _explain(spec: ReleaseSpec, found: Findings) -> Iterator[str]:
-    if found.threshold is not None:
-        yield describe_threshold(found.threshold, spec.max_groups)
-    yield from spec.remarks
-    if not found.has_rows:
-        return
-    contributions = [
-        ("an aggregate" if at is None else spec.contributions[at].label, each)
-        for at, each in found.contributions
-    ]
-    bounds = dict.fromkeys(
-        f"{_number(each.bound, 3)} to {label}" for label, each in contributions if each.bound
-    )
-    if bounds or not contributions:
-        yield f"One person adds at most {', '.join(bounds) or '1 to a group'}."
-    if unseen := max((each.unseen for _, each in contributions), default=0):
-        yield f"Up to about {unseen:,} people could lie far above that, unseen."
-    for label, each in contributions:
-        if each.bound is None:
-            yield (
-                f"Warning: too few people to learn a bound for {label}, so what needs it is NULL "
-                "(0 for a count that looks empty). Widen the query, raise epsilon or use pgveil.bounded."
+def _margins(outputs: Sequence[Output]) -> Iterator[str]:
+    """Of the aggregates whose margins are widest."""
+    widest = dict[str, tuple[float, str]]()
+    for output in (each for each in outputs if each.has_size):
+        pairs = [
+            (float(each.margin), abs(float(each.value)))
+            for each in output.figures
+            if each.value and each.margin and not each.is_rough
+        ]
+        if pairs:
+            share = median(margin / size if size else 1 for margin, size in pairs)
+            words = percent(share) if share < 0.5 else _number(median(margin for margin, _ in pairs), 2)
+            words = "under 0.01%" if share < 0.0001 else words
+            widest[output.label] = max((share, words), widest.get(output.label, (0, "")))
+    named = sorted(widest, key=widest.__getitem__, reverse=True)[:_MOST_NAMED]
+    if parts := [f"{words} for {label}" for label, (_, words) in widest.items() if label in named]:
+        rest = ["less for the rest"] if len(widest) > len(named) else []
+        typically = "typically " if any(len(output.figures) > 1 for output in outputs) else ""
+        yield f"The 95% margin is {typically}{_listed([*parts, *rest])}."
+
+
+def _rough(outputs: Sequence[Output], shows_rough: bool) -> Iterator[str]:
+    parts = []
+    for label in dict.fromkeys(output.label for output in outputs):
+        figures = [each for output in outputs if output.label == label for each in output.figures]
+        if count := sum(each.is_rough for each in figures):
+            parts.append(
+                label if count == len(figures) else f"{count:,} of {len(figures):,} figures of {label}"
             )
-        elif each.loss >= _NOTABLE_LOSS:
-            yield f"Warning: clipping may have taken about {each.loss:.0%} off {label}."
+    if parts:
+        named = parts if len(parts) <= _MOST_NAMED else [*parts[:_MOST_NAMED], "more"]
+        yield f"Mostly noise or clipping, {'but shown' if shows_rough else 'and so NULL'}: {_listed(named)}."
+
+
+def _clipping(releases: Sequence[Reported]) -> Iterator[str]:
+    losses = []
+    for release in releases:
+        by_place = dict(release.findings.contributions)
+        for output, estimator in zip(release.outputs, release.spec.outputs, strict=False):
+            if isinstance(estimator, Count | Sum | Mean) and not all(
+                each.is_rough for each in output.figures
+            ):
+                total = estimator.count if isinstance(estimator, Count) else estimator.total
+                clipping = by_place.get(release.spec.measures[total.measure].contributions[total.position])
+                if clipping and clipping.loss >= _NOTABLE_LOSS:
+                    losses.append((clipping.loss, output.label))
+    if losses:
+        loss, label = max(losses)
+        yield f"A few people have far more than the rest, so clipping may have taken {loss:.0%} off {label}."
+
+
+def _groups(releases: Sequence[Reported]) -> Iterator[str]:
+    if thresholds := [each.findings.threshold for each in releases if each.findings.threshold is not None]:
+        needed = describe_threshold(max(thresholds))
+        shares = [each.withheld / each.everyone for each in _partial(releases)]
+        yield (
+            f"{needed[:-1]}; {percent(max(shares))} of the people are in smaller ones." if shares else needed
+        )
+
+
+def _remedies(releases: Sequence[Reported], outputs: Sequence[Output], shows_rough: bool) -> Iterator[str]:
+    is_rough = any(each.is_rough for output in outputs for each in output.figures)
+    if not (is_rough or _partial(releases)):
+        return
+    is_grouped = any(release.findings.threshold is not None for release in releases)
+    remedies = ["use coarser groups" if is_grouped else "widen the query", "raise pgveil.epsilon"]
+    if any(each.is_unbounded for release in releases for _, each in release.findings.contributions):
+        yield f"There are too few people to learn a bound: {', '.join(remedies)} or use pgveil.bounded."
+    else:
+        yield f"To see more, {' or '.join(remedies)}."
+    has_raw = any(each.is_rough and each.value for output in outputs for each in output.figures)
+    if has_raw and not shows_rough:
+        yield "SET pgveil.rough_figures = show gives the raw figures."
+
+
+def _partial(releases: Sequence[Reported]) -> list[Coverage]:
+    coverages = (release.findings.coverage for release in releases)
+    return [each for each in coverages if each and each.is_clearly_partial]
+
+
+def _listed(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
 
 def _number(value: float | Decimal, digits: int = 4) -> str:

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from pgveil.accountant.estimates.margins import Estimate, with_losses
-from pgveil.accountant.estimates.outputs import GroupEstimates, present
+from pgveil.accountant.estimates.outputs import GroupEstimates, Shown, present
 from pgveil.accountant.measurements import NoisyRelease
 from pgveil.model.release import Quantiles, Row, Totals
 
+_ROUGH = b"rough"
+
 
 def noisy_rows(release: NoisyRelease) -> list[Row]:
-    """For each group its keys, its output aggregates, and then a margin for each of those."""
+    """For each group its keys, its output aggregates, their margins, and whether each is rough."""
     spec, rows = release.spec, list[Row]()
     if not spec.outputs:
         return [group.key for group in release.groups]
@@ -17,8 +19,22 @@ def noisy_rows(release: NoisyRelease) -> list[Row]:
     for group, *estimates in zip(release.groups, *by_measure, strict=True):
         known = GroupEstimates(group.weight and Estimate.of(group.weight), estimates)
         shown = [present(estimator, known) for estimator in spec.outputs]
-        rows.append([*group.key, *(each.value for each in shown), *(each.margin for each in shown)])
+        # Unless noise is negligible, NULL is "too few to tell", which a later step must not take for "none".
+        rough = (
+            each.is_rough or (each.value is None and not spec.noise_level.is_negligible) for each in shown
+        )
+        flags = (_ROUGH if is_rough else None for is_rough in rough)
+        rows.append([*group.key, *(each.value for each in shown), *(each.margin for each in shown), *flags])
     return rows
+
+
+def figures_in(row: Row, outputs: int) -> list[Shown]:
+    """Read back one of `noisy_rows`."""
+    values, margins, flags = (row[len(row) - block * outputs :][:outputs] for block in (3, 2, 1))
+    return [
+        Shown(value, margin, flag == _ROUGH)
+        for value, margin, flag in zip(values, margins, flags, strict=True)
+    ]
 
 
 def _estimates(release: NoisyRelease, number: int) -> list[Sequence[Estimate]]:

@@ -9,6 +9,8 @@ from postgast import pg_query_pb2 as pb
 from pgveil.model.errors import Unsupported
 from pgveil.model.release import Statistic
 from pgveil.rewriter.function import Form
+from pgveil.rewriter.outer.combinations import combination
+from pgveil.rewriter.outer.wording import Wording, spelling
 from pgveil.rewriter.ownership import sure, uncast
 from pgveil.rewriter.plan import AggregateKind, Call, ColumnValue, Constant, Expr, OutputAggregate, written
 from pgveil.rewriter.relational.aggregates import SPREADS, filtered, result_type
@@ -39,8 +41,9 @@ class OutputAggregates:
     `add` gives SQL for the stage, over columns a0, a1 and so on, and their margins e0, e1 and so on.
     """
 
-    def __init__(self, rows: Rows, scope: Scope, centre: Callable[[Expr], Expr]) -> None:
-        self._rows, self._scope, self._centre = rows, scope, centre
+    def __init__(self, rows: Rows, scope: Scope, centre: Callable[[Expr], Expr], wording: Wording) -> None:
+        self._rows, self._scope, self._centre, self._wording = rows, scope, centre, wording
+        self._name = ""  # Of the call that is being added.
         self._numbers: dict[OutputAggregate, int] = {}
         self._read: dict[str, list[OutputAggregate]] = {"a": [], "e": []}
         self._reading = "a"
@@ -78,6 +81,7 @@ class OutputAggregates:
                 call.args[0].func_call if call.args[0].HasField("func_call") else _not_aggregate(),
                 self._bounds(call),
             )
+        self._name = self._wording.alias(call) or spelling(call)
         if name == "pgveil.vector_sum":
             return self._vector(call)
         inputs = [sort.sort_by.node for sort in call.agg_order] if call.agg_within_group else call.args
@@ -87,7 +91,7 @@ class OutputAggregates:
             label += " FILTER (...)"
         asked = OutputAggregate(AggregateKind.COUNT, values, NUMERIC, bounds=bounds, label=label)
         if call.agg_distinct and name not in ("min", "max", "bool_or", "bool_and", "every"):
-            asked = replace(asked, kind=self._distinct(name, known(bind(call.args[0], self._scope))))
+            asked = replace(asked, kind=self._distinct(name, self._argument(call.args[0], call)))
         return self._dispatch(name, asked, call)
 
     def _dispatch(self, name: str, asked: OutputAggregate, call: pb.FuncCall) -> str:
@@ -132,16 +136,21 @@ class OutputAggregates:
             self._reading = "a"
 
     def _output(self, aggregate: OutputAggregate) -> str:
-        self._read[self._reading].append(aggregate)
+        self._read[self._reading].append(replace(aggregate, name=self._name))
         return f"{self._reading}{self._numbers.setdefault(aggregate, len(self._numbers))}"
 
     def _value(self, node: pb.Node | None, call: pb.FuncCall) -> Expr:
-        value = _TRUE if node is None else known(bind(node, self._scope))
+        value = _TRUE if node is None else self._argument(node, call)
         return (
             filtered(value, bind_condition(call.agg_filter, self._scope))
             if call.HasField("agg_filter")
             else value
         )
+
+    def _argument(self, node: pb.Node, call: pb.FuncCall) -> Expr:
+        if node.row_expr.args and call.agg_distinct and builtin_name(call.funcname) == "count":
+            return combination([known(bind(each, self._scope)) for each in node.row_expr.args])
+        return known(bind(node, self._scope))
 
     def _constant(self, node: pb.Node, what: str) -> Constant:
         if not isinstance(value := cast(bind(node, self._scope), FLOAT8), Constant):

@@ -1,6 +1,7 @@
 """Cut a query into inputs, which the proxy computes, and the outer query, which the stage runs over them."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from google.protobuf.message import Message
@@ -11,10 +12,11 @@ from pgveil.model.policy import Table
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.public import push_down
 from pgveil.rewriter.outer.releases import Releaser, single_people
-from pgveil.rewriter.plan import Input, NoRows, Origin, OwnView, Public, Select, Staged
+from pgveil.rewriter.plan import Input, NoRows, Origin, OwnView, Public, Release, Select, Staged
 from pgveil.rewriter.relational.blocks import Binder, crosses_people
 from pgveil.rewriter.relational.clauses import GroupBy, groups_rows, is_plain_distinct, targets
 from pgveil.rewriter.relational.names import Ctes, Definition, look_up, with_ctes
+from pgveil.rewriter.relational.repeats import count_as_distinct, subquery_in
 from pgveil.rewriter.relational.scanner import Scanner
 from pgveil.rewriter.syntax.template import Template, hole
 from pgveil.rewriter.syntax.tree import children, clone, deparse, parse_one, strings, walk
@@ -39,11 +41,14 @@ class Cutter:
         self.inputs: list[Input] = []  # Each reads only earlier ones.
         self._context, self._without_rows = context, without_rows
         self._steps = 0
+        self._noisy: set[int] = set()  # The staged inputs that read releases.
 
     def cut(self, select: pb.SelectStmt, around: Ctes) -> None:
         if refusal := self.private_rows(select, around):
             raise refusal
         ctes = with_ctes(select, around, on_stage=True)
+        if self._count_distinct_keys(select, ctes, around):
+            return
         if select.op != pb.SETOP_NONE:
             self._visit([select.larg, select.rarg], ctes)
         elif self._private_source(select, ctes):
@@ -78,6 +83,23 @@ class Cutter:
             None if crosses_people(rows, GroupBy(select, targets(select, scope), scope)) else single_people()
         )
 
+    def _count_distinct_keys(self, select: pb.SelectStmt, ctes: Ctes, around: Ctes) -> bool:
+        """A count of groups would miss the withheld ones. If it can be a distinct count, cut it as that."""
+        if len(select.from_clause) != 1 or not groups_rows(select) or self._private_source(select, ctes):
+            return False
+        found = subquery_in(select.from_clause[0], ctes, self._context)
+        inside = with_ctes(found.select, ctes) if found else {}
+        if not found or not self._private_source(found.select, inside):
+            return False
+        with suppress(Unsupported, Forbidden):
+            binder = self._binder()
+            scope = binder.scope(binder.source(found.select, inside), inside)
+            if counting := count_as_distinct(select, found, scope):
+                self.cut(counting, around)
+                select.CopyFrom(counting)
+                return True
+        return False
+
     def _private_source(self, select: pb.SelectStmt, ctes: Ctes) -> Forbidden | None:
         return next(filter(None, (self._private_item(item, ctes) for item in select.from_clause)), None)
 
@@ -95,7 +117,7 @@ class Cutter:
         )
 
     def _binder(self) -> Binder:
-        return Binder(self._context, self._stage)
+        return Binder(self._context, self._stage, self._noisy)
 
     def _add(self, new: Input) -> int:
         if new not in self.inputs:
@@ -111,7 +133,10 @@ class Cutter:
         self.cut(alone := clone(select), _inlined(ctes))
         query = Template.of(deparse(pb.Node(select_stmt=alone)))
         columns = self._context.describe(query, self.inputs)
-        return self._add(Input(Staged(query), tuple(kind for _, kind in columns))), columns
+        at = self._add(Input(Staged(query), tuple(kind for _, kind in columns)))
+        if any(isinstance(self.inputs[read].origin, Release) for read in query.holes):
+            self._noisy.add(at)
+        return at, columns
 
     def _visit(self, messages: Iterable[Message], ctes: Ctes) -> None:
         for message in messages:

@@ -41,7 +41,11 @@ class OwnKeys:
     def _as_key(self, aggregate: pb.Node) -> pb.Node | None:
         call = aggregate.func_call
         inputs = [sort.sort_by.node for sort in call.agg_order] if call.agg_within_group else call.args
-        if len(inputs) != 1 or builtin_name(call.funcname).startswith("pgveil."):
+        if (
+            len(inputs) != 1
+            or inputs[0].HasField("row_expr")
+            or builtin_name(call.funcname).startswith("pgveil.")
+        ):
             return None
         value, argument = known(bind(inputs[0], self._scope)), inputs[0]
         if not (self._is_fixed(value) or value in self._by.keys):

@@ -13,6 +13,7 @@ from pgveil.rewriter.outer.aggregates import OutputAggregates
 from pgveil.rewriter.outer.centres import centre_each_group
 from pgveil.rewriter.outer.own_keys import OwnKeys
 from pgveil.rewriter.outer.split import Split
+from pgveil.rewriter.outer.wording import Wording
 from pgveil.rewriter.ownership import Trust, uncast
 from pgveil.rewriter.plan import (
     AggregateKind,
@@ -59,7 +60,7 @@ class Releaser:
         by = GroupBy(select, outputs, scope)
         OwnKeys(rows, scope, by).rewrite(select, outputs)
         self._relation, self._person = binder.scanner.with_person(rows.relation, rows.owner)
-        self._released = OutputAggregates(rows, scope, self._centre)
+        self._released = OutputAggregates(rows, scope, self._centre, Wording(select))
         split = Split(select, outputs, rows, scope, context, by, self._released.add)
         if len(split.keys) > MAX_KEYS or len(self._released.aggregates) > MAX_OUTPUTS:
             raise TooLarge(

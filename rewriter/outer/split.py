@@ -25,7 +25,7 @@ from pgveil.rewriter.syntax.tree import (
     without_positions,
 )
 
-_INPUT = "pgveil input"
+INPUT = "pgveil input"
 
 
 class Split:
@@ -63,12 +63,10 @@ class Split:
             *(f"key {at}" for at in range(len(self.keys))),
             *(f"aggregate {at}" for at in range(len(self.aggregates))),
         ]
-        items = [
-            f"({sql}) {identifier(_INPUT)}" + (f"({', '.join(map(identifier, names))})" if names else "")
-        ]
+        items = [f"({sql}) {identifier(INPUT)}" + (f"({', '.join(map(identifier, names))})" if names else "")]
         # Subqueries in the select list find the block's columns under their old names.
         for alias, columns in self._exposed.items():
-            renamed = (f"{identifier(_INPUT, new)} AS {identifier(old)}" for old, new in columns.items())
+            renamed = (f"{identifier(INPUT, new)} AS {identifier(old)}" for old, new in columns.items())
             items.append(f"LATERAL (SELECT {', '.join(renamed)}) {identifier(alias)}")
         del self._select.from_clause[:]
         self._select.from_clause.extend(parse_one(f"SELECT FROM {', '.join(items)}").select_stmt.from_clause)
@@ -80,7 +78,7 @@ class Split:
             target = select.target_list.add().res_target
             target.name = name
             if isinstance(value, Node):
-                target.val.CopyFrom(column_reference(_INPUT, self._key_column(value)))
+                target.val.CopyFrom(column_reference(INPUT, self._key_column(value)))
             else:
                 target.val.CopyFrom(value)
                 self._redirect([target.val])
@@ -101,7 +99,7 @@ class Split:
     def _redirect(self, messages: Iterable[Message]) -> None:
         for message in messages:
             if isinstance(message, pb.Node) and (name := self._column_for(message)):
-                message.CopyFrom(column_reference(_INPUT, name))
+                message.CopyFrom(column_reference(INPUT, name))
             elif isinstance(message, pb.SelectStmt):
                 self._expose_to(message)
             else:

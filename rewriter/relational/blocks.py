@@ -1,6 +1,7 @@
 """Turn a query block into rows: private ones below a release, or public ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -24,6 +25,7 @@ from pgveil.rewriter.relational.clauses import (
 )
 from pgveil.rewriter.relational.dependencies import TableGroup
 from pgveil.rewriter.relational.names import Ctes, Definition, look_up, with_ctes
+from pgveil.rewriter.relational.repeats import with_repeats
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.relational.scanner import Scanner
 from pgveil.rewriter.relational.subqueries import bind_sublink, reads_sensitive
@@ -32,6 +34,7 @@ from pgveil.rewriter.scalar.calls import call, cast, construct, placeholders, un
 from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
 from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax.tree import parse_one, strings, unwrap
+from pgveil.rewriter.trees import nodes, outside_columns
 from pgveil.rewriter.types import BOOL, INT8, INTEGERS, Type
 
 # Has the stage compute a subquery first. Gives that input's number and columns, or None for private rows.
@@ -48,8 +51,9 @@ class AcrossPeople(Unsupported):
 class Binder:
     """Serves one input. Without a `stager` it reads public tables only."""
 
-    def __init__(self, context: Context, stager: Stager | None) -> None:
+    def __init__(self, context: Context, stager: Stager | None, noisy: Container[int] = ()) -> None:
         self._context, self._stager = context, stager
+        self._noisy = noisy  # The inputs that the stage computes from releases.
         self.scanner = Scanner(context)
         self.caps: set[int] = set()
         self.hides_sensitive = False  # In a subquery, where its diversity cannot be counted.
@@ -76,7 +80,8 @@ class Binder:
     def subquery(self, select: pb.SelectStmt, ctes: Ctes, parent: Scope | None) -> Rows:
         """What the plan cannot express, the stage computes first, as long as it is not private rows."""
         try:
-            return self._block(select, ctes, parent)
+            rows = self._block(select, ctes, parent)
+            staged = self._stager(select, ctes) if self._stager and self._only_reads_answers(rows) else None
         except Unsupported as refusal:
             try:
                 staged = self._stager and self._stager(select, ctes)
@@ -84,7 +89,13 @@ class Binder:
                 raise (other if isinstance(refusal, AcrossPeople) else refusal) from None
             if not staged:
                 raise
-        return self._injected(*staged)
+        return self._injected(*staged) if staged else rows
+
+    def _only_reads_answers(self, rows: Rows) -> bool:
+        """Then it belongs on the stage, where rough figures and withheld groups can be followed."""
+        if not any(isinstance(node, Injected) and node.input in self._noisy for node in nodes(rows.relation)):
+            return False
+        return not rows.owner and not outside_columns((rows.relation, *(value for _, value in rows.columns)))
 
     def _injected(self, at: int, columns: Sequence[tuple[str, Type]]) -> Rows:
         number = self.scanner.number()
@@ -181,8 +192,17 @@ class Binder:
     def _sublink(self, ctes: Ctes, node: pb.Node, scope: Scope) -> Expr | None:
         if not node.HasField("sub_link"):
             return None
-        rows = self.subquery(node.sub_link.subselect.select_stmt, ctes, scope)
-        sublink = bind_sublink(node.sub_link, rows, scope, self.scanner, guarded=self._stager is not None)
+        link = node.sub_link
+        rows = self.subquery(link.subselect.select_stmt, ctes, scope)
+        # Released groups may be withheld. The rows behind them are all there, if they are the same person's.
+        if isinstance(rows.relation, Injected) and (ungrouped := with_repeats(link)):
+            with suppress(Unsupported):
+                if (own := self._block(ungrouped, ctes, scope)).owner:
+                    return self._bind_sublink(link, own, scope)
+        return self._bind_sublink(link, rows, scope)
+
+    def _bind_sublink(self, link: pb.SubLink, rows: Rows, scope: Scope) -> Expr:
+        sublink = bind_sublink(link, rows, scope, self.scanner, guarded=self._stager is not None)
         self.hides_sensitive |= reads_sensitive(sublink)
         return sublink
 

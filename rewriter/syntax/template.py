@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from postgast import pg_query_pb2 as pb
+
 from pgveil.rewriter.syntax.tree import parameter_spans
 
 # A hole is `SELECT $n`, with an n that no statement can bind.
@@ -12,6 +14,12 @@ _SELECT = b"SELECT "
 
 def hole(index: int) -> str:
     return f"SELECT ${_FIRST_HOLE + index}"
+
+
+def input_of(select: pb.SelectStmt) -> int | None:
+    """None if it is not a hole."""
+    number = select.target_list[0].res_target.val.param_ref.number if select.target_list else 0
+    return number - _FIRST_HOLE if number >= _FIRST_HOLE else None
 
 
 @dataclass(frozen=True, slots=True)

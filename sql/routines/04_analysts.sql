@@ -75,7 +75,7 @@ BEGIN
     PERFORM pgveil._check_analyst(name);
     UPDATE pgveil._analysts a
     SET verifier = NULL, expires = DEFAULT, suspended = DEFAULT, reserved = DEFAULT, default_epsilon = DEFAULT,
-        max_epsilon = DEFAULT, refresh = DEFAULT, round_times = DEFAULT, shares = DEFAULT
+        max_epsilon = DEFAULT, refresh = DEFAULT, round_times = DEFAULT, rough_figures = DEFAULT, shares = DEFAULT
     WHERE a.name = drop_analyst.name;
 END $$;
 
@@ -118,6 +118,12 @@ BEGIN
     WHEN 'suspended' THEN a.suspended := value;
     WHEN 'reserved' THEN a.reserved := value;
     WHEN 'round_times' THEN a.round_times := value;
+    WHEN 'rough_figures' THEN
+        a.rough_figures := lower(value);
+        IF a.rough_figures NOT IN ('hide', 'show') THEN
+            RAISE invalid_parameter_value USING
+                MESSAGE = 'rough_figures must be hide or show', HINT = 'With hide, a figure that is mostly noise is NULL.';
+        END IF;
     WHEN 'refresh' THEN
         a.refresh := value;
         PERFORM pgveil._check_refresh(a.refresh);
@@ -136,11 +142,11 @@ BEGIN
     ELSE
         RAISE undefined_object USING
             MESSAGE = format('analysts have no setting called %L', setting),
-            HINT = 'Theirs are expires, suspended, reserved, default_epsilon, max_epsilon, refresh and round_times.';
+            HINT = 'Theirs are expires, suspended, reserved, default_epsilon, max_epsilon, refresh, round_times and rough_figures.';
     END CASE;
     UPDATE pgveil._analysts old
-    SET (expires, suspended, reserved, round_times, refresh, default_epsilon, max_epsilon)
-        = (a.expires, a.suspended, a.reserved, a.round_times, a.refresh, a.default_epsilon, a.max_epsilon)
+    SET (expires, suspended, reserved, round_times, refresh, default_epsilon, max_epsilon, rough_figures)
+        = (a.expires, a.suspended, a.reserved, a.round_times, a.refresh, a.default_epsilon, a.max_epsilon, a.rough_figures)
     WHERE old.name = a.name;
     PERFORM pgveil._check_cap(is_reserving => a.reserved) WHERE setting IN ('expires', 'reserved');
 END $$;

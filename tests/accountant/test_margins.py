@@ -72,7 +72,9 @@ def test_margins_cover_under_a_stated_bound_that_clips_nobody(steward):
 
 def test_the_margin_of_a_lognormal_sum_is_under_30_percent_of_it(steward):
     answers = many_answers(steward, "SELECT sum(skewed) FROM one0", 100)
-    assert all(float(width) < 0.3 * float(total) for answer in answers for total, width in noisy_rows(answer))
+    assert all(
+        float(width) < 0.3 * float(total) for answer in answers for total, width, _ in noisy_rows(answer)
+    )
 
 
 def test_a_margin_of_noise_alone_would_miss_what_clipping_takes(steward, monkeypatch):

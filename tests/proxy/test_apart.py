@@ -50,7 +50,7 @@ def was_stored(connection):
 
 
 def labels(notice):
-    return re.findall(r"(?:at most|,) [\d.,e+]+ to (.+?\))(?=[,.])", notice)
+    return re.findall(r"% for (.+?\))", notice)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_shared_answer_keeps_neither_the_order_nor_the_spelling_of_its_aggrega
     assert "every" not in bob.notices[-1]
     for connection, order in ((ana, ["sum(cost)", "sum(n)"]), (bob, ["sum(n)", "sum(cost)"])):
         assert [each for each in labels(connection.notices[-1]) if each.startswith("sum")] == order
-    limit = re.compile(r"[\d.]+ to sum\(cost\)")
+    limit = re.compile(r"[\d.]+% for sum\(cost\)")
     assert limit.findall(ana.notices[-1]) == limit.findall(bob.notices[-1]) != []
 
 

@@ -49,16 +49,15 @@ def test_two_aggregates_share_one_charge_and_each_gets_its_own_noise(shop, sql, 
     assert abs(np.corrcoef(errors.T)[0, 1]) < 0.3
 
 
-def test_a_sum_gets_noise_in_proportion_to_the_bound_that_the_notice_states(shop):
+def test_a_sum_gets_noise_in_proportion_to_its_bound(shop):
     with shop.connect(epsilon=1) as analyst:
-        sums = [analyst.execute("SELECT sum(1000) FROM customer").fetchone()[0] for _ in range(600)]
-        at_bound = [
-            total for total, notice in zip(sums, analyst.notices, strict=True) if "most 1,020 to" in notice
-        ]
-    errors, sigma = np.array(at_bound) - 1_500_000, 1024 / np.sqrt(2 * 0.02294 * 0.7)
-    assert len(errors) > 400
-    assert has_deviation(errors, sigma)
-    assert not has_deviation(errors, sigma / 2)
+        sql = "SELECT sum(1000), pgveil.margin(sum(1000)) FROM customer"
+        totals, margins = np.array([analyst.execute(sql).fetchone() for _ in range(600)], dtype=float).T
+    errors, sigma = totals - 1_500_000, 1024 / np.sqrt(2 * 0.02294 * 0.7)
+    at_bound = errors[margins < 1.2 * margins.min()]
+    assert len(at_bound) > 400
+    assert has_deviation(at_bound, sigma)
+    assert not has_deviation(at_bound, sigma / 2)
 
 
 @pytest.mark.parametrize("epsilon", ["0.5", "10", "1e9"])
@@ -161,11 +160,11 @@ def test_my_budget_counts_down_at_the_sessions_epsilon(shop):
         assert analyst.execute(budget).fetchall() == [(4, Decimal("0.5"), 46)]
 
 
-def test_each_answer_carries_one_notice_with_its_cost_bound_and_threshold(shop):
+def test_each_answer_carries_one_notice_with_its_cost_margin_and_threshold(shop):
     with shop.connect(shop.create_analyst(budget="4"), epsilon=2) as analyst:
         analyst.execute("SELECT count(*), sum(count(*)) OVER () FROM orders GROUP BY o_orderstatus")
         (notice,) = analyst.notices
-    for expected in ("cost epsilon 2", "spent 2 of 4", "people to appear", "to count(*)", "may be withheld"):
+    for expected in ("cost epsilon 2", "spent 2 of 4", "people to appear", "% for count(*)"):
         assert expected in notice
 
 

@@ -42,7 +42,7 @@ def compare(steward, sql, answers):
     truth = {
         tuple(str(key).encode() for key in row[:-outputs]): row[-outputs:] for row in steward.execute(sql)
     }
-    rows = [row for answer in answers for row in noisy_rows(answer)]
+    rows = [row[:-outputs] for answer in answers for row in noisy_rows(answer)]
     noisy = np.array([[float(value or "nan") for value in row[-2 * outputs :]] for row in rows])
     exact = np.array([truth[tuple(row[: -2 * outputs])] for row in rows], dtype=float)
     return exact, noisy[:, :outputs] - exact, noisy[:, outputs:]
