@@ -35,6 +35,7 @@ class Column:
     range: tuple[Decimal, Decimal] | None = None  # Each summed or averaged value is clamped to it.
     diversity: int | None = None  # It is sensitive: a group needs this many different values of it.
     virtual: bool = False  # A virtual generated column, which is computed whenever it is read.
+    values: tuple[str, ...] | None = None  # As the steward listed them. Stored rows may have others.
 
 
 @dataclass(frozen=True, slots=True)

@@ -78,6 +78,10 @@ class PerPerson:
         """A group's key is one member's spelling of it, such as 1.00 or -0, until it is made the same."""
         return [self._normalised(key, name) for name, key in self.keys.items()]
 
+    def shown_key(self, at: int, value: Expr) -> str:
+        """How a key is shown in a group where it has this value."""
+        return self._normalised(self.keys[f"key{at}"], f"({self._comparable(value)})")
+
     def _rows(self) -> str:
         release, expression = self._release, self._render.expression
         columns = [] if release.one_row_each else [f"{expression(release.person)} AS person"]

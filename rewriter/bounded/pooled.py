@@ -32,7 +32,7 @@ from pgveil.rewriter.bounded import distinct, quantiles
 from pgveil.rewriter.bounded.kept import Kept
 from pgveil.rewriter.bounded.measures import Decomposition
 from pgveil.rewriter.bounded.per_person import PerPerson, nested, select
-from pgveil.rewriter.plan import Release, Scan, Values
+from pgveil.rewriter.plan import Expr, Release, Scan, Values
 from pgveil.rewriter.render import Renderer, printed
 from pgveil.rewriter.safety.harden import harden
 from pgveil.rewriter.trees import nodes
@@ -62,6 +62,12 @@ class BoundedQuery:
         render = Renderer(self._values, guarded=True, inputs=inputs)
         people = PerPerson(self.hardened, self.contributions, self.spec, render, self.sharded)
         return _Writer(people, self.spec, render).sql()
+
+    def printed_key(self, at: int, value: Expr) -> str:
+        """SQL for the bytes that `sql` gives for a key that has this value."""
+        render = Renderer(self._values, guarded=True)
+        people = PerPerson(self.hardened, self.contributions, self.spec, render, self.sharded)
+        return printed(people.shown_key(at, value))
 
     def totals(self, records: Iterable[Iterable[Any]]) -> ExactTotals:
         """Give names to what the SQL returned."""

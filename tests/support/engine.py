@@ -97,6 +97,11 @@ def _plan(steward, sql, k, rho, mechanism):
     return statement, write_sql(statement, Decimal(rho))
 
 
+def planned(steward, sql, k):
+    """The statement, and the engine's plan for it."""
+    return _plan(steward, sql, k, 1, Mechanism.GAUSSIAN)
+
+
 def compile_releases(steward, sql, k, rho=1, mechanism=Mechanism.GAUSSIAN):
     """The query's releases, as the engine plans them for a minimum group size and a cost."""
     _, plan = _plan(steward, sql, k, rho, mechanism)
