@@ -19,6 +19,7 @@ class Form(StrEnum):
     CAST = "cast"
     EXISTS = "EXISTS"
     IN = "= ANY"
+    IN_EVERYONES = "IN everyone's"  # Whether the person's rows have a value, or NULL if that is NULL.
     QUANTIFIED = "ANY or ALL"  # Other than IN, which PostgreSQL can hash.
     FILTER = "FILTER"  # An aggregate's argument, or NULL where its FILTER fails.
     SAME = "same"  # Its argument, unchanged.
@@ -31,7 +32,7 @@ class Form(StrEnum):
     ROW_FILTER = "row filter"  # The steward's.
 
 
-_MAY_SKIP = (Form.AND, Form.OR, Form.CASE, Form.COALESCE, Form.FILTER, Form.EXACT)
+_MAY_SKIP = (Form.AND, Form.OR, Form.CASE, Form.COALESCE, Form.FILTER, Form.EXACT, Form.IN_EVERYONES)
 
 
 class Guard(Enum):

@@ -8,6 +8,8 @@ from pgveil.rewriter.constants import MAX_REGEXES
 from pgveil.rewriter.function import Function
 from pgveil.rewriter.scalar.functions import CASTS, FUNCTIONS
 from pgveil.rewriter.scalar.guards import (
+    MAX_CAST_BYTES,
+    MAX_EXACT_DIGITS,
     MAX_FIXED_BYTES,
     MAX_NUMERIC_DIGITS,
     MAX_PADDED_LENGTH,
@@ -122,13 +124,21 @@ conversions apply, so `text` also takes `varchar` and `numeric` also takes an in
 
 CAST_NOTES = f"""\
 A cast to `varchar(n)`, `numeric(p, s)` or `char(n)` is allowed too, the last up to {MAX_PADDED_LENGTH:,}
-characters. A value that does not fit or cannot be read gives NULL. So does text of 200 bytes or more, and
-text in any other form than these, even if PostgreSQL could read it:
+characters. A value that does not fit or cannot be read gives NULL.
+So does text over {MAX_CAST_BYTES:,} bytes.
 
-| Cast of text to | Form |
+A number is read as PostgreSQL reads it, unless it has an exponent over 999 or is a hexadecimal float.
+A moment is `infinity`, `epoch`, or made of the parts below.
+Other forms, such as `today` or `44 BC`, are NULL.
+
+| Part of a moment | Forms |
 | --- | --- |
-| A number | Decimal digits, with at most two in the exponent. Not `NaN`, `Infinity`, `0x1F` or `1_000`. |
-| A moment | ISO 8601: `2024-02-29`, `2024-02-29 13:05`, `2024-02-29T13:05:09.5+01:00`. |
+| Date | `2024-03-09`, `2024/3/9`, `20240309`, `Mar 9, 2024`, `Sat, 09 March 2024`, `Mar 9 13:05 2024` |
+| Date, by the session's `DateStyle` | `3/9/2024`, `09-Mar-24`. A steward's row filter does not read these |
+| Time | `13:05`, `T13:05:09.5`, `1:05 PM`, `130509` |
+| Zone | `Z`, `+01`, `-08:00`, `+0530`, `UTC+2`, and common abbreviations such as `UTC`, `CET` and `EST` |
+
+For a zone such as `Europe/Paris`, cast to `timestamp` without it and use `AT TIME ZONE`.
 
 A cast to text is refused unless the session prints that type as PostgreSQL does by default: `DateStyle` ISO
 for a moment, `IntervalStyle` postgres for an interval, and `extra_float_digits` above 0 for a float.
@@ -150,10 +160,12 @@ These keep one person's values from causing an error or a delay. Past them, the 
 | Overflow of a float | From 8.98e307 in a sum or difference. `exp` and `power` underflow at 3.3e-308. |
 | Overflow of an interval | An argument is infinite, or a field comes near its limit. |
 
-**`exp`, `ln`, `log`, `log10` and `power` of a numeric are computed in float8**, since the exact functions
-can be slow. The result is a numeric of 15 significant digits, without trailing zeros. Its last digits can
-differ from PostgreSQL's, and more of them for a logarithm near 0 or a high power. It is NULL if an argument
-is NaN, infinite or beyond the range of float8, or if the exponent of `power` is 1e15 or more.
+`exp`, `ln`, `log`, `log10` and `power` of a numeric are exact, for arguments with up to
+{MAX_EXACT_DIGITS} digits on each side of the point and results
+between 1e-{MAX_EXACT_DIGITS} and 1e{MAX_EXACT_DIGITS}.
+Beyond that the exact functions can be slow, so the
+result has 15 significant digits. It is NULL if an argument is NaN, infinite or beyond the range of float8, or
+if the exponent of `power` is 1e15 or more.
 
 These are refused before the charge:
 

@@ -18,6 +18,7 @@ from pgveil.rewriter.relational.clauses import GroupBy, groups_rows, is_plain_di
 from pgveil.rewriter.relational.names import Ctes, Definition, look_up, with_ctes
 from pgveil.rewriter.relational.repeats import count_as_distinct, subquery_in
 from pgveil.rewriter.relational.scanner import Scanner
+from pgveil.rewriter.relational.unknowns import check_unknowns
 from pgveil.rewriter.syntax.template import Template, hole
 from pgveil.rewriter.syntax.tree import children, clone, deparse, parse_one, strings, walk
 from pgveil.rewriter.types import Type, column_type
@@ -120,6 +121,8 @@ class Cutter:
         return Binder(self._context, self._stage, self._noisy)
 
     def _add(self, new: Input) -> int:
+        if isinstance(new.origin, Release):
+            check_unknowns(new.origin)
         if new not in self.inputs:
             self.inputs.append(new)
         if len(self.inputs) > MAX_INPUTS:

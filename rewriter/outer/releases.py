@@ -37,7 +37,7 @@ from pgveil.rewriter.types import BOOL, NUMERIC
 MAX_KEYS = 32
 
 # A centre only has to be near.
-_CENTRE_SHARE = Fraction(1, 5)
+_CENTRE_SHARE = Fraction(1, 9)
 
 
 def single_people() -> Forbidden:

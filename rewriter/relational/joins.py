@@ -15,6 +15,7 @@ from pgveil.rewriter.plan import (
     Filter,
     Join,
     JoinKind,
+    Node,
     Select,
     Subquery,
     Ties,
@@ -24,7 +25,7 @@ from pgveil.rewriter.relational.dependencies import Determined, TableGroup
 from pgveil.rewriter.relational.rows import PrivateSide, Rows
 from pgveil.rewriter.relational.scanner import Scanner
 from pgveil.rewriter.scope import Columns
-from pgveil.rewriter.trees import outside_columns, substitute
+from pgveil.rewriter.trees import outside_columns, rewrite, substitute
 from pgveil.rewriter.types import BOOL, INT8
 
 # The most rows that one person can make a join of their own rows produce.
@@ -122,11 +123,16 @@ def _where_present(owner: Owner) -> Owner:
 
 def _nullable(rows: Rows) -> Rows:
     def loosen(columns: Columns) -> Columns:
-        return [(name, replace(v, nullable=True) if isinstance(v, ColumnValue) else v) for name, v in columns]
+        # A column that USING has merged can be a cast of another.
+        return [(name, rewrite(value, _as_nullable)) for name, value in columns]
 
     return replace(
         rows, columns=loosen(rows.columns), tables={name: loosen(each) for name, each in rows.tables.items()}
     )
+
+
+def _as_nullable(node: Node) -> Node:
+    return replace(node, nullable=True) if isinstance(node, ColumnValue) else node
 
 
 def _checks(proof: Proof, one: Owner, other: Owner, scanner: Scanner) -> list[Expr]:

@@ -28,9 +28,10 @@ from pgveil.rewriter.relational.rows import PrivateSide, Rows
 from pgveil.rewriter.row_filters import bind_in_database_zone, parse_filter
 from pgveil.rewriter.scalar.calls import placeholders
 from pgveil.rewriter.scalar.expressions import bind_condition
+from pgveil.rewriter.scalar.moment_text import NO_ORDER, SESSION_ORDER
 from pgveil.rewriter.scalar.spellings import as_text
 from pgveil.rewriter.scope import Scope
-from pgveil.rewriter.trees import output_column
+from pgveil.rewriter.trees import output_column, substitute
 from pgveil.rewriter.types import BOOL, Type, column_type
 
 MAX_RELATIONS = 200
@@ -136,6 +137,8 @@ class Scanner:
                 f'the row filter of "{table.name.name}" cannot be applied: {refusal}',
                 hint="Ask the steward to rewrite it.",
             ) from None
+        # The analyst's DateStyle must not decide which rows pass.
+        test = substitute(test, {SESSION_ORDER: NO_ORDER})
         return written(Form.ROW_FILTER, "{0}", (test,), BOOL)
 
     def _owner_keys(self, table: Table, number: int, values: dict[str, ColumnValue]) -> Owner:

@@ -86,7 +86,8 @@ def _in(values: list[Expr], rows: Rows, scope: Scope, scanner: Scanner) -> Expr:
     except DifferentPeople:  # The owner's key is missing from this row, as after an outer join.
         if len(pairs) > 1 or nullable(pairs[0][1]):
             raise
-        unknown = written("IS NULL", "{0} IS NULL", (values[0],), BOOL)
+        sql = "CASE WHEN {1} IS NOT NULL THEN {0} END"
+        return written(Form.IN_EVERYONES, sql, (any_row(tests), values[0]), BOOL)
     return written(
         "IN", "CASE WHEN {0} THEN true WHEN {1} THEN NULL ELSE false END", (any_row(tests), unknown), BOOL
     )

@@ -1,5 +1,6 @@
 """Build typed calls: choose an overload as PostgreSQL would, convert the arguments, fold constants."""
 
+import re
 from collections.abc import Callable, Sequence
 
 from pgveil.model.errors import TooLarge, Unsupported
@@ -8,6 +9,7 @@ from pgveil.rewriter.plan import Call, Constant, Expr
 from pgveil.rewriter.scalar.cast_functions import STYLES
 from pgveil.rewriter.scalar.functions import CASTS, FUNCTIONS
 from pgveil.rewriter.scalar.guards import MAX_PADDED_LENGTH, when
+from pgveil.rewriter.scalar.moment_text import READ_MOMENT, SESSION_ORDER
 from pgveil.rewriter.types import (
     CATEGORIES,
     PREFERRED,
@@ -22,6 +24,7 @@ from pgveil.rewriter.types import (
 
 MAX_EXPRESSION_NODES = 20_000
 _MAX_CONSTANT_CHARACTERS = 4_000_000
+_ZONE_NAME = re.compile("[A-Za-z]{2}/[A-Za-z]{3}")
 
 ELSEWHERE = "Apply it to the aggregates or the group keys instead: above them, all of SQL is allowed."
 
@@ -119,7 +122,22 @@ def cast(value: Expr, target: Type) -> Expr:
         raise Unsupported(f"a cast from {source.name} to {target.name} is not supported here", hint=ELSEWHERE)
     if target.kind in STRINGS and source.kind in STYLES:
         value = _with_setting(value, STYLES[source.kind])
+    if function.name == READ_MOMENT:
+        _refuse_zone_names(value)
+        return cast(apply(function, [value, SESSION_ORDER], target.bare), target)
     return cast(apply(function, [value], target.bare), target)
+
+
+def _refuse_zone_names(text: Expr) -> None:
+    """No pattern can tell which names the source knows, so all such text would be NULL."""
+    if isinstance(text, Constant) and _ZONE_NAME.search(text.sql):
+        raise Unsupported(
+            "text with the name of a time zone cannot be cast on private rows",
+            hint="Cast it to timestamp without the name, and add AT TIME ZONE 'the name'.",
+        )
+    if isinstance(text, Call) and text.function.name in ("||", "concat", "concat_ws", Form.CAST):
+        for part in text.arguments:
+            _refuse_zone_names(part)
 
 
 def _with_setting(value: Expr, name: str) -> Expr:

@@ -5,7 +5,16 @@ from dataclasses import replace
 from itertools import product
 
 from pgveil.rewriter.function import Form, Function, Guard
-from pgveil.rewriter.scalar.guards import fit_float, fit_integer, in_calendar, printable, spelt_as, when
+from pgveil.rewriter.scalar.guards import (
+    fit_float,
+    fit_integer,
+    fits_float,
+    in_calendar,
+    printable,
+    spelt_as,
+    when,
+)
+from pgveil.rewriter.scalar.moment_text import read_moment
 from pgveil.rewriter.scalar.signatures import SAFE, define
 from pgveil.rewriter.types import FLOATS, INTEGERS, MOMENTS, NUMBERS, STRINGS
 
@@ -17,14 +26,12 @@ STYLES = {
 }
 
 _WHOLE = "[-+]?[0-9]+"
-_DECIMAL = "[-+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([eE][-+]?[0-9][0-9]?)?"
+_DECIMAL = "[-+]?(([0-9]+[.]?[0-9]*|[.][0-9]+)(e[-+]?0*[0-9]{1,3})?|inf|infinity)|nan"
+_DIGITS = "[0-9](_?[0-9])*"
+_WHOLE_16 = f"[-+]?({_DIGITS}|0x(_?[0-9a-f])+|0o(_?[0-7])+|0b(_?[01])+)"
+_DECIMAL_16 = f"{_DECIMAL}|{_WHOLE_16}|[-+]?{_DIGITS}[.]({_DIGITS})?"
 _TRUTH = "t|tr|tru|true|y|ye|yes|on|1|f|fa|fal|fals|false|n|no|of|off|0"
 _UUID = "([0-9a-f]{4}-?){7}[0-9a-f]{4}"
-_MONTH_AND_DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
-_LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
-_TIME = "([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9]([.][0-9]{1,9})?)?"
-_ZONE = "Z|[-+](0[0-9]|1[0-5])(:?[0-5][0-9])?"
-_ISO_MOMENT = f"(?!0000)([0-9]{{4}}-({_MONTH_AND_DAY})|({_LEAP_YEAR})-02-29)([ T]{_TIME}({_ZONE})?)?"
 
 
 def cast_functions() -> Iterator[Function]:
@@ -72,12 +79,15 @@ def _to_text() -> Iterator[Function]:
 
 def _from_text() -> Iterator[Function]:
     for source in STRINGS:
+        whole = when(spelt_as("{0}", _WHOLE, since_16=_WHOLE_16), "{0}::numeric")
         for target in INTEGERS:
-            yield _cast(source, target, fit_integer(when(spelt_as("{0}", _WHOLE), "{0}::numeric"), target))
-        for target in ("numeric", "float8"):
-            yield _cast(source, target, only_if=spelt_as("{0}", _DECIMAL))
+            yield _cast(source, target, fit_integer(whole, target))
+        yield _cast(source, "numeric", only_if=spelt_as("{0}", _DECIMAL, since_16=_DECIMAL_16))
+        for target in FLOATS:
+            fits = when(spelt_as("{0}", _DECIMAL), fits_float("{0}::numeric", target))
+            yield _cast(source, target, only_if=fits)
         for target in MOMENTS:
-            yield _cast(source, target, only_if=spelt_as("{0}", _ISO_MOMENT))
+            yield read_moment(source, target)
         yield _cast(source, "bool", only_if=spelt_as("{0}", _TRUTH))
         yield _cast(source, "uuid", only_if=spelt_as("{0}", f"{_UUID}|[{{]{_UUID}[}}]", padding=""))
 

@@ -14,13 +14,17 @@ MAX_TEXT_BYTES = 2**20  # That a function may copy.
 MAX_VALUE_BYTES = 3 * MAX_TEXT_BYTES  # That it may give, since `upper` can triple a text.
 MAX_STRING_BYTES = 10_000  # In a constant or a group key.
 MAX_NUMERIC_DIGITS = 1000
+MAX_EXACT_DIGITS = 60  # On each side of the point, for an exact power or logarithm.
+MAX_EXACT_EXPONENT = 140  # A power of e with about as many digits.
 MAX_PADDED_LENGTH = 1000
+MAX_CAST_BYTES = 1000  # In text that is read as another type.
 MAX_FIXED_BYTES = 1000  # In a pattern or a format.
 MAX_FORMATTED_BYTES = 12 * MAX_FIXED_BYTES  # PostgreSQL allows as much for `to_char`.
 CHARACTER_BYTES = 4  # In any encoding.
 
 EXPONENTS = (-708, 709.78)  # The powers of e that are normal float8s.
-INFINITE_INTERVALS = "current_setting('server_version_num')::int >= 170000"
+_VERSION = "current_setting('server_version_num')::int"
+INFINITE_INTERVALS = f"{_VERSION} >= 170000"
 
 
 def when(condition: str, value: str) -> str:
@@ -38,9 +42,12 @@ def fit_integer(value: str, kind: str, rounding: str = "") -> str:
 
 
 def fit_float(value: str, kind: str) -> str:
+    return when(fits_float(value, kind), f"({value})::{kind}")
+
+
+def fits_float(value: str, kind: str) -> str:
     least, most = _FLOAT_RANGES[kind]
-    fits = f"abs({value}) BETWEEN {least} AND {most} OR {value} = 0 OR {not_finite(value)}"
-    return when(fits, f"({value})::{kind}")
+    return f"abs({value}) BETWEEN {least} AND {most} OR {value} = 0 OR {not_finite(value)}"
 
 
 def not_finite(number: str) -> str:
@@ -76,6 +83,10 @@ def tame(number: str) -> str:
     return f"(abs({number}) BETWEEN 1e-307 AND 1e308 OR {number} = 0)"
 
 
+def few_digits(number: str) -> str:
+    return f"abs({number}) < 1e{MAX_EXACT_DIGITS} AND scale({number}) <= {MAX_EXACT_DIGITS}"
+
+
 def real_power(base: str, power: str) -> str:
     return f"({base} > 0 OR {base} = 0 AND {power} >= 0 OR {base} < 0 AND floor({power}) = {power})"
 
@@ -94,10 +105,17 @@ def searchable(text: str, other: str) -> str:
     return f"(octet_length({text})::int8 + 1) * (octet_length({other}) + 1) <= {MAX_TEXT_BYTES}"
 
 
-def spelt_as(text: str, form: str, padding: str = "[[:space:]]*") -> str:
-    """Whether text has that form, in any case, and is too short to overflow a float8."""
-    pattern = f"^{padding}({form}){padding}$".replace("{", "{{").replace("}", "}}")
-    return when(f"octet_length({text}) < 200", f"{text} COLLATE \"C\" ~* '{pattern}'")
+def pattern_literal(regex: str) -> str:
+    """For a template. Requires: it has no quote or backslash."""
+    return "'" + regex.replace("{", "{{").replace("}", "}}") + "'"
+
+
+def spelt_as(text: str, form: str, *, since_16: str = "", padding: str = "[[:space:]]*") -> str:
+    """Whether text has that form, in any case. PostgreSQL 16 and later may read a wider one."""
+    pattern, wider = (pattern_literal(f"^{padding}({each}){padding}$") for each in (form, since_16))
+    if since_16:
+        pattern = f"CASE WHEN {_VERSION} >= 160000 THEN {wider} ELSE {pattern} END"
+    return when(f"octet_length({text}) <= {MAX_CAST_BYTES}", f'{text} COLLATE "C" ~* {pattern}')
 
 
 def printable(jsonb: str) -> str:

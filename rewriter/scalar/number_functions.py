@@ -6,8 +6,10 @@ from itertools import product
 from pgveil.rewriter.function import Function, Guard
 from pgveil.rewriter.scalar.guards import (
     EXPONENTS,
+    MAX_EXACT_EXPONENT,
     addable,
     divisor,
+    few_digits,
     fit_float,
     fit_integer,
     float_product_fits,
@@ -101,25 +103,34 @@ def _float_powers() -> Iterator[Function]:
 
 
 def _numeric_powers() -> Iterator[Function]:
-    """These go through float8. On a well-chosen numeric, the exact ones take long enough to time."""
+    """With very many digits the exact ones take long enough to time. Those go through float8."""
     a, b = "{0}::float8", "{1}::float8"
+    one, both = few_digits("{0}"), f"{few_digits('{0}')} AND {few_digits('{1}')}"
 
-    def bounded(exponent: str, value: str) -> str:
+    def either(is_quick: str, exact: str, near: str) -> str:
+        return f"CASE WHEN {is_quick} THEN {exact} ELSE {near}::numeric END"
+
+    def bounded(exponent: str, is_short: str, exact: str, near: str) -> str:
         least, most = EXPONENTS
-        return f"CASE WHEN {exponent} < {least} THEN 0 WHEN {exponent} <= {most} THEN {value}::numeric END"
+        value = either(f"{is_short} AND abs({exponent}) <= {MAX_EXACT_EXPONENT}", exact, near)
+        return f"CASE WHEN {exponent} < {least} THEN 0 WHEN {exponent} <= {most} THEN {value} END"
 
-    yield define("exp", "numeric", "numeric", when(tame("{0}"), bounded("{0}", f"exp({a})")))
+    yield define("exp", "numeric", "numeric", when(tame("{0}"), bounded("{0}", one, "exp({0})", f"exp({a})")))
     positive = f"{tame('{0}')} AND {{0}} > 0"
     for name in _LOGARITHMS:
-        yield define(name, "numeric", "numeric", when(positive, f"{name}({a})::numeric"))
-    quotient = f"(ln({b}) / NULLIF(ln({a}), 0))::numeric"
+        yield define(
+            name, "numeric", "numeric", when(positive, either(one, f"{name}({{0}})", f"{name}({a})"))
+        )
+    quotient = either(both, "log(NULLIF({0}, 1), {1})", f"(ln({b}) / NULLIF(ln({a}), 0))")
     yield define(
         "log", "numeric numeric", "numeric", when(f"{positive} AND {tame('{1}')} AND {{1}} > 0", quotient)
     )
-    power = when(real_power("{0}", "{1}"), bounded(power_exponent(a, b), f"power({a}, {b})"))
+    power = bounded(power_exponent(a, b), both, "power({0}, {1})", f"power({a}, {b})")
     exact_parity = "abs({1}) < 1e15"
     for name in _POWERS:
-        total = when(f"{tame('{0}')} AND {tame('{1}')} AND {exact_parity}", power)
+        total = when(
+            f"{tame('{0}')} AND {tame('{1}')} AND {exact_parity}", when(real_power("{0}", "{1}"), power)
+        )
         yield define(name, "numeric numeric", "numeric", total)
 
 

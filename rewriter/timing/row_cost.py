@@ -30,6 +30,7 @@ from pgveil.rewriter.plan import (
 from pgveil.rewriter.safety.up_front import is_merged
 from pgveil.rewriter.safety.widths import chosen_from
 from pgveil.rewriter.scalar.guards import MAX_STRING_BYTES, MAX_TEXT_BYTES
+from pgveil.rewriter.scalar.moment_text import READ_MOMENT
 from pgveil.rewriter.scalar.text_functions import PADS, PATTERN_MATCHES, REGEX_MATCHES, SEARCHES
 from pgveil.rewriter.timing.public_sizes import PublicSizes
 from pgveil.rewriter.trees import is_call, nodes
@@ -39,6 +40,7 @@ JOIN_SECONDS, SORT_SECONDS = 100e-9, 1e-6
 
 # For a call, and for a byte. Text functions allocate, and go character by character.
 _QUICK, _ON_TEXT = (40e-9, 2e-9), (400e-9, 14e-9)
+_SERIES_SECONDS, _WHOLE_POWER_SECONDS, _MOMENT_SECONDS = 25e-6, 2e-6, 20e-6
 _ORDINARY_TEXT = 50
 _ORDINARY_BYTES = {**dict.fromkeys((*STRINGS, "jsonb"), _ORDINARY_TEXT), "numeric": 8}
 _SHORT_LIST, _ENTRY_BYTES = 1000, 40
@@ -108,6 +110,7 @@ class RowCost:
         if is_call(call, Form.IN) and _is_hashed(call):
             lengths[-1] = min(lengths[-1], _ORDINARY_TEXT)
         each_call, each_byte = _ON_TEXT if _is_text_function(call) else _QUICK
+        each_call += _series_seconds(call) + (_MOMENT_SECONDS if call.function.name == READ_MOMENT else 0)
         return each_call + each_byte * (sum(lengths) + self._length(call)) + _QUICK[1] * _pairs(call, lengths)
 
     def _length(self, value: Expr) -> int:
@@ -157,6 +160,15 @@ class RowCost:
             if name in _THROUGH_FLOATS
             else min(sum(lengths), max(*lengths, 0, 2 * MAX_TEXT_BYTES))
         )
+
+
+def _series_seconds(call: Call) -> float:
+    """A numeric's logarithm or power is summed as a series, unless the exponent is whole."""
+    if call.type.kind != "numeric" or call.function.name not in (*_THROUGH_FLOATS, "ln", "log", "log10"):
+        return 0
+    exponent = call.arguments[-1]
+    is_whole = isinstance(exponent, Constant) and exponent.sql.removesuffix("::numeric").strip("()").isdigit()
+    return _WHOLE_POWER_SECONDS if is_whole and call.function.name in _THROUGH_FLOATS else _SERIES_SECONDS
 
 
 def _is_hashed(membership: Call) -> bool:

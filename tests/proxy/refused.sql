@@ -315,3 +315,17 @@ SELECT sum((SELECT percentile_disc(1) WITHIN GROUP (ORDER BY CASE WHEN EXISTS (S
 
 -- 0A000 an outer query that would lose its parentheses
 SELECT (count(*) IS DISTINCT FROM 1) IS NULL FROM customer;
+
+-- 0A000 NOT IN of a key that an outer join can leave NULL
+SELECT count(*) FROM customer LEFT JOIN orders ON o_custkey = c_custkey WHERE o_custkey NOT IN (SELECT c_custkey FROM customer WHERE c_acctbal > 1e9);
+
+-- 0A000 the same, of a column that USING has widened
+SELECT count(*) FROM customer c
+LEFT JOIN ((SELECT o_custkey AS k FROM orders) o JOIN (SELECT c_custkey::int8 AS k FROM customer) w USING (k)) ON k = c.c_custkey
+WHERE k NOT IN (SELECT o_custkey FROM orders WHERE o_totalprice > 300000);
+
+-- 0A000 IN of such a key, where NULL can be told from false
+SELECT count(o_custkey IN (SELECT c_custkey FROM customer WHERE c_acctbal > 1e9)) FROM customer LEFT JOIN orders ON o_custkey = c_custkey;
+
+-- 0A000 text with the name of a zone, as a timestamp
+SELECT count((moment || ' Europe/Paris')::timestamptz) FROM events;

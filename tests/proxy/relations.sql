@@ -148,8 +148,8 @@ SELECT count(*) FROM (SELECT DISTINCT c_nationkey FROM customer) t;
 SELECT (pid, small) IN (SELECT pid, whole FROM events WHERE word = 'ant' AND day > '2024-01-05'), count(*) FROM events GROUP BY 1 ORDER BY 1;
 
 -- IN with a key that an outer join left NULL
-SELECT o_orderkey IN (SELECT l_orderkey FROM lineitem WHERE l_quantity > 49), count(*)
-FROM customer LEFT JOIN orders ON o_custkey = c_custkey GROUP BY 1 ORDER BY 1;
+SELECT (o_orderkey IN (SELECT l_orderkey FROM lineitem WHERE l_quantity > 49)) IS TRUE, o_orderkey IS NULL, count(*)
+FROM customer LEFT JOIN orders ON o_custkey = c_custkey GROUP BY 1, 2 ORDER BY 1, 2;
 
 -- a collation that the stage computed
 SELECT count(*) FROM events WHERE word < (SELECT 'B' COLLATE "und-x-icu");
@@ -165,3 +165,23 @@ SELECT p, count(*) FROM events JOIN (SELECT padded AS p FROM events GROUP BY 1) 
 
 -- an aggregate of a subquery that stands alone
 SELECT sum(m) FROM (SELECT min((SELECT max(n_regionkey) FROM nation)) AS m FROM orders GROUP BY o_custkey) t;
+
+-- NOT IN of a key that an outer join can leave NULL, once the NULLs are settled
+SELECT count(*) FILTER (WHERE o_orderkey IS NOT NULL AND o_orderkey NOT IN (SELECT l_orderkey FROM lineitem WHERE l_quantity > 40)),
+       count(*) FILTER (WHERE o_custkey IS NULL OR o_custkey NOT IN (SELECT c_custkey FROM customer WHERE c_acctbal > 1e9)),
+       sum(CASE WHEN o_custkey IN (SELECT c_custkey FROM customer WHERE c_acctbal > 0) THEN 1 ELSE 0 END)
+FROM customer LEFT JOIN orders ON o_custkey = c_custkey;
+
+-- a column that USING has widened is NULL after an outer join
+SELECT count(*), count(k) FROM customer c
+LEFT JOIN ((SELECT o_custkey AS k FROM orders) o JOIN (SELECT c_custkey::int8 AS k FROM customer) w USING (k)) ON k = c.c_custkey
+WHERE k IS NULL OR k NOT IN (SELECT o_custkey FROM orders WHERE o_totalprice > 300000);
+
+-- text in the usual spellings of dates and numbers
+SELECT count(*) FILTER (WHERE to_char(day, 'MM/DD/YYYY')::date = day), count(*) FILTER (WHERE to_char(day, 'YYYYMMDD')::date = day),
+       count(*) FILTER (WHERE to_char(moment, 'Dy, DD Mon YY HH12:MI AM "EST"')::timestamptz > instant),
+       count((digits::char(300))::int), count((digits || 'e100')::numeric) FILTER (WHERE digits = '3'), count(digits::float4)
+FROM events WHERE digits <> ' -7 ';
+
+-- powers of numerics are exact
+SELECT count(*) FROM events WHERE (big + 1000003)::numeric ^ 2 = (big + 1000003)::numeric * (big + 1000003);

@@ -143,3 +143,15 @@ def test_ctes_that_double_at_each_level_are_refused(analyst):
         sql = f"WITH t0 AS (SELECT 1 FROM {table}), {', '.join(levels)} SELECT count(*) FROM customer, t40"
         with pytest.raises(psycopg.errors.ProgramLimitExceeded):
             analyst.execute(sql)
+
+
+@pytest.mark.parametrize("order", ["MDY", "DMY", "YMD"])
+def test_text_is_read_as_a_date_in_the_sessions_order(server, shop, analyst, order):
+    sql = """
+        SELECT ('0' || small + 1 || '/08/09')::date, count(*) FROM events GROUP BY 1
+        UNION ALL SELECT ('0' || r_regionkey + 1 || '/08/09')::date, count(*) FROM region GROUP BY 1
+        ORDER BY 1, 2"""
+    with server.connect(shop.database) as direct:
+        for connection in (analyst, direct):
+            connection.execute(f"SET DateStyle = 'ISO, {order}'")
+        assert_same_answer(analyst.execute(sql), direct.execute(sql))

@@ -162,6 +162,15 @@ def test_no_entry_is_left_untried(postgres, name):
         assert any(reached), function.parameters
 
 
+@pytest.mark.parametrize("name", THROUGH_FLOAT8)
+def test_powers_and_logarithms_of_ordinary_numerics_are_exact(postgres, name):
+    numbers = "unnest(ARRAY[0.001, 0.5, 1.0000000000000000000001, 2, 3.25, 7, 1 / 3.0])"
+    for function in (each for each in TABLE[name] if each.result == "numeric"):
+        ours, theirs = (sql.format("(a * 3)", "b") for sql in (function.total, function.sql))
+        rows = postgres.execute(f"SELECT ({ours})::text, ({theirs})::text FROM {numbers} a, {numbers} b")
+        assert all(our == their for our, their in rows)
+
+
 def test_the_table_has_every_family_of_functions():
     names = [each.name for each in pkgutil.iter_modules(scalar.__path__) if each.name.endswith("_functions")]
     families = [getattr(importlib.import_module(f"{scalar.__name__}.{name}"), name) for name in names]

@@ -21,3 +21,7 @@ CREATE TABLE shelves AS SELECT n AS id, ARRAY[n] AS floors FROM generate_series(
 CREATE TABLE donors AS TABLE shelves;
 SELECT pgveil.expose('shelves'), pgveil.protect('donors', person => 'id');
 SELECT pgveil.set_filter('shelves', '1 = ANY (floors)'), pgveil.set_filter('donors', '1 = ANY (floors)');
+
+-- With a filter that reads text as a date.
+CREATE TABLE cards AS SELECT n AS id, (ARRAY['01/02/2024', '2024-01-02', 'Jan 2, 2024'])[1 + n % 3] AS issued FROM generate_series(1, 90) n;
+SELECT pgveil.protect('cards', person => 'id'), pgveil.set_filter('cards', $$issued::date < '2024-01-15'$$);

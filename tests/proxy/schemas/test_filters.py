@@ -46,3 +46,9 @@ def test_a_hidden_enum_that_the_filter_does_not_name_stays_unknown(analyst):
 def test_a_filter_that_cannot_be_applied_closes_its_table_and_says_so(analyst, sql):
     with pytest.raises(psycopg.errors.FeatureNotSupported, match=r"(?s)row filter.*Ask the steward"):
         analyst.execute(sql)
+
+
+@pytest.mark.parametrize("order", ["MDY", "DMY"])
+def test_the_analysts_date_style_does_not_move_a_filter(analyst, order):
+    analyst.execute(f"SET DateStyle = 'ISO, {order}'")
+    assert analyst.execute("SELECT count(*) FROM cards").fetchall() == [(60,)]
