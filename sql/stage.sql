@@ -69,6 +69,14 @@ BEGIN
 END $$;
 CREATE AGGREGATE pgveil.vector_sum(vector float8[], clip float8) (SFUNC = pgveil.only_on_private_rows, STYPE = float8[]);
 
+-- Only the rows of a spine show whether rewriter/outer/spines.py can answer. This runs before the charge.
+CREATE FUNCTION pgveil.several_spine_rows() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE feature_not_supported USING
+        MESSAGE = 'a group has several public rows, and its figures would tell which of them nobody matches',
+        HINT = 'Count a column of the private side in place of *, group by each public row, or use an inner join.';
+END $$;
+
 -- For following rough figures through the outer query. rewriter/outer/doubts.py says what a doubt is.
 
 -- NULL for what has no size. That of an interval is in seconds.

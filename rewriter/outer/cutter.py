@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from google.protobuf.message import Message
 from postgast import pg_query_pb2 as pb
@@ -12,12 +13,14 @@ from pgveil.model.policy import Table
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.public import push_down
 from pgveil.rewriter.outer.releases import Releaser, single_people
+from pgveil.rewriter.outer.spines import SpineRewriter
 from pgveil.rewriter.plan import Input, NoRows, Origin, OwnView, Public, Release, Select, Staged
 from pgveil.rewriter.relational.blocks import Binder, crosses_people
 from pgveil.rewriter.relational.clauses import GroupBy, groups_rows, is_plain_distinct, targets
 from pgveil.rewriter.relational.names import Ctes, Definition, look_up, with_ctes
 from pgveil.rewriter.relational.repeats import count_as_distinct, subquery_in
 from pgveil.rewriter.relational.scanner import Scanner
+from pgveil.rewriter.relational.spines import SpineJoin, find_spine_join, spine_of
 from pgveil.rewriter.relational.unknowns import check_unknowns
 from pgveil.rewriter.syntax.template import Template, hole
 from pgveil.rewriter.syntax.tree import children, clone, deparse, parse_one, strings, walk
@@ -53,7 +56,7 @@ class Cutter:
         if select.op != pb.SETOP_NONE:
             self._visit([select.larg, select.rarg], ctes)
         elif self._private_source(select, ctes):
-            Releaser(select, ctes, self._binder(), self._context, self._add)
+            self._release(select, ctes)
         elif self._without_rows or not push_down(select, ctes, self._context, self._add):
             for item in select.from_clause:
                 self._from(item, ctes)
@@ -77,8 +80,8 @@ class Cutter:
             return refusal
         if not select.group_clause and groups_rows(select):
             return None
-        binder = self._binder()
-        rows = binder.source(select, ctes)
+        binder, join = self._binder(), self._spine_join(select, ctes)
+        rows = binder.source(join.matched(select) if join else select, ctes)
         scope = binder.scope(rows, ctes)
         return (
             None if crosses_people(rows, GroupBy(select, targets(select, scope), scope)) else single_people()
@@ -100,6 +103,20 @@ class Cutter:
                 select.CopyFrom(counting)
                 return True
         return False
+
+    def _release(self, select: pb.SelectStmt, ctes: Ctes) -> None:
+        spine = None
+        if join := self._spine_join(select, ctes):
+            spine = spine_of(select, join, ctes, self._binder)
+            select.CopyFrom(join.matched(select))
+        if spine is None:
+            Releaser(select, ctes, self._binder(), self._context, self._add)
+        else:
+            rewriter = SpineRewriter(select, spine, ctes, self._binder(), self._context)
+            rewriter.finish(partial(self.cut, around=ctes), partial(self._stage, ctes=ctes))
+
+    def _spine_join(self, select: pb.SelectStmt, ctes: Ctes) -> SpineJoin | None:
+        return find_spine_join(select, lambda item: self._private_item(item, ctes) is not None)
 
     def _private_source(self, select: pb.SelectStmt, ctes: Ctes) -> Forbidden | None:
         return next(filter(None, (self._private_item(item, ctes) for item in select.from_clause)), None)

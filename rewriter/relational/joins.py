@@ -61,7 +61,7 @@ def outer(kept: Rows, optional: Rows, condition: Expr, scanner: Scanner) -> Rows
     if optional.owners and not kept.owners:
         raise Unsupported(
             "an outer join that keeps unmatched public rows is not supported: they would tell who is missing",
-            hint="Use an inner join. To list every public row, aggregate first and then join the answer.",
+            hint="Use an inner join, or start FROM with the public rows and aggregate in the same SELECT.",
         )
     optional = merge_owners(optional, scanner)
     proof, owners = Proof(inner(kept, optional, condition).equalities), list(kept.owners)
