@@ -72,6 +72,8 @@ SHAPES = {
         ON g = p.id AND {HASHED} <> '' WHERE {{}}""",
     "injected, correlated": """SELECT count(*) FROM people p WHERE CASE WHEN {}
         THEN (SELECT count(*) FROM generate_series(1, 100000) g WHERE g = p.id) > 0 ELSE true END""",
+    "many withheld groups": """SELECT sum(p.id) FROM people p, days
+        WHERE p.id BETWEEN 11 AND 14 OR {} GROUP BY n + length(p.note)""",
     "join to own rows": """SELECT count(*) FROM people p, orders a, orders b, orders c
         WHERE a.pid = p.id AND b.pid = p.id AND c.pid = p.id
           AND ({} OR p.id BETWEEN 100 AND 200 AND a.price = 1)""",

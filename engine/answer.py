@@ -119,7 +119,7 @@ class _PrivateAnswer:
         """One for each release. A release that one person could slow too much is refused here, for free."""
         guards = {}
         for input_id, bounded in self._plan.private.items():
-            guard = TimingGuard(bounded.hardened, self._plan.skips[input_id], self._statement, reader)
+            guard = TimingGuard(bounded, self._plan.skips[input_id], self._statement, reader)
             await guard.weigh(self._inputs.public)
             guards[input_id] = guard
         return guards

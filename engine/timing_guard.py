@@ -12,8 +12,8 @@ from pgveil.engine.readers import Planner, Reader
 from pgveil.engine.statement import PrivateStatement
 from pgveil.engine.turns import in_turn
 from pgveil.model.release import Row
+from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.constants import injected_trial
-from pgveil.rewriter.plan import Release
 from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.timing.person_work import TimeEstimate, estimate_time
 from pgveil.rewriter.timing.public_sizes import PublicSizes
@@ -23,8 +23,11 @@ _SCANS_PER_TABLE = 3  # One may be the measurement itself. Another is room for a
 
 
 class TimingGuard:
-    def __init__(self, release: Release, skips: Skips, statement: PrivateStatement, reader: Reader) -> None:
-        self._release, self._skips, self._statement, self._reader = release, skips, statement, reader
+    def __init__(
+        self, query: BoundedQuery, skips: Skips, statement: PrivateStatement, reader: Reader
+    ) -> None:
+        self._release, self._spec = query.hardened, query.spec
+        self._skips, self._statement, self._reader = skips, statement, reader
         self._estimate, self._started = TimeEstimate(0, 0, 0, 0), 0.0
 
     async def weigh(self, inputs: Mapping[int, Sequence[Row]]) -> None:
@@ -37,6 +40,7 @@ class TimingGuard:
                 statement.analyst,
                 estimate_time,
                 self._release,
+                self._spec,
                 statement.values,
                 statement.policy.tables,
                 sizes,

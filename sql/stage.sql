@@ -51,7 +51,7 @@ CREATE FUNCTION pgveil.no_margin_here() RETURNS boolean LANGUAGE plpgsql IMMUTAB
 BEGIN
     RAISE feature_not_supported USING
         MESSAGE = 'pgveil.margin is for an aggregate of private rows',
-        HINT = 'Put it beside that aggregate, as in SELECT sum(x), pgveil.margin(sum(x)). Public figures are exact.';
+        HINT = 'Put it beside that aggregate, as in SELECT sum(x), pgveil.margin(sum(x)). Aggregates of public tables are exact.';
 END $$;
 CREATE FUNCTION pgveil.margin(aggregate anyelement) RETURNS anyelement
 LANGUAGE sql AS 'SELECT CASE WHEN pgveil.no_margin_here() THEN aggregate END';

@@ -1,10 +1,12 @@
 """Estimate the work that the rows of one ordinary person can cause, or can let the source skip."""
 
 from collections.abc import Iterator, Mapping
+from math import prod
 from typing import NamedTuple
 
 from pgveil.model.errors import TooLarge
 from pgveil.model.policy import Name, Table
+from pgveil.model.release import ReleaseSpec
 from pgveil.rewriter.function import Form
 from pgveil.rewriter.lineage import reads_private
 from pgveil.rewriter.ownership import Equality, equalities, uncast
@@ -29,6 +31,7 @@ from pgveil.rewriter.plan import (
     Values,
 )
 from pgveil.rewriter.safety.up_front import is_one_table, joined_subqueries
+from pgveil.rewriter.timing.group_work import proxy_seconds
 from pgveil.rewriter.timing.public_sizes import PublicSizes
 from pgveil.rewriter.timing.row_cost import JOIN_SECONDS, RowCost
 from pgveil.rewriter.timing.skips import joined_tables
@@ -56,7 +59,8 @@ class TimeEstimate(NamedTuple):
         if self.one_person > MAX_PERSON_SECONDS:
             raise TooLarge(
                 "this query could take so long on one person's rows that the time would show",
-                hint="Join public tables by their keys, and aggregate each side of a self-join first.",
+                hint="Join public tables by their keys, aggregate each side of a self-join first, "
+                "or ask for fewer groups.",
             )
         if self.row_memory > MAX_ROW_MEMORY:
             raise TooLarge(
@@ -73,7 +77,7 @@ class _Work(NamedTuple):
 
 
 def estimate_time(
-    release: Release, values: Values, tables: Mapping[Name, Table], sizes: PublicSizes
+    release: Release, spec: ReleaseSpec, values: Values, tables: Mapping[Name, Table], sizes: PublicSizes
 ) -> TimeEstimate:
     cost = RowCost(release, values, tables, sizes)
     estimator = _Estimator(cost, tables, sizes)
@@ -82,8 +86,11 @@ def estimate_time(
     )
     for part in (node for node in nodes(release) if isinstance(node, UpFront)):
         sizes.rows(part)  # So that it has run, and failed if it must, before the charge.
+    in_source = work.seconds + work.once + cost.hashing_seconds(nodes(release, stop_at=UpFront), work.rows)
+    groups = estimator.groups(release, min(work.rows, spec.max_groups))
+    in_proxy = proxy_seconds(spec, groups, work.rows, cost.sort_seconds(release.keys or ()))
     return TimeEstimate(
-        work.seconds + work.once + cost.hashing_seconds(nodes(release, stop_at=UpFront), work.rows),
+        in_source + in_proxy,
         cost.seconds(nodes(release.rows, stop_at=UpFront)),
         estimator.public_work(release),
         cost.bytes_made(nodes(release, stop_at=UpFront)),
@@ -123,6 +130,17 @@ class _Estimator(NamedTuple):
         reread = window.over.rows_reread
         each = _FRAME_SECONDS + self.cost.seconds(nodes(window.arguments))
         return rows * (rows if reread is None else min(rows, reread)) * each
+
+    def groups(self, release: Release, most: float) -> float:
+        """That one person is in. Only the tables that the keys read can tell that person's rows apart."""
+        if most <= ORDINARY_ROWS:  # Not worth counting a public table.
+            return most
+        read = {column.scan for column in columns_in(release.keys)}
+        items = [item for item in from_items(release.rows) if item.number in read]
+        if any(isinstance(item, Derived) and outside_columns(item) for item in items):
+            return most
+        # An outer join can add a row of NULLs to each.
+        return min(most, prod(1 + self._item(item, (), ORDINARY_ROWS, False).rows for item in items))
 
     def public_work(self, release: Release) -> float:
         """A nested loop can read a public table, and test its rows, again for each of a person's rows."""

@@ -87,11 +87,11 @@ class RowCost:
                 return JOIN_SECONDS
             case ExactAggregate(_, arguments, over=over):
                 sorted_by = (*over.partition, *(sort.value for sort in over.order)) if over else ()
-                return self._sort_seconds((*arguments, *sorted_by))
+                return self.sort_seconds((*arguments, *sorted_by))
             case SetOperation(_, left, right):
-                return self._sort_seconds((*left.columns, *right.columns))
+                return self.sort_seconds((*left.columns, *right.columns))
             case Select(_, columns) if not is_merged(node):
-                return self._sort_seconds(columns)
+                return self.sort_seconds(columns)
         return 0
 
     def _written_out_seconds(self, definition: Expr) -> float:
@@ -100,7 +100,7 @@ class RowCost:
             self._merged[id(definition)] = self.seconds(nodes(definition, stop_at=UpFront))
         return self._merged[id(definition)]
 
-    def _sort_seconds(self, values: Iterable[Expr]) -> float:
+    def sort_seconds(self, values: Iterable[Expr]) -> float:
         return SORT_SECONDS + _ON_TEXT[1] * sum(
             max(0, self._length(each) - _ORDINARY_TEXT) for each in values
         )

@@ -3,9 +3,12 @@
 benchmarks/timing.py tries the same statements with a stopwatch.
 """
 
+from unittest import mock
+
 import pytest
 
-from support.engine import compile_releases, time_estimate
+from pgveil.accountant.mechanisms import noise
+from support.engine import compile_releases, many_answers, time_estimate
 from support.proxy import sqlstate
 
 NOBODY = "SELECT count(*) FROM (SELECT * FROM patients WHERE id < 0) p"
@@ -120,3 +123,38 @@ def test_a_list_whose_values_collide_counts_at_the_time_that_hashing_it_takes(cl
     estimate = time_estimate(clinic.steward, sql, answers)
     (microseconds,) = answers.values()
     assert estimate.one_person >= microseconds / 1e6 > 0
+
+
+def test_the_estimate_covers_the_noise_for_groups_that_one_person_brings_in(clinic):
+    """Person 5 is the k-th of 2,000 groups, none of which is shown."""
+    sql = """SELECT sum(age), avg(age + 1) FROM patients, (SELECT n FROM numbers WHERE n <= 2000) t
+             WHERE id <= {} GROUP BY n"""
+    samples = []
+    for people in (4, 5):
+        with mock.patch.object(noise, "draw", wraps=noise.draw) as draw:
+            many_answers(clinic.steward, sql.format(people), runs=1)
+        samples.append(sum(call.args[0] for call in draw.call_args_list))
+    added = samples[1] - samples[0]
+    assert added > 1000
+    assert time_estimate(clinic.steward, sql.format(5)).one_person > added * 10e-6  # What a sample takes.
+
+
+def test_groups_that_could_keep_the_proxy_busy_for_one_person_are_refused_for_free(clinic):
+    sums = ", ".join(f"sum(age + {n})" for n in range(20))
+    sql = f"SELECT {sums} FROM patients, numbers WHERE id < 0 GROUP BY {{}}"
+    with clinic.connect() as analyst:
+        assert sqlstate(analyst, sql.format("n")) == "54000"
+        assert clinic.charges(analyst) == 0
+        assert sqlstate(analyst, sql.format("smoker")) is None
+
+
+@pytest.mark.parametrize(
+    ("rows", "key"),
+    [("visits", "n"), ("visits, numbers", "cost"), ("visits a JOIN visits b USING (patient_id)", "a.n")],
+)
+def test_an_ordinary_persons_groups_add_only_milliseconds(clinic, rows, key):
+    grouped, whole = (
+        time_estimate(clinic.steward, f"SELECT count(*) FROM {rows} {ending}").one_person
+        for ending in (f"GROUP BY {key}", "")
+    )
+    assert 0 < grouped - whole < 0.005

@@ -115,7 +115,9 @@ def time_estimate(steward, sql, answers=None):
     sizes = PublicSizes(statement.values, {})
     sizes.answers = {} if answers is None else answers
     while True:
-        estimate = estimate_time(bounded.hardened, statement.values, statement.policy.tables, sizes)
+        estimate = estimate_time(
+            bounded.hardened, bounded.spec, statement.values, statement.policy.tables, sizes
+        )
         if not sizes.unanswered:
             return estimate
         sizes.answers |= {sql: steward.execute(sql).fetchone()[0] for sql in sizes.unanswered}
