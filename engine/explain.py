@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
 from pgveil.accountant.cost import Cost
+from pgveil.accountant.estimates.coverage import describe_reliance
 from pgveil.accountant.estimates.notice import describe_threshold
 from pgveil.accountant.mechanisms.calibration import Calibration, calibrate, mechanism_name
 from pgveil.accountant.mechanisms.noise import Laplace, Noise
@@ -28,8 +29,12 @@ def _lines(statement: PrivateStatement, plan: ExecutionPlan, cost: Cost) -> Iter
     for sql in plan.public.values():
         yield "Public, exact:"
         yield from _indented(sql)
-    for bounded in plan.private.values():
+    for input_id, bounded in plan.private.items():
         yield "Private:"
+        is_negligible = bounded.spec.noise_level.is_negligible
+        greatest = next((each for each in statement.query.reliances if each.input == input_id), None)
+        if line := greatest and describe_reliance(greatest, is_noise_negligible=is_negligible):
+            yield f"  {line}"
         yield from _mechanisms(bounded.spec, calibrate(bounded.spec, plan.share(bounded, cost)), cost.rho)
         yield from _indented(bounded.sql({}))
 

@@ -16,7 +16,7 @@ from pgveil.rewriter.outer.blanking import Blanker, Unknowns, fill
 from pgveil.rewriter.outer.flow import Flow
 from pgveil.rewriter.outer.later import figures_used
 from pgveil.rewriter.plan import AggregateKind, Release, Staged
-from pgveil.rewriter.types import MOMENTS
+from pgveil.rewriter.types import INT8, MOMENTS
 
 _NO_DOUBT, _ALL_DOUBT = b"0", b"Infinity"
 
@@ -40,6 +40,7 @@ class Presentation:
             for input_id, bounded in plan.private.items()
             if input_id in read
         }
+        self._spoilt: set[int] = set()  # The releases that used a rough figure.
 
     def check_coverage(self) -> None:
         """Refuse an answer in which the groups that are shown would pass for many more."""
@@ -48,21 +49,29 @@ class Presentation:
             check_met(reliance, coverage, is_noise_negligible=_is_noise_negligible(self._plan))
 
     def notice(self, cost: str) -> str:
-        releases = []
-        for input_id, groups in self._figures.items():
-            bounded = self._plan.private[input_id]
-            outputs = [
-                Output(
-                    aggregate.name,
-                    [group[position] for group in groups],
-                    has_size=aggregate.arguments[0].type.kind not in MOMENTS or aggregate.type.name == "int8",
-                )
-                for position, aggregate in enumerate(
-                    () if bounded.release.mode else bounded.release.aggregates
-                )
-            ]
-            releases.append(Reported(bounded.spec, self._inputs.findings[input_id], outputs))
+        """Requires: `sql` has been called."""
+        releases = [
+            Reported(
+                self._plan.private[input_id].spec, self._inputs.findings[input_id], self._outputs(input_id)
+            )
+            for input_id in self._figures
+        ]
         return notice(cost, releases, shows_rough=self._statement.shows_rough)
+
+    def _outputs(self, input_id: int) -> list[Output]:
+        """A release that only feeds a later one has none that the analyst sees."""
+        release = self._plan.private[input_id].release
+        if release.mode or input_id not in self._statement.query.outer.holes:
+            return []
+        outputs = []
+        for position, aggregate in enumerate(release.aggregates):
+            figures, name = [group[position] for group in self._figures[input_id]], aggregate.name
+            if input_id in self._spoilt:
+                figures = [each._replace(is_rough=True) for each in figures]
+                name += " (by way of an earlier figure)"
+            is_moment = aggregate.arguments[0].type.kind in MOMENTS and aggregate.type != INT8
+            outputs.append(Output(name, figures, has_size=not is_moment))
+        return outputs
 
     async def sql(self) -> str:
         """The outer query over the noisy rows, with NULL for each result that is mostly noise."""
@@ -90,6 +99,8 @@ class Presentation:
         for input_id, step in flow.inputs.items():
             if isinstance(step.origin, Release) and input_id in self._figures:
                 is_spoilt = not rough_columns.isdisjoint(figures_used(flow, step.origin))
+                if is_spoilt:
+                    self._spoilt.add(input_id)
                 keys = [_ALL_DOUBT if is_spoilt else _NO_DOUBT for _ in step.origin.keys or ()]
                 doubts[input_id] = [
                     [*keys, *(_ALL_DOUBT if is_spoilt else _doubt(each) for each in group)]

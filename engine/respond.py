@@ -51,10 +51,11 @@ async def _respond(
         inputs, cost = await answer(statement, plan, source, stage, watch)
     presentation = Presentation(statement, plan, inputs, stage)
     presentation.check_coverage()
+    sql = await presentation.sql()
     notice = cost and presentation.notice(cost)
     if statement.query.rows_withheld:
         notice = "The rows are private, so this shows only the columns. Ask for aggregates to see data."
     if notice and statement.rounded_limits:
         limits = ", ".join(statement.rounded_limits)
         notice += f"\nTime limits are rounded down to the start of their refresh period: {limits}."
-    return Response(statement.request.wrap(await presentation.sql()), notice)
+    return Response(statement.request.wrap(sql), notice)

@@ -50,7 +50,7 @@ class Coverage(NamedTuple):
         return self.withheld > _CLEARLY * self.sigma
 
     def meets(self, need: Need, *, is_noise_negligible: bool) -> bool:
-        share = (_TOLERATED_WITHOUT_NOISE if is_noise_negligible else _TOLERATED).get(need, 0)
+        share = _tolerated(need, is_noise_negligible)
         proves_nobody = self.withheld <= _SURELY * self.sigma + _ROUNDING < 0.5
         return (
             proves_nobody
@@ -83,6 +83,19 @@ def check_met(reliance: Reliance, coverage: Coverage | None, *, is_noise_negligi
             f"the query {reliance.use.value}, and {found}",
             hint=f"{_REMEDIES[reliance.use]} The charge stays, but the groups are stored.",
         )
+
+
+def describe_reliance(reliance: Reliance, *, is_noise_negligible: bool) -> str | None:
+    """None if it cannot lead to a refusal after the charge."""
+    share = _tolerated(reliance.need, is_noise_negligible)
+    if reliance.need is Need.NO_NOISE or share == 1:
+        return None
+    who = f"over {percent(share)} of the people are" if share else "anyone is"
+    return f"The query {reliance.use.value}, so it is refused if {who} in withheld groups."
+
+
+def _tolerated(need: Need, is_noise_negligible: bool) -> float:
+    return (_TOLERATED_WITHOUT_NOISE if is_noise_negligible else _TOLERATED).get(need, 0)
 
 
 def percent(share: float) -> str:

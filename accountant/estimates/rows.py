@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pgveil.accountant.estimates.margins import Estimate, with_losses
 from pgveil.accountant.estimates.outputs import GroupEstimates, Shown, present
 from pgveil.accountant.measurements import NoisyRelease
-from pgveil.model.release import Quantiles, Row, Totals
+from pgveil.model.release import NoiseLevel, Quantiles, Row, Totals
 
 _ROUGH = b"rough"
 
@@ -19,13 +19,14 @@ def noisy_rows(release: NoisyRelease) -> list[Row]:
     for group, *estimates in zip(release.groups, *by_measure, strict=True):
         known = GroupEstimates(group.weight and Estimate.of(group.weight), estimates)
         shown = [present(estimator, known) for estimator in spec.outputs]
-        # Unless noise is negligible, NULL is "too few to tell", which a later step must not take for "none".
-        rough = (
-            each.is_rough or (each.value is None and not spec.noise_level.is_negligible) for each in shown
-        )
-        flags = (_ROUGH if is_rough else None for is_rough in rough)
+        flags = (_ROUGH if _is_rough(each, spec.noise_level) else None for each in shown)
         rows.append([*group.key, *(each.value for each in shown), *(each.margin for each in shown), *flags])
     return rows
+
+
+def _is_rough(shown: Shown, noise: NoiseLevel) -> bool:
+    """With noise, NULL is "too few to tell", and not "none". Without it, a figure near zero is zero."""
+    return not noise.is_negligible and (shown.is_rough or shown.value is None)
 
 
 def figures_in(row: Row, outputs: int) -> list[Shown]:

@@ -79,8 +79,12 @@ class Blanker:
         select = clone(step.select)
         if step.input is not None or not positions:
             return select
-        if step.sides:
-            return self._set_operation(step, select, positions)
+        select = (self._set_operation if step.sides else self._block)(step, select, positions)
+        if select.ByteSize() > _LARGEST_TREE:
+            raise CannotFollow("so many nested subqueries", "Use CTEs and joins in their place.")
+        return select
+
+    def _block(self, step: Step, select: pb.SelectStmt, positions: Sequence[int]) -> pb.SelectStmt:
         if is_plain_distinct(select):  # Rows that differ only in doubt are still one.
             del select.distinct_clause[:]
             select.distinct_clause.extend(expression(str(at + 1)) for at in range(len(step.names)))
@@ -90,20 +94,15 @@ class Blanker:
                 select.values_lists[row].list.items.extend(added)
             else:
                 select.target_list.extend(_target("pgveil doubt", doubt) for doubt in added)
-        if select.ByteSize() > _LARGEST_TREE:
-            raise CannotFollow("so many nested subqueries", "Use CTEs and joins in their place.")
         return select
 
     def _set_operation(self, step: Step, plain: pb.SelectStmt, positions: Sequence[int]) -> pb.SelectStmt:
-        both = clone(plain)
-        both.larg.CopyFrom(self._with_doubts(step.sides[0], positions))
-        both.rarg.CopyFrom(self._with_doubts(step.sides[1], positions))
         if plain.op == pb.SETOP_UNION and plain.all:
-            return both
+            plain.larg.CopyFrom(self._with_doubts(step.sides[0], positions))
+            plain.rarg.CopyFrom(self._with_doubts(step.sides[1], positions))
+            return plain
         # Doubts must not decide which rows match. So a value is rough if it is rough in any row that has it.
-        both = pb.SelectStmt(
-            op=pb.SETOP_UNION, all=True, larg=both.larg, rarg=both.rarg, limit_option=pb.LIMIT_OPTION_DEFAULT
-        )
+        both = self._all_rows(step, positions)
         plain.ClearField("with_clause")
         outputs = ", ".join(f"c{at} AS {identifier(name)}" for at, name in enumerate(step.names))
         select = _select_from(outputs, plain, step, ())
@@ -114,6 +113,18 @@ class Blanker:
         if step.select.HasField("with_clause"):
             select.with_clause.CopyFrom(step.select.with_clause)
         return select
+
+    def _all_rows(self, step: Step, positions: Sequence[int]) -> pb.SelectStmt:
+        """Of both sides of a set operation, and of those inside it."""
+        left, right = (
+            self._all_rows(side, positions)
+            if side.sides and not side.ctes
+            else self._with_doubts(side, positions)
+            for side in step.sides
+        )
+        return pb.SelectStmt(
+            op=pb.SETOP_UNION, all=True, larg=left, rarg=right, limit_option=pb.LIMIT_OPTION_DEFAULT
+        )
 
     def _rewrite(self, step: Step) -> None:
         """Have it read its sources with their doubts, and yield the same columns as before."""

@@ -138,14 +138,15 @@ class Flow:
     def _join(self, join: pb.JoinExpr, step: Step, outside: Scope, lateral: Scope) -> Scope:
         left = self._from(join.larg, step, outside, lateral)
         right = self._from(join.rarg, step, outside, _beside(lateral, left))
-        for side, kind in ((left, pb.JOIN_RIGHT), (right, pb.JOIN_LEFT)):
-            for item in side.items:
-                item.is_optional |= join.jointype in (kind, pb.JOIN_FULL)
         both = _beside(outside, left, right)
         if join.HasField("quals"):
             on = _beside(outside, left, right)
+            on.matched = [item for item in on.items if not item.is_optional]
             self._subqueries([join.quals], step, on)
             both.conditions.append((join.quals, on))
+        for side, kind in ((left, pb.JOIN_RIGHT), (right, pb.JOIN_LEFT)):
+            for item in side.items:
+                item.is_optional |= join.jointype in (kind, pb.JOIN_FULL)
         shared = _shared_names(join, left, right)
         merged = []
         for name in shared:

@@ -82,6 +82,7 @@ class Scope:
     tables: dict[str, list[Column]] = field(default_factory=dict)
     conditions: list[tuple[pb.Node, "Scope"]] = field(default_factory=list)  # Of its joins.
     using: list[tuple[Column, Column]] = field(default_factory=list)
+    matched: Sequence[Item] = ()  # In a join's condition: those that no earlier join has made optional.
     windows: Sequence[pb.WindowDef] = ()
 
     def column(self, reference: pb.ColumnRef) -> Column | None:

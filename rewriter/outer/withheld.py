@@ -33,6 +33,7 @@ class _Rows:
     is_part: bool = False  # Some of the groups that are shown have been left out too.
     totals: list[bool] = field(default_factory=list)  # By column: it is small where the group is.
     nulls: list[Gaps] = field(default_factory=list)  # By column: it is NULL where an outer join met a gap.
+    joined_outer: frozenset[int] = frozenset()  # The releases whose gaps cost it no row, but only values.
 
 
 def reliances(flow: Flow) -> tuple[Reliance, ...]:
@@ -115,6 +116,11 @@ class _Tracer:
         scope = step.scope
         sources = [self.rows(item.step) for item in scope.items if item.step]
         rows = _Rows(_joined(*(each.gaps for each in sources)), any(each.is_part for each in sources))
+        required = set[int]()
+        for item in scope.items:
+            if item.step and not item.is_optional:
+                required |= self.rows(item.step).gaps.keys() - self.rows(item.step).joined_outer
+        rows.joined_outer = frozenset(rows.gaps.keys() - required)
         for item in scope.items:
             if item.step is None:
                 self._expression(item.node, item.around, step, rows, is_condition=True)
@@ -130,7 +136,8 @@ class _Tracer:
             rows.is_part = True
             link = test.sub_link
             if test.HasField("sub_link") and link.sub_link_type in (pb.ANY_SUBLINK, pb.EXISTS_SUBLINK):
-                rows.gaps = _joined(rows.gaps, self.rows(step.scope.subquery(link)).gaps)
+                gaps = self.rows(step.scope.subquery(link)).gaps
+                rows.gaps, rows.joined_outer = _joined(rows.gaps, gaps), rows.joined_outer.difference(gaps)
                 self._compare(link, step.scope)
                 self._expression(link.testexpr, step.scope, step, rows, is_condition=True)
             else:
@@ -209,6 +216,8 @@ class _Tracer:
                 self.rely(rows.gaps, Use.COUNTS, Need.EVERY_GROUP)
             return
         name, scope = builtin_name(call.funcname), step.scope
+        read = self._nulls(call, scope) if rows.joined_outer else {}
+        gaps = {at: need for at, need in rows.gaps.items() if at in read or at not in rows.joined_outer}
         windows = scope.window(call)
         is_grouped = any(each.partition_clause for each in windows) or (
             not call.HasField("over") and bool(step.select.group_clause)
@@ -216,17 +225,17 @@ class _Tracer:
         is_total = bool(call.args) and self._is_total(call.args[0], scope)
         if name == "sum" and is_total and not call.agg_distinct:
             is_part = rows.is_part or is_grouped or call.HasField("agg_filter") or _chooses(call)
-            for at, need in rows.gaps.items():
+            for at, need in gaps.items():
                 # The total of some groups is as sure as their choice.
                 self.rely({at: need.for_large_groups if is_part else Need.WHOLE}, Use.TOTALS)
         elif name == "max" and is_total:
-            self.rely(rows.gaps, Use.RANKS, Need.PARTS if is_grouped else Need.WHOLE)
+            self.rely(gaps, Use.RANKS, Need.PARTS if is_grouped else Need.WHOLE)
         elif name in _RANKS and call.HasField("over"):
             sorts = [node.sort_by for each in windows for node in each.order_clause]
             need = self._rank_need(sorts[0], sorts[0].node, scope) if sorts else Need.PARTS
-            self.rely(rows.gaps, Use.RANKS, max(need, Need.PARTS) if is_grouped else need)
+            self.rely(gaps, Use.RANKS, max(need, Need.PARTS) if is_grouped else need)
         elif name in _NEIGHBOURS or (name in ("min", "max") and not self._shifts_total(call.args[0], scope)):
-            self.rely(rows.gaps, Use.RANKS, Need.PARTS)
+            self.rely(gaps, Use.RANKS, Need.PARTS)
         else:
             self.rely(rows.gaps, Use.RANKS if name in ("min", "max") else Use.COUNTS, Need.EVERY_GROUP)
 
@@ -278,7 +287,7 @@ class _Tracer:
                 return self._shifts_total(sides[0], scope)
         return self._is_total(value, scope)
 
-    def _nulls(self, value: Value, scope: Scope) -> Gaps:
+    def _nulls(self, value: Message | Column, scope: Scope) -> Gaps:
         found = []
         for source in scope.reads(value):
             if isinstance(source, Step):
@@ -287,7 +296,8 @@ class _Tracer:
                 found += [self._nulls(source.merged[0], scope)] if len(source.merged) == 1 else []
             elif source.item.step:
                 rows = self.rows(source.item.step)
-                found += [rows.nulls[source.position], rows.gaps if source.item.is_optional else {}]
+                is_optional = source.item.is_optional and source.item not in scope.matched
+                found += [rows.nulls[source.position], rows.gaps if is_optional else {}]
         return _joined(*found)
 
 

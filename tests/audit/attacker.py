@@ -95,4 +95,5 @@ def attacker(deployment, mechanism):
         connections = [stack.enter_context(deployment.connect(name, EPSILON)) for _ in range(_CONNECTIONS)]
         for connection in connections:
             connection.execute(f"SET pgveil.mechanism = {mechanism}")
+            connection.execute("SET pgveil.rough_figures = show")
         yield Attacker(deployment, connections)

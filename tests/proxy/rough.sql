@@ -52,6 +52,10 @@ SELECT team, total FROM t UNION ALL SELECT 9, 9 ORDER BY team;
 -- UNION: _x xx xx xx
 SELECT total, team FROM t UNION SELECT total, team FROM t ORDER BY team;
 
+-- a long chain of UNION: _x_ xxx xxx xxx
+SELECT total, team, -total FROM t UNION SELECT total, team, -total FROM t UNION SELECT total, team, -total FROM t
+UNION SELECT total, team, -total FROM t UNION SELECT total, team, -total FROM t UNION SELECT total, team, -total FROM t ORDER BY team;
+
 -- INTERSECT: _x xx
 SELECT total, team FROM t INTERSECT SELECT total, team FROM t WHERE team < 2 ORDER BY team;
 

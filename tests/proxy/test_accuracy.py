@@ -115,6 +115,7 @@ def test_laplace_noise_has_the_epsilon_that_explain_shows_for_the_same_charge(de
     deployment.steward.execute("INSERT INTO staff SELECT n, '', 1 FROM generate_series(1001, 30000) n")
     sql = "SELECT pgveil.bounded(sum(0.001), 1000) - 0.03 FROM staff GROUP BY id % 1000"
     with deployment.serving(), deployment.connect(epsilon=8) as analyst:
+        analyst.execute("SET pgveil.rough_figures = show")
         gaussian = np.array([row for _ in range(12) for row in analyst.execute(sql)], dtype=float).ravel()
         analyst.execute("SET pgveil.mechanism = laplace")
         errors = np.array([row for _ in range(12) for row in analyst.execute(sql)], dtype=float).ravel()

@@ -223,6 +223,7 @@ def test_at_an_ordinary_epsilon_a_maximum_is_not_the_largest_value_and_a_median_
 
 def test_a_stated_bound_answers_where_too_few_people_would_give_null(shop):
     with shop.connect(epsilon="0.5") as analyst:
+        analyst.execute("SET pgveil.rough_figures = show")
         sql = "SELECT pgveil.bounded(sum(age), 100) FROM (SELECT * FROM census WHERE income < 2000) t"
         (truth,) = shop.steward.execute("SELECT sum(age) FROM census WHERE income < 2000").fetchone()
         errors = [analyst.execute(sql).fetchone()[0] - truth for _ in range(400)]

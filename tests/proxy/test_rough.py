@@ -65,6 +65,11 @@ def test_too_few_to_tell_is_never_zero_and_never_first(analyst):
     assert rows[-1][1] is None
 
 
+def test_the_notice_says_when_an_earlier_figure_spoilt_the_answer(analyst):
+    analyst.execute(f"SELECT count(*) AS paid FROM staff WHERE pay > {NOBODY} / 1e6")
+    assert analyst.notices[0].splitlines()[1].endswith("NULL: paid (by way of an earlier figure).")
+
+
 def test_cursors_copy_and_binary_results_are_blanked_alike(analyst):
     sql = f"{TEAMS} SELECT team, total FROM t WHERE team <= %s ORDER BY 1"
     rows = analyst.execute(sql, [1]).fetchall()

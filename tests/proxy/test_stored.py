@@ -162,6 +162,7 @@ def test_nobody_pays_for_an_answer_that_turns_out_not_to_fit(firm):
 def test_an_answer_is_not_reused_when_a_step_between_releases_gives_other_rows(firm):
     sql = "SELECT count(*) FROM staff WHERE pay > (SELECT avg(pay) * current_setting('my.n')::int FROM staff)"
     with connect(firm) as ana:
+        ana.execute("SET pgveil.rough_figures = show")
         ana.execute("SET my.n = 0")
         assert rows(ana, sql)[0][0] > 3000
         ana.execute("SET my.n = 9")
