@@ -6,6 +6,8 @@ from pgveil.console.blocks import Cell, Section, Tiles, table
 from pgveil.console.snapshot import Row, Snapshot
 from pgveil.console.wording import moment, percent, setting
 
+_SHOWN_VALUES = 12
+
 
 def sections(snapshot: Snapshot) -> list[Section]:
     settings = snapshot.settings
@@ -62,6 +64,7 @@ def _rules(row: Row) -> Iterator[str]:
         "Ignored keys": row.ignored_keys,
         "Same person": row.same_person,
         "Ranges": [f"{column} {low} to {high}" for column, (low, high) in (row.ranges or {}).items()],
+        "Listed values": [_listed(*each) for each in (row.listed_values or {}).items()],
         "Sensitive": [f"{column} (l = {least})" for column, least in (row.sensitive or {}).items()],
     }
     yield from (f"{label}: {', '.join(items)}" for label, items in lists.items() if items)
@@ -73,6 +76,11 @@ def _rules(row: Row) -> Iterator[str]:
         yield f"At most {row.row_limit:,} rows for each person"
     if row.private and row.people != row.population:
         yield f"The same people as {row.people}"
+
+
+def _listed(column: str, values: list[str]) -> str:
+    more = f" and {len(values) - _SHOWN_VALUES:,} more" if len(values) > _SHOWN_VALUES else ""
+    return f"{column} ({', '.join(values[:_SHOWN_VALUES])}{more})"
 
 
 def _terms(budget: Row) -> Iterator[str]:

@@ -60,7 +60,11 @@ async def key_domain(
     """
     if not bounded.release.keys:
         return None
-    queries = await in_turn(statement.analyst, _queries, bounded, statement, inputs)
+    try:
+        queries = await in_turn(statement.analyst, _queries, bounded, statement, inputs)
+    except Exception:  # A fault of ours must not cost a paid answer, which a threshold can still give.
+        log.exception("could not work out the keys of a query, so it uses a threshold")
+        return None
     if not queries or any(query.digest in _useless for query in queries):
         return None
     found = {query.digest: _listed[query.digest] for query in queries if query.digest in _listed}

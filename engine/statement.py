@@ -17,7 +17,7 @@ from pgveil.engine.readers import Reader
 from pgveil.engine.source import Source
 from pgveil.engine.turns import in_turn
 from pgveil.model.errors import ClientError
-from pgveil.model.policy import Policy
+from pgveil.model.policy import Name, Policy
 from pgveil.model.release import Mechanism, Thresholded
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.constants import trials
@@ -70,15 +70,22 @@ class PrivateStatement:
         """How far that clock is behind by now. The stage, whose clock it is, runs on this machine."""
         return timedelta(seconds=0 if self.clock is None else max(0, time() - self.clock))
 
+    def _tables_read(self) -> list[Name]:
+        """Its own, and the public ones that they point at, from which its keys may be listed."""
+        tables, origins = self.policy.tables, tuple(each.origin for each in self.query.inputs.values())
+        own = [node.table for node in nodes(origins) if isinstance(node, Scan)]
+        parents = (link.table for name in own for link in tables[name].foreign_keys)
+        return own + [name for name in parents if name in tables and not tables[name].ownership]
+
     def reader(self, source: Source) -> AbstractAsyncContextManager[Reader]:
         async def confirm() -> None:
             if await source.policy_version() == self.policy.version:
                 return
             tables = (await source.policy()).tables
-            for node in nodes(tuple(each.origin for each in self.query.inputs.values())):
-                if isinstance(node, Scan) and tables.get(node.table) != self.policy.tables[node.table]:
+            for name in self._tables_read():
+                if tables.get(name) != self.policy.tables[name]:
                     raise ClientError(
-                        f'table "{node.table.name}" changed while the query ran',
+                        f'table "{name.name}" changed while the query ran',
                         hint="Try again. A charge that was made stays.",
                         sqlstate="55000",
                     )

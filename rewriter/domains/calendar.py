@@ -38,9 +38,10 @@ _PATTERNS: dict[bytes, tuple[timedelta, timedelta | None]] = {
     **dict.fromkeys((b"HH24", b"HH12", b"HH", b"AM", b"PM"), (_HOUR, _DAY)),
     b"MI": (_MINUTE, _DAY),
 }
+_NAMES = (b"Month", b"Mon", b"Day", b"Dy")
 # In reverse order, each pattern comes before those that it begins with.
 _TOKEN = re.compile(
-    rb'"[^"\\]*"|[-:., /_()]|FM|TM|TH|00|01|T(?=HH)|(' + b"|".join(sorted(_PATTERNS, reverse=True)) + b")"
+    rb'"[^"\\]*"|[-:., /_()]|FM|TM|TH|00|01|(' + b"|".join(sorted(_PATTERNS, reverse=True)) + b")"
 )
 _STRIDE = re.compile(rb"(?:(\d{1,5}) days? ?)?(?:(\d{2,6}):(\d\d):(\d\d))?")
 
@@ -118,8 +119,12 @@ class Calendar:
 
     def _patterns(self, to_char: Call) -> list[tuple[timedelta, timedelta | None]]:
         """None at all if the format has anything that is not understood."""
-        form = self._text(to_char.arguments[1]).upper()
-        tokens = list(_TOKEN.finditer(form))
+        form = self._text(to_char.arguments[1])
+        spelt = ((token, form[token.start() : token.end()]) for token in _TOKEN.finditer(form.upper()))
+        # In any other mix of cases, a pattern falls apart into shorter ones.
+        tokens = [
+            token for token, text in spelt if not token[1] or text in (token[1], token[1].lower(), *_NAMES)
+        ]
         is_understood = sum(len(token[0]) for token in tokens) == len(form)
         return [_PATTERNS[token[1]] for token in tokens if token[1]] if is_understood else []
 

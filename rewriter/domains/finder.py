@@ -214,12 +214,12 @@ class Finder:
                 others = [each for each in table.columns if each.name in link.columns and each != declared]
                 is_checked = link.validated and all(each.not_null for each in others)
                 name = link.referenced[link.columns.index(column.name)]
-                if found := self._referenced(column, self._search.tables[link.table], name):
+                if found := self._referenced(column, self._search.tables.get(link.table), name):
                     yield replace(found, is_complete=found.is_complete and is_checked)
 
-    def _referenced(self, column: ColumnValue, parent: Table, name: str) -> Known | None:
+    def _referenced(self, column: ColumnValue, parent: Table | None, name: str) -> Known | None:
         """A row filter's constants have not been evaluated, so a table with one is not read."""
-        if parent.ownership or parent.problem or parent.row_filter:
+        if not parent or parent.ownership or parent.problem or parent.row_filter:
             return None
         kind = next(column_type(each) for each in parent.columns if each.name == name)
         key = ColumnValue(self._pools.number(), name, kind)

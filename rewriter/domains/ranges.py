@@ -139,7 +139,7 @@ class Ranges:
         for limit in self._limits:
             if limit.value == expr and ">" not in limit.operator and self.of(limit.constant).is_finite:
                 return False
-        if isinstance(expr, Call) and expr.function.name not in ("%", "mod", "*", "/"):
+        if isinstance(expr, Call) and expr.function.name not in ("%", "mod", *_ARITHMETIC):
             return any(map(self.may_be_nan, expr.arguments))
         if isinstance(expr, Call):  # These make NaN of an infinity, too.
             return any(self.may_be_nan(each) or not self._is_finite(each) for each in expr.arguments)

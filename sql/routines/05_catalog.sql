@@ -65,6 +65,11 @@ RETURN (SELECT amopopr FROM pg_opclass JOIN pg_am am ON am.oid = opcmethod
 CREATE OR REPLACE FUNCTION pgveil._is_number(type regtype) RETURNS boolean IMMUTABLE LANGUAGE sql
 RETURN type = ANY ('{int2, int4, int8, numeric, float4, float8}'::regtype[]);
 
+-- Whether analysts can group by a column of this type.
+CREATE OR REPLACE FUNCTION pgveil._is_listable(type regtype) RETURNS boolean STABLE LANGUAGE sql
+RETURN pgveil._is_number(type) OR EXISTS (SELECT FROM pg_enum WHERE enumtypid = type)
+       OR type = ANY ('{text, varchar, bpchar, date, time, timestamp, timestamptz, bool, uuid}'::regtype[]);
+
 -- Unique over all rows, under each column's own equality.
 CREATE OR REPLACE VIEW pgveil._unique_keys AS
 SELECT indrelid::regclass AS relation, indexrelid AS index, indisprimary AS is_primary,

@@ -1,4 +1,4 @@
--- Ranges, row limits, sensitive columns and row filters. NULL removes each.
+-- Ranges, lists of values, row limits, sensitive columns and row filters. NULL removes each.
 
 CREATE OR REPLACE FUNCTION pgveil._begin_limiting(target regclass) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -27,6 +27,60 @@ BEGIN
             HINT = 'To remove the range, give NULL for both.';
     END IF;
     UPDATE pgveil._declared_columns SET range = ends WHERE relation = "table" AND name = "column";
+END $$;
+
+-- Reads a list as values of a column, in the caller's zone and date style. JSON spells each in one way.
+-- A literal goes through the type's own input function, and so through nobody's cast.
+CREATE OR REPLACE FUNCTION pgveil._read_values(attribute pgveil._attributes, list text) RETURNS text[]
+SET extra_float_digits = 1 LANGUAGE plpgsql AS $$
+DECLARE
+    spelt text[];
+    unfit text;
+BEGIN
+    EXECUTE format($query$
+        SELECT array_agg(to_jsonb(stored) #>> '{}' ORDER BY stored),
+               min(to_jsonb(given) #>> '{}') FILTER (WHERE stored <> given)
+        FROM (SELECT DISTINCT given, given::%s AS stored FROM unnest(%L::%s[]) AS given WHERE given IS NOT NULL) AS each
+    $query$, format_type(attribute.type, attribute.typmod), list, format_type(attribute.type, -1)) INTO spelt, unfit;
+    IF unfit IS NOT NULL THEN
+        RAISE data_exception USING MESSAGE = format('%L would be cut or rounded', unfit);
+    END IF;
+    RETURN spelt;
+EXCEPTION WHEN data_exception THEN
+    RAISE invalid_parameter_value USING
+        MESSAGE = format('these are not values of column %L: %s', attribute.name, SQLERRM),
+        HINT = format('Give an array of values of type %s.', format_type(attribute.type, attribute.typmod));
+END $$;
+
+-- This one takes a bare literal, such as '{a, b}', and NULL.
+CREATE OR REPLACE FUNCTION pgveil.set_values("table" regclass, "column" text, "values" text) RETURNS void
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    attribute pgveil._attributes;
+    spelt text[];
+BEGIN
+    PERFORM pgveil._begin_limiting("table"), pgveil._check_private("table");
+    attribute := pgveil._declared_column("table", "column");
+    IF "values" IS NOT NULL THEN
+        IF NOT pgveil._is_listable(attribute.type) THEN
+            RAISE datatype_mismatch USING
+                MESSAGE = format('analysts cannot group by column %L of %s', "column", "table"),
+                HINT = 'List the values of a text, number, date, time or uuid column.';
+        END IF;
+        spelt := pgveil._read_values(attribute, "values");
+        IF spelt IS NULL OR cardinality(spelt) > 10000 OR octet_length(spelt::text) > 1000000 THEN
+            RAISE invalid_parameter_value USING
+                MESSAGE = 'a list has 1 to 10,000 values other than NULL, and at most 1 MB',
+                HINT = 'To remove the list, give NULL. Put a longer one in a public table, with a foreign key to it.';
+        END IF;
+    END IF;
+    UPDATE pgveil._declared_columns SET listed_values = spelt WHERE relation = "table" AND name = "column";
+END $$;
+
+CREATE OR REPLACE FUNCTION pgveil.set_values("table" regclass, "column" text, "values" anyarray) RETURNS void
+SET search_path = pg_catalog, pg_temp SET extra_float_digits = 1 LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pgveil.set_values("table", "column", CASE WHEN "values" IS NOT NULL THEN concat("values") END);
 END $$;
 
 CREATE OR REPLACE FUNCTION pgveil.set_row_limit("table" regclass, rows int) RETURNS void

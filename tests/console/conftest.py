@@ -20,6 +20,7 @@ HISTORY = """
     CREATE TABLE staff AS SELECT id, id % 4 AS team, 'x' AS phone FROM generate_series(1, 1000) id;
     CREATE TABLE teams AS SELECT 1 AS id; CREATE TABLE staff_k5 AS SELECT 1 AS team;
     SELECT pgveil.protect('staff', 'id'), pgveil.hide('staff', 'phone'), pgveil.expose('teams');
+    SELECT pgveil.set_values('staff', 'team', ARRAY(SELECT generate_series(0, 13)));
     SELECT pgveil._record_publication('staff', 'staff_k5', '{"method": "local", "k": 5}', 990, 10, 4, 0.1);
     INSERT INTO pgveil.events (kind, message) SELECT 'note', 'a&b ' || n FROM generate_series(1, 51) n
 """

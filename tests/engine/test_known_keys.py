@@ -2,6 +2,7 @@
 
 import asyncio
 from itertools import product
+from unittest import mock
 
 import pytest
 
@@ -44,7 +45,9 @@ INSERT INTO visits (person, moment, instant)
 VALUES (1, '2024-02-29 23:59:59.999', '2024-02-29 23:59:59.999999Z'), (1, '2024-06-01', '2024-06-01Z');
 SELECT pgveil.expose('regions'), pgveil.expose('cities'), pgveil.expose('plans'), pgveil.expose('items');
 SELECT pgveil.protect('people', person => 'id'), pgveil.set_filter('plans', 'NOT is_secret');
-SELECT pgveil.set_range('people', 'stars', 1, 5);
+SELECT pgveil.set_range('people', 'stars', 1, 5), pgveil.set_values('people', 'sex', '{f, m}');
+SELECT pgveil.set_values('people', 'code', '{a, bc}'), pgveil.set_values('visits', 'fee', ARRAY[0, 2.5]);
+SELECT pgveil.set_values('people', 'posix', ARRAY['é', 'Y', 'it''s {0}\\']);
 CREATE VIEW recent AS SELECT person, date_trunc('month', instant) AS month
 FROM visits WHERE instant >= '2024-01-15';
 SELECT pgveil.declare_view('recent');
@@ -79,6 +82,7 @@ COMPLETE = [
     ("nullif(smoker, true)", "people", 2),
     ("least(greatest(age, 20), 30)", "people", 11),
     ("sign(cost)", "visits", 5),
+    ("sign(cost - cost)", "visits WHERE cost < 0", 5),
     ("sign(score)", "visits", 5),
     ("extract(month FROM day)", "visits", 13),
     ("extract(dow FROM instant), extract(hour FROM instant)", "visits", 8 * 25),
@@ -117,6 +121,7 @@ COMPLETE = [
     ("date_trunc('month', day)", "visits WHERE extract(year FROM day) = 2024", 12),
     ("day", "visits WHERE day BETWEEN current_date - 9 AND current_date", 10),
     ("month", "recent WHERE month < '2024-07-01' AND month >= '2024-01-01'", None),
+    ("sex", "people WHERE sex IN ('f', 'x', 'y', 'z')", 4),
     ("c.name", IN_CITIES, 6),
     ("c.name, c.region, smoker", IN_CITIES, 12),
     ("c.rate", IN_CITIES, 1),
@@ -148,6 +153,9 @@ COMPLETE = [
 ]
 INCOMPLETE = [
     ("stars", "people", 6),
+    ("sex", "people", 3),
+    ("code, upper(posix)", "people", 12),
+    ("fee", "visits WHERE fee > 1", 1),
     ("stars * 2, smoker", "people", 12),
     ("cost::text", "visits WHERE cost = 2.5", 1),
     ("ceil(score)::text", "visits WHERE score BETWEEN -1 AND 1", 4),
@@ -169,6 +177,7 @@ UNKNOWN = [
     ("k", "(SELECT id, 'a' AS k FROM people UNION ALL SELECT id, word FROM people) u"),
     ("date_trunc('hour', instant)", "visits"),
     ("to_char(day, 'Mon YYYY')", "visits"),
+    ("to_char(day, 'dAY')", "visits"),
     ("extract(epoch FROM date_trunc('month', instant))", "visits"),
 ]
 OPEN = [
@@ -204,7 +213,7 @@ class Lab:
         self.steward, self._runner, self._source = steward, runner, source
         self.asked = []
 
-    def ask(self, keys, rows, zone="UTC"):
+    def ask(self, keys, rows, zone="UTC", released=None):
         """The domain of a query's last release, and a function that gives the keys that it really has."""
         self.steward.execute("SELECT set_config('TimeZone', %s, false)", [zone])
         sql = f"SELECT {keys}, count(*) FROM {rows} GROUP BY {keys}"
@@ -216,12 +225,19 @@ class Lab:
                 inputs[at] = self._runner.run(
                     SourceAsStage(self.steward).evaluate(staged, len(each.types), 99)
                 )
-        (bounded,) = plan.private.values()
+            elif at in plan.public:
+                inputs[at] = self.steward.execute(plan.public[at]).fetchall()
+            elif released is not None:
+                inputs[at] = released
+        *_, bounded = plan.private.values()
 
         def real_keys():
             return {tuple(key) for key, *_ in self.steward.execute(bounded.sql(inputs)) if key is not None}
 
-        return self._runner.run(self._domain(bounded, statement, inputs)), real_keys
+        return self.domain(bounded, statement, inputs), real_keys
+
+    def domain(self, bounded, statement, inputs):
+        return self._runner.run(self._domain(bounded, statement, inputs))
 
     async def _domain(self, bounded, statement, inputs):
         async with statement.reader(self._source) as reader:
@@ -286,6 +302,7 @@ def test_a_domain_that_a_row_can_leave_is_incomplete(lab, keys, rows, count):
     domain, real_keys = lab.ask(keys, rows)
     assert (domain.is_complete, len(combinations(domain))) == (False, count)
     assert lab.with_odd_person(real_keys) - combinations(domain)
+    assert len(real_keys() & combinations(domain)) >= count / 3
 
 
 @pytest.mark.parametrize(("keys", "rows"), UNKNOWN)
@@ -360,3 +377,36 @@ def test_a_new_label_is_known_at_once(lab):
         assert (b"well",) in combinations(lab.ask("mood", "people")[0])
     finally:
         lab.steward.execute("ALTER TYPE mood RENAME VALUE 'well' TO 'fine'")
+
+
+def test_the_keys_of_an_earlier_release_are_known_once_it_is(lab):
+    rows = "people JOIN (SELECT word, count(*) AS n FROM people GROUP BY 1) earlier USING (word) WHERE n > 9"
+    assert lab.ask("word", rows)[0] is None
+    domain, real_keys = lab.ask("word", rows, released=[(b"", b"75"), (b"rare", b"2")])
+    assert domain.is_complete
+    assert combinations(domain) == real_keys() == {(b"",)}
+
+
+def test_a_list_that_no_longer_fits_its_column_gives_no_domain(lab, caplog):
+    lab.steward.execute("""
+        CREATE TABLE guests (grade text);
+        SELECT pgveil.protect_rows('guests'), pgveil.set_values('guests', 'grade', '{a}');
+        ALTER TABLE guests ALTER grade TYPE int USING 1
+    """)
+    assert lab.ask("grade", "guests")[0] is None
+    assert "uses a threshold" in caplog.text
+    caplog.clear()
+
+
+def test_a_table_is_not_listed_once_its_declaration_has_changed(lab):
+    lab.steward.execute("""
+        CREATE TABLE clubs (name text PRIMARY KEY); INSERT INTO clubs VALUES ('chess');
+        CREATE TABLE members (club text REFERENCES clubs);
+        SELECT pgveil.expose('clubs'), pgveil.protect_rows('members')
+    """)
+    statement, plan = planned(lab.steward, "SELECT club, count(*) FROM members GROUP BY 1", k=1)
+    (bounded,) = plan.private.values()
+    assert combinations(lab.domain(bounded, statement, {})) == {(b"chess",), (None,)}
+    lab.steward.execute("SELECT pgveil.set_filter('clubs', 'name <> ''chess''')")
+    with mock.patch.object(known_keys, "log"):
+        assert lab.domain(bounded, statement, {}) is None

@@ -28,6 +28,43 @@ def test_limits_survive_another_declaration_and_null_removes_them(clinic):
     assert clinic.policy() == before
 
 
+def listed(clinic, table, column):
+    return next(each.values for each in clinic.table(table).columns if each.name == column)
+
+
+def test_listed_values_are_recorded_survive_another_declaration_and_null_removes_them(clinic):
+    before = clinic.policy()
+    clinic.change("SELECT pgveil.set_values('drugs', 'name', ARRAY['b', 'it''s, {é}', NULL, 'b', 'NULL'])")
+    event = clinic.value("SELECT message FROM pgveil.events ORDER BY id DESC LIMIT 1")
+    assert "drugs.name: listed_values" in event
+    clinic.run(PROTECT)
+    assert sorted(listed(clinic, "drugs", "name")) == ["NULL", "b", "it's, {é}"]
+    assert clinic.listed("drugs", "listed_values") == {"name": list(listed(clinic, "drugs", "name"))}
+    clinic.run("SELECT pgveil.set_values('drugs', 'name', NULL)")
+    assert clinic.policy() == before
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "stored"),
+    [
+        ("int2", "ARRAY[10, 9]", ("9", "10")),
+        ("int2", "'{10, 9}'", ("9", "10")),
+        ("int2", "ARRAY[['10'], ['9']]", ("9", "10")),
+        ("int2", "NULL::int[]", None),
+        ("numeric(4, 2)", "ARRAY[1.5, 1.500]", ("1.50",)),
+        ("char(3)", "'{ab}'", ("ab ",)),
+        ("date", "ARRAY[date '2024-02-01']", ("2024-02-01",)),
+        ("date", "'{01/02/2024}'", ("2024-02-01",)),
+        ("timestamptz", "'{2024-02-01}'", ("2024-02-01T00:00:00+09:00",)),
+    ],
+)
+def test_values_are_read_as_the_column_s_type(clinic, kind, given, stored):
+    clinic.run(f"ALTER TABLE drugs ADD x {kind}; {PROTECT}")
+    clinic.run("SET LOCAL datestyle = 'SQL, DMY'; SET LOCAL timezone = 'Asia/Tokyo'")
+    clinic.run(f"SELECT pgveil.set_values('drugs', 'x', {given})")
+    assert listed(clinic, "drugs", "x") == stored
+
+
 def test_a_range_lapses_when_its_column_is_no_longer_a_number(clinic):
     clinic.run("SELECT pgveil.set_range('visits', 'cost', 0, 9); ALTER TABLE visits ALTER cost TYPE text")
     assert clinic.table("visits").columns[2].range is None
@@ -52,6 +89,17 @@ def test_a_renamed_sensitive_column_closes_the_table_and_then_stays_sensitive(cl
         ("42804", "set_range('people', 'phone', 0, 1)"),
         ("42703", "set_range('visits', 'nope', 0, 1)"),
         ("55000", "set_range('visits', 'newer', 0, 1)"),
+        ("22023", "set_values(NULL, 'cost', '{1}')"),
+        ("22023", "set_values('visits', 'cost', ARRAY['x'])"),
+        ("22023", "set_values('visits', 'cost', '1')"),
+        ("22023", "set_values('visits', 'cost', '{}')"),
+        ("22023", "set_values('visits', 'cost', '{NULL}')"),
+        ("22023", "set_values('visits', 'cost', ARRAY(SELECT generate_series(0, 10000)))"),
+        ("22023", "set_values('drugs', 'code', '{long}')"),
+        ("42804", "set_values('drugs', 'leaflet', '{1}')"),
+        ("42703", "set_values('drugs', 'nope', '{1}')"),
+        ("55000", "set_values('regions', 'name', '{a}')"),
+        ("55000", "set_values('visits', 'newer', '{1}')"),
         ("22023", "set_row_limit('visits', 0)"),
         ("55000", "set_row_limit('regions', 5)"),
         ("22023", "set_sensitive('drugs', 'name', 1)"),
@@ -64,7 +112,8 @@ def test_a_renamed_sensitive_column_closes_the_table_and_then_stays_sensitive(cl
     ],
 )
 def test_a_bad_limit_is_refused_with_a_hint(clinic, sqlstate, call):
-    clinic.run(f"ALTER TABLE drugs ADD leaflet json; {PROTECT}; ALTER TABLE visits ADD newer int")
+    clinic.run(f"ALTER TABLE drugs ADD leaflet json, ADD code char(2); {PROTECT}")
+    clinic.run("ALTER TABLE visits ADD newer int")
     assert clinic.refused(sqlstate, f"SELECT pgveil.{call}").message_hint
 
 

@@ -97,6 +97,12 @@ def test_a_used_database_of_an_earlier_release_upgrades_whole(old):
         assert old.value("SELECT count(*) FROM people") == 20
 
 
+def test_values_can_be_listed_after_an_upgrade(old):
+    migrate(old.connection)
+    old.run("SELECT pgveil.set_values('accounts', 'plan', ARRAY['basic'])")
+    assert [each.values for each in old.table("accounts").columns] == [None, ("basic",)]
+
+
 def test_an_upgrade_closes_details_that_the_first_release_exposed(old):
     old.run("""
         CREATE TABLE homes (id int PRIMARY KEY); INSERT INTO homes SELECT generate_series(1, 50);
