@@ -7,7 +7,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pgveil.model.release import ZERO_BIN, Contribution, Mechanism, ReleaseSpec, Row, bin_edge
+from pgveil.model.release import (
+    SENSITIVITY,
+    UNIT,
+    ZERO_BIN,
+    Contribution,
+    Mechanism,
+    ReleaseSpec,
+    Row,
+    bin_edge,
+)
 
 Floats = NDArray[np.float64]
 
@@ -31,6 +40,12 @@ class Measurement(NamedTuple):
     bound: ClippingBound
     of: Contribution | None  # None: the group's weight, which selected it.
     law: Mechanism = Mechanism.GAUSSIAN
+    excess: float | None = None  # With the same noise. It tells what the people above the bound add.
+    level: float = 0  # That it had to pass for its group to be shown, if nothing before it had.
+
+    @property
+    def sensitivity(self) -> float:
+        return self.bound.size * SENSITIVITY / UNIT
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +65,7 @@ class NoisyHistogram:
 
 @dataclass(frozen=True, slots=True)
 class LearnedBound:
-    """A bound, and what its histogram says of clipping to it. The last three are shares of `mass`."""
+    """A bound, and what its histogram says of clipping to it. The three losses are shares of `mass`."""
 
     bin: int
     unseen: int = 0  # How many people could lie above it without showing in the histogram.
@@ -59,6 +74,8 @@ class LearnedBound:
     loss: float = 0.0  # What clipping removes.
     loss_noise: float = 0.0  # The deviation of `loss` that comes of the histogram's noise,
     loss_chance: float = 0.0  # and of the chance of who is in the tail.
+    excess_ratio: float = 0.0  # What the excess should come to, over the total that it is measured with,
+    excess_ratio_sigma: float = 0.0  # and the deviation of that.
 
 
 class ReleasedGroup(NamedTuple):
@@ -72,7 +89,7 @@ class NoisyRelease:
     spec: ReleaseSpec
     groups: Sequence[ReleasedGroup]  # In the order of their keys.
     bounds: Sequence[LearnedBound | None]  # By contribution. None: too few people to learn it.
-    threshold: float | None
+    threshold: float | None  # About how many people a group needed. None without GROUP BY.
     # The people in groups that are not shown. Someone in t groups counts 1/t in each. None without GROUP BY.
     withheld: Measurement | None = None
     people: float = 0  # About how many there are in the groups that are shown.

@@ -8,12 +8,13 @@ import asyncio
 from pgveil.accountant.estimates.notice import describe_cost, describe_stored, findings
 from pgveil.accountant.estimates.rows import noisy_rows
 from pgveil.accountant.ledger.client import Receipt, StoredAnswer
-from pgveil.accountant.mechanisms.calibration import calibrate
+from pgveil.accountant.mechanisms.calibration import calibrate, can_use_known_keys
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.release import release
 from pgveil.engine.answer_cache import Answer, cache_for
 from pgveil.engine.holds import Watch
 from pgveil.engine.inputs import Inputs
+from pgveil.engine.known_keys import key_domain
 from pgveil.engine.readers import Reader
 from pgveil.engine.source import Source
 from pgveil.engine.stage_session import StageSession
@@ -99,7 +100,13 @@ class _PrivateAnswer:
         fresh: Answer,
     ) -> None:
         bounded = self._plan.private[input_id]
-        mechanisms = calibrate(bounded.spec, self._plan.share(bounded, receipt.cost))
+        cost = self._plan.share(bounded, receipt.cost)
+        domain = (
+            await key_domain(bounded, self._statement, reader, self._inputs.rows)
+            if can_use_known_keys(bounded.spec, cost.rho)
+            else None
+        )
+        mechanisms = calibrate(bounded.spec, cost, domain)
         if len(self._inputs.rows) > len(self._inputs.public):  # It may join to earlier answers.
             await guard.weigh(self._inputs.rows)
         with self._watch.reading(reader, receipt):

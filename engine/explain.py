@@ -1,25 +1,39 @@
-"""EXPLAIN of a query on declared tables. It is free, and reads no data."""
+"""EXPLAIN of a query on declared tables. It is free, and reads no private rows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
+from math import prod
 
 from pgveil.accountant.cost import Cost
 from pgveil.accountant.estimates.coverage import describe_reliance
 from pgveil.accountant.estimates.notice import describe_threshold
-from pgveil.accountant.mechanisms.calibration import Calibration, calibrate, mechanism_name
+from pgveil.accountant.mechanisms.calibration import Calibration, calibrate, is_gate, mechanism_name
 from pgveil.accountant.mechanisms.noise import Laplace, Noise
+from pgveil.accountant.mechanisms.selection import Selection
+from pgveil.engine.known_keys import key_domain
+from pgveil.engine.source import Source
 from pgveil.engine.statement import ExecutionPlan, PrivateStatement
+from pgveil.model.domains import MAX_KNOWN_KEYS
 from pgveil.model.release import ReleaseSpec
 from pgveil.rewriter.quoting import literal
 
 
-def explain(statement: PrivateStatement, plan: ExecutionPlan, cost: Cost) -> str:
-    """SQL that yields the explanation. `cost` is what the statement would be charged now."""
-    lines = ", ".join(map(literal, _lines(statement, plan, cost)))
+async def explain(statement: PrivateStatement, plan: ExecutionPlan, source: Source) -> str:
+    """SQL that yields the explanation."""
+    cost, calibrations = await source.ledger.quote(statement.analyst, plan.rho), {}
+    async with statement.reader(source) as reader:
+        for input_id, bounded in plan.private.items():
+            share = plan.share(bounded, cost)
+            calibrations[input_id] = calibrate(
+                bounded.spec, share, await key_domain(bounded, statement, reader, {})
+            )
+    lines = ", ".join(map(literal, _lines(statement, plan, cost, calibrations)))
     return f'SELECT pg_catalog.unnest(ARRAY[{lines}]) AS "QUERY PLAN"'
 
 
-def _lines(statement: PrivateStatement, plan: ExecutionPlan, cost: Cost) -> Iterator[str]:
+def _lines(
+    statement: PrivateStatement, plan: ExecutionPlan, cost: Cost, calibrations: Mapping[int, Calibration]
+) -> Iterator[str]:
     delta = f", delta {float(cost.delta):.3g}" if plan.thresholds and cost.delta else ""
     yield (
         f"Cost: epsilon {statement.epsilon:g} (rho {plan.rho:.4g}{delta})"
@@ -35,7 +49,7 @@ def _lines(statement: PrivateStatement, plan: ExecutionPlan, cost: Cost) -> Iter
         greatest = next((each for each in statement.query.reliances if each.input == input_id), None)
         if line := greatest and describe_reliance(greatest, is_noise_negligible=is_negligible):
             yield f"  {line}"
-        yield from _mechanisms(bounded.spec, calibrate(bounded.spec, plan.share(bounded, cost)), cost.rho)
+        yield from _mechanisms(bounded.spec, calibrations[input_id], cost.rho)
         yield from _indented(bounded.sql({}))
 
 
@@ -51,8 +65,16 @@ def _mechanisms(spec: ReleaseSpec, dearest: Calibration, rho: Fraction) -> Itera
 
     if selection := dearest.selection:
         yield share("choosing groups: gaussian threshold", [selection.noise])
+        if dearest.domain:
+            yield "    Their keys are known, so the threshold only keeps empty groups from showing."
         if selection.delta:
-            yield f"    {describe_threshold(selection.threshold, spec.max_groups)}"
+            yield f"    {describe_threshold(_fewest_people(spec, cheapest, selection), spec.max_groups)}"
+        if selection.gates:
+            yield "    Its totals can pass it too, so it needs more if its people add less than the bound."
+    if dearest.calendars:
+        yield share("finding the years in use: gaussian histogram", dearest.calendars)
+    if dearest.withheld:
+        yield share("counting the people whose groups are withheld: gaussian noise", [dearest.withheld])
     for contribution, looks in dearest.histograms.items():
         yield share(
             f"the bound on {spec.contributions[contribution].label}: gaussian histogram",
@@ -69,6 +91,18 @@ def _mechanisms(spec: ReleaseSpec, dearest: Calibration, rho: Fraction) -> Itera
             if runs > 1:
                 name += " each"
         yield share(f"{labels}: {name}", [least], [most])
+
+
+def _fewest_people(spec: ReleaseSpec, calibration: Calibration, selection: Selection) -> float:
+    sigmas = [
+        noise.split(len(measure.contributions)).sigma
+        for measure, noise in zip(spec.measures, calibration.measures, strict=True)
+        if selection.gates and is_gate(spec, measure)
+    ]
+    if not calibration.domain:
+        return min([selection.threshold, *map(selection.gate_level, sigmas)])
+    keys = min(MAX_KNOWN_KEYS, prod(len(factor.rows) for factor in calibration.domain.factors))
+    return min([selection.sigma, *sigmas]) * selection.hiding_sigmas(keys) + selection.min_group_size - 1
 
 
 def _range(ends: Iterable[float]) -> str:

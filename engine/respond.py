@@ -47,7 +47,7 @@ async def _respond(
         plan = await plan_execution(statement, source)
         check_before_charge(statement, plan)
         if statement.request.explain:
-            return Response(explain(statement, plan, await source.ledger.quote(statement.analyst, plan.rho)))
+            return Response(await explain(statement, plan, source))
         inputs, cost = await answer(statement, plan, source, stage, watch)
     presentation = Presentation(statement, plan, inputs, stage)
     presentation.check_coverage()

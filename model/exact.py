@@ -1,7 +1,7 @@
 """What the bounded SQL gives. It is private: only the mechanisms may look inside, and nothing prints it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pgveil.model.release import Row
 
@@ -37,13 +37,15 @@ class ExactGroup:
     """Its entries are by the measure's position in the specification."""
 
     key: Row
-    weight: int  # Of its people, in 1/UNIT. Less, if it is short of diversity.
-    totals: Mapping[int, Sequence[BinTotals]]
-    kept_values: Mapping[int, Sequence[KeptValues]]
-    buckets: Mapping[int, Sequence[BucketCount]]
+    weight: int = 0  # Of its people, in 1/UNIT. Less, if it is short of diversity.
+    totals: Mapping[int, Sequence[BinTotals]] = field(default_factory=dict)
+    kept_values: Mapping[int, Sequence[KeptValues]] = field(default_factory=dict)
+    buckets: Mapping[int, Sequence[BucketCount]] = field(default_factory=dict)
+    share: int = 0  # Its people in 1/UNIT, where someone in t groups counts 1/t.
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class ExactTotals:
     groups: Sequence[ExactGroup]  # Those that passed the HAVING.
     histograms: Mapping[int, Mapping[int, int]]  # People by contribution and bin, before the HAVING.
+    people: int = 0  # The sum of all groups' shares, before the HAVING.

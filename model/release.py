@@ -9,6 +9,7 @@ an output aggregate follows from the noisy numbers. docs/guarantee.md has the ar
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from math import inf
 from typing import NamedTuple
 
 # People in more groups than this are left out.
@@ -69,10 +70,11 @@ class Ungrouped:
 
 @dataclass(frozen=True, slots=True)
 class Thresholded:
-    """A group is shown if it passes the HAVING, and its noisy weight passes a threshold."""
+    """A group is shown if its noisy numbers pass a threshold, which is lower if its key is known."""
 
     min_group_size: int
     max_groups: int  # That one person can be in.
+    needs_diversity: bool = False  # Only its weight tells of that, so nothing else may select it.
 
 
 GroupSelection = Ungrouped | Thresholded
@@ -142,14 +144,17 @@ class Measured(NamedTuple):
     position: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class SelectionCount:
-    """The noisy count that selected the group. Only where each person is in one group."""
+# The noisy weight that selects a group. Where each person is in one group, it counts them.
+WEIGHT = Measured(-1)
+
+Range = tuple[float, float]
+UNBOUNDED: Range = (-inf, inf)
 
 
 @dataclass(frozen=True, slots=True)
 class Count:
     count: Measured
+    at_most: Measured | None = None  # A count that takes in all that this one does.
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +163,7 @@ class Sum:
     count: Measured | None  # Of its values, to tell a sum of nothing from a sum of zero.
     decimals: int | None  # None: as many as the noise leaves meaningful.
     largest: float  # That the result's type can hold.
+    of_values: Range = UNBOUNDED
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +171,7 @@ class Mean:
     total: Measured
     count: Measured
     centre: float = 0  # That was taken off each value.
+    of_values: Range = UNBOUNDED
 
 
 class Statistic(StrEnum):
@@ -203,7 +210,7 @@ class FirstPresent:
     candidates: tuple[tuple[Value, Measured], ...]
 
 
-Estimator = SelectionCount | Count | Sum | Mean | Moment | Quantile | FirstPresent
+Estimator = Count | Sum | Mean | Moment | Quantile | FirstPresent
 
 
 @dataclass(frozen=True, slots=True)

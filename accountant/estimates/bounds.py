@@ -7,8 +7,9 @@ from math import hypot
 
 import numpy as np
 
+from pgveil.accountant.estimates.excess import CHANCE, STRETCH, STRETCH_BINS, turn
 from pgveil.accountant.estimates.tails import guess_tails
-from pgveil.accountant.measurements import LearnedBound, NoisyHistogram
+from pgveil.accountant.measurements import Floats, LearnedBound, NoisyHistogram
 from pgveil.model.release import bin_edge
 
 # In σ. On the longest grid, empty bins pass the first bar about once in 500,000 histograms.
@@ -18,9 +19,16 @@ _PROBABLY_PEOPLE = 3.0
 _DEEPEST = 24  # Bins below the top of the histogram that a bound may lie.
 # Losses larger than the bound are the hardest to estimate, and so worth more noise: this much more, once
 # the histogram shows so many σ of people that their tail is more than a guess.
-_GIANT_WEIGHT, _CLEAR_VIEW = 8, 600
-_SKEW = 3  # A few people's losses pass their mean by this much more than a normal variable would.
+_GIANT_WEIGHT, _CLEAR_VIEW = 4, 600
+_SKEW = 2.5  # A few people's losses pass their mean by this much more than a normal variable would.
+_HIGH = 0.88  # The quantile of the guessed losses that is taken as one deviation above their median.
+_BEYOND = 1.3  # In norms of the top bin: how far off the loss of each of those just beyond it may be.
+_FADING = 5  # In σ: the most that the top bin of a smooth tail usually holds.
+_DIFFERENCE = 0.2  # Between most groups' excess ratios. Outliers speak for themselves.
+_FEW = 100  # In σ: among fewer people, a tenth of them could hide in the histogram's noise.
 _RARE = 0.1  # Where a tail holds fewer people than this, it is too unlikely to allow for.
+# How far off a histogram may be about the excess. It knows only norms, which are totals in one group.
+_DOUBT_IN_ONE, _DOUBT_IN_SEVERAL = 0.12, 0.4
 
 
 def people_seen(histogram: NoisyHistogram) -> float:
@@ -32,7 +40,13 @@ def _people_in(histogram: NoisyHistogram, bins: range) -> float:
 
 
 def choose_bound(
-    histogram: NoisyHistogram, sigma: float, groups: int = 1, reach: float = 1, *, clamped: bool = False
+    histogram: NoisyHistogram,
+    sigma: float,
+    groups: int = 1,
+    reach: float = 1,
+    *,
+    with_excess: bool = False,
+    clamped: bool = False,
 ) -> LearnedBound | None:
     """The bound C with the least expected error, or None if the histogram shows nobody.
 
@@ -40,32 +54,90 @@ def choose_bound(
     """
     if not (bins := _occupied(histogram)):
         return None
-    people = _people_in(histogram, bins)
-    tails, body = guess_tails(histogram.people, histogram.sigma, bins[-1]), histogram.people[bins[:-1]]
-    guesses = np.hstack([np.tile(body, (len(tails), 1)), tails])
-    grid = histogram.grid[bins[0]] + histogram.grid.step * np.arange(guesses.shape[1])
-    edges, candidates = bin_edge(1) ** grid, grid[max(0, len(body) - _DEEPEST) :]
-    norms, bounds = (
-        edges * bin_edge(-histogram.grid.step) ** 0.5,
-        bin_edge(1) ** candidates,
-    )  # Midway up each bin.
-    # What one person loses, by bin and bound: a bound C keeps C, or else C / edge of a bin above it.
-    each_loses = norms[:, None] * (1 - bounds / (norms if clamped else edges)[:, None]).clip(0)
-    losses = (guesses @ each_loses).clip(0)
-    likely = guesses.clip(0) * (np.cumsum(guesses[:, ::-1], axis=1)[:, ::-1] > _RARE)
-    tail_variance, giants = likely @ each_loses**2, likely @ (each_loses - bounds).clip(0) ** 2
-    bias = losses**2 + (_GIANT_WEIGHT * min(1, people / histogram.sigma / _CLEAR_VIEW)) ** 2 * giants
-    squared_errors = bias * (reach / groups) ** 2 + tail_variance / groups + (sigma * bounds) ** 2
+    guesses = _Guesses(histogram, bins, clamped)
+    # The excess pays where many groups share its estimate. Otherwise it is kept to test for unseen people.
+    if with_excess and groups > 1 and 1 < histogram.sigma < guesses.people / _FEW:
+        squared_errors = guesses.errors(STRETCH, sigma, groups, reach) + guesses.excess_errors(
+            sigma, groups, reach
+        )
+    else:
+        squared_errors = guesses.errors(1, sigma, groups, reach)
     # By the logarithm, so that an unlikely heavy tail does not outweigh all the other guesses.
-    best = int(np.argmin(np.log(squared_errors).sum(axis=0)))
-    # Medians, for the same reason. A normal variable passes its own by one deviation 16% of the time.
-    loss, high = np.quantile(losses[:, best], [0.5, 0.84])
-    mass = max(float(np.median(guesses.clip(0) @ norms)), norms[len(body)])
-    loss_noise = hypot(high - loss, *(histogram.sigma * each_loses[: len(body), best]))
-    shares = (
-        float(each / mass) for each in (loss, loss_noise, _SKEW * np.median(tail_variance[:, best]) ** 0.5)
-    )
-    return LearnedBound(int(candidates[best]), round(3 * histogram.sigma), people, mass, *shares)
+    return guesses.learned(int(np.argmin(np.log(squared_errors).sum(axis=0))), with_excess)
+
+
+class _Guesses:
+    """Equally likely guesses at the people in each bin, and what each candidate bound would do to them."""
+
+    def __init__(self, histogram: NoisyHistogram, bins: range, clamped: bool) -> None:
+        self._sigma, self._clamped, self._top = histogram.sigma, clamped, len(bins) - 1
+        self.people = _people_in(histogram, bins)
+        tails = guess_tails(histogram.people, histogram.sigma, bins[-1], self.people)
+        self._counts = np.hstack(
+            [np.tile(histogram.people[bins[:-1]], (len(tails), 1)), tails]
+        )  # By guess and bin.
+        self._bins = histogram.grid[bins[0]] + histogram.grid.step * np.arange(self._counts.shape[1])
+        self._candidates = self._bins[max(0, self._top - _DEEPEST) :]
+        self._bounds = bin_edge(1) ** self._candidates
+        self._edges = bin_edge(1) ** self._bins[:, None]
+        self._norms = self._edges * bin_edge(-histogram.grid.step) ** 0.5  # Midway up each bin.
+        # Without the far ends of tails, which hold too few people to allow for.
+        self._likely = self._counts.clip(0) * (np.cumsum(self._counts[:, ::-1], axis=1)[:, ::-1] > _RARE)
+        # 1 if the counts fade into the noise, so that about σ people can lie beyond them. 0 for a cliff.
+        self._fading = min(1, _FADING * self._sigma / max(self._sigma, tails[0, 0]))
+
+    def _each_loses(self, stretch: float) -> Floats:
+        """By bin and bound. A limit L keeps L / edge of someone above it, or L itself if they are clamped."""
+        kept = stretch * self._bounds / (self._norms if self._clamped else self._edges)
+        return np.asarray(self._norms * (1 - kept).clip(0))
+
+    def errors(self, stretch: float, sigma: float, groups: int, reach: float) -> Floats:
+        """By guess and bound, the squared error of a group's total from noise and clipping."""
+        each_loses = self._each_loses(stretch)
+        giants = self._likely @ (each_loses - stretch * self._bounds).clip(0) ** 2
+        weight = _GIANT_WEIGHT * min(1, self.people / self._sigma / _CLEAR_VIEW)
+        bias = (self._counts @ each_loses).clip(0) ** 2 + weight**2 * giants
+        return np.asarray(
+            bias * (reach / groups) ** 2 + self._likely @ each_loses**2 / groups + (sigma * self._bounds) ** 2
+        )
+
+    def _turned(self) -> tuple[Floats, Floats, Floats]:
+        """By guess and bound: everyone's total, their excess, and the variance of that as a forecast."""
+        turns = np.array([turn(above) for above in range(STRETCH_BINS + 1)]).T
+        clipped = self._norms * (self._bounds / self._edges).clip(max=1)
+        to_total, to_excess = (
+            clipped * turns[:, (self._bins[:, None] - self._candidates).clip(0, STRETCH_BINS)]
+        )
+        excess, seen = (self._counts @ to_excess).clip(0), self._top + 1
+        doubt = _DOUBT_IN_ONE if self._clamped else _DOUBT_IN_SEVERAL
+        middle, high = np.quantile(excess, [0.5, _HIGH], axis=0)
+        of_tail = (high - middle) ** 2 + (self._sigma * self._fading * to_excess[seen + 1]) ** 2
+        of_body = self._sigma**2 * (to_excess[:seen] ** 2).sum(axis=0)
+        totals = np.maximum(self._counts.clip(0) @ to_total, to_total[self._top])
+        return totals, excess, (doubt * excess) ** 2 + of_body + of_tail
+
+    def excess_errors(self, sigma: float, groups: int, reach: float) -> Floats:
+        """Likewise, from what is left unknown of the group's excess."""
+        _, excess, variance = self._turned()
+        noise, each, foreseen = (sigma * self._bounds) ** 2, excess * reach / groups, variance * reach**2
+        own = CHANCE * each * self._bounds / reach + (_DIFFERENCE * each) ** 2
+        shared = foreseen * noise / (foreseen + groups * noise) / groups
+        trust = own / (own + noise)
+        return np.asarray(STRETCH**2 * (trust * noise + (1 - trust) ** 2 * shared))
+
+    def learned(self, best: int, with_excess: bool) -> LearnedBound:
+        """By medians, so that an unlikely heavy tail does not outweigh all the other guesses."""
+        each_loses = self._each_loses(STRETCH if with_excess else 1)[:, best]
+        loss, high = np.quantile((self._counts @ each_loses).clip(0), [0.5, _HIGH])
+        mass = max(float(np.median(self._counts.clip(0) @ self._norms)), self._norms[self._top, 0])
+        beyond = self._sigma * self._fading**3 * self._norms[self._top, 0] * _BEYOND
+        loss_noise = hypot(high - loss, beyond, *(self._sigma * each_loses[: self._top]))
+        loss_chance = _SKEW * np.median(self._likely @ each_loses**2) ** 0.5
+        shares = [float(each / mass) for each in (loss, loss_noise, loss_chance)]
+        if with_excess:
+            total, excess, variance = (float(np.median(each[:, best])) for each in self._turned())
+            shares += [excess / total, variance**0.5 / total]
+        return LearnedBound(int(self._candidates[best]), round(3 * self._sigma), self.people, mass, *shares)
 
 
 def _occupied(histogram: NoisyHistogram) -> range:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from pgveil.accountant.estimates.margins import Estimate, with_losses
+from pgveil.accountant.estimates.clipping import unclipped
+from pgveil.accountant.estimates.margins import Estimate
 from pgveil.accountant.estimates.outputs import GroupEstimates, Shown, present
 from pgveil.accountant.measurements import NoisyRelease
 from pgveil.model.release import NoiseLevel, Quantiles, Row, Totals
@@ -17,7 +18,9 @@ def noisy_rows(release: NoisyRelease) -> list[Row]:
         return [group.key for group in release.groups]
     by_measure = [_estimates(release, number) for number in range(len(spec.measures))]
     for group, *estimates in zip(release.groups, *by_measure, strict=True):
-        known = GroupEstimates(group.weight and Estimate.of(group.weight), estimates)
+        known = GroupEstimates(
+            group.weight and Estimate.of(group.weight), estimates, spec.noise_level.is_negligible
+        )
         shown = [present(estimator, known) for estimator in spec.outputs]
         flags = (_ROUGH if _is_rough(each, spec.noise_level) else None for each in shown)
         rows.append([*group.key, *(each.value for each in shown), *(each.margin for each in shown), *flags])
@@ -46,11 +49,15 @@ def _estimates(release: NoisyRelease, number: int) -> list[Sequence[Estimate]]:
         return [[Estimate.of(each) for each in measurements] for measurements in measured]
     bounds = [release.bounds[contribution] for contribution in measure.contributions]
     weights = [group.weight.value for group in release.groups if group.weight] or None
+    everyone = release.people + (max(0, release.withheld.value) if release.withheld else 0)
+    shown = release.people / everyone if everyone else float(not release.withheld)
     columns = []
     for position, bound in enumerate(bounds):
+        column = [measurements[position] for measurements in measured]
+        if bound and bound.mass and column:
+            estimates = unclipped(column, bound, weights, shown)
+        else:
+            estimates = [Estimate.of(each) for each in column]
         # The contributions are scaled by one factor, so one guessed bound spoils them all.
-        column = [
-            Estimate.of(measurements[position])._replace(is_usable=all(bounds)) for measurements in measured
-        ]
-        columns.append(with_losses(column, bound, weights) if bound and bound.mass and column else column)
+        columns.append([each._replace(is_usable=all(bounds)) for each in estimates])
     return list(zip(*columns, strict=True))

@@ -1,11 +1,14 @@
 """Guess who lies at the top of a noisy histogram, where noise hides them. Post-processing, and so free."""
 
+from itertools import product
+
 import numpy as np
+from numpy.typing import NDArray
 
 from pgveil.accountant.measurements import Floats
 
 _GUESSES = 64
-_BODY_BINS, _TAIL_BINS = 12, 16
+_BODY_BINS, _TAIL_BINS, _CROWD_BINS = 12, 16, 24
 _STEPS = np.arange(-_BODY_BINS, _TAIL_BINS + 1)
 
 # Parabolas in the logarithm of the count: a power law has no bend, a lognormal a little, a light tail much.
@@ -26,8 +29,33 @@ _WINDOWS = np.array([[0], [2], [4], [8], [_BODY_BINS]]) + _STEPS >= 0
 _ROUGHNESS = 0.05  # By which the counts of a smooth body still stray from their curve.
 
 
-def guess_tails(people: Floats, sigma: float, top: int) -> Floats:
+# A second hump above the top: how many bins up, how many wide, and how large beside the people who are seen.
+_CROWDS = np.array(list(product(range(3, 19), (0.7, 1.5, 3), (0.02, 0.04, 0.07, 0.12, 0.2, 0.35))))
+# How likely one is taken to be among so many σ of people. Among fewer, less of the shape has been seen.
+_CROWD_CHANCE, _CROWD_VIEW, _MOST_CHANCE = 0.06, 50, 0.35
+
+
+def guess_tails(people: Floats, sigma: float, top: int, people_seen: float) -> Floats:
     """Equally likely guesses, given the histogram, at the people in each bin from `top` up."""
+    tails = np.pad(_smooth_tails(people, sigma, top), ((0, 0), (0, _CROWD_BINS - _TAIL_BINS)))
+    unexplained = np.pad(people, (0, _CROWD_BINS))[top : top + _CROWD_BINS + 1] - np.median(tails, axis=0)
+    centres, widths, sizes = _CROWDS.T[:, :, None]
+    shapes = np.exp(-(((np.arange(_CROWD_BINS + 1) - centres) / widths) ** 2) / 2)
+    crowds = people_seen * sizes * shapes / shapes.sum(axis=1, keepdims=True)
+    priors = np.exp(-centres[:, 0] / 8)
+    fits = (crowds @ unexplained - (crowds**2).sum(axis=1) / 2) / sigma**2
+    chance = min(_MOST_CHANCE, _CROWD_CHANCE * (_CROWD_VIEW * sigma / people_seen) ** 2)
+    evidence = np.append(np.log(1 - chance), np.log(chance * priors / priors.sum()) + fits)
+    return tails + np.vstack([np.zeros(_CROWD_BINS + 1), crowds])[_draw(evidence)]
+
+
+def _draw(evidence: Floats) -> NDArray[np.intp]:
+    """Positions at evenly spread quantiles of the distribution whose logarithm that is."""
+    chances = np.exp(evidence - evidence.max()).cumsum()
+    return np.asarray(np.searchsorted(chances, (np.arange(_GUESSES) + 0.5) / _GUESSES * chances[-1]))
+
+
+def _smooth_tails(people: Floats, sigma: float, top: int) -> Floats:
     seen = np.pad(people, (_BODY_BINS, _TAIL_BINS))[top : top + len(_STEPS)]
     variance = sigma**2 + (seen.clip(0) + (_ROUGHNESS * seen) ** 2) * (_STEPS <= 0)
     weights = _WINDOWS / variance
@@ -36,9 +64,7 @@ def guess_tails(people: Floats, sigma: float, top: int) -> Floats:
     misfit = (weights @ seen**2)[:, None] - heights * overlap
     # A count outside the window could have been anything up to its size, so explaining it earns that much.
     explained = _WINDOWS @ np.log1p(seen.clip(0) / variance**0.5)
-    evidence = _PRIOR + explained[:, None] - misfit / 2
-    chances = np.exp(evidence - evidence.max()).cumsum()
-    picks = np.searchsorted(chances, (np.arange(_GUESSES) + 0.5) / _GUESSES * chances[-1])
+    picks = _draw(_PRIOR + explained[:, None] - misfit / 2)
     tails: Floats = heights.ravel()[picks, None] * _CURVES[picks % len(_CURVES), _BODY_BINS:]
     # The clearer the top bin's own count, the less a curve has to say about it.
     tails[:, 0] += (people[top] - tails[:, 0]) * (1 - sigma**2 / variance[_BODY_BINS])

@@ -8,11 +8,14 @@ from math import isqrt
 from pgveil.accountant.cost import Cost
 from pgveil.accountant.mechanisms.noise import Gaussian, Laplace, Noise
 from pgveil.accountant.mechanisms.selection import Selection
+from pgveil.model.domains import KeyDomain
 from pgveil.model.release import (
     MAX_GROUPS_PER_PERSON,
+    WEIGHT,
     Count,
     Mean,
     Measure,
+    Measured,
     Mechanism,
     Mode,
     NoiseLevel,
@@ -22,7 +25,9 @@ from pgveil.model.release import (
     Totals,
 )
 
-_SELECTION_SHARE = Fraction(2, 5)
+# Of a grouped release's cost. Its weights get a glance if its totals can select the groups too.
+_GLANCE, _LEAST_FOR_WEIGHTS, _WEIGHTS_ALONE = Fraction(1, 25), Fraction(1, 4), Fraction(2, 5)
+_WITHHELD_SHARE, _CALENDAR_SHARE = Fraction(1, 40), Fraction(1, 50)
 # What each look at a histogram costs, of what one total gets. Only small tables need more than the first.
 _LOOKS = (Fraction(1, 10), Fraction(1, 5), Fraction(7, 20))
 _SEARCH_WEIGHT = 2  # Beside 1 for each total.
@@ -36,13 +41,21 @@ class Calibration:
     selection: Selection | None
     histograms: Mapping[int, tuple[Gaussian, ...]]  # By contribution, each look that may be taken.
     measures: tuple[Noise, ...]  # Each measure splits its own.
+    withheld: Gaussian | None = None  # Counts the people whose groups are not shown.
+    domain: KeyDomain | None = None
+    calendars: tuple[Gaussian, ...] = ()  # Each finds the years of one of the domain's open calendars.
 
     @property
     def rho(self) -> Fraction:
-        noises = [*(look for looks in self.histograms.values() for look in looks), *self.measures]
-        return sum(
-            (noise.rho for noise in noises), self.selection.noise.rho if self.selection else Fraction()
-        )
+        looks = (look for looks in self.histograms.values() for look in looks)
+        noises = [
+            self.selection and self.selection.noise,
+            self.withheld,
+            *self.calendars,
+            *looks,
+            *self.measures,
+        ]
+        return sum((noise.rho for noise in noises if noise), Fraction())
 
     def after_looks(self, spec: ReleaseSpec, contribution: int, looks: int) -> "Calibration":
         """With no more looks at that histogram, whose cost goes to its measure. Ensures: the same `rho`."""
@@ -62,14 +75,32 @@ def noise_level(rho: Fraction, mechanism: Mechanism) -> NoiseLevel:
     return NoiseLevel(weight_norm, is_negligible=rho >= 500, mechanism=mechanism)
 
 
-def calibrate(spec: ReleaseSpec, cost: Cost) -> Calibration:
+def can_use_known_keys(spec: ReleaseSpec, rho: Fraction) -> bool:
+    """Only while the flat zone, of k - 1 people, is no wider than the noise."""
+    return (
+        isinstance(spec.selection, Thresholded)
+        and not spec.selection.needs_diversity
+        and all(is_gate(spec, measure) for measure in spec.measures)
+        and 2 * rho * max(1, spec.selection.min_group_size - 1) ** 2 <= 1
+    )
+
+
+def is_gate(spec: ReleaseSpec, measure: Measure) -> bool:
+    """Whether it can be measured for every candidate, and select groups."""
+    return isinstance(measure, Totals) and not measure.as_vector and not _is_laplace(spec, measure)
+
+
+def calibrate(spec: ReleaseSpec, cost: Cost, domain: KeyDomain | None = None) -> Calibration:
     """Ensures: together, the mechanisms cost at most `cost`."""
-    selection, left = None, cost.rho
+    selection, withheld, calendars, left = None, None, list[Gaussian](), cost.rho
+    domain = domain if can_use_known_keys(spec, cost.rho) else None
     if isinstance(spec.selection, Thresholded):
-        noise = Gaussian(left * _SELECTION_SHARE if spec.measures else left)
-        weight_norm = spec.noise_level.weight_norm if spec.max_groups > 1 else 1
-        selection = Selection(noise, cost.delta, spec.selection.min_group_size, spec.max_groups, weight_norm)
-        left -= noise.rho
+        withheld = Gaussian(left * _WITHHELD_SHARE)
+        if domain and (open_ones := sum(factor.is_open for factor in domain.factors)):
+            calendars = [Gaussian(left * _CALENDAR_SHARE / open_ones)] * open_ones
+        left -= sum(noise.rho for noise in (withheld, *calendars))
+        selection = _selection(spec, spec.selection, Cost(left, cost.delta))
+        left -= selection.noise.rho
     weights = _weights(spec)
     each = left / (sum(weights) or 1)
     rhos = [each * weight for weight in weights]
@@ -81,7 +112,20 @@ def calibrate(spec: ReleaseSpec, cost: Cost) -> Calibration:
         Laplace(rho) if _is_laplace(spec, measure) else Gaussian(rho)
         for measure, rho in zip(spec.measures, rhos, strict=True)
     )
-    return Calibration(selection, histograms, tuple(measures))
+    return Calibration(selection, histograms, tuple(measures), withheld, domain, tuple(calendars))
+
+
+def _selection(spec: ReleaseSpec, groups: Thresholded, cost: Cost) -> Selection:
+    gates, share = 0, _WEIGHTS_ALONE if spec.measures else Fraction(1)
+    as_count = 1 if WEIGHT in _shown_counts(spec) else _DIVISOR_WEIGHT if WEIGHT in _divisors(spec) else 0
+    if as_count:
+        share = max(_LEAST_FOR_WEIGHTS, as_count / (as_count + sum(_weights(spec), Fraction())))
+    elif not (groups.needs_diversity or spec.noise_level.is_negligible):
+        gates = sum(2 * len(measure.contributions) for measure in spec.measures if is_gate(spec, measure))
+        share = _GLANCE if gates else share
+    weight_norm = spec.noise_level.weight_norm if spec.max_groups > 1 else 1
+    noise = Gaussian(cost.rho * share)
+    return Selection(noise, cost.delta, groups.min_group_size, groups.max_groups, weight_norm, gates)
 
 
 def mechanism_names(spec: ReleaseSpec) -> list[str]:
@@ -110,9 +154,16 @@ def _payer(spec: ReleaseSpec, contribution: int) -> int:
     return next(at for at, measure in enumerate(spec.measures) if contribution in measure.contributions)
 
 
+def _shown_counts(spec: ReleaseSpec) -> set[Measured]:
+    return {each.count for each in spec.outputs if isinstance(each, Count)}
+
+
+def _divisors(spec: ReleaseSpec) -> set[Measured]:
+    return {each.count for each in spec.outputs if isinstance(each, Mean)}
+
+
 def _weights(spec: ReleaseSpec) -> list[Fraction]:
-    shown = {each.count for each in spec.outputs if isinstance(each, Count)}
-    divisors = {each.count for each in spec.outputs if isinstance(each, Mean)} - shown
+    divisors = _divisors(spec) - _shown_counts(spec) - {WEIGHT}
     alone = {each.measure for each in divisors if len(spec.measures[each.measure].contributions) == 1}
     return [
         _DIVISOR_WEIGHT

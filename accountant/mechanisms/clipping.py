@@ -1,12 +1,15 @@
 """Clip each person's totals to their bounds, and add noise."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import chain
 from math import isqrt
 from typing import NamedTuple
 
+from pgveil.accountant.estimates.excess import STRETCH_BINS, turn
 from pgveil.accountant.measurements import ClippingBound, Measurement
-from pgveil.accountant.mechanisms.noise import Laplace, Noise
+from pgveil.accountant.mechanisms.known_keys import flatten
+from pgveil.accountant.mechanisms.noise import Gaussian, Laplace, Noise
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.model.exact import BinTotals
 from pgveil.model.release import L1_SENSITIVITY, SENSITIVITY, UNIT, Contribution, Mechanism
@@ -36,19 +39,44 @@ def clip(entries: Sequence[BinTotals], bounds: Sequence[int]) -> list[int]:
     clipped = [0] * len(bounds)
     for entry in entries:
         heights = [bin - bound for bin, bound in zip(entry.bins, bounds, strict=True)]
-        excess = max(0, *heights)
-        if excess and entry.signs is not None:
+        above = max(0, *heights)
+        if above and entry.signs is not None:
             clipped[0] += entry.signs * CLIPPED_UNIT
             continue
         for position, height in enumerate(heights):
-            clipped[position] += entry.totals[position] * _factor(excess - height)
+            clipped[position] += entry.totals[position] * _factor(above - height)
     return clipped
+
+
+def clip_with_excess(entries: Sequence[BinTotals], bound: int) -> list[int]:
+    """One group's total of one contribution, and its excess.
+
+    Someone above the bound is scaled down to it, and then turned from the total towards the excess, by an
+    angle that tells how far above it they were.
+
+    Ensures: over all groups, one person moves the two together by at most CLIPPED_SENSITIVITY in L2 norm.
+    """
+    total = excess = 0
+    for entry in entries:
+        above = entry.bins[0] - bound
+        scaled = entry.totals[0] if above <= STRETCH_BINS or entry.signs is None else entry.signs * UNIT
+        to_total, to_excess = _turned(min(above, STRETCH_BINS))
+        total, excess = total + scaled * to_total, excess + scaled * to_excess
+    return [total, excess]
 
 
 @cache
 def _factor(bins_below: int) -> int:
     """bin_edge(-bins_below), rounded down onto a grid of _FACTOR_BITS bits."""
     return isqrt((1 << 2 * _FACTOR_BITS) >> bins_below)
+
+
+@cache
+def _turned(bins_above: int) -> tuple[int, int]:
+    """Ensures: its norm is at most 2**_FACTOR_BITS."""
+    length = _factor(max(0, -bins_above))
+    to_excess = int(turn(bins_above)[1] * length)
+    return isqrt(length**2 - to_excess**2), to_excess
 
 
 def measure(clipped: Sequence[int], of: Bounded, noise: Noise, odometer: Odometer) -> list[Measurement]:
@@ -63,17 +91,40 @@ def measure(clipped: Sequence[int], of: Bounded, noise: Noise, odometer: Odomete
     return [Measurement(value * size, sigma, of.bound, of.contribution, law) for value in noisy]
 
 
+def has_excess(contributions: Sequence[Contribution], noise: Noise) -> bool:
+    """Of a measure of totals. Nobody is above a bound that is stated, and a turn lengthens the L1 norm."""
+    return isinstance(noise, Gaussian) and len(contributions) == 1 and contributions[0].grid is not None
+
+
 def measure_totals(
-    groups: Sequence[Sequence[BinTotals]], of: Sequence[Bounded], noise: Noise, odometer: Odometer
-) -> list[Sequence[Measurement]]:
-    """By group, and then by contribution. The contributions share the cost equally."""
-    bins, each = [bounded.bound.bin for bounded in of], noise.split(len(of))
+    groups: Sequence[Sequence[BinTotals]],
+    flat_zones: Sequence[int],
+    of: Sequence[Bounded],
+    noise: Noise,
+    odometer: Odometer,
+) -> list[list[Measurement]]:
+    """By contribution, and then by group. The contributions share the cost equally.
+
+    Requires: there are no flat zones under Laplace noise.
+    """
+    bins = [each.bound.bin for each in of]
+
+    def flat_and_noisy(clipped: Iterable[Sequence[int]], bounded: Bounded) -> list[Measurement]:
+        flat = (
+            flatten(each, zone * CLIPPED_SENSITIVITY) for each, zone in zip(clipped, flat_zones, strict=True)
+        )
+        return measure(list(chain.from_iterable(flat)), bounded, noise.split(len(of)), odometer)
+
+    if has_excess([each.contribution for each in of], noise):
+        noisy = flat_and_noisy((clip_with_excess(entries, bins[0]) for entries in groups), of[0])
+        return [
+            [
+                total._replace(excess=excess.value)
+                for total, excess in zip(noisy[::2], noisy[1::2], strict=True)
+            ]
+        ]
     clipped = [clip(entries, bins) for entries in groups]
-    by_contribution = [
-        measure([totals[position] for totals in clipped], bounded, each, odometer)
-        for position, bounded in enumerate(of)
-    ]
-    return list(zip(*by_contribution, strict=True))
+    return [flat_and_noisy(([totals[at]] for totals in clipped), bounded) for at, bounded in enumerate(of)]
 
 
 def measure_vectors(

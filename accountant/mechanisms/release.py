@@ -1,6 +1,6 @@
-"""Turn a release's exact totals into measurements: select groups, learn bounds, clip, add noise."""
+"""Turn a release's exact totals into measurements: weigh groups, learn bounds, clip, add noise, select."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from math import sqrt
 from typing import assert_never
@@ -14,22 +14,28 @@ from pgveil.accountant.measurements import (
     NoisyRelease,
     ReleasedGroup,
 )
-from pgveil.accountant.mechanisms.calibration import Calibration
+from pgveil.accountant.mechanisms.calibration import Calibration, is_gate
+from pgveil.accountant.mechanisms.candidates import Candidates
 from pgveil.accountant.mechanisms.clipping import (
     CLIPPED_SENSITIVITY,
     Bounded,
     clip,
+    has_excess,
     measure_totals,
     measure_vectors,
 )
 from pgveil.accountant.mechanisms.distinct import measure_distinct
 from pgveil.accountant.mechanisms.histogram import look_at_histogram
+from pgveil.accountant.mechanisms.known_keys import known_keys
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.quantiles import measure_quantiles
+from pgveil.accountant.mechanisms.selection import Selection
 from pgveil.model.exact import ExactGroup, ExactTotals
 from pgveil.model.release import ZERO_BIN, DistinctValues, Mechanism, Mode, Quantiles, ReleaseSpec, Totals
 
 _SEES_ANYONE = 0.1  # A histogram with less noise than this would show one person.
+
+ByGroup = Sequence[Sequence[Measurement]]
 
 
 def release(
@@ -51,34 +57,55 @@ class _Release:
         self._bounds: list[LearnedBound | None] = [LearnedBound(0)] * len(spec.contributions)
 
     def run(self) -> NoisyRelease:
-        selection = self._calibration.selection
-        selected = self._select()
-        groups = [group for group, _ in selected]
-        self._learn_bounds([weight.value for _, weight in selected if weight])
-        if self._spec.measures and isinstance(self._spec.measures[0], Mode):
-            released = [ReleasedGroup(group.key, None, ()) for group in self._choose_modes(groups)]
-        else:
-            by_measure = [self._measure(number, groups) for number in range(len(self._spec.measures))]
-            released = [
-                ReleasedGroup(group.key, weight, measurements)
-                for (group, weight), *measurements in zip(selected, *by_measure, strict=True)
-            ]
-        return NoisyRelease(self._spec, released, self._bounds, selection.threshold if selection else None)
+        if selection := self._calibration.selection:
+            return self._grouped(selection)
+        self._learn_bounds(None)
+        released = self._released(self._exact.groups[:1], [None], {})
+        return NoisyRelease(self._spec, released, self._bounds, None)
 
-    def _select(self) -> Sequence[tuple[ExactGroup, Measurement | None]]:
-        """In the order of their keys, since the source's order could depend on withheld groups."""
-        groups, selection = self._exact.groups, self._calibration.selection
-        if selection is None:
-            return [(groups[0], None)]
-        passed = selection.select([group.weight for group in groups], self._odometer)
-        bound = ClippingBound(0, selection.weight_norm)
-        selected = [
-            (groups[position], Measurement(weight, selection.sigma, bound, None))
-            for position, weight in passed.items()
+    def _grouped(self, selection: Selection) -> NoisyRelease:
+        calibration, exact, odometer = self._calibration, self._exact, self._odometer
+        known = calibration.domain and known_keys(
+            calibration.domain, exact.groups, selection.min_group_size, calibration.calendars, odometer
+        )
+        candidates = Candidates(exact, known or set(), selection, odometer)
+        self._learn_bounds(candidates)
+        # Only totals have a flat zone, and only they can be gates. The other measures wait for the selection.
+        early = {
+            number: self._totals_of_all(number, candidates, as_gates=bool(selection.gates))
+            for number, measure in enumerate(self._spec.measures)
+            if is_gate(self._spec, measure) and (selection.gates or known)
+        }
+        passed = candidates.passed
+        released = self._released(
+            [candidates.groups[at] for at in passed],
+            [candidates.weights[at] for at in passed],
+            {number: [by_group[at] for at in passed] for number, by_group in early.items()},
+        )
+        assert calibration.withheld is not None
+        people, withheld = candidates.count_people(calibration.withheld)
+        needed = candidates.people_needed(people)
+        return NoisyRelease(self._spec, released, self._bounds, needed, withheld, people)
+
+    def _released(
+        self,
+        groups: Sequence[ExactGroup],
+        weights: Sequence[Measurement | None],
+        early: Mapping[int, ByGroup],
+    ) -> list[ReleasedGroup]:
+        measures = self._spec.measures
+        if measures and isinstance(measures[0], Mode):
+            return [ReleasedGroup(group.key, None, ()) for group in self._choose_modes(groups)]
+        by_measure = [
+            early[number] if number in early else self._measure(number, groups)
+            for number in range(len(measures))
         ]
-        return sorted(selected, key=lambda pair: [(value is None, value) for value in pair[0].key])
+        return [
+            ReleasedGroup(group.key, weight, measurements)
+            for group, weight, *measurements in zip(groups, weights, *by_measure, strict=True)
+        ]
 
-    def _learn_bounds(self, weights: Sequence[float]) -> None:
+    def _learn_bounds(self, candidates: Candidates | None) -> None:
         histograms = {}
         for number, looks in self._calibration.histograms.items():
             people, grid = self._exact.histograms.get(number, {}), self._spec.contributions[number].grid
@@ -86,10 +113,10 @@ class _Release:
             histograms[number], taken = look_at_histogram(people, grid, looks, self._odometer)
             self._calibration = self._calibration.after_looks(self._spec, number, taken)
         for number, histogram in histograms.items():
-            self._bounds[number] = self._choose_bound(number, histogram, weights)
+            self._bounds[number] = self._choose_bound(number, histogram, candidates)
 
     def _choose_bound(
-        self, contribution: int, histogram: NoisyHistogram, weights: Sequence[float]
+        self, contribution: int, histogram: NoisyHistogram, candidates: Candidates | None
     ) -> LearnedBound | None:
         spec = self._spec
         if not (people := people_seen(histogram)):
@@ -100,11 +127,17 @@ class _Release:
             if contribution in measure.contributions
         ]
         sigma = min(noise.split(len(measure.contributions)).sigma for measure, noise in users)
-        clamped = all(isinstance(measure, Totals) and measure.clamped for measure, _ in users)
-        groups, is_l1 = max(1, len(weights)), spec.contributions[contribution].mechanism is Mechanism.LAPLACE
+        with_excess = all(
+            isinstance(measure, Totals)
+            and has_excess([spec.contributions[at] for at in measure.contributions], noise)
+            for measure, noise in users
+        )
+        groups, weight = candidates.extent(people) if candidates else (1, people)
+        is_l1 = spec.contributions[contribution].mechanism is Mechanism.LAPLACE
         # A vector of L2 norm 1 adds up to about √t over someone's t groups, and so do their weights.
-        reach = min(max(1, sum(weights) / people), 1 if is_l1 else sqrt(min(groups, spec.max_groups)))
-        return choose_bound(histogram, sigma, groups, reach, clamped=clamped)
+        reach = min(max(1, weight / people), 1 if is_l1 else sqrt(min(groups, spec.max_groups)))
+        clamped = all(isinstance(measure, Totals) and measure.clamped for measure, _ in users)
+        return choose_bound(histogram, sigma, groups, reach, with_excess=with_excess, clamped=clamped)
 
     def _bounded(self, number: int) -> Bounded:
         contribution, learned = self._spec.contributions[number], self._bounds[number]
@@ -112,7 +145,17 @@ class _Release:
             contribution, ClippingBound(learned.bin if learned else 0, contribution.bound, not learned)
         )
 
-    def _measure(self, number: int, groups: Sequence[ExactGroup]) -> list[Sequence[Measurement]]:
+    def _totals(self, number: int, groups: Sequence[ExactGroup], flat_zones: Sequence[int]) -> ByGroup:
+        """By contribution, and then by group."""
+        of = [self._bounded(contribution) for contribution in self._spec.measures[number].contributions]
+        entries = [group.totals.get(number, ()) for group in groups]
+        return measure_totals(entries, flat_zones, of, self._calibration.measures[number], self._odometer)
+
+    def _totals_of_all(self, number: int, candidates: Candidates, *, as_gates: bool) -> ByGroup:
+        flattened = self._totals(number, candidates.groups, candidates.flat_zones)
+        return list(zip(*map(candidates.gate if as_gates else candidates.restore, flattened), strict=True))
+
+    def _measure(self, number: int, groups: Sequence[ExactGroup]) -> ByGroup:
         measure, noise, odometer = (
             self._spec.measures[number],
             self._calibration.measures[number],
@@ -123,7 +166,7 @@ class _Release:
             case Totals(as_vector=True):
                 return measure_vectors([group.totals[number] for group in groups], of, noise, odometer)
             case Totals():
-                return measure_totals([group.totals[number] for group in groups], of, noise, odometer)
+                return list(zip(*self._totals(number, groups, [0] * len(groups)), strict=True))
             case DistinctValues():
                 return measure_distinct(
                     [group.kept_values[number] for group in groups], of[0], noise, odometer

@@ -8,6 +8,8 @@ from typing import assert_never
 from pgveil.model.errors import ClientError, TooLarge
 from pgveil.model.release import (
     MAX_GROUPS_PER_PERSON,
+    UNBOUNDED,
+    WEIGHT,
     Contribution,
     Count,
     Estimator,
@@ -20,7 +22,6 @@ from pgveil.model.release import (
     Moment,
     NoiseLevel,
     ReleaseSpec,
-    SelectionCount,
     Statistic,
     Sum,
     Thresholded,
@@ -36,6 +37,7 @@ from pgveil.rewriter.bounded.totals import (
     declared_range,
     summable,
 )
+from pgveil.rewriter.domains.ranges import value_range
 from pgveil.rewriter.plan import (
     AggregateKind,
     ColumnValue,
@@ -75,6 +77,7 @@ class Decomposition:
         # Averages first, so that sums and counts can use their contributions.
         ordered = sorted(release.aggregates, key=lambda each: each.kind is not AggregateKind.AVG)
         outputs = {each: self._output(each) for each in ordered if not release.mode}
+        outputs = self._capped(outputs)
         if release.mode:
             self._measure(Mode((self._contribution(self._count(None, "the values of mode()")),)))
         diversity = [
@@ -83,13 +86,29 @@ class Decomposition:
         ]
         max_groups = 1 if release.one_group_each else MAX_GROUPS_PER_PERSON
         self.spec = ReleaseSpec(
-            Thresholded(min_group_size, max_groups) if release.keys else Ungrouped(),
+            Thresholded(min_group_size, max_groups, bool(diversity)) if release.keys else Ungrouped(),
             noise_level,
             tuple(map(self._describe, self.totals)),
             tuple(self._measures),
             tuple(outputs[each] for each in release.aggregates if not release.mode),
             (*diversity, *release.remarks),
         )
+
+    def _capped(self, outputs: dict[OutputAggregate, Estimator]) -> dict[OutputAggregate, Estimator]:
+        """No count may show more than count(*) does."""
+        of_rows = (
+            each.count
+            for aggregate, each in outputs.items()
+            if isinstance(each, Count)
+            and aggregate.kind is AggregateKind.COUNT
+            and self._never_null(aggregate.arguments[0])
+            and not aggregate.bounds
+        )
+        rows = next(of_rows, None)
+        return {
+            aggregate: replace(each, at_most=rows) if isinstance(each, Count) and each.count != rows else each
+            for aggregate, each in outputs.items()
+        }
 
     def _is_proven(self, total: PersonTotal) -> bool:
         """Whether keys prove that nobody's norm is above 1."""
@@ -99,6 +118,15 @@ class Decomposition:
 
     def _is_learned(self, total: PersonTotal) -> bool:
         return total.bound is None and not self._is_proven(total)
+
+    def _is_weight(self, count: PersonTotal) -> bool:
+        return (
+            bool(self._release.keys)
+            and not self._release.sensitive_columns
+            and self._noise_level.mechanism is Mechanism.GAUSSIAN
+            and count.value is None
+            and self._is_proven(count)
+        )
 
     def _describe(self, total: PersonTotal) -> Contribution:
         grid = total.grid(self._release.one_row_each) if self._is_learned(total) else None
@@ -142,14 +170,8 @@ class Decomposition:
 
     def _counting(self, aggregate: OutputAggregate, kind: TotalKind) -> Estimator:
         total = self._count(aggregate.arguments[0], aggregate.label, kind, self._bound(aggregate, 0))
-        if (
-            self._release.keys
-            and not self._release.sensitive_columns
-            and self._noise_level.mechanism is Mechanism.GAUSSIAN
-            and total.value is None
-            and self._is_proven(total)
-        ):
-            return SelectionCount()
+        if self._is_weight(total):
+            return Count(WEIGHT)
         numbers = (
             summable(total.value, self._values)[0]
             if total.value and total.value.type.kind in NUMBERS
@@ -166,6 +188,7 @@ class Decomposition:
         (argument,), inner = aggregate.arguments, _argument_list(aggregate)
         value, size = summable(argument, self._values)
         ends, bound = declared_range(argument), self._bound(aggregate, 0)
+        of_values = value_range(argument, self._values) or UNBOUNDED
         count, centre = self._count(value, f"count{inner}", bound=self._bound(aggregate, 1)), 0.0
         summed = any(
             each.kind is AggregateKind.SUM and each.arguments == (argument,)
@@ -179,18 +202,29 @@ class Decomposition:
             bound = max(abs(end - centre) for end in ends) * self._most_rows or None
         total = PersonTotal(TotalKind.SUM, value, f"sum{inner}", size, bound)
         if aggregate.kind is AggregateKind.AVG:
-            return Mean(*self._with_count(total, count), centre)
+            return Mean(*self._with_count(total, count), centre, of_values)
         if total not in self._shared and self._noise_level.is_negligible:
             self._with_count(total, count)
         noisy, values = self._shared.get(total) or (self._totals(total)[0], None)
         return Sum(
-            noisy, values, precision(argument, self._values).scale, _LARGEST.get(aggregate.type.kind, 1e300)
+            noisy,
+            values,
+            precision(argument, self._values).scale,
+            _LARGEST.get(aggregate.type.kind, 1e300),
+            of_values,
         )
 
     def _with_count(self, total: PersonTotal, count: PersonTotal) -> tuple[Measured, Measured]:
-        # With one row each there is nothing to weigh: the value is clamped, and the count stays true.
-        apart = self._release.one_row_each
-        noisy, values = [*self._totals(total), *self._totals(count)] if apart else self._totals(total, count)
+        # With one row each there is nothing to weigh, and an excess gives back what a learned bound takes.
+        has_excess = self._noise_level.mechanism is Mechanism.GAUSSIAN and not (total.bound or count.bound)
+        apart = self._release.one_row_each or has_excess
+        if apart:
+            (noisy,), (values,) = (
+                self._totals(total),
+                [WEIGHT] if self._is_weight(count) else self._totals(count),
+            )
+        else:
+            noisy, values = self._totals(total, count)
         self._shared[total] = noisy, values
         if apart or not total.bound:  # A stated bound could shrink the count by any amount.
             self._shared[count] = values, None

@@ -40,6 +40,8 @@ from pgveil.rewriter.trees import nodes
 # Without it, float error could lift a norm of exactly 2 into the next bin. SENSITIVITY allows for it.
 _EDGE_SLACK = 1e-9
 
+_SHARE = f"people * ({UNIT} / groups)"
+
 
 class BoundedQuery:
     def __init__(
@@ -71,15 +73,19 @@ class BoundedQuery:
 
     def totals(self, records: Iterable[Iterable[Any]]) -> ExactTotals:
         """Give names to what the SQL returned."""
-        groups, histograms = [], defaultdict[int, Counter[int]](Counter)
-        for key, weight, histogram, *entries in records:
-            if key is not None:
-                groups.append(self._group(key, weight, entries))
+        groups, histograms, everyone = [], defaultdict[int, Counter[int]](Counter), 0
+        for key, weight, share, histogram, *entries in records:
+            if key is None:
+                everyone += share or 0
+            else:
+                groups.append(self._group(key, weight, share, entries))
             for contribution, bin, people in histogram or ():
                 histograms[contribution][bin] += people
-        return ExactTotals(groups, histograms)
+        return ExactTotals(groups, histograms, everyone)
 
-    def _group(self, key: Row, weight: int, entries: Sequence[Sequence[Sequence[int]] | None]) -> ExactGroup:
+    def _group(
+        self, key: Row, weight: int, share: int, entries: Sequence[Sequence[Sequence[int]] | None]
+    ) -> ExactGroup:
         """Each entry's numbers stand in the order in which `_Writer._entries` puts them."""
         totals, kept_values, buckets = {}, {}, {}
         for number, (measure, found) in enumerate(zip(self.spec.measures, entries, strict=True)):
@@ -95,7 +101,7 @@ class BoundedQuery:
                     buckets[number] = [BucketCount(*row) for row in rows]
                 case _:
                     assert_never(measure)
-        return ExactGroup(key, weight, totals, kept_values, buckets)
+        return ExactGroup(key, weight, totals, kept_values, buckets, share)
 
 
 def _bin(norm: str) -> str:
@@ -125,7 +131,7 @@ class _Writer:
             [
                 f"WITH {', '.join([*self._render.ctes(), *steps])}",
                 self._groups(),
-                *(["UNION ALL", self._histogram()] if self._learned else []),
+                *(["UNION ALL", self._everyone()] if self._learned or self._keys else []),
             ]
         )
 
@@ -174,6 +180,7 @@ class _Writer:
                     "NULL::int AS measure",
                     "people",
                     f"{weight} AS weight",
+                    f"{_SHARE} AS share",
                     "NULL::int8[] AS entry",
                 ],
                 "FROM bins",
@@ -181,7 +188,7 @@ class _Writer:
         ]
         for number, measure in enumerate(self._spec.measures):
             entry, source, group_by = self._entries(measure)
-            columns = [*self._keys, str(number), "0", "0", f"ARRAY[{', '.join(entry)}]"]
+            columns = [*self._keys, str(number), "0", "0", "0", f"ARRAY[{', '.join(entry)}]"]
             selects.append(select(columns, source, [*self._keys, *group_by]))
         for number, (sensitive, diversity) in enumerate(self._people.sensitive_columns.items()):
             place = f"row_number() OVER (PARTITION BY {', '.join(self._keys)} ORDER BY sum({weight}) DESC)"
@@ -190,6 +197,7 @@ class _Writer:
                 str(-1 - number),
                 "0",
                 f"CASE WHEN {place} >= {diversity} THEN sum({weight}) END",
+                "0",
                 "NULL",
             ]
             selects.append(
@@ -235,7 +243,13 @@ class _Writer:
         entries = [
             f"array_agg(entry) FILTER (WHERE measure = {at})" for at in range(len(self._spec.measures))
         ]
-        columns = [f"ARRAY[{keys}]::bytea[]", f"LEAST({', '.join(weights)})::int8", "NULL::int8[]", *entries]
+        columns = [
+            f"ARRAY[{keys}]::bytea[]",
+            f"LEAST({', '.join(weights)})::int8",
+            "sum(share)::int8",
+            "NULL::int8[]",
+            *entries,
+        ]
         having = (
             " AND ".join([f"\nHAVING sum(people) >= {k}", *(f"{rest} > 0" for rest in rests)]) if k else ""
         )
@@ -247,11 +261,14 @@ class _Writer:
             select(columns, f"FROM scaled WHERE {forced}" if forced else "FROM scaled", self._keys) + having
         )
 
-    def _histogram(self) -> str:
+    def _everyone(self) -> str:
         """Someone in t groups has been counted t times."""
         counts = [
             select([f"ARRAY[{at}, bin{at}, sum(people)::int8 / groups]"], "FROM bins", [f"bin{at}", "groups"])
             for at in self._learned
         ]
-        histogram = "ARRAY" + nested("\nUNION ALL\n".join(counts))
-        return "SELECT " + ", ".join(["NULL", "NULL", histogram, *["NULL"] * len(self._spec.measures)])
+        histogram = "ARRAY" + nested("\nUNION ALL\n".join(counts)) if counts else "NULL"
+        people = f"(SELECT sum({_SHARE}) FROM bins)::int8"
+        return "SELECT " + ", ".join(
+            ["NULL", "NULL", people, histogram, *["NULL"] * len(self._spec.measures)]
+        )

@@ -66,10 +66,10 @@ BEGIN
     analyst_epsilon := pgveil._epsilon_for(rho * statements);
     total_epsilon := pgveil._epsilon_for(cap.rho_spent + needed);
     count_noise := round(1 / sqrt(2 * rho), 1);
-    -- As in accountant/selection.py, for a chart with figures and people who may be in many groups.
-    sigma := 1 / sqrt(2 * rho * 0.4);
-    least_group := ceil(cap.min_group_size - 1 + sigma * pgveil._normal_tail(
-        ((cap.delta / 2 - cap.delta_spent) * rho / (2 * needed))::float8 / 100000));
+    -- As in accountant/mechanisms/selection.py, for a chart with two figures, keys that are not known and people who may be in many groups.
+    sigma := 1 / sqrt(2 * rho * 0.42);
+    least_group := ceil(cap.min_group_size + sigma * pgveil._normal_tail(
+        ((cap.delta / 2 - cap.delta_spent) * rho / (2 * needed))::float8 / 100000 / 16));
     RETURN NEXT;
 END $$;
 

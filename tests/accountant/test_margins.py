@@ -80,7 +80,9 @@ def test_the_margin_of_a_lognormal_sum_is_under_30_percent_of_it(steward):
 def test_a_margin_of_noise_alone_would_miss_what_clipping_takes(steward, monkeypatch):
     sql = "SELECT sum(skewed) FROM one{}"
     errors, margins = measure(steward, sql, 40, epsilon=0.1)
-    monkeypatch.setattr("pgveil.accountant.estimates.rows.with_losses", lambda totals, *_: totals)
+    monkeypatch.setattr(
+        "pgveil.accountant.estimates.rows.unclipped", lambda totals, *_: list(map(Estimate.of, totals))
+    )
     bare_errors, bare = measure(steward, sql, 40, epsilon=0.1)
     assert (bare_errors <= bare).mean() < 0.9 <= (errors <= margins).mean()
 

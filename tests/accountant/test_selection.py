@@ -6,10 +6,19 @@ import pytest
 from scipy import stats
 
 from pgveil.accountant.cost import Cost
+from pgveil.accountant.mechanisms.candidates import Candidates
 from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.selection import Selection
+from pgveil.model.exact import ExactGroup, ExactTotals
 from pgveil.model.release import MAX_GROUPS_PER_PERSON, UNIT
+
+
+def weighed(selection, people, known=()):
+    """Candidates of so many people each, and an empty one for each other known key."""
+    groups = [ExactGroup([b"%06d" % at], n * UNIT, share=n * UNIT) for at, n in enumerate(people)]
+    exact, keys = ExactTotals(groups, {}, sum(people) * UNIT), {(b"%06d" % at,) for at in known}
+    return Candidates(exact, keys, selection, Odometer(Cost(Fraction(10**101), Fraction(1))))
 
 
 def chance_of_showing_a_new_group(selection, threshold):
@@ -37,7 +46,7 @@ def test_threshold_without_the_shift_would_not_hold_delta():
 
 def test_groups_pass_as_often_as_the_threshold_says():
     selection = Selection(Gaussian(Fraction(1, 8)), 0.1, 5, 1, 1)
-    passed = len(selection.select([5 * UNIT] * 20_000, Odometer(Cost(selection.noise.rho, selection.delta))))
+    passed = len(weighed(selection, [5] * 20_000).passed)
     assert stats.binomtest(passed, 20_000, 0.1).pvalue > 1e-10
     assert stats.binomtest(passed, 20_000, 0.14).pvalue < 1e-10
 
@@ -45,6 +54,4 @@ def test_groups_pass_as_often_as_the_threshold_says():
 @pytest.mark.parametrize("rho", [10**8, 10**100])
 def test_with_negligible_noise_k_people_are_withheld_and_one_more_are_shown(rho):
     selection = Selection(Gaussian(Fraction(rho)), 1e-20, 5, MAX_GROUPS_PER_PERSON, 317)
-    assert list(
-        selection.select([5 * UNIT, 6 * UNIT], Odometer(Cost(selection.noise.rho, selection.delta)))
-    ) == [1]
+    assert weighed(selection, [5, 6]).passed == [1]

@@ -42,6 +42,10 @@ def no_clipping():
         "accountant.mechanisms.clipping.clip",
         lambda clip, rows, bounds: clip([in_full(e, bounds) for e in rows], bounds),
     )
+    wrap(
+        "accountant.mechanisms.clipping.clip_with_excess",
+        lambda clip, rows, bound: clip([in_full(e, [bound]) for e in rows], bound),
+    )
 
 
 def half_the_noise():
@@ -124,12 +128,14 @@ def deaf_mechanisms():
     def fixed(_release, _noise, exact, _sensitivity):
         return [3.0 * (at < 8) for at in range(len(exact))]
 
-    def two_or_more(_select, _selection, weights, _odometer):
-        return {at: 3.0 for at, weight in enumerate(weights) if weight >= 2 * UNIT}
+    def two_or_more(weigh, candidates):
+        weights = [each._replace(value=3.0) for each in weigh(candidates)]
+        candidates._passed = {at for at, group in enumerate(candidates.groups) if group.weight >= 2 * UNIT}
+        return weights
 
     wrap("accountant.mechanisms.noise.Gaussian.release", fixed)
     wrap("accountant.mechanisms.noise.Laplace.release", fixed)
-    wrap("accountant.mechanisms.selection.Selection.select", two_or_more)
+    wrap("accountant.mechanisms.candidates.Candidates._weigh", two_or_more)
     wrap(
         "accountant.mechanisms.noise.choose",
         lambda _choose, _rho, contests, _sensitivity: [0] * len(contests),

@@ -117,7 +117,7 @@ def test_a_dashboard_set_up_as_planned_runs_for_a_year(server, full):
             assert ana.execute("SELECT queries_left FROM pgveil.my_budget").fetchone()[0] < 8 * len(charts)
 
 
-def test_the_plan_foretells_the_group_size_that_the_notice_states(server):
+def test_the_plan_foretells_the_group_size_that_explain_states(server):
     with deploy(server) as office:
         office.steward.execute(TABLES)
         total, group = office.steward.execute(
@@ -125,8 +125,8 @@ def test_the_plan_foretells_the_group_size_that_the_notice_states(server):
         ).fetchone()
         office.steward.execute("SELECT pgveil.configure('total_epsilon', %s)", [total])
         with office.serving(), analyst_with(office) as ana:
-            ana.execute("SELECT line, count(*), sum(minutes) FROM calls GROUP BY 1")
-    assert int(re.search(r"needs about (\d+)", ana.notices[-1])[1]) == pytest.approx(group, rel=0.1)
+            plan = ana.execute("EXPLAIN SELECT line, count(*), sum(minutes) FROM calls GROUP BY 1").fetchall()
+    assert int(re.search(r"needs about (\d+)", str(plan))[1]) == pytest.approx(group, rel=0.1)
 
 
 def test_a_charge_says_who_asked_what_and_the_analyst_sees_only_their_own(office):

@@ -1,0 +1,82 @@
+"""What clipping has done to each group's total, as far as noisy values tell."""
+
+from collections.abc import Sequence
+from math import hypot
+
+import numpy as np
+
+from pgveil.accountant.estimates.excess import STRETCH, estimate_excess
+from pgveil.accountant.estimates.margins import Estimate
+from pgveil.accountant.measurements import Floats, LearnedBound, Measurement
+
+_CANCELLING = 0.5  # Totals that come to less of their people's mass than this have values of both signs.
+# In bounds: how large people are taken to be whom the excess shows and the histogram did not. If they are few
+# beside the others they are likely their tail, and otherwise a crowd of their own, at any distance.
+_TAIL_SIZE, _CROWD_SIZE, _CROWD = 1, 60, 0.15
+_BLIND = 0.3  # The doubt about a total's loss, as a share of it, from which little is known at all.
+_TOP_HEAVY = 0.6  # From this excess ratio on, many of a group's people are past the stretch.
+
+
+def unclipped(
+    measured: Sequence[Measurement], bound: LearnedBound, weights: Sequence[float] | None, shown: float
+) -> list[Estimate]:
+    """One contribution's totals. `shown` is the share of all people who are in these groups."""
+    totals, sigma = np.array([each.value for each in measured]), measured[0].sigma
+    stretched = 1 + STRETCH * bound.excess_ratio
+    kept = bound.mass * (1 - min(bound.loss, 0.9)) / stretched
+    is_signed = _is_signed(measured, kept * shown**2)
+    people = None if weights is None else np.clip(weights, 0, None) / max(bound.people, sum(weights))
+    masses = _masses(abs(totals), kept, people, is_signed=is_signed)
+    # The totals add up to more than the norms where people are in several groups.
+    reach = max(float(masses.sum()), sigma) / kept
+    loss, loss_noise = bound.loss * bound.mass * reach, bound.loss_noise * bound.mass * reach
+    sigmas, exposures, risks = np.full(len(totals), sigma), masses, np.zeros(len(totals))
+    if measured[0].excess is not None:
+        size, excess = measured[0].bound.size, estimate_excess(measured, masses, bound, is_signed=is_signed)
+        ratios = abs(excess.value) / np.maximum(masses, 3 * sigma)
+        totals = totals + STRETCH * excess.value
+        sigmas = np.hypot(sigma * (1 + STRETCH * ratios * (1 - excess.trust)), STRETCH * excess.variance**0.5)
+        unseen = _unseen_loss(excess.surprise / size, bound) * size
+        loss, loss_noise = loss + unseen / 2, hypot(loss_noise, unseen / 2)
+        # Those past the stretch are most likely in the groups that have many people near it.
+        exposures = masses * (ratios**2 + (bound.excess_ratio / 2) ** 2 + 1e-12)
+        risks = (STRETCH * abs(excess.value) * (ratios - _TOP_HEAVY).clip(0, 1)).clip(
+            max=loss + 2 * loss_noise
+        )
+    shares = exposures / (exposures.sum() or 1)
+    # Faster than a square root, since most groups have none of the few largest people.
+    chances = bound.loss_chance * bound.mass * (shares * min(1, reach)) ** 0.75
+    doubts = np.sqrt((loss_noise * shares) ** 2 + chances**2 + risks**2)
+    # A loss that could be as large as the total could be several times as large.
+    doubts *= 1 + ((doubts / np.maximum(masses * stretched, sigma) / _BLIND) ** 4).clip(max=3)
+    losses, spreads = np.copysign(loss * shares, totals), masses * (stretched if is_signed else 0)
+    columns = zip(
+        measured, *(each.tolist() for each in (totals, sigmas, losses, doubts, spreads)), strict=True
+    )
+    return [
+        Estimate.of(each)._replace(value=value, sigma=sigma, loss=loss, loss_sigma=doubt, spread=spread)
+        for each, value, sigma, loss, doubt, spread in columns
+    ]
+
+
+def _unseen_loss(people: float, bound: LearnedBound) -> float:
+    """In bounds, of the people whom the excess shows and the histogram did not."""
+    people = min(people, bound.unseen)
+    return people * (_TAIL_SIZE + _CROWD_SIZE * min(1, people / bound.people / _CROWD) ** 2)
+
+
+def _is_signed(measured: Sequence[Measurement], mass: float) -> bool:
+    """Whether the values are clearly of both signs. `mass` is what the totals would otherwise add up to."""
+    sigma, numbers = (
+        measured[0].sigma,
+        [number for each in measured for number in (each.value, each.excess or 0)],
+    )
+    in_all = sum(abs(each.value) for each in measured)
+    return min(numbers) < -4 * sigma < 4 * sigma < max(numbers) or in_all + 2 * sigma < _CANCELLING * mass
+
+
+def _masses(sizes: Floats, mass: float, shares: Floats | None, *, is_signed: bool) -> Floats:
+    """What each total would be if its values did not cancel. `shares` are the groups', of all people."""
+    if shares is None:
+        return np.maximum(sizes, mass)
+    return np.maximum(sizes, mass * (shares if is_signed else np.minimum(shares, sizes / (sizes.sum() or 1))))

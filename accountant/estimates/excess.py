@@ -1,0 +1,88 @@
+"""Give back what lies above a bound C, up to STRETCH times C. docs/bounds.md has the reasons.
+
+A total is measured with an *excess*. Total + STRETCH * excess is the total under the bound STRETCH * C,
+with that bound's noise. But the excess is mostly foreseeable, from the histogram and from the other groups,
+so each group's own measurement of it is trusted only as far as it has to be.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from math import asin, atan, cos, hypot, inf, sin
+from typing import NamedTuple
+
+import numpy as np
+
+from pgveil.accountant.measurements import Floats, LearnedBound, Measurement
+from pgveil.model.release import bin_edge
+
+STRETCH_BINS = 4
+STRETCH = bin_edge(STRETCH_BINS)
+
+CHANCE = 0.4  # The variance of an excess that comes of who is in the group, over the excess times C.
+_DIFFERENCE = 0.3  # How far groups' excess ratios are thought to differ, before they are seen.
+_SURPRISING = 1.0  # In σ: an excess above the forecast counts as a surprise from here, and in full 1 further.
+# The shares that are far from what is foreseen, before they are seen: of groups, and of all groups together.
+_OUTLIERS, _WRONG_FORECASTS = 0.06, 0.01
+
+
+@cache
+def turn(bins_above: int) -> tuple[float, float]:
+    """A unit vector (x, y), where x + STRETCH * y is the edge of that bin over the bound, up to STRETCH."""
+    edge = bin_edge(min(max(0, bins_above), STRETCH_BINS))
+    angle = max(0, asin(edge / hypot(1, STRETCH)) - atan(1 / STRETCH))
+    return cos(angle), sin(angle)
+
+
+class Excess(NamedTuple):
+    value: Floats  # By group.
+    variance: Floats
+    trust: Floats  # How far it follows the group's own measurement, and not its total.
+    surprise: float  # How much more there is in all than the histogram let expect, if that stands out.
+
+
+def estimate_excess(
+    measured: Sequence[Measurement], masses: Floats, bound: LearnedBound, *, is_signed: bool
+) -> Excess:
+    """Empirical Bayes. `masses` are what the totals would be if their values did not cancel."""
+    totals, excesses = np.array([(each.value, each.excess) for each in measured]).T
+    groups, noise, sizes = len(measured), measured[0].sigma ** 2, abs(totals)
+    signs = np.copysign(np.ones(groups), totals if is_signed else totals.sum())
+    in_all, cancelled = max(sizes.sum(), noise**0.5), (masses - sizes).clip(0)
+    foreseen = (bound.excess_ratio_sigma * in_all) ** 2 + (bound.excess_ratio * cancelled.sum()) ** 2 / groups
+    beyond = float(signs @ excesses - bound.excess_ratio * in_all)
+    surprise = beyond * min(max(0, beyond / (foreseen + groups * noise) ** 0.5 - _SURPRISING), 1)
+    overall = _shrink(np.array([beyond]), np.array([foreseen]), groups * noise, _WRONG_FORECASTS, is_signed)
+    ratio = max(-inf if is_signed else 0, bound.excess_ratio + overall.value[0] / in_all)
+    if groups == 1:
+        return Excess(ratio * totals, overall.variance, overall.trust, surprise)
+    expected, deviations = abs(ratio) * masses, signs * excesses - ratio * sizes
+    chance = CHANCE * expected * measured[0].bound.size + (ratio * cancelled) ** 2
+    # How far the groups differ, by least squares, with _DIFFERENCE as a few more observations.
+    scales, prior = expected**2 / noise, 4
+    seen = (deviations**2 - noise - chance) / noise @ scales
+    difference = np.clip((seen + prior * _DIFFERENCE**2) / (scales @ scales + prior), 0.01, 1)
+    own = _shrink(deviations, chance + difference * expected**2, noise, _OUTLIERS, is_signed)
+    value = ratio * sizes + own.value
+    of_ratio = overall.variance * ((1 - own.trust) * sizes / in_all) ** 2
+    return Excess(
+        signs * (value if is_signed else value.clip(0)), own.variance + of_ratio, own.trust, surprise
+    )
+
+
+def _shrink(measured: Floats, variance: Floats, noise: float, outliers: float, is_signed: bool) -> Excess:
+    """What is real of deviations, most of which have that variance, while about that share are outliers."""
+    usual, outlying = variance + noise, variance + np.maximum(16 * noise, measured**2) + noise
+    odds = np.sqrt(usual / outlying) * np.exp((measured**2 / 2 * (1 / usual - 1 / outlying)).clip(max=200))
+    if not is_signed:  # An excess cannot be far below a small forecast.
+        odds *= (measured > 0) | (measured**2 > 25 * usual)
+    share = outliers
+    for _ in range(8):  # Expectation-maximisation, with the usual share as ten more observations.
+        chances = share * odds / (share * odds + 1 - share)
+        share = (chances.sum() + 10 * outliers) / (len(measured) + 10)
+    low, high = 1 - noise / usual, 1 - noise / outlying
+    trust = low + chances * (high - low)
+    notable = (chances - 0.05).clip(0) / 0.95  # A margin may miss once in twenty.
+    variance = (low + notable * (high - low)) * noise + notable * (1 - notable) * (
+        (high - low) * measured
+    ) ** 2
+    return Excess(trust * measured, variance, trust, 0)
