@@ -14,7 +14,7 @@ from pgveil.accountant.estimates.coverage import Coverage, percent
 from pgveil.accountant.estimates.outputs import Shown
 from pgveil.accountant.ledger.client import Balance, StoredAnswer
 from pgveil.accountant.measurements import NoisyRelease
-from pgveil.model.release import Count, Mean, ReleaseSpec, Sum
+from pgveil.model.release import WEIGHT, Count, Mean, ReleaseSpec, Sum
 
 _NOTABLE_LOSS = 0.05
 _MOST_NAMED = 3
@@ -130,6 +130,8 @@ def _clipping(releases: Sequence[Reported]) -> Iterator[str]:
                 each.is_rough for each in output.figures
             ):
                 total = estimator.count if isinstance(estimator, Count) else estimator.total
+                if total == WEIGHT:
+                    continue
                 clipping = by_place.get(release.spec.measures[total.measure].contributions[total.position])
                 if clipping and clipping.loss >= _NOTABLE_LOSS:
                     losses.append((clipping.loss, output.label))
