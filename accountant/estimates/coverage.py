@@ -13,7 +13,6 @@ _TOLERATED_WITHOUT_NOISE = {Need.WHOLE: 0.01}
 _CLEARLY = 3  # In σ: a share is refused for being clearly too large,
 _POSSIBLY = 2  # or for possibly being most of the people.
 _SURELY = 5
-_ROUNDING = 1e-4  # In people.
 
 _REMEDIES = {
     Use.TOTALS: "Take the total from the rows themselves, with ROLLUP or a subquery without GROUP BY.",
@@ -51,7 +50,7 @@ class Coverage(NamedTuple):
 
     def meets(self, need: Need, *, is_noise_negligible: bool) -> bool:
         share = _tolerated(need, is_noise_negligible)
-        proves_nobody = self.withheld <= _SURELY * self.sigma + _ROUNDING < 0.5
+        proves_nobody = self.withheld <= _SURELY * self.sigma < 0.5
         return (
             proves_nobody
             or share == 1
