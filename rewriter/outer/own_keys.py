@@ -79,7 +79,7 @@ def _of_equal_values(call: pb.FuncCall, value: pb.Node, kind: Type) -> pb.Node |
     if kind.kind == "opaque" or (name in _PERCENTILES and not _are_fractions(call.args[0])):
         return None
     if name == "count" and call.agg_distinct:
-        return expression("($1 IS NOT NULL)::int4::int8", value)
+        return expression("pg_catalog.num_nonnulls($1)::int8", value)
     if name in ("min", "max", "avg") or (name == "sum" and call.agg_distinct):
         result = result_type(name, kind)
     elif name == "percentile_cont":
@@ -88,7 +88,8 @@ def _of_equal_values(call: pb.FuncCall, value: pb.Node, kind: Type) -> pb.Node |
         result = kind
     else:
         return None
-    value = expression(f"$1::{result.bare.sql}", value)
+    # The deparser would drop plain parentheses around some tests.
+    value = expression(f"COALESCE($1)::{result.bare.sql}", value)
     if name in _PERCENTILES and (fractions := call.args[0].a_array_expr.elements):
         copies = ", ".join("$1" for _ in fractions)
         return expression(f"CASE WHEN $1 IS NOT NULL THEN ARRAY[{copies}] END", value)

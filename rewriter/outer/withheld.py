@@ -142,7 +142,21 @@ class _Tracer:
                 self._expression(link.testexpr, step.scope, step, rows, is_condition=True)
             else:
                 self._expression(test, step.scope, step, rows, is_condition=True)
+                if not _needs_someone(test.a_expr):
+                    self.rely(self._filled(test, step.scope), Use.NEGATES)
         self._keep_large(condition, step.scope, rows)
+
+    def _filled(self, value: Value, scope: Scope) -> Gaps:
+        """The gaps in whose place an earlier step has put a value, such as the 0 of a spine's count."""
+        found = []
+        for source in scope.reads(value):
+            if isinstance(source, Column) and (step := source.item.step) and not step.is_opaque:
+                for earlier in (row[source.position] for row in step.rows):
+                    found.append(self._filled(earlier, step.scope))
+                    parts = walk(earlier) if isinstance(earlier, pb.Node) else ()
+                    if any(tested for part in parts for tested in _tested_for_null(part)):
+                        found.append(self._nulls(earlier, step.scope))
+        return _joined(*found)
 
     def _keep_large(self, condition: pb.Node, scope: Scope, rows: _Rows) -> None:
         """Withheld groups are small, so few of them would pass a test such as count(*) > 1000."""
@@ -313,6 +327,12 @@ def _conjuncts(condition: pb.Node) -> list[pb.Node]:
     if condition.bool_expr.boolop == pb.AND_EXPR:
         return [each for part in condition.bool_expr.args for each in _conjuncts(part)]
     return [condition] if condition.WhichOneof("node") else []
+
+
+def _needs_someone(test: pb.A_Expr) -> bool:
+    """Whether it is a test such as n > 0, which a filled gap fails as a withheld group would."""
+    least = {">": 0, ">=": 1}.get(builtin_name(test.name)) if test.kind == pb.AEXPR_OP else None
+    return least is not None and (number := integer(test.rexpr)) is not None and number >= least
 
 
 def _chooses(call: pb.FuncCall) -> bool:

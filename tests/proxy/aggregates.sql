@@ -92,6 +92,10 @@ SELECT max(digits), min(padded), max(mood), avg(share), min(share), sum(DISTINCT
        percentile_cont(ARRAY[0, 0.5]) WITHIN GROUP (ORDER BY share), min('x'::text)
 FROM events GROUP BY digits, padded, mood, share, flag ORDER BY digits, padded, mood, share, flag;
 
+-- aggregates of tests of a key
+SELECT count(DISTINCT NOT flag), bool_or(flag IS NULL), every(flag IS TRUE), bool_and(flag IN (true, false)), count(*)
+FROM events GROUP BY flag ORDER BY flag;
+
 -- aggregates of what the keys fix
 SELECT n_nationkey, max(n_name), min(n_name || '!'), avg(n_regionkey), count(*)
 FROM customer JOIN nation ON c_nationkey = n_nationkey GROUP BY 1 ORDER BY max(n_name);

@@ -155,3 +155,10 @@ def test_text_is_read_as_a_date_in_the_sessions_order(server, shop, analyst, ord
         for connection in (analyst, direct):
             connection.execute(f"SET DateStyle = 'ISO, {order}'")
         assert_same_answer(analyst.execute(sql), direct.execute(sql))
+
+
+def test_the_margin_of_an_average_of_intervals_is_an_interval_that_covers_it(shop, analyst):
+    analyst.execute("SET pgveil.epsilon = 100")
+    mean, margin = analyst.execute("SELECT avg(span), pgveil.margin(avg(span)) FROM events").fetchone()
+    (truth,) = shop.steward.execute("SELECT avg(span) FROM events").fetchone()
+    assert abs(mean - truth) < 4 * margin < truth / 2

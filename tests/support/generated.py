@@ -86,7 +86,7 @@ _FORMS = {
     "numeric": [
         *("{numeric} + {int}", "{numeric} - {numeric}", "{numeric} * 0.5", "{int} / 4.0", "{numeric} % 2"),
         *("round({numeric}, 1)", "floor({numeric})", "sign({numeric})", "{numeric}::numeric(12, 1)"),
-        *("extract(month FROM {timestamp})", "{float}::numeric"),
+        *("extract(month FROM {timestamp})", "{float}::numeric", "({numeric} % 9) ^ 2"),
     ],
     "float": [
         "{float} + {int}",
@@ -108,10 +108,14 @@ _FORMS = {
         *("({int}, {text}) > (1, 'b')", "{date} < {timestamp}"),
         *("{text} LIKE '%h'", "{text} NOT ILIKE 'A%'", "{text} ~ '^[ab]'"),
     ],
-    "date": ["{date} + {int}::int % 9", "{timestamp}::date", "date_trunc('month', {date})::date"],
+    "date": [
+        *("{date} + {int}::int % 9", "{timestamp}::date", "date_trunc('month', {date})::date"),
+        "to_char({date}, 'MM/DD/YYYY')::date",
+    ],
     "timestamp": [
         *("{date}::timestamp", "{timestamp} + interval '1 mon 3 hours'", "date_trunc('day', {timestamp})"),
         "date_bin('36 hours', {timestamp}, timestamp '2024-01-01')",
+        "to_char({timestamp}, 'Dy, DD Mon YYYY HH12:MI AM')::timestamp",
     ],
 }
 
@@ -141,6 +145,14 @@ _WITHIN_A_PERSON = _EXACT | {
     "max({date})": "date",
     "min({timestamp})": "timestamp",
 }
+_OF_INTERVALS = [
+    f"extract(epoch FROM {name}({{timestamp}} - {{timestamp}})) / 3600" for name in ("sum", "avg")
+]
+_OF_A_KEY = [
+    "count(DISTINCT {})",
+    "mode() WITHIN GROUP (ORDER BY {})",
+    "percentile_disc(0.5) WITHIN GROUP (ORDER BY {})",
+]
 _POSITIONAL = ["row_number()", "ntile(2)", "lag({})", "lead({}, 2)", "first_value({})"]
 _FRAMES = ["", "ROWS 1 PRECEDING", "ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING"]
 _DIRECTIONS = ["", " DESC", " NULLS FIRST", " DESC NULLS LAST"]
@@ -199,7 +211,7 @@ class Writer:
         self.answerable = True
 
     def query(self):
-        sql = self.pick([self.answer] * 7 + [self.answers_combined])()
+        sql = self.pick([self.answer] * 7 + [self.answers_combined, self.spine])()
         return Query(sql, self.answerable)
 
     def one_in(self, n):
@@ -465,6 +477,8 @@ class Writer:
     def grouped(self, block):
         keys = [block.key, *self.some(lambda: self.value(block.columns), 0, 1)]
         aggregates = self.some(lambda: self.aggregate_call(block.columns), 1, 2)
+        if self.one_in(8):
+            aggregates.append(Value(self.fill(self.pick(_OF_INTERVALS), block.columns), "numeric"))
         return self.relation(block, keys + aggregates, self.group_by(block, keys))
 
     def distinct(self, block):
@@ -518,11 +532,38 @@ class Writer:
             keys = [block.key] if self.strays() else self.some(lambda: self.value(block.columns), 0, 2)
         exact = keys + self.some(lambda: self.aggregate_call(block.columns, _EXACT), 1, 2)
         exact += self.some(lambda: Value(self.fill(self.pick(_FORMS["bool"]), exact, 0), "bool"), 0, 1)
+        if keys and not rolls_up and self.one_in(4):
+            exact.append(Value(self.pick(_OF_A_KEY).format(self.pick(keys).sql), "int"))
         exact += [Value(f"GROUPING({_listed(keys)})", "int")] if rolls_up else []
         near = self.some(lambda: Value(self.aggregate(self.pick(_NEAR), block.columns), "numeric"), 0, 2)
+        if self.one_in(8):
+            near.append(Value(self.fill(self.pick(_OF_INTERVALS), block.columns), "numeric"))
         groups = self.group_by(block, keys, self.pick(["ROLLUP ({})", "CUBE ({})"]) if rolls_up else "{}")
         limit = self.pick(["", "", "", " LIMIT 3", " OFFSET 1"])
         return self.select(block, exact + near, f"{groups} {self.order_outputs(len(exact))}{limit}".strip())
+
+    def spine(self):
+        """An outer join that keeps public rows. Only a group of one of them can take any aggregate."""
+        spine, other = self.item(Relation("towns", _TOWNS)), self.block()
+        rows = self.item(self.relation(other, self.outputs(other)))
+        on = self.match(spine.columns, rows.columns)
+        on += f" AND {self.condition(spine.columns + rows.columns)}" if self.one_in(3) else ""
+        sides = self.pick(
+            [f"{spine.source} LEFT JOIN {rows.source}", f"{rows.source} RIGHT JOIN {spine.source}"]
+        )
+        block = Block(f"{sides} ON {on}", spine.columns + rows.columns, None)
+        block.conditions += [self.condition(spine.columns)] if self.one_in(3) else []
+        if self.one_in(2):
+            keys = [spine.columns[0]]
+            aggregates = self.some(lambda: self.aggregate_call(block.columns, _EXACT), 1, 3)
+        else:
+            keys = self.some(lambda: self.value(spine.columns), 0, 2)
+            aggregates = [Value(f"count({self.pick(rows.columns).sql})", "int")]
+            aggregates += self.some(lambda: self.aggregate_call(block.columns, _EXACT), 0, 1)
+            self.answerable &= len(aggregates) == 1
+        self.answerable &= "SELECT" not in _listed(aggregates)
+        by = f"GROUP BY {', '.join(str(at + 1) for at in range(len(keys))) or '()'}"
+        return self.select(block, keys + aggregates, f"{by} {self.order_outputs(len(keys + aggregates))}")
 
     def answers_combined(self):
         """A query over releases and the lookup table, which reads no private row itself."""
