@@ -10,9 +10,12 @@ from numpy.typing import NDArray
 from pgveil.model.release import (
     SENSITIVITY,
     UNIT,
+    WEIGHT,
     ZERO_BIN,
     Contribution,
+    Measured,
     Mechanism,
+    Range,
     ReleaseSpec,
     Row,
     bin_edge,
@@ -27,10 +30,13 @@ class ClippingBound(NamedTuple):
     bin: int
     unit: float = 1
     is_guess: bool = False  # None could be learned, so a total that is clipped to it can be far off.
+    ends: Range | None = None  # If values are measured from the middle of this range, and not from zero.
 
     @property
     def size(self) -> float:
         """In the contribution's own terms."""
+        if self.ends:
+            return (self.ends[1] - self.ends[0]) / 2
         return 0.0 if self.bin == ZERO_BIN else bin_edge(self.bin) * self.unit
 
 
@@ -82,6 +88,9 @@ class ReleasedGroup(NamedTuple):
     key: Row
     weight: Measurement | None  # In people. None without GROUP BY.
     measurements: Sequence[Sequence[Measurement]]  # By measure.
+
+    def measurement(self, of: Measured) -> Measurement:
+        return self.weight if self.weight and of == WEIGHT else self.measurements[of.measure][of.position]
 
 
 @dataclass(frozen=True, slots=True)

@@ -49,3 +49,5 @@ class ExactTotals:
     groups: Sequence[ExactGroup]  # Those that passed the HAVING.
     histograms: Mapping[int, Mapping[int, int]]  # People by contribution and bin, before the HAVING.
     people: int = 0  # The sum of all groups' shares, before the HAVING.
+    # Histograms of those below zero, where values may be measured from a centre.
+    negatives: Mapping[int, Mapping[int, int]] = field(default_factory=dict)

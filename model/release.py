@@ -98,6 +98,8 @@ class Totals:
     contributions: tuple[int, ...]
     as_vector: bool = False  # They share one bound on their joint norm, and so one mechanism.
     clamped: bool = False  # One contribution, and each person in one group: clip to exactly the bound.
+    # With one value each, the count of the values. They may then be measured from a centre.
+    counted_by: "Measured | None" = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,6 +35,11 @@ def people_seen(histogram: NoisyHistogram) -> float:
     return _people_in(histogram, _occupied(histogram))
 
 
+def highest_bin(histogram: NoisyHistogram) -> int:
+    """Requires: it shows someone."""
+    return histogram.grid[_occupied(histogram)[-1]]
+
+
 def _people_in(histogram: NoisyHistogram, bins: range) -> float:
     return max(float(histogram.people[bins].sum()), histogram.sigma) if bins else 0.0
 
@@ -47,6 +52,7 @@ def choose_bound(
     *,
     with_excess: bool = False,
     clamped: bool = False,
+    may_stretch: bool = True,
 ) -> LearnedBound | None:
     """The bound C with the least expected error, or None if the histogram shows nobody.
 
@@ -56,7 +62,7 @@ def choose_bound(
         return None
     guesses = _Guesses(histogram, bins, clamped)
     # The excess pays where many groups share its estimate. Otherwise it is kept to test for unseen people.
-    if with_excess and groups > 1 and 1 < histogram.sigma < guesses.people / _FEW:
+    if with_excess and may_stretch and groups > 1 and 1 < histogram.sigma < guesses.people / _FEW:
         squared_errors = guesses.errors(STRETCH, sigma, groups, reach) + guesses.excess_errors(
             sigma, groups, reach
         )
@@ -103,7 +109,7 @@ class _Guesses:
 
     def _turned(self) -> tuple[Floats, Floats, Floats]:
         """By guess and bound: everyone's total, their excess, and the variance of that as a forecast."""
-        turns = np.array([turn(above) for above in range(STRETCH_BINS + 1)]).T
+        turns = np.array([turn(bin_edge(above)) for above in range(STRETCH_BINS + 1)]).T
         clipped = self._norms * (self._bounds / self._edges).clip(max=1)
         to_total, to_excess = (
             clipped * turns[:, (self._bins[:, None] - self._candidates).clip(0, STRETCH_BINS)]

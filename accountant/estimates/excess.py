@@ -6,7 +6,6 @@ so each group's own measurement of it is trusted only as far as it has to be.
 """
 
 from collections.abc import Sequence
-from functools import cache
 from math import asin, atan, cos, hypot, inf, sin
 from typing import NamedTuple
 
@@ -25,11 +24,9 @@ _SURPRISING = 1.0  # In σ: an excess above the forecast counts as a surprise fr
 _OUTLIERS, _WRONG_FORECASTS = 0.06, 0.01
 
 
-@cache
-def turn(bins_above: int) -> tuple[float, float]:
-    """A unit vector (x, y), where x + STRETCH * y is the edge of that bin over the bound, up to STRETCH."""
-    edge = bin_edge(min(max(0, bins_above), STRETCH_BINS))
-    angle = max(0, asin(edge / hypot(1, STRETCH)) - atan(1 / STRETCH))
+def turn(size: float) -> tuple[float, float]:
+    """A unit vector (x, y), where x + STRETCH * y is that many bounds, kept between 1 and STRETCH."""
+    angle = asin(min(size, STRETCH) / hypot(1, STRETCH)) - atan(1 / STRETCH) if size > 1 else 0
     return cos(angle), sin(angle)
 
 

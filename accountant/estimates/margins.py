@@ -21,6 +21,7 @@ class Estimate(NamedTuple):
     loss: float = 0.0  # What clipping is thought to have taken off,
     loss_sigma: float = 0.0  # and the deviation of that.
     spread: float = 0.0  # If its values are of both signs, about what their sizes add up to.
+    centre: float = 0.0  # It includes this much of its count, and so of that one's noise.
     luck: float = 0.0  # How much of it may be the noise that got its group shown.
 
     @staticmethod

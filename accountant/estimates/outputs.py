@@ -113,7 +113,7 @@ def _sum(estimator: Sum, total: Estimate, count: Estimate | None) -> Shown:
     if count and can_divide(count):  # So that it agrees with its average.
         value = _clamp(_clamp(value, low * count.value, high * count.value), -largest, largest)
     decimals = _decimals(total.sigma) if estimator.decimals is None else estimator.decimals
-    width = margin((1, total))
+    width = margin((1, total), (total.centre, count)) if count else margin((1, total))
     return Shown(
         _print(value, decimals), _print(min(width, largest), decimals), _is_rough(value, width, total.spread)
     )
@@ -123,9 +123,11 @@ def _mean(estimator: Mean, total: Estimate, count: Estimate) -> Shown:
     if not (total.is_usable and can_divide(count)):
         return _UNKNOWN
     mean, (low, high) = total.value / count.value, estimator.of_values
-    decimals = _decimals(hypot(total.sigma, mean * count.sigma) / count.value)
+    decimals = _decimals(hypot(total.sigma, (total.centre - mean) * count.sigma) / count.value)
     value = _clamp(estimator.centre + mean, low, high)
-    width = min(margin((1, total), (-mean, count)) / count.value, max(high - value, value - low))
+    width = min(
+        margin((1, total), (total.centre - mean, count)) / count.value, max(high - value, value - low)
+    )
     # A centred total is signed even if its values are not, and a stated bound tells nothing of their spread.
     spread = total.spread / count.value if not estimator.centre else 0
     if low < 0 < high and not spread:

@@ -55,7 +55,15 @@ def _estimates(release: NoisyRelease, number: int) -> list[Sequence[Estimate]]:
     for position, bound in enumerate(bounds):
         column = [measurements[position] for measurements in measured]
         if bound and bound.mass and column:
-            estimates = unclipped(column, bound, weights, shown)
+            centre = sum(column[0].bound.ends or (0, 0)) / 2
+            if centre and isinstance(measure, Totals) and measure.counted_by:
+                column = [
+                    each._replace(
+                        value=each.value + centre * group.measurement(measure.counted_by).value, level=0
+                    )
+                    for each, group in zip(column, release.groups, strict=True)
+                ]
+            estimates = [each._replace(centre=centre) for each in unclipped(column, bound, weights, shown)]
         else:
             estimates = [Estimate.of(each) for each in column]
         # The contributions are scaled by one factor, so one guessed bound spoils them all.

@@ -68,6 +68,14 @@ class Calibration:
             measures=tuple(measures),
         )
 
+    def with_look(self, spec: ReleaseSpec, contribution: int, share: Fraction) -> "Calibration":
+        """With one more look, last in its list, at a share of its measure's cost. Ensures: the same `rho`."""
+        payer, measures = _payer(spec, contribution), list(self.measures)
+        look = Gaussian(measures[payer].rho * share)
+        measures[payer] = replace(measures[payer], rho=measures[payer].rho - look.rho)
+        looks = (*self.histograms[contribution], look)
+        return replace(self, histograms={**self.histograms, contribution: looks}, measures=tuple(measures))
+
 
 def noise_level(rho: Fraction, mechanism: Mechanism) -> NoiseLevel:
     """Weights grow only once selection's noise is a small fraction of a person, and all reach 1."""

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from pgveil.accountant.estimates.excess import STRETCH_BINS, turn
 from pgveil.accountant.measurements import ClippingBound, Measurement
+from pgveil.accountant.mechanisms.centring import clip_centred
 from pgveil.accountant.mechanisms.known_keys import flatten
 from pgveil.accountant.mechanisms.noise import Gaussian, Laplace, Noise
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.model.exact import BinTotals
-from pgveil.model.release import L1_SENSITIVITY, SENSITIVITY, UNIT, Contribution, Mechanism
+from pgveil.model.release import L1_SENSITIVITY, SENSITIVITY, UNIT, Contribution, Mechanism, bin_edge
 
 _FACTOR_BITS = 64
 CLIPPED_UNIT = UNIT << _FACTOR_BITS  # What someone who is exactly at the bound adds to a clipped total.
@@ -75,7 +76,7 @@ def _factor(bins_below: int) -> int:
 def _turned(bins_above: int) -> tuple[int, int]:
     """Ensures: its norm is at most 2**_FACTOR_BITS."""
     length = _factor(max(0, -bins_above))
-    to_excess = int(turn(bins_above)[1] * length)
+    to_excess = int(turn(bin_edge(bins_above))[1] * length)
     return isqrt(length**2 - to_excess**2), to_excess
 
 
@@ -116,7 +117,9 @@ def measure_totals(
         return measure(list(chain.from_iterable(flat)), bounded, noise.split(len(of)), odometer)
 
     if has_excess([each.contribution for each in of], noise):
-        noisy = flat_and_noisy((clip_with_excess(entries, bins[0]) for entries in groups), of[0])
+        ends = of[0].bound.ends
+        pairs = (clip_centred(each, ends) if ends else clip_with_excess(each, bins[0]) for each in groups)
+        noisy = flat_and_noisy(pairs, of[0])
         return [
             [
                 total._replace(excess=excess.value)

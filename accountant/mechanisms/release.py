@@ -1,6 +1,8 @@
 """Turn a release's exact totals into measurements: weigh groups, learn bounds, clip, add noise, select."""
 
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from functools import partial
 from itertools import groupby
 from math import sqrt
 from typing import assert_never
@@ -16,6 +18,7 @@ from pgveil.accountant.measurements import (
 )
 from pgveil.accountant.mechanisms.calibration import Calibration, is_gate
 from pgveil.accountant.mechanisms.candidates import Candidates
+from pgveil.accountant.mechanisms.centring import count_negatives, is_worth_centring, lowest_value
 from pgveil.accountant.mechanisms.clipping import (
     CLIPPED_SENSITIVITY,
     Bounded,
@@ -27,13 +30,25 @@ from pgveil.accountant.mechanisms.clipping import (
 from pgveil.accountant.mechanisms.distinct import measure_distinct
 from pgveil.accountant.mechanisms.histogram import look_at_histogram
 from pgveil.accountant.mechanisms.known_keys import known_keys
+from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.quantiles import measure_quantiles
 from pgveil.accountant.mechanisms.selection import Selection
 from pgveil.model.exact import ExactGroup, ExactTotals
-from pgveil.model.release import ZERO_BIN, DistinctValues, Mechanism, Mode, Quantiles, ReleaseSpec, Totals
+from pgveil.model.release import (
+    ZERO_BIN,
+    DistinctValues,
+    Mechanism,
+    Mode,
+    Quantiles,
+    Range,
+    ReleaseSpec,
+    Totals,
+    bin_edge,
+)
 
 _SEES_ANYONE = 0.1  # A histogram with less noise than this would show one person.
+_COUNT_SHARE, _LOOK_SHARE = Fraction(1, 16), Fraction(1, 10)  # Of a total's cost, to find its lower end.
 
 ByGroup = Sequence[Sequence[Measurement]]
 
@@ -55,6 +70,7 @@ class _Release:
     ) -> None:
         self._spec, self._calibration, self._exact, self._odometer = spec, calibration, exact, odometer
         self._bounds: list[LearnedBound | None] = [LearnedBound(0)] * len(spec.contributions)
+        self._ranges: dict[int, Range] = {}  # Of the contributions that are centred.
 
     def run(self) -> NoisyRelease:
         if selection := self._calibration.selection:
@@ -115,6 +131,22 @@ class _Release:
         for number, histogram in histograms.items():
             self._bounds[number] = self._choose_bound(number, histogram, candidates)
 
+    def _learn_range(self, contribution: int, bound: LearnedBound) -> None:
+        grid = self._spec.contributions[contribution].grid
+        assert grid is not None
+        below_zero, high = self._exact.negatives.get(contribution, {}), bin_edge(bound.bin)
+        low: float | None = 0
+        if people := count_negatives(below_zero, self._look(contribution, _COUNT_SHARE), self._odometer):
+            low = lowest_value(
+                below_zero, grid, people, self._look(contribution, _LOOK_SHARE), self._odometer
+            )
+        if low is not None and -low < high:
+            self._ranges[contribution] = low, high
+
+    def _look(self, contribution: int, share: Fraction) -> Gaussian:
+        self._calibration = self._calibration.with_look(self._spec, contribution, share)
+        return self._calibration.histograms[contribution][-1]
+
     def _choose_bound(
         self, contribution: int, histogram: NoisyHistogram, candidates: Candidates | None
     ) -> LearnedBound | None:
@@ -137,12 +169,23 @@ class _Release:
         # A vector of L2 norm 1 adds up to about √t over someone's t groups, and so do their weights.
         reach = min(max(1, weight / people), 1 if is_l1 else sqrt(min(groups, spec.max_groups)))
         clamped = all(isinstance(measure, Totals) and measure.clamped for measure, _ in users)
-        return choose_bound(histogram, sigma, groups, reach, with_excess=with_excess, clamped=clamped)
+        choose = partial(
+            choose_bound, histogram, sigma, groups, reach, with_excess=with_excess, clamped=clamped
+        )
+        if any(isinstance(measure, Totals) and measure.counted_by for measure, _ in users):
+            bound = choose(may_stretch=False)
+            if bound and is_worth_centring(bound):
+                self._learn_range(contribution, bound)
+                return bound
+        return choose()
 
     def _bounded(self, number: int) -> Bounded:
         contribution, learned = self._spec.contributions[number], self._bounds[number]
         return Bounded(
-            contribution, ClippingBound(learned.bin if learned else 0, contribution.bound, not learned)
+            contribution,
+            ClippingBound(
+                learned.bin if learned else 0, contribution.bound, not learned, self._ranges.get(number)
+            ),
         )
 
     def _totals(self, number: int, groups: Sequence[ExactGroup], flat_zones: Sequence[int]) -> ByGroup:

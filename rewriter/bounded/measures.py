@@ -219,10 +219,9 @@ class Decomposition:
         has_excess = self._noise_level.mechanism is Mechanism.GAUSSIAN and not (total.bound or count.bound)
         apart = self._release.one_row_each or has_excess
         if apart:
-            (noisy,), (values,) = (
-                self._totals(total),
-                [WEIGHT] if self._is_weight(count) else self._totals(count),
-            )
+            values = WEIGHT if self._is_weight(count) else self._totals(count)[0]
+            may_centre = has_excess and self._release.one_row_each and not self._noise_level.is_negligible
+            (noisy,) = self._totals(total, counted_by=values if may_centre else None)
         else:
             noisy, values = self._totals(total, count)
         self._shared[total] = noisy, values
@@ -305,7 +304,11 @@ class Decomposition:
         return value is None or (isinstance(value, ColumnValue) and not value.nullable)
 
     def _totals(
-        self, *totals: PersonTotal, in_l2: bool = False, as_vector: bool = False
+        self,
+        *totals: PersonTotal,
+        in_l2: bool = False,
+        as_vector: bool = False,
+        counted_by: Measured | None = None,
     ) -> Sequence[Measured]:
         """`in_l2`: their bound is meant in the L2 norm, so Laplace noise does not fit."""
         mechanism = Mechanism.GAUSSIAN if in_l2 else self._noise_level.mechanism
@@ -313,7 +316,7 @@ class Decomposition:
         stated = tuple(total for total in totals if total.bound)
         contributions = tuple(self._contribution(replace(total, scaled_with=stated)) for total in totals)
         clamped = self._release.one_group_each and len(totals) == 1 and self._is_learned(totals[0])
-        measure = self._measure(Totals(contributions, as_vector, clamped))
+        measure = self._measure(Totals(contributions, as_vector, clamped, counted_by))
         return [Measured(measure, position) for position in range(len(contributions))]
 
     def _contribution(self, total: PersonTotal) -> int:

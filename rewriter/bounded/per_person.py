@@ -30,6 +30,12 @@ def nested(sql: str) -> str:
     return f"(\n{sql}\n)"
 
 
+def _one_of(value: str) -> str:
+    """The hash of one of a person's values. People with the same few values must not all pick the least."""
+    pair = f"ARRAY[hashtextextended({value}, seed), hashtextextended({value}, 0)]"
+    return f"(min({pair}) FILTER (WHERE {value} IS NOT NULL))[2]"
+
+
 class PerPerson:
     """Its columns are the keys, the sensitive ones, `groups`, and each total{i}, norm{i} and values{i}."""
 
@@ -90,6 +96,8 @@ class PerPerson:
             f"{expression(as_text(each.column))} AS {name}"
             for name, each in zip(self.sensitive_columns, release.sensitive_columns, strict=True)
         ]
+        if self.sensitive_columns and not release.one_row_each:
+            columns.append(f"hashtextextended({expression(as_text(release.person))}, 0) AS seed")
         columns += [f"{sql} AS {name}" for sql, name in self._inputs.items()]
         rows = select(columns, self._render.relation(release.rows))
         if not release.one_row_each and (arrays := sum(total.keeps_values for total in self.totals)):
@@ -115,7 +123,7 @@ class PerPerson:
         columns = [each for at in range(len(self.totals)) for each in self._of_rows(at)]
         group_by = ["person", *self.keys]
         return select(
-            [*group_by, *(f"min({name}) AS {name}" for name in self.sensitive_columns), *columns],
+            [*group_by, *(f"{_one_of(name)} AS {name}" for name in self.sensitive_columns), *columns],
             self._rows(),
             group_by,
         )

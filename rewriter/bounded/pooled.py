@@ -81,7 +81,8 @@ class BoundedQuery:
                 groups.append(self._group(key, weight, share, entries))
             for contribution, bin, people in histogram or ():
                 histograms[contribution][bin] += people
-        return ExactTotals(groups, histograms, everyone)
+        negatives = {~number: histograms.pop(number) for number in list(histograms) if number < 0}
+        return ExactTotals(groups, histograms, everyone, negatives)
 
     def _group(
         self, key: Row, weight: int, share: int, entries: Sequence[Sequence[Sequence[int]] | None]
@@ -117,6 +118,9 @@ class _Writer:
         self._people, self._spec, self._render = people, spec, render
         self._keys, self._totals = list(people.keys), people.totals
         self._learned = [at for at, contribution in enumerate(spec.contributions) if contribution.grid]
+        self._centred = [
+            each.contributions[0] for each in spec.measures if isinstance(each, Totals) and each.counted_by
+        ]
         # The others are at most their bound by now: proven to be, or scaled down to it.
         self._binned = [at for at in people.normed if at in self._learned or not self._factor(at)]
 
@@ -165,8 +169,12 @@ class _Writer:
         clamped = [
             each.contributions[0] for each in self._spec.measures if isinstance(each, Totals) and each.clamped
         ]
-        signs = [f"count(*) - 2 * count(*) FILTER (WHERE total{at} < 0) AS signs{at}" for at in clamped]
+        signs = [
+            f"count(total{at}) - 2 * count(*) FILTER (WHERE total{at} < 0) AS signs{at}" for at in clamped
+        ]
+        bins += [f"total{at} < 0 AS negative{at}" for at in self._centred]
         columns = [*group_by, *bins, "count(*) AS people", *sums, *signs]
+        group_by += [f"negative{at}" for at in self._centred]
         return select(columns, "FROM norms", [*group_by, *(f"bin{at}" for at in self._binned)])
 
     def _scaled(self) -> str:
@@ -218,7 +226,8 @@ class _Writer:
         ]
         first = measure.contributions[0]
         signs = [f"sum(signs{first})::int8"] if isinstance(measure, Totals) and measure.clamped else []
-        return [*bins, *totals, *signs], "FROM bins", [bin for bin in bins if bin != "0"]
+        sides = [f"negative{first}"] if first in self._centred else []
+        return [*bins, *totals, *signs], "FROM bins", [*(bin for bin in bins if bin != "0"), *sides]
 
     def _kept(self, measure: Measure) -> Kept:
         at = measure.contributions[0]
@@ -262,10 +271,16 @@ class _Writer:
         )
 
     def _everyone(self) -> str:
-        """Someone in t groups has been counted t times."""
+        """Someone in t groups has been counted t times. Those below zero come again, under ~contribution."""
         counts = [
             select([f"ARRAY[{at}, bin{at}, sum(people)::int8 / groups]"], "FROM bins", [f"bin{at}", "groups"])
             for at in self._learned
+        ]
+        counts += [
+            select(
+                [f"ARRAY[{~at}, bin{at}, sum(people)::int8]"], f"FROM bins WHERE negative{at}", [f"bin{at}"]
+            )
+            for at in self._centred
         ]
         histogram = "ARRAY" + nested("\nUNION ALL\n".join(counts)) if counts else "NULL"
         people = f"(SELECT sum({_SHARE}) FROM bins)::int8"
