@@ -102,7 +102,7 @@ class BoundedQuery:
                     buckets[number] = [BucketCount(*row) for row in rows]
                 case _:
                     assert_never(measure)
-        return ExactGroup(key, weight, totals, kept_values, buckets, share)
+        return ExactGroup(tuple(key), weight, totals, kept_values, buckets, share)
 
 
 def _bin(norm: str) -> str:

@@ -22,6 +22,7 @@ from pgveil.model.release import (
     Quantiles,
     Thresholded,
 )
+from support.lockstep import assert_in_lockstep
 
 _BINS = (ZERO_BIN, -20, 0, 1, 6, 20, 21, 90, 260)
 
@@ -86,6 +87,7 @@ def _move(measure, at, old, new, bounds, unit):
 
 def assert_within_sensitivity(spec, before, after):
     assert largest_move(spec, before, after) <= 1
+    assert_in_lockstep(spec, before, after)
     for contribution in range(len(spec.contributions)):
         was, now = (Counter(each.histograms.get(contribution)) for each in (before, after))
         assert sum(abs(now[bin] - was[bin]) for bin in {*was, *now}) <= 1

@@ -1,0 +1,121 @@
+"""Each mechanism on the neighbours that strain it most, as it is and with a planted fault."""
+
+import math
+from dataclasses import replace
+from fractions import Fraction
+
+import pytest
+from scipy import stats
+
+from pgveil.accountant.cost import Cost
+from pgveil.accountant.mechanisms import candidates, centring, clipping, known_keys
+from pgveil.accountant.mechanisms.calibration import calibrate
+from pgveil.accountant.mechanisms.odometer import Odometer
+from pgveil.accountant.mechanisms.release import release
+from pgveil.accountant.mechanisms.selection import Selection
+from support.engine import compile_releases
+from support.lockstep import COST, all_keys, largest_squared_move
+from support.neighbours import neighbours
+from support.proxy import deploy
+
+K = 5
+# Ward 1 is one person short of k. Everyone has the most that a bound of 64 lets them have.
+SCHEMA = f"""
+CREATE TABLE people (id int PRIMARY KEY, ward int, born date, income numeric);
+INSERT INTO people SELECT n, 0, '2001-01-01', 64 FROM generate_series(1, 30) n;
+INSERT INTO people SELECT n, 1, '2002-01-01', 64 FROM generate_series(101, 99 + {K}) n;
+CREATE TABLE crowd AS SELECT n AS id, n / {K} AS ward, 64 AS income FROM generate_series(0, {K} * 2000 - 1) n;
+ALTER TABLE crowd ADD PRIMARY KEY (id);
+SELECT pgveil.protect('people', person => 'id'), pgveil.protect('crowd', person => 'id')"""
+THE_KTH = "INSERT INTO people VALUES (0, 1, '2002-01-01', 64)"
+
+
+@pytest.fixture(scope="module")
+def steward(server):
+    with deploy(server) as deployed:
+        deployed.steward.execute(SCHEMA)
+        yield deployed.steward
+
+
+def no_flat_zone(module):
+    return lambda patch: patch.setattr(module, "flatten", lambda numbers, _radius: list(numbers))
+
+
+def exact_shares(patch):
+    count = candidates.Candidates.count_people
+
+    def without_zones(self, noise):
+        self.flat_zones = [0] * len(self.flat_zones)
+        return count(self, noise)
+
+    patch.setattr(candidates.Candidates, "count_people", without_zones)
+
+
+def excess_beside_a_whole_total(patch):
+    turned = clipping._turned
+    patch.setattr(clipping, "_turned", lambda above: (turned(min(0, above))[0], turned(above)[1]))
+
+
+def sign_ignored(patch):
+    factors = centring._factors
+    patch.setattr(centring, "_factors", lambda bin, _is_negative, ends: factors(bin, False, ends))
+
+
+CASES = {
+    "flat zone of weights": (
+        "SELECT ward, count(*) FROM people GROUP BY 1",
+        THE_KTH,
+        no_flat_zone(candidates),
+    ),
+    "flat zone of totals": (
+        "SELECT ward, sum(income) FROM people GROUP BY 1",
+        THE_KTH,
+        no_flat_zone(clipping),
+    ),
+    "years in use": ("SELECT born, count(*) FROM people GROUP BY 1", THE_KTH, no_flat_zone(known_keys)),
+    "withheld people": ("SELECT ward, count(*) FROM people GROUP BY 1", THE_KTH, exact_shares),
+    "excess": (
+        "SELECT sum(income) FROM people",
+        "INSERT INTO people VALUES (0, 0, NULL, 1e6)",
+        excess_beside_a_whole_total,
+    ),
+    "centring": (
+        "SELECT avg(income) FROM people",
+        "INSERT INTO people VALUES (0, 0, NULL, -64)",
+        sign_ignored,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_person_moves_an_input_by_its_sensitivity_and_by_more_with_a_planted_fault(
+    steward, monkeypatch, record_property, name
+):
+    sql, person, plant = CASES[name]
+    (bounded,) = compile_releases(steward, sql, K, rho=float(COST.rho))
+    pair = neighbours(steward, bounded, person)
+    domain = all_keys(*pair, is_open="born" in sql)
+    assert 0.999 < largest_squared_move(bounded.spec, *pair, domain) <= 1
+    plant(monkeypatch)
+    move = math.sqrt(largest_squared_move(bounded.spec, *pair, domain))
+    record_property("caught", [f"{name}: an input moves by {move:.2f} times its sensitivity"])
+    assert move > 1.3
+
+
+def test_groups_of_exactly_k_people_pass_by_their_totals_within_delta_and_not_without_the_shift(
+    steward, monkeypatch
+):
+    """Any of them could have been brought past the HAVING by one person."""
+    (bounded,) = compile_releases(steward, "SELECT ward, sum(income) FROM crowd GROUP BY 1", K, rho=0.1)
+    exact, cost = bounded.totals(steward.execute(bounded.sql({}))), Cost(Fraction(1, 10), Fraction(1, 20))
+
+    def chance_of_so_many():
+        shown = release(bounded.spec, calibrate(bounded.spec, cost), exact, Odometer(cost)).groups
+        return stats.binom.sf(len(shown) - 1, len(exact.groups), float(cost.delta))
+
+    assert chance_of_so_many() > 1e-9
+    level = Selection.gate_level
+    monkeypatch.setattr(
+        Selection, "gate_level", lambda self, sigma: level(replace(self, min_group_size=0), sigma)
+    )
+    assert chance_of_so_many() < 1e-9
