@@ -126,9 +126,9 @@ def test_a_list_whose_values_collide_counts_at_the_time_that_hashing_it_takes(cl
 
 
 def test_the_estimate_covers_the_noise_for_groups_that_one_person_brings_in(clinic):
-    """Person 5 is the k-th of 2,000 groups, none of which is shown."""
+    """Person 5 is the k-th of 2,000 groups. Their keys are not known, and none is shown."""
     sql = """SELECT sum(age), avg(age + 1) FROM patients, (SELECT n FROM numbers WHERE n <= 2000) t
-             WHERE id <= {} GROUP BY n"""
+             WHERE id <= {} GROUP BY n + length(name)"""
     samples = []
     for people in (4, 5):
         with mock.patch.object(noise, "draw", wraps=noise.draw) as draw:
