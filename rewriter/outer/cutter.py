@@ -24,7 +24,7 @@ from pgveil.rewriter.relational.spines import SpineJoin, find_spine_join, spine_
 from pgveil.rewriter.relational.unknowns import check_unknowns
 from pgveil.rewriter.syntax.template import Template, hole
 from pgveil.rewriter.syntax.tree import children, clone, deparse, parse_one, strings, walk
-from pgveil.rewriter.types import Type, column_type
+from pgveil.rewriter.types import INT8, Type, column_type
 
 MAX_INPUTS = 100
 _MAX_STEPS = 5000  # CTEs and views that are used twice can double the work at each level.
@@ -113,7 +113,7 @@ class Cutter:
             Releaser(select, ctes, self._binder(), self._context, self._add)
         else:
             rewriter = SpineRewriter(select, spine, ctes, self._binder(), self._context)
-            rewriter.finish(partial(self.cut, around=ctes), partial(self._stage, ctes=ctes))
+            rewriter.finish(partial(self.cut, around=ctes), partial(self._stage_count, ctes=ctes))
 
     def _spine_join(self, select: pb.SelectStmt, ctes: Ctes) -> SpineJoin | None:
         return find_spine_join(select, lambda item: self._private_item(item, ctes) is not None)
@@ -147,16 +147,23 @@ class Cutter:
         return self.inputs.index(new)
 
     def _stage(self, select: pb.SelectStmt, ctes: Ctes) -> tuple[int, Sequence[tuple[str, Type]]] | None:
-        """It runs apart from the outer query, so CTEs from around it are written into it."""
+        """The input's number and its columns. None if its rows are private."""
         if self.private_rows(select, ctes):
             return None
-        self.cut(alone := clone(select), _inlined(ctes))
-        query = Template.of(deparse(pb.Node(select_stmt=alone)))
+        query = self._cut_alone(select, ctes)
         columns = self._context.describe(query, self.inputs)
         at = self._add(Input(Staged(query), tuple(kind for _, kind in columns)))
         if any(isinstance(self.inputs[read].origin, Release) for read in query.holes):
             self._noisy.add(at)
         return at, columns
+
+    def _stage_count(self, select: pb.SelectStmt, ctes: Ctes) -> int:
+        return self._add(Input(Staged(self._cut_alone(select, ctes)), (INT8,)))
+
+    def _cut_alone(self, select: pb.SelectStmt, ctes: Ctes) -> Template:
+        """It runs apart from the outer query, so CTEs from around it are written into it."""
+        self.cut(alone := clone(select), _inlined(ctes))
+        return Template.of(deparse(pb.Node(select_stmt=alone)))
 
     def _visit(self, messages: Iterable[Message], ctes: Ctes) -> None:
         for message in messages:

@@ -33,8 +33,6 @@ from pgveil.rewriter.syntax.tree import (
     walk,
 )
 
-_Stage = Callable[[pb.SelectStmt], tuple[int, object] | None]
-
 _IGNORE_REPEATS = ("min", "max", "bool_or", "bool_and", "every", "bit_or", "bit_and")
 _OF_ONE_ROW = ("avg", "mode", "percentile_cont", "percentile_disc")  # However often that is repeated.
 _COUNTS = ("count", "regr_count")
@@ -62,8 +60,8 @@ class SpineRewriter:
         self._private_keys = [key for key in self._split.keys if key not in self._keys]
         self._check_keys()
 
-    def finish(self, cut: Callable[[pb.SelectStmt], None], stage: _Stage) -> None:
-        """`cut` cuts a block in place, and `stage` makes one an input that the stage computes first."""
+    def finish(self, cut: Callable[[pb.SelectStmt], None], stage: Callable[[pb.SelectStmt], int]) -> None:
+        """`cut` cuts a block in place, and `stage` makes a count an input that the stage computes first."""
 
         def subquery(select: pb.SelectStmt) -> str:
             cut(select)
@@ -84,9 +82,7 @@ class SpineRewriter:
             same += ["spine.set = released.set"] if len(self._by.sets) > 1 else []
             source += f" LEFT JOIN {subquery(groups)} released ON {' AND '.join(same) or 'true'}"
         if self._needs_single_rows:
-            staged = stage(self._single_rows_check())
-            assert staged, "the spine has no private rows"
-            source += f", ({hole(staged[0])}) checked"
+            source += f", ({hole(stage(self._single_rows_check()))}) checked"
         self._split.read_from(f"SELECT {', '.join(shown)} FROM {source}")
 
     def _check_keys(self) -> None:

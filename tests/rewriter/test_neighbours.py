@@ -164,6 +164,16 @@ def test_under_laplace_noise_the_sensitivity_holds_in_the_l1_norm(steward, sql, 
         assert_within_sensitivity(bounded.spec, *pair)
 
 
+@pytest.mark.parametrize("person", EXTREME_PEOPLE)
+def test_groups_centres_repeat_nobody_whatever_the_earlier_answer_holds(steward, person):
+    *_, bounded = compile_releases(steward, "SELECT team, stddev(wealth) FROM people GROUP BY 1", K)
+    shifts = [(team, shift, b"1") for team in (b"0", b"1", None) for shift in (b"50", b"-1e40", None)]
+    sql = bounded.sql({0: [(b"100",)], 1: shifts})
+    assert sql.count("-1e40") == 3
+    pair = neighbours(steward, bounded, EXTREME_PEOPLE[person] + THEIR_OTHER_ROWS, sql)
+    assert_within_sensitivity(bounded.spec, *pair)
+
+
 def test_the_l1_sensitivity_is_reached_and_sql_that_scales_in_l2_passes_it(steward):
     sql, person = "SELECT ward, sum(cost) FROM visits GROUP BY 1", EXTREME_PEOPLE["a norm on a bin's edge"]
     bounded = compile_release(steward, sql, mechanism=Mechanism.LAPLACE)
