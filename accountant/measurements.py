@@ -48,6 +48,7 @@ class Measurement(NamedTuple):
     law: Mechanism = Mechanism.GAUSSIAN
     excess: float | None = None  # With the same noise. It tells what the people above the bound add.
     level: float = 0  # That it had to pass for its group to be shown, if nothing before it had.
+    is_rough: bool | None = None  # If its mechanism judges that. `sigma` then stands for all of its error.
 
     @property
     def sensitivity(self) -> float:

@@ -17,19 +17,21 @@ class BinTotals:
 
 @dataclass(slots=True, repr=False)
 class KeptValues:
-    """The number of distinct values that someone first keeps once the bound is this bin's edge."""
+    """The distinct values that someone first keeps once the bound is a bin's edge, and that weigh alike."""
 
     bin: int
     count: int
+    octave: int  # Each weighs less than 2 to this power, in people. Unless that is 0, at least half as much.
+    weight: int  # Of them all, in 1/UNIT.
 
 
 @dataclass(slots=True, repr=False)
 class BucketCount:
-    """The number of values in a bucket, of the people whose norms lie in a bin."""
+    """How often a value occurs among the people whose norms lie in a bin."""
 
     bin: int
-    count: int
-    bucket: int
+    count: int  # For a minimum or maximum, the weight of the people whose own it is, in 1/UNIT.
+    bits: int  # Of the value as a float8, in its grid's units.
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -12,6 +12,8 @@ from enum import StrEnum, auto
 from math import inf
 from typing import NamedTuple
 
+from pgveil.model.grid import Grid
+
 # People in more groups than this are left out.
 MAX_GROUPS_PER_PERSON = 100_000
 
@@ -30,11 +32,6 @@ L1_SENSITIVITY = SENSITIVITY + MAX_GROUPS_PER_PERSON
 
 # The lowest bin, which holds the vectors that are zero or as good as.
 ZERO_BIN = -180
-
-# Quantiles of numbers are sought among buckets whose edges are the powers of 2 to 1 / BUCKETS_PER_OCTAVE.
-# Bucket 0 holds what is under 2 to the LEAST_OCTAVE in size, and negative buckets mirror the positive ones.
-BUCKETS_PER_OCTAVE = 1024
-LEAST_OCTAVE = -100
 
 # A value as PostgreSQL prints it, in the database's encoding. None is NULL.
 Value = bytes | None
@@ -120,17 +117,21 @@ class QuantileTarget:
     interpolate: bool
     descending: bool
 
+    @property
+    def from_below(self) -> float:
+        return 1 - self.fraction if self.descending else self.fraction
+
 
 @dataclass(frozen=True, slots=True)
 class Quantiles:
     contributions: tuple[int]
     targets: tuple[QuantileTarget, ...]
-    logarithmic: bool  # Or else a bucket is a whole number.
+    grid: Grid
 
     @property
-    def bits(self) -> int:
-        """Buckets lie in the signed range of this many bits."""
-        return 19 if self.logarithmic else 25
+    def is_extreme(self) -> bool:
+        """A minimum or maximum, which ranks each person's own. It is then the only target."""
+        return self.targets[0].fraction == 0
 
 
 Measure = Totals | Mode | DistinctValues | Quantiles
@@ -203,6 +204,7 @@ class Moment:
 class Quantile:
     value: Measured
     decimals: int | None
+    family: int  # Those of the same values have the same, and are shown in order.
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,7 +30,7 @@ def unclipped(
     # The totals add up to more than the norms where people are in several groups.
     reach = max(float(masses.sum()), sigma) / kept
     loss, loss_noise = bound.loss * bound.mass * reach, bound.loss_noise * bound.mass * reach
-    sigmas, exposures, risks = np.full(len(totals), sigma), masses, np.zeros(len(totals))
+    sigmas, exposures, risks = np.array([each.sigma for each in measured]), masses, np.zeros(len(totals))
     if measured[0].excess is not None:
         size, excess = measured[0].bound.size, estimate_excess(measured, masses, bound, is_signed=is_signed)
         ratios = abs(excess.value) / np.maximum(masses, 3 * sigma)

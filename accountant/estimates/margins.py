@@ -23,12 +23,13 @@ class Estimate(NamedTuple):
     spread: float = 0.0  # If its values are of both signs, about what their sizes add up to.
     centre: float = 0.0  # It includes this much of its count, and so of that one's noise.
     luck: float = 0.0  # How much of it may be the noise that got its group shown.
+    is_rough: bool | None = None  # If its mechanism has judged that.
 
     @staticmethod
     def of(measured: Measurement) -> "Estimate":
         is_usable = not (measured.bound.is_guess or isnan(measured.value))
         estimate, room = (
-            Estimate(measured.value, measured.sigma, is_usable, measured.law),
+            Estimate(measured.value, measured.sigma, is_usable, measured.law, is_rough=measured.is_rough),
             abs(measured.value) - measured.level,
         )
         if not (measured.level and measured.sigma and room > 0):

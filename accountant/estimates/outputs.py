@@ -6,6 +6,7 @@ from typing import NamedTuple, assert_never
 
 from pgveil.accountant.estimates.margins import SURELY, TWO_SIDED, Estimate, can_divide, margin
 from pgveil.accountant.estimates.moments import moment
+from pgveil.accountant.estimates.quantiles import print_margin, print_quantile
 from pgveil.model.release import (
     WEIGHT,
     Count,
@@ -92,9 +93,8 @@ def _count(count: Estimate, at_most: Estimate | None) -> Shown:
     if at_most and count.value > most:
         width = max(width, margin((1, at_most)))
     # Within a half, a whole number is right.
-    return Shown(
-        _print(value, 0), _print(min(width, _LARGEST_COUNT), 0), width >= 0.5 and _is_rough(value, width)
-    )
+    is_rough = width >= 0.5 and _is_rough(value, width) if count.is_rough is None else count.is_rough
+    return Shown(_print(value, 0), _print(min(width, _LARGEST_COUNT), 0), is_rough)
 
 
 def _sum(estimator: Sum, total: Estimate, count: Estimate | None) -> Shown:
@@ -136,15 +136,11 @@ def _mean(estimator: Mean, total: Estimate, count: Estimate) -> Shown:
 
 
 def _quantile(found: Estimate, decimals: int | None) -> Shown:
-    def show(value: float, digits: int) -> Value:
-        return _digits(value, digits) if decimals is None else _print(value, decimals)
-
     if not found.is_usable:
         return _UNKNOWN
     width = TWO_SIDED * found.sigma
-    return Shown(
-        show(found.value, 12), show(width, 4) if isfinite(width) else None, _is_rough(found.value, width)
-    )
+    shown_margin = print_margin(width, decimals) if isfinite(width) else None
+    return Shown(print_quantile(found.value, decimals), shown_margin, bool(found.is_rough))
 
 
 def _decimals(sigma: float) -> int:

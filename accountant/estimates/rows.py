@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pgveil.accountant.estimates.clipping import unclipped
 from pgveil.accountant.estimates.margins import Estimate
+from pgveil.accountant.estimates.order import families, in_order
 from pgveil.accountant.estimates.outputs import GroupEstimates, Shown, present
 from pgveil.accountant.measurements import NoisyRelease
 from pgveil.model.release import NoiseLevel, Quantiles, Row, Totals
@@ -17,9 +18,12 @@ def noisy_rows(release: NoisyRelease) -> list[Row]:
     if not spec.outputs:
         return [group.key for group in release.groups]
     by_measure = [_estimates(release, number) for number in range(len(spec.measures))]
+    related = families(spec)
     for group, *estimates in zip(release.groups, *by_measure, strict=True):
         known = GroupEstimates(
-            group.weight and Estimate.of(group.weight), estimates, spec.noise_level.is_negligible
+            group.weight and Estimate.of(group.weight),
+            in_order(related, estimates),
+            spec.noise_level.is_negligible,
         )
         shown = [present(estimator, known) for estimator in spec.outputs]
         flags = (_ROUGH if _is_rough(each, spec.noise_level) else None for each in shown)
@@ -68,4 +72,8 @@ def _estimates(release: NoisyRelease, number: int) -> list[Sequence[Estimate]]:
             estimates = [Estimate.of(each) for each in column]
         # The contributions are scaled by one factor, so one guessed bound spoils them all.
         columns.append([each._replace(is_usable=all(bounds)) for each in estimates])
-    return list(zip(*columns, strict=True))
+    return [
+        # Where a mechanism has judged its own error, no bound had a part in it.
+        estimates if own[0].is_rough is None else [Estimate.of(own[0])]
+        for own, *estimates in zip(measured, *columns, strict=True)
+    ]

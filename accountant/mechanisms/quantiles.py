@@ -1,116 +1,163 @@
-"""Quantiles by noisy binary search over public buckets. No stored value is ever returned."""
+"""Quantiles, minima and maxima, by noisy searches over public buckets. docs/guarantee.md has the proofs."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import partial
-from itertools import accumulate
-from math import ceil, floor, hypot, inf, nan
+from math import ceil, sqrt
 
+import numpy as np
+
+from pgveil.accountant.estimates.buckets import Buckets, Integers
+from pgveil.accountant.estimates.extremes import (
+    SCOUTING_STEPS,
+    as_hints,
+    middle_ranks,
+    people_beyond,
+    read_ends,
+    steps_to_an_end,
+)
 from pgveil.accountant.estimates.margins import TWO_SIDED
-from pgveil.accountant.estimates.quantiles import Found, bucket_value, search_width
-from pgveil.accountant.measurements import ClippingBound, Measurement
-from pgveil.accountant.mechanisms import clipping
+from pgveil.accountant.estimates.probes import Found, Probes
+from pgveil.accountant.estimates.quantiles import QuantileSearch, shares_of, steps_to_a_quantile
+from pgveil.accountant.estimates.scaling import Losses
+from pgveil.accountant.measurements import Floats, LearnedBound, Measurement, NoisyHistogram
 from pgveil.accountant.mechanisms.clipping import Bounded
-from pgveil.accountant.mechanisms.distinct import value_weight
-from pgveil.accountant.mechanisms.noise import Noise
+from pgveil.accountant.mechanisms.noise import Gaussian, Noise
 from pgveil.accountant.mechanisms.odometer import Odometer
+from pgveil.accountant.mechanisms.ranks import Ranks, Values, leverage, value_weights
 from pgveil.model.exact import BucketCount
-from pgveil.model.release import Quantiles, QuantileTarget
+from pgveil.model.release import SENSITIVITY, UNIT, Quantiles, QuantileTarget, ReleaseSpec
 
-# In σ. A search for a rank nearer to either end could be led astray into empty buckets.
-_LEAST_RANK = 4.5
-
-# In σ: how far from its rank a search may end.
-_STRAY = 2
+_SIZE_SHARE, _CHECK_SHARE, _SCOUTING_SHARE = Fraction(1, 25), Fraction(1, 12), Fraction(1, 8)
 
 
-class BucketCounts:
-    """One group's clipped counts. A person adds no more to any range of them than to the whole."""
-
-    def __init__(self, entries: Sequence[BucketCount], bound: ClippingBound) -> None:
-        entries = sorted(entries, key=lambda entry: entry.bucket)
-        self._buckets = [entry.bucket for entry in entries]
-        self._sums = [0, *accumulate(entry.count * value_weight(entry.bin, bound) for entry in entries)]
-
-    @property
-    def total(self) -> int:
-        return self._sums[-1]
-
-    def count(self, bucket: int, above: bool) -> int:
-        up_to = self._sums[bisect_right(self._buckets, bucket)]
-        return self.total - up_to if above else up_to
+def weight_norm(spec: ReleaseSpec, groups: int) -> int:
+    """The most that one person's weights come to, in L2 norm, in so many groups."""
+    return min(spec.noise_level.weight_norm, ceil(sqrt(min(groups, spec.max_groups))))
 
 
 def measure_quantiles(
     groups: Sequence[Sequence[BucketCount]],
     measure: Quantiles,
+    spec: ReleaseSpec,
     of: Bounded,
+    learned: tuple[NoisyHistogram | None, LearnedBound | None],
     noise: Noise,
     odometer: Odometer,
-    *,
-    is_exact: bool,
-    loss: float,
 ) -> list[Sequence[Measurement]]:
-    """Search for each quantile in each group. Its value is NaN where a group has too few values.
+    """By group, and then by target.
 
-    `loss` is the share of the values that clipping is thought to remove.
-    Ensures: `noise.rho`-zCDP, as a sequence of counts that each have the bound of the whole count.
+    Requires: the groups are public by now, and each entry's bin holds its people's L2 norms. For a minimum or
+    maximum, someone in t groups has one value in each instead, of weight min(1, weight_norm / sqrt(t)).
+    Ensures: `noise.rho`-zCDP, as a sequence of Gaussian mechanisms. Noisy values alone steer them.
     """
-    counts = [BucketCounts(entries, of.bound) for entries in groups]
-    sides = [2 if is_exact and target.interpolate else 1 for target in measure.targets]
-    step = noise.split(1 + sum(sides) * measure.bits)
-    add_noise = partial(clipping.measure, of=of, noise=step, odometer=odometer)
-    sizes = [max(0, round(each.value)) for each in add_noise([each.total for each in counts])]
-    sigma = step.sigma * of.bound.size
-    least = max(1, ceil(_LEAST_RANK * sigma))
-    rows: list[list[Measurement]] = [[] for _ in groups]
-    for target, runs in zip(measure.targets, sides, strict=True):
-        places = [min(max(least, _place(target, size)), size + 1 - least) for size in sizes]
-        nearest = [round(place) for place in places]
-        ranks = [list(map(floor, places)), list(map(ceil, places))] if runs == 2 else [nearest]
-        ends = [_find(counts, sizes, each, measure, add_noise) for each in ranks]
-        nearer_end = min(target.fraction, 1 - target.fraction)
-        for at, (place, size) in enumerate(zip(places, sizes, strict=True)):
-            low, high = (bucket_value(end[at].bucket, measure) for end in (ends[0], ends[-1]))
-            stray = hypot(
-                _STRAY * sigma * hypot(1, nearer_end), loss * size * nearer_end, 0 if is_exact else 1
-            )
-            widths = (
-                search_width(end[at], rank[at], stray, measure) for end, rank in zip(ends, ranks, strict=True)
-            )
-            # A search that was kept away from the end says nothing of how far the end is.
-            width = max(widths) if place == _place(target, size) else inf
-            value = low + (high - low) * (place % 1) if size >= 2 * least - 1 else nan
-            rows[at].append(Measurement(value, width / TWO_SIDED, of.bound, of.contribution))
-    return list(rows)
-
-
-def _place(target: QuantileTarget, size: int) -> float:
-    """From 1, in ascending order."""
-    place = 1 + target.fraction * (size - 1) if target.interpolate else max(1, ceil(target.fraction * size))
-    return size + 1 - place if target.descending else place
-
-
-def _find(
-    counts: Sequence[BucketCounts],
-    sizes: Sequence[int],
-    ranks: Sequence[int],
-    measure: Quantiles,
-    add_noise: Callable[[Sequence[int]], Sequence[Measurement]],
-) -> list[Found]:
-    """In each group, the first bucket that reaches the rank."""
-    buckets = [-(2 ** (measure.bits - 1))] * len(counts)
-    tried: list[dict[int, float]] = [{} for _ in counts]
-    # Counting from the nearer end keeps the noise of the size out of it.
-    from_top = [2 * rank > size for rank, size in zip(ranks, sizes, strict=True)]
-    for half in (2**bit for bit in reversed(range(measure.bits))):
-        exact = [
-            each.count(low + half - 1, top) for each, low, top in zip(counts, buckets, from_top, strict=True)
+    if not groups:
+        return []
+    buckets = Buckets(measure.grid)
+    values = [Values(entries, buckets) for entries in groups]
+    searcher = _Searcher(values, buckets, odometer, is_exact=spec.noise_level.is_negligible)
+    of_sizes, of_searches = Gaussian(noise.rho * _SIZE_SHARE), Gaussian(noise.rho * (1 - _SIZE_SHARE))
+    if measure.is_extreme:
+        is_max, norm = measure.targets[0].descending, weight_norm(spec, len(groups))
+        by_target = [searcher.extreme(is_max, norm, of_sizes, of_searches)]
+    else:
+        losses, unit = Losses.of(*learned), of.contribution.bound
+        sizes = searcher.sizes(losses, unit, of_sizes)
+        by_target = [
+            searcher.quantile(target, sizes, losses, unit, Gaussian(of_searches.rho * share))
+            for target, share in zip(measure.targets, shares_of(measure.targets), strict=True)
         ]
-        for at, count in enumerate(add_noise(exact)):
-            up_to = tried[at][buckets[at] + half - 1] = (
-                sizes[at] - count.value if from_top[at] else count.value
-            )
-            if up_to < ranks[at] - 0.5:
-                buckets[at] += half
-    return list(map(Found, buckets, tried))
+    bound = of.bound._replace(is_guess=False)  # A search needs no more than a guess.
+    return [
+        [
+            Measurement(value, margin / TWO_SIDED, bound, of.contribution, is_rough=rough)
+            for value, margin, rough in row
+        ]
+        for row in zip(*by_target, strict=True)
+    ]
+
+
+class _Searcher:
+    """Each step adds noise to one number for each group."""
+
+    def __init__(
+        self, values: Sequence[Values], buckets: Buckets, odometer: Odometer, *, is_exact: bool
+    ) -> None:
+        self._values, self._buckets, self._odometer, self._is_exact = values, buckets, odometer, is_exact
+
+    def _noisy(self, exact: Sequence[int], sensitivity: int, noise: Gaussian) -> Floats:
+        """In multiples of the sensitivity, less its allowance for rounding."""
+        noisy = self._odometer.add_noise(noise, exact, sensitivity * SENSITIVITY)
+        return np.multiply(noisy, SENSITIVITY / UNIT)
+
+    def _probe(
+        self,
+        probes: Probes,
+        at: Integers,
+        scores: Sequence[Callable[[int], int]],
+        sensitivity: int,
+        step: Gaussian,
+    ) -> Floats:
+        exact = [score(bucket) for score, bucket in zip(scores, at.tolist(), strict=True)]
+        noisy = self._noisy(exact, sensitivity, step)
+        probes.add(at, noisy)
+        return noisy
+
+    def sizes(self, losses: Losses, unit: float, noise: Gaussian) -> Floats:
+        """About how many values each group has. Where noise is negligible, exactly."""
+        at = -1 if self._is_exact else losses.usual
+        totals = [each.scaled(losses.bins[at], unit).total for each in self._values]
+        per_row = max(1, value_weights(losses.bins, unit)[at]) / UNIT
+        sizes: Floats = self._noisy(totals, 1, noise) / per_row / (1 - losses.shares[at])
+        return sizes
+
+    def quantile(
+        self, target: QuantileTarget, sizes: Floats, losses: Losses, unit: float, noise: Gaussian
+    ) -> Sequence[Found]:
+        below, fraction = target.from_below, Fraction(target.from_below)
+        chosen = np.full(len(sizes), -1) if self._is_exact else losses.best(below, sizes, noise.sigma)
+        bounds, lost = losses.bins[chosen], losses.shares[chosen]
+        rows, per_row = sizes * (1 - lost), value_weights(bounds, unit).clip(1) / UNIT / max(below, 1 - below)
+        is_clipped = not self._is_exact and bool(lost.any())
+        check = Gaussian(noise.rho * _CHECK_SHARE if is_clipped else Fraction())
+        room = float(np.median(rows * per_row)) * min(below, 1 - below) / noise.sigma
+        steps = steps_to_a_quantile(room, self._is_exact)
+        step = Gaussian(noise.rho - check.rho).split(steps)
+        search = QuantileSearch(target, self._buckets, step.sigma, steps, rows, per_row, self._is_exact)
+        bounded = list(zip(self._values, bounds, strict=True))
+        scores = [partial(each.scaled(bound, unit).past, fraction=fraction) for each, bound in bounded]
+        probes, below_zero = Probes(self._buckets, len(scores), step.sigma), None
+        probe = partial(self._probe, probes, scores=scores, sensitivity=leverage(fraction), step=step)
+        for turn in range(steps):
+            if is_clipped and turn == steps // 2:
+                # Whether the people who were scaled down lie to one side of what has been found.
+                found = zip(bounded, search.middle(probes).tolist(), strict=True)
+                exact = [each.above(bound, unit).past(at, fraction) for (each, bound), at in found]
+                leaning = self._noisy(exact, leverage(fraction), check)
+                search = search.allowing_for(lost, losses.per_weight[chosen], leaning, check.sigma)
+            if turn == 0 and self._buckets.may_be_signed:
+                below_zero = probe(np.full(len(scores), -1))
+            else:
+                probe(probes.next(search.levels[turn % 2]))
+        return search.read(probes, below_zero)
+
+    def extreme(self, is_max: bool, norm: int, of_sizes: Gaussian, noise: Gaussian) -> Sequence[Found]:
+        ranks = [Ranks(each.buckets, each.counts) for each in self._values]
+        scores, side = [partial(each.beyond, is_max=is_max) for each in ranks], -1 if is_max else 1
+        sizes = self._noisy([each.total for each in ranks], norm, of_sizes) * norm
+        scouting = Gaussian(noise.rho * _SCOUTING_SHARE)
+        steps = steps_to_an_end(noise.sigma * norm)
+        step = Gaussian(noise.rho if self._is_exact else noise.rho - scouting.rho).split(steps)
+        levels = np.full(len(ranks), side * people_beyond(step.sigma * norm) / norm)
+        probes = Probes(self._buckets, len(ranks), step.sigma)
+        if not self._is_exact:
+            # The bulk of the values stands out from much more noise than their end, and says where to look.
+            glance, bulk = scouting.split(SCOUTING_STEPS), side * middle_ranks(sizes) / norm
+            scout = Probes(self._buckets, len(ranks), glance.sigma)
+            for _ in range(SCOUTING_STEPS):
+                at = scout.next(bulk)
+                seen = self._probe(scout, at, scores, norm, glance)
+                probes.add(at, as_hints(seen, glance.sigma, bulk, levels, step.sigma))
+        for _ in range(steps):
+            self._probe(probes, probes.next(levels), scores, norm, step)
+        return read_ends(probes, levels, sizes, step.sigma * norm, is_max)

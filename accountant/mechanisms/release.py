@@ -71,6 +71,7 @@ class _Release:
         self._spec, self._calibration, self._exact, self._odometer = spec, calibration, exact, odometer
         self._bounds: list[LearnedBound | None] = [LearnedBound(0)] * len(spec.contributions)
         self._ranges: dict[int, Range] = {}  # Of the contributions that are centred.
+        self._histograms: dict[int, NoisyHistogram] = {}
 
     def run(self) -> NoisyRelease:
         if selection := self._calibration.selection:
@@ -122,7 +123,7 @@ class _Release:
         ]
 
     def _learn_bounds(self, candidates: Candidates | None) -> None:
-        histograms = {}
+        histograms = self._histograms
         for number, looks in self._calibration.histograms.items():
             people, grid = self._exact.histograms.get(number, {}), self._spec.contributions[number].grid
             assert grid is not None
@@ -215,16 +216,9 @@ class _Release:
                     [group.kept_values[number] for group in groups], of[0], noise, odometer
                 )
             case Quantiles():
-                learned = self._bounds[measure.contributions[0]]
-                return measure_quantiles(
-                    [group.buckets[number] for group in groups],
-                    measure,
-                    of[0],
-                    noise,
-                    odometer,
-                    is_exact=self._spec.noise_level.is_negligible,
-                    loss=learned.loss if learned else 0,
-                )
+                (at,), values = measure.contributions, [group.buckets[number] for group in groups]
+                learned = self._histograms.get(at), self._bounds[at]
+                return measure_quantiles(values, measure, self._spec, of[0], learned, noise, odometer)
             case Mode():
                 raise AssertionError("a mode is a release of its own")
             case _:

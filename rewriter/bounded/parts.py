@@ -12,7 +12,7 @@ class Parts(NamedTuple):
     release: Release
     values: Values
     noise_level: NoiseLevel
-    count: Callable[[Expr | None, str, TotalKind, float | None], PersonTotal]  # From a label and a bound.
+    total: Callable[[Expr | None, str, TotalKind, float | None], PersonTotal]  # From a label and a bound.
     number: Callable[[Expr], float]  # A constant's.
     stated_bound: Callable[[OutputAggregate, int], float | None]
     # These two add to the specification, and give the position there.

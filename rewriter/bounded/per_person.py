@@ -100,7 +100,7 @@ class PerPerson:
             columns.append(f"hashtextextended({expression(as_text(release.person))}, 0) AS seed")
         columns += [f"{sql} AS {name}" for sql, name in self._inputs.items()]
         rows = select(columns, self._render.relation(release.rows))
-        if not release.one_row_each and (arrays := sum(total.keeps_values for total in self.totals)):
+        if not release.one_row_each and (arrays := sum(total.keeps_array for total in self.totals)):
             size = f"count(*) OVER (PARTITION BY {', '.join(['person', *self.keys])}) AS size"
             sized = select(["*", size], f"FROM {nested(rows)} unsized")
             return f"FROM {nested(sized)} owned_rows WHERE size <= {MAX_KEPT_VALUES // arrays}"
@@ -113,7 +113,7 @@ class PerPerson:
 
     def _repeats_dear_values(self) -> bool:
         if self._release.one_row_each:  # A value is then its own total, and its norm and factor read it too.
-            return any(total.kind in (TotalKind.SUM, TotalKind.BUCKETS) for total in self.totals)
+            return any(total.kind is TotalKind.SUM or total.keeps_values for total in self.totals)
         return not self._sharded and any(total.degree > 1 for total in self.totals)
 
     def _totals(self) -> str:
@@ -151,7 +151,7 @@ class PerPerson:
         assert total.value is not None
         if total.kind is not TotalKind.DISTINCT:
             return self._render.expression(total.value)
-        return kept.hashed(self._comparable(total.value), total.value.type)
+        return kept.counted(total.value, self._render, self._comparable, self._sharded)
 
     def _norm(self, at: int) -> str:
         if self.totals[at].mechanism is Mechanism.LAPLACE:

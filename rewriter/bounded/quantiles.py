@@ -1,68 +1,134 @@
 """The bounded SQL's part in quantiles, min and max."""
 
 from pgveil.model.errors import ClientError
-from pgveil.model.release import (
-    BUCKETS_PER_OCTAVE,
-    LEAST_OCTAVE,
-    Estimator,
-    Measured,
-    Quantile,
-    Quantiles,
-    QuantileTarget,
-)
+from pgveil.model.grid import COARSE_BITS, MOST_PEOPLE_BEYOND, Axis, Grid
+from pgveil.model.release import UNIT, Estimator, Measured, Quantile, Quantiles, QuantileTarget
 from pgveil.rewriter.bounded.kept import Kept
 from pgveil.rewriter.bounded.parts import Parts
 from pgveil.rewriter.bounded.per_person import nested, select
-from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, TotalKind
-from pgveil.rewriter.plan import AggregateKind, Expr, OutputAggregate, written
+from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, PersonTotal, TotalKind, declared_range
+from pgveil.rewriter.plan import AggregateKind, Expr, OutputAggregate, Values, written
+from pgveil.rewriter.scalar.guards import strictly_between
 from pgveil.rewriter.scalar.precision import precision
-from pgveil.rewriter.types import INT4, INTEGERS, MOMENTS, NUMERIC
+from pgveil.rewriter.types import FLOAT8, FLOATS, INTEGERS, MOMENTS
 
 _PERCENTILES = (AggregateKind.PERCENTILE_CONT, AggregateKind.PERCENTILE_DISC)
 
+_LARGEST = 10.0**MAX_MEASURE_DIGITS
+_MOST_DECIMALS = 15  # Of a decimal grid. Beyond that a float8 cannot keep to it.
+# Since 2000: what PostgreSQL's types hold, but for the last few thousand years of a timestamp.
+_FIRST_DAY, _LAST_DAY, _LAST_SECOND = -2_451_545, 2_145_031_948, 9e12
+_SECONDS_TO_2000 = 946_684_800
+
 
 def decompose(aggregate: OutputAggregate, parts: Parts) -> Estimator:
-    (value,) = aggregate.arguments
-    siblings = [
-        each
-        for each in parts.release.aggregates
-        if each.kind in _PERCENTILES
-        and (each.arguments, each.bounds) == (aggregate.arguments, aggregate.bounds)
+    (value,), target, bound = aggregate.arguments, _target(aggregate, parts), parts.stated_bound(aggregate, 0)
+    family = [
+        each for each in parts.release.aggregates if each.kind in _PERCENTILES and each.arguments == (value,)
     ]
-    targets = tuple(dict.fromkeys(_target(each, parts) for each in siblings))
-    bound = parts.stated_bound(aggregate, 0)
-    total = parts.count(bucket(value), f"the values in {aggregate.label}", TotalKind.BUCKETS, bound)
-    measure = parts.measure(Quantiles((parts.contribution(total),), targets, value.type.kind not in MOMENTS))
-    target = _target(aggregate, parts)
-    decimals = None if target.interpolate else precision(value, parts.values).scale
-    return Quantile(Measured(measure, targets.index(target)), decimals)
+    is_extreme = target.fraction == 0
+    grid = _grid(value, parts.values, is_fine=is_extreme or parts.noise_level.is_negligible)
+    units = _in_units(value, grid, parts.values)
+    targets: tuple[QuantileTarget, ...]
+    if is_extreme:
+        kind = TotalKind.GREATEST if target.descending else TotalKind.LEAST
+        total, targets = PersonTotal(kind, units, aggregate.label, bound=1), (target,)
+    else:
+        total = parts.total(units, f"the values in {aggregate.label}", TotalKind.VALUES, bound)
+        asked = (_target(each, parts) for each in family if each.bounds == aggregate.bounds)
+        targets = tuple(dict.fromkeys(each for each in asked if each.fraction))
+    measure = parts.measure(Quantiles((parts.contribution(total),), targets, grid))
+    decimals = (
+        None if aggregate.kind is AggregateKind.PERCENTILE_CONT else precision(value, parts.values).scale
+    )
+    return Quantile(
+        Measured(measure, targets.index(target)), decimals, parts.release.aggregates.index(family[0])
+    )
 
 
 def _target(aggregate: OutputAggregate, parts: Parts) -> QuantileTarget:
+    """A minimum or maximum, however it is asked for, has the fraction 0."""
     fraction = parts.number(aggregate.parameters[0])
     if not 0 <= fraction <= 1:
         raise ClientError(f"percentile value {fraction:g} is not between 0 and 1", sqlstate="22003")
+    if fraction in (0, 1):
+        return QuantileTarget(0, interpolate=False, descending=aggregate.descending != (fraction == 1))
     return QuantileTarget(fraction, aggregate.kind is AggregateKind.PERCENTILE_CONT, aggregate.descending)
+
+
+def _grid(value: Expr, values: Values, *, is_fine: bool) -> Grid:
+    if value.type.kind == "date":
+        return Grid(Axis.DAYS, _FIRST_DAY, _LAST_DAY, 0, is_fine)
+    if value.type.kind in MOMENTS:
+        return Grid(Axis.SECONDS, _FIRST_DAY * 86400, _LAST_SECOND, 6, is_fine)
+    if value.type.kind == "interval":  # In seconds.
+        return Grid(Axis.NUMBERS, -_LAST_SECOND, _LAST_SECOND, 6 if is_fine else None, is_fine)
+    scale = precision(value, values).scale
+    decimals = scale if scale is not None and scale <= _MOST_DECIMALS else None
+    return Grid(Axis.NUMBERS, *(declared_range(value) or (-_LARGEST, _LARGEST)), decimals, is_fine)
+
+
+def _in_units(value: Expr, grid: Grid, values: Values) -> Expr:
+    """A float8. A number that is NaN, infinite or out of range is NULL, but a time may be infinite."""
+    kind, digits, limit = value.type.kind, precision(value, values).digits, f"1e{MAX_MEASURE_DIGITS}"
+    if kind == "date":  # Subtracting an infinite date fails, and so does casting a far one.
+        sql = "CASE WHEN isfinite({0}) THEN ({0} - date '2000-01-01')::float8 "
+        sql += (
+            "WHEN {0} > date '2000-01-01' THEN 'Infinity' WHEN {0} < date '2000-01-01' THEN '-Infinity' END"
+        )
+    elif kind in MOMENTS:
+        sql = f"(date_part('epoch', {{0}}) - {_SECONDS_TO_2000})"
+    elif kind == "interval":
+        sql = strictly_between("date_part('epoch', {0})", f"-{limit}", limit)
+    elif kind in INTEGERS:
+        sql = "{0}::float8"
+    elif kind in FLOATS:
+        sql = strictly_between("{0}::float8", f"-{limit}", limit)
+    elif digits is not None and digits <= MAX_MEASURE_DIGITS and grid.decimals is not None:
+        sql = "NULLIF({0}::float8, 'NaN')"
+    else:  # A numeric that is too near 0 fails as a float8 too.
+        sql = f"round({strictly_between('{0}', f'-{limit}', limit)}, {2 * MAX_MEASURE_DIGITS})::float8"
+    return written("units", f"{sql} * '{grid.units_in_one!r}'::float8", (value,), FLOAT8)
 
 
 def entries(measure: Quantiles, kept: Kept) -> tuple[list[str], str, list[str]]:
     """An entry's numbers, what they are read from, and what they are grouped by."""
+    if measure.is_extreme:
+        source = _ends(kept, is_max=measure.targets[0].descending)
+        return ["0", "sum(weight)::int8", _bits("value")], f"FROM {nested(source)} v", ["value"]
     values = select(
-        [*kept.keys, f"{kept.bin_of('')} AS bin", f"unnest(values{kept.at}) AS bucket"], "FROM norms"
+        [*kept.keys, f"{kept.bin_of('')} AS bin", f"unnest(values{kept.at}) AS value"], "FROM norms"
     )
-    return ["bin", "count(*)", "bucket"], f"FROM {nested(values)} v", ["bin", "bucket"]
+    pooled = _pooled("value", measure.grid)
+    return ["bin", "count(*)", _bits(pooled)], f"FROM {nested(values)} v", ["bin", pooled]
 
 
-def bucket(value: Expr) -> Expr:
-    """A number's logarithmic bucket, or days or hours since 2000. NULL if infinite or out of range."""
-    if value.type.kind in ("date", "timestamp", "timestamptz"):
-        seconds = 86400 if value.type.kind == "date" else 3600
-        whole = f"floor((extract(epoch FROM {{0}}) - 946684800) / {seconds})"
-        sql = f"CASE WHEN isfinite({{0}}) THEN LEAST(GREATEST({whole}, -2e6), 16e6)::int END"
-    else:
-        size = f"ln(GREATEST(abs({{0}}), 1e-40)::float8) / ln(2::float8) - {LEAST_OCTAVE}"
-        step = f"GREATEST(ceil(({size}) * {BUCKETS_PER_OCTAVE} - 1e-6), 0)::int"
-        within = f"{{0}} > -1e{MAX_MEASURE_DIGITS} AND {{0}} < 1e{MAX_MEASURE_DIGITS}"
-        value = written("widen", "{0}::numeric", (value,), NUMERIC) if value.type.kind in INTEGERS else value
-        sql = f"CASE WHEN {within} THEN sign({{0}})::int * {step} END"
-    return written("bucket", sql, (value,), INT4)
+def _pooled(value: str, grid: Grid) -> str:
+    """The nearest value of the grid, so that there are fewer entries."""
+    if grid.is_fine:
+        return value
+    if grid.axis is not Axis.NUMBERS:
+        return f"round({value})"
+    spread = f"{value} * {2 ** (52 - COARSE_BITS) + 1}::float8"  # Veltkamp's split keeps the leading bits.
+    return f"({spread} - ({spread} - {value}))"
+
+
+def _ends(kept: Kept, *, is_max: bool) -> str:
+    """People's own extremes. Those that no search counts as far as are pooled at the other end."""
+    norm, value = kept.spec.noise_level.weight_norm, f"values{kept.at}"
+    weight = f"floor({UNIT} * LEAST(1, {norm} / sqrt(groups::float8)))::int"
+    by_value = select(
+        [*kept.keys, f"{value} AS value", f"sum({weight}) AS weight"],
+        f"FROM norms WHERE {value} IS NOT NULL",
+        [*kept.keys, value],
+    )
+    partition = f"PARTITION BY {', '.join(kept.keys)} " if kept.keys else ""
+    order, far_end = ("DESC", "-Infinity") if is_max else ("ASC", "Infinity")
+    beyond = f"sum(weight) OVER ({partition}ORDER BY value {order} ROWS UNBOUNDED PRECEDING) - weight"
+    near = f"CASE WHEN {beyond} < {MOST_PEOPLE_BEYOND * UNIT} THEN value ELSE '{far_end}' END AS value"
+    return select([*kept.keys, near, "weight"], f"FROM {nested(by_value)} by_value")
+
+
+def _bits(value: str) -> str:
+    """Adding 0 turns -0 into 0, either of which could stand for both."""
+    return f"('x' || encode(float8send({value} + 0), 'hex'))::bit(64)::int8"

@@ -24,7 +24,9 @@ class TotalKind(Enum):
     SUM = auto()
     PRESENCE = auto()  # 1 wherever the count is not 0.
     DISTINCT = auto()  # It counts different values, and keeps them.
-    BUCKETS = auto()  # It counts values, and keeps them.
+    VALUES = auto()  # It counts values, and keeps them.
+    LEAST = auto()  # These two are 1 wherever there is a value, and keep one.
+    GREATEST = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +47,11 @@ class PersonTotal:
 
     @property
     def keeps_values(self) -> bool:
-        return self.kind in (TotalKind.DISTINCT, TotalKind.BUCKETS)
+        return self.keeps_array or self.kind in (TotalKind.LEAST, TotalKind.GREATEST)
+
+    @property
+    def keeps_array(self) -> bool:
+        return self.kind in (TotalKind.DISTINCT, TotalKind.VALUES)
 
     def grid(self, one_row: bool) -> range:
         digits, scale = self.size

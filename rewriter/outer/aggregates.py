@@ -203,30 +203,29 @@ class OutputAggregates:
         )
 
     def _quantile(self, asked: OutputAggregate, result: Type) -> str:
-        """The output is a number: for a date, of days, and for a timestamp, of hours."""
+        """The output is a number: for a date, of days, and for a timestamp or interval, of seconds."""
         (value,), kind = asked.arguments, result.kind
         if value.type.kind not in (*NUMBERS, *MOMENTS, "interval"):
             raise Unsupported(
                 f"{asked.label} of {value.type.name} is not supported: it would be one person's value",
                 hint="GROUP BY the value, and take the first of the groups that are shown. Or use mode().",
             )
-        if kind == "interval":
-            asked = replace(
-                asked, arguments=(written("seconds", "extract(epoch FROM {0})", (value,), NUMERIC),)
-            )
         output = self._output(asked)
         if kind in INTEGERS:
             most = 2 ** (8 * int(kind[-1]) - 1) - 1
             return f"CASE WHEN abs({output}) > {most} THEN sign({output}) * {most} ELSE {output} END::{kind}"
-        if self._reading == "e" and kind in MOMENTS:
-            # A timestamp's bucket is the hour in which it lies.
-            return f"{output}::int" if kind == "date" else f"({output} + 1) * interval '1 hour'"
-        return {
-            "date": f"date '2000-01-01' + {output}::int",
-            "timestamp": f"timestamp '2000-01-01' + {output} * interval '1 hour'",
-            "timestamptz": f"timestamptz '2000-01-01 00:00+00' + {output} * interval '1 hour'",
-            "interval": f"pg_catalog.justify_hours({output} * interval '1 second')",
-        }.get(kind, f"{output}::{kind}")
+        if kind in MOMENTS:
+            return self._moment_in_time(output, kind)
+        if kind == "interval":
+            return f"pg_catalog.justify_hours({output} * interval '1 second')"
+        return f"{output}::{kind}"
+
+    def _moment_in_time(self, output: str, kind: str) -> str:
+        length = f"{output}::int" if kind == "date" else f"{output} * interval '1 second'"
+        if self._reading == "e":
+            return length
+        infinities = f"WHEN 'Infinity' THEN {kind} 'infinity' WHEN '-Infinity' THEN {kind} '-infinity'"
+        return f"CASE {output} {infinities} ELSE {kind} '2000-01-01 00:00+00' + {length} END"
 
     def _moment(self, asked: OutputAggregate, statistic: Statistic, result: Type) -> str:
         """Far from zero, squares would drown the spread in noise. So an earlier release finds the centre."""

@@ -14,6 +14,7 @@ from pgveil.accountant.mechanisms.clipping import clip
 from pgveil.accountant.mechanisms.odometer import Odometer, Overspent
 from pgveil.accountant.mechanisms.release import release
 from pgveil.model.exact import BinTotals, BucketCount, ExactGroup, ExactTotals, KeptValues
+from pgveil.model.grid import Axis, Grid
 from pgveil.model.release import (
     UNIT,
     Contribution,
@@ -94,10 +95,13 @@ def record_spending(monkeypatch):
 @pytest.mark.parametrize("fine", [False, True])
 def test_a_release_runs_mechanisms_that_cost_its_charge_and_no_more(monkeypatch, fine, mechanism):
     searches = (QuantileTarget(0.5, True, False), QuantileTarget(0.9, False, True))
-    more = (Totals((2, 2), as_vector=True), DistinctValues((1,)), Quantiles((2,), searches, True))
+    grid, end = Grid(Axis.NUMBERS, -1e30, 1e30, 0, fine), QuantileTarget(0, False, True)
+    more = (Totals((2, 2), as_vector=True), DistinctValues((1,)))
+    more += (Quantiles((2,), searches, grid), Quantiles((2,), (end,), grid), Quantiles((3,), searches, grid))
     contributions = (
         *(replace(contribution, mechanism=mechanism) for contribution in SPEC.contributions),
         PROVEN,
+        SPEC.contributions[0],
     )
     spec = replace(
         SPEC, contributions=contributions, measures=SPEC.measures + more, noise_level=NoiseLevel(1, fine)
@@ -105,12 +109,14 @@ def test_a_release_runs_mechanisms_that_cost_its_charge_and_no_more(monkeypatch,
     exact = totals(a=5000, b=3000)
     for group in exact.groups:
         group.totals[2] = [BinTotals([0, 0], [UNIT, UNIT])]
-        group.kept_values[3], group.buckets[4] = [KeptValues(0, 7)], [BucketCount(0, 900, 3)]
+        group.kept_values[3] = [KeptValues(0, 7, 5, 7 * 20 * UNIT)]
+        group.buckets.update(dict.fromkeys((4, 5, 6), (BucketCount(0, 900, 0),)))
     ran = record_spending(monkeypatch)
     released(exact, "0.02", spec)
     assert sum(each.rho for each in ran) == Fraction("0.02")
     laplace = mechanism is Mechanism.LAPLACE
-    assert sum(isinstance(each, noise.Laplace) for each in ran) == 4 * laplace
+    # Three totals, and a distinct count's two steps and four rungs.
+    assert sum(isinstance(each, noise.Laplace) for each in ran) == 9 * laplace
     assert ("laplace noise" in mechanism_names(spec)) == laplace
 
 

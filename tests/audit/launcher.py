@@ -77,6 +77,30 @@ def exact_bound():
     )
 
 
+def unscaled_values():
+    """Each value counts as if its person had no more than the bound."""
+    wrap(
+        "accountant.mechanisms.ranks.value_weights",
+        lambda weights, bins, unit: weights(bins.clip(max=bins.min(initial=99)), unit),
+    )
+
+
+def exact_probes():
+    def without_noise(probe, *args, **named):
+        with mock.patch(f"pgveil.{_SAMPLERS[0]}", lambda count: [0] * count):
+            return probe(*args, **named)
+
+    wrap("accountant.mechanisms.quantiles._Searcher._probe", without_noise)
+
+
+def unweighted_rungs():
+    """One person's value counts as much as a crowd's."""
+    wrap(
+        "accountant.mechanisms.distinct.count_shared",
+        lambda count, entries, octave: count([replace(each, octave=99) for each in entries], octave),
+    )
+
+
 def no_guards():
     wrap(
         "rewriter.bounded.pooled.Renderer",

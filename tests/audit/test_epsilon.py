@@ -40,18 +40,29 @@ ATTACKS = {
     "learned bound": Attack(f"SELECT sum({IN_CROWD}) > 1e5 FROM people"),
     "median": Attack(f"SELECT percentile_disc(0.5) WITHIN GROUP (ORDER BY {IN_CROWD}) > 1e5 FROM people"),
     "maximum": Attack(f"SELECT max({IN_CROWD}) > 1e5 FROM people"),
+    "median of rows": Attack(
+        f"SELECT percentile_disc(0.5) WITHIN GROUP (ORDER BY person) < {PEOPLE // 2 - 25} FROM visits"
+    ),
+    "distinct values": Attack(
+        "SELECT count(DISTINCT CASE WHEN id > 0 THEN id % 2 ELSE 2 END) > 2 FROM people"
+    ),
 }
 # Groups, bounds and quantiles use Gaussian noise under either setting.
 BY_MECHANISM = {
     "gaussian": list(ATTACKS),
     "laplace": [name for name in ATTACKS if name.startswith(("count", "sum"))],
 }
+# One person does not tip these even then.
+HOLD_WITHOUT_NOISE = ("group of k", "median of rows")
 FAULTS = [
     Fault(launcher.no_clipping, ["count of rows", "sum, learned bound"]),
     Fault(launcher.half_the_noise, ["count of people", "sum, stated bound"]),
     Fault(launcher.no_shift, ["group of k"]),
     Fault(launcher.exact_bound, ["learned bound"]),
-    Fault(launcher.no_noise, [name for name in ATTACKS if name != "group of k"]),
+    Fault(launcher.unscaled_values, ["median of rows"]),
+    Fault(launcher.exact_probes, ["maximum", "median"]),
+    Fault(launcher.unweighted_rungs, ["distinct values"]),
+    Fault(launcher.no_noise, [name for name in ATTACKS if name not in HOLD_WITHOUT_NOISE]),
     Fault(launcher.no_noise, BY_MECHANISM["laplace"], "laplace"),
 ]
 QUICK_SAMPLES = 100

@@ -97,7 +97,8 @@ def test_many_long_values_of_one_person_do_not_fill_an_array(clinic):
 
 def test_someone_with_more_values_than_an_array_should_hold_is_left_out(clinic, monkeypatch):
     monkeypatch.setattr(per_person, "MAX_KEPT_VALUES", 200)
-    (bounded,) = compile_releases(clinic.steward, "SELECT count(DISTINCT n), max(cost) FROM visits", k=1)
+    sql = "SELECT count(DISTINCT n), percentile_disc(0.5) WITHIN GROUP (ORDER BY cost) FROM visits"
+    (bounded,) = compile_releases(clinic.steward, sql, k=1)
 
     def moves_the_histogram(rows):
         person = f"""INSERT INTO patients VALUES (0, '', true);

@@ -31,13 +31,15 @@ def test_a_margin_has_the_type_of_its_aggregate_and_vanishes_with_the_noise(anal
     )
 
 
-def test_the_margin_of_a_moment_in_time_is_a_length_of_time(analyst):
+def test_the_margin_of_a_moment_in_time_is_a_length_of_time(shop, analyst):
     margins = ", ".join(
         f"pgveil.margin({MEDIAN.format(each)})" for each in ("day", "moment", "instant", "span")
     )
-    days, *hours, span = analyst.execute(f"SELECT {margins} FROM events").fetchone()
-    assert (days, hours) == (0, [timedelta(hours=1)] * 2)
-    assert timedelta() < span < timedelta(hours=36) / 1000
+    assert analyst.execute(f"SELECT {margins} FROM events").fetchone() == (0, *[timedelta()] * 3)
+    with shop.connect(epsilon=100) as noisy:
+        days, *hours, _ = noisy.execute(f"SELECT {margins} FROM events").fetchone()
+    assert isinstance(days, int)
+    assert min(hours) >= timedelta(minutes=30)  # They are sought to the nearest hour.
 
 
 def test_each_margin_goes_with_its_own_aggregate_in_any_clause(shop):

@@ -1,6 +1,6 @@
 """Right or refused."""
 
-from datetime import date, timedelta
+from datetime import date
 from decimal import Decimal
 from pathlib import Path
 
@@ -119,22 +119,6 @@ def test_explain_shows_the_cost_and_the_having_for_free(shop, analyst):
     assert "rho 0.02294" in plan
     assert "HAVING sum(people) >= 5" in plan
     assert shop.charges(analyst) == before
-
-
-def test_quantiles_are_within_one_percent(shop, analyst):
-    sql = """
-        SELECT o_orderstatus, percentile_cont(ARRAY[0, 0.5, 0.999]) WITHIN GROUP (ORDER BY o_totalprice),
-               ARRAY[min(o_totalprice), max(-o_totalprice / 1e12), max(o_orderkey * 1e5)]::float8[]
-        FROM orders GROUP BY 1 ORDER BY 1"""
-    for ours, theirs in zip(analyst.execute(sql), shop.steward.execute(sql), strict=True):
-        assert ours[1] + ours[2] == pytest.approx(theirs[1] + theirs[2], rel=0.01, abs=0)
-    assert "extreme quantiles" in analyst.notices[0]
-
-
-def test_extremes_of_times_are_right_to_the_hour(shop, analyst):
-    sql = "SELECT min(moment), max(instant), max(span) FROM events"
-    for ours, theirs in zip(*(each.execute(sql).fetchone() for each in (analyst, shop.steward)), strict=True):
-        assert abs(ours - theirs) < timedelta(hours=1)
 
 
 def test_ctes_that_double_at_each_level_are_refused(analyst):

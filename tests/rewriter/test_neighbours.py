@@ -108,6 +108,12 @@ QUERIES = [
     "SELECT ward, stddev(cost), corr(score, units), regr_intercept(fee, cost) FROM visits GROUP BY 1",
     """SELECT ward, min(day), max(units), percentile_cont(0.5) WITHIN GROUP (ORDER BY score) FROM visits
        GROUP BY 1""",
+    """SELECT ward, percentile_disc(ARRAY[0.1, 0.99]) WITHIN GROUP (ORDER BY cost DESC), min(cost),
+              percentile_disc(0.5) WITHIN GROUP (ORDER BY day), max(score) FROM visits GROUP BY 1""",
+    "SELECT team, percentile_cont(0.9) WITHIN GROUP (ORDER BY wealth), min(wealth) FROM people GROUP BY 1",
+    """SELECT ward, pgveil.bounded(percentile_disc(0.3) WITHIN GROUP (ORDER BY fee), 0.5),
+              pgveil.bounded(count(DISTINCT fee), 1e-9) FROM visits GROUP BY 1""",
+    "SELECT ward, percentile_cont(0.2) WITHIN GROUP (ORDER BY units) FROM tests GROUP BY 1",
     "SELECT ward, bool_or(cost > 3), mode() WITHIN GROUP (ORDER BY note) FROM visits GROUP BY 1",
     "SELECT ward, day, count(*) FILTER (WHERE fee > 1) FROM visits GROUP BY ROLLUP (1, 2)",
     "SELECT ward, pgveil.vector_sum(ARRAY[cost, score, units], 0.3) FROM visits GROUP BY 1",
@@ -193,6 +199,13 @@ def test_the_sensitivity_is_reached_so_the_check_above_has_no_room_to_hide_a_fau
     [
         (QUERIES[2], "PARTITION BY person", "PARTITION BY person, key0"),
         ("SELECT count(DISTINCT units) FROM visits", "norm0 * (", "0 * ("),
+        ("SELECT count(DISTINCT units) FROM visits", f"floor({UNIT} / GREATEST(", f"floor({UNIT} / LEAST("),
+        (
+            "SELECT percentile_cont(0.9) WITHIN GROUP (ORDER BY fee) FROM visits",
+            "GREATEST(norm0,",
+            "GREATEST(1,",
+        ),
+        ("SELECT ward, max(fee) FROM visits GROUP BY 1", "sqrt(groups::float8)))::int)", "1))::int)"),
         ("SELECT pgveil.vector_sum(ARRAY[cost, units], 1) FROM visits", "LEAST(1, '1.0'", "LEAST(1, '2.0'"),
         (
             "SELECT count(*) FROM visits v WHERE EXISTS (SELECT FROM bills WHERE visit = v.id AND payer = 0)",

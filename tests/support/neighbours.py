@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from fractions import Fraction
 
+from pgveil.accountant.estimates.buckets import Buckets
 from pgveil.accountant.measurements import ClippingBound
 from pgveil.accountant.mechanisms.calibration import mechanism_name
 from pgveil.accountant.mechanisms.clipping import (
@@ -12,8 +13,9 @@ from pgveil.accountant.mechanisms.clipping import (
     CLIPPED_SENSITIVITY,
     clip,
 )
-from pgveil.accountant.mechanisms.distinct import count_kept
-from pgveil.accountant.mechanisms.quantiles import BucketCounts
+from pgveil.accountant.mechanisms.distinct import count_kept, count_shared
+from pgveil.accountant.mechanisms.quantiles import weight_norm
+from pgveil.accountant.mechanisms.ranks import Ranks, Values, leverage
 from pgveil.model.release import (
     SENSITIVITY,
     UNIT,
@@ -56,10 +58,7 @@ def largest_move(spec, before, after):
                 wanted[n] if spec.contributions[contribution].grid else 0
                 for n, contribution in enumerate(measure.contributions)
             ]
-            moves = [
-                _move(measure, at, *pair, bounds, spec.contributions[measure.contributions[0]].bound)
-                for pair in pairs
-            ]
+            moves = [_move(spec, at, *pair, bounds, len(pairs)) for pair in pairs]
             by_part = [_squared_norm(contribution, in_l1) for contribution in zip(*moves, strict=True)]
             squares += [sum(by_part)] if getattr(measure, "as_vector", False) else by_part
     return max(squares)
@@ -71,18 +70,51 @@ def _squared_norm(moves, in_l1):
     return Fraction(sum(move**2 for move in moves), CLIPPED_SENSITIVITY**2)
 
 
-def _move(measure, at, old, new, bounds, unit):
-    limit = ClippingBound(bounds[0], unit)
+def _move(spec, at, old, new, bounds, groups):
+    """A mechanism that chooses what to ask of each group is given whatever moves that group most."""
+    measure = spec.measures[at]
+    limit = ClippingBound(bounds[0], spec.contributions[measure.contributions[0]].bound)
     if isinstance(measure, DistinctValues):
-        return [count_kept(new.kept_values[at], limit) - count_kept(old.kept_values[at], limit)]
+        old, new = old.kept_values[at], new.kept_values[at]
+        rungs = (abs(count_shared(new, octave) - count_shared(old, octave)) for octave in (0, 1, 3, 9, 30))
+        return [max(abs(count_kept(new, limit) - count_kept(old, limit)), *rungs)]
     if isinstance(measure, Quantiles):
-        old, new = old.buckets[at], new.buckets[at]
-        was, now = BucketCounts(old, limit), BucketCounts(new, limit)
-        questions = itertools.product({entry.bucket for entry in (*old, *new)} | {2**30}, (False, True))
-        return [max(abs(now.count(*question) - was.count(*question)) for question in questions)]
+        values = [Values(each.buckets[at], Buckets(measure.grid)) for each in (old, new)]
+        if measure.is_extreme:
+            move = _move_of_an_end(measure, *values) / weight_norm(spec, groups)
+        else:
+            move = _move_of_a_rank(measure, *values, limit)
+        return [move * Fraction(CLIPPED_SENSITIVITY, SENSITIVITY)]
     return [
         now - was for was, now in zip(clip(old.totals[at], bounds), clip(new.totals[at], bounds), strict=True)
     ]
+
+
+def _places(measure, old, new):
+    """Where a search could look: the buckets at which either side's score changes, or 200 of them."""
+    buckets = Buckets(measure.grid)
+    places = sorted({buckets.first, *old.buckets.tolist(), *new.buckets.tolist()} - {buckets.last})
+    return [*places[:: 1 + len(places) // 200], *places[-1:]]
+
+
+def _move_of_an_end(measure, old, new):
+    was, now, is_max = (
+        Ranks(old.buckets, old.counts),
+        Ranks(new.buckets, new.counts),
+        measure.targets[0].descending,
+    )
+    moves = (abs(now.beyond(at, is_max) - was.beyond(at, is_max)) for at in _places(measure, old, new))
+    return Fraction(max(abs(now.total - was.total), *moves))
+
+
+def _move_of_a_rank(measure, old, new, limit):
+    moves, bound = [], max(0, limit.bin)
+    for weigh, target in itertools.product((Values.scaled, Values.above), measure.targets):
+        was, now = (weigh(each, bound, limit.unit) for each in (old, new))
+        fraction = Fraction(target.from_below)
+        scores = (now.past(at, fraction) - was.past(at, fraction) for at in _places(measure, old, new))
+        moves += [abs(now.total - was.total), Fraction(max(map(abs, scores)), leverage(fraction))]
+    return max(moves)
 
 
 def assert_within_sensitivity(spec, before, after):
