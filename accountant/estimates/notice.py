@@ -97,12 +97,15 @@ def _margins(outputs: Sequence[Output]) -> Iterator[str]:
             if each.value and each.margin and not each.is_rough
         ]
         if pairs:
-            share = median(margin / size if size else 1 for margin, size in pairs)
-            words = percent(share) if share < 0.5 else _number(median(margin for margin, _ in pairs), 2)
-            words = "under 0.01%" if share < 0.0001 else words
+            shares = [margin / size if size else 1 for margin, size in pairs]
+            share, worst = median(shares), max(shares)
+            size = percent(share) if share < 0.5 else _number(median(margin for margin, _ in pairs), 2)
+            words = f"{'under 0.01%' if share < 0.0001 else size} for {output.label}"
+            if max(0.01, 2 * share) < worst < 1:
+                words += f" (at most {percent(worst)})"
             widest[output.label] = max((share, words), widest.get(output.label, (0, "")))
     named = sorted(widest, key=widest.__getitem__, reverse=True)[:_MOST_NAMED]
-    if parts := [f"{words} for {label}" for label, (_, words) in widest.items() if label in named]:
+    if parts := [words for label, (_, words) in widest.items() if label in named]:
         rest = ["less for the rest"] if len(widest) > len(named) else []
         typically = "typically " if any(len(output.figures) > 1 for output in outputs) else ""
         yield f"The 95% margin is {typically}{_listed([*parts, *rest])}."

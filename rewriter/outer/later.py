@@ -1,6 +1,6 @@
 """How a later release uses the rows that the stage computed from earlier ones."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from postgast import pg_query_pb2 as pb
 
@@ -27,24 +27,74 @@ from pgveil.rewriter.plan import (
     Select,
     Subquery,
 )
-from pgveil.rewriter.trees import is_call, nodes, operands
+from pgveil.rewriter.trees import (
+    columns_in,
+    from_items,
+    is_call,
+    nodes,
+    operands,
+    outside_columns,
+    substitute,
+)
+from pgveil.rewriter.types import BOOL
 
 _EQUALITIES = (Form.EQUALS, Form.IN, "<>", "IS DISTINCT FROM", "IS NOT DISTINCT FROM")
 
 
-def later_reliances(flow: Flow, gaps: Mapping[int, Mapping[int, Need]]) -> Iterator[Reliance]:
-    """`gaps`: by staged input, what it takes to trust that a row is absent from it, by release."""
-    for release in (each.origin for each in flow.inputs.values() if isinstance(each.origin, Release)):
-        staged = [node for node in nodes(release) if isinstance(node, Injected) and node.input in gaps]
-        if not staged:
-            continue
-        joined = set(_required(release.rows))
-        for node in staged:
-            for at, need in gaps[node.input].items():
-                is_small_here = node in joined and _covers(flow.release(at), release)
-                yield Reliance(at, need.for_large_groups if is_small_here else need, Use.FILTERS)
-        for call in (node for node in nodes(release) if isinstance(node, Call)):
-            yield from _compared(flow, release, call)
+def later_reliances(
+    flow: Flow, gaps: Mapping[int, Mapping[int, Need]], known: Sequence[Reliance]
+) -> list[Reliance]:
+    """Those that are `known` from the stage's own steps, and those of releases.
+
+    `gaps`: by staged input, what it takes to trust that a row is absent from it, by release.
+    """
+    found = list(known)
+    for later in sorted(flow.inputs, reverse=True):
+        if isinstance(release := flow.inputs[later].origin, Release):
+            is_only_shown = all(each.input != later for each in found)
+            found += _of_release(flow, release, gaps, is_only_shown=is_only_shown)
+    return found
+
+
+def _of_release(
+    flow: Flow, release: Release, gaps: Mapping[int, Mapping[int, Need]], *, is_only_shown: bool
+) -> Iterator[Reliance]:
+    staged = [node for node in nodes(release) if isinstance(node, Injected) and node.input in gaps]
+    joined = set(_required(release.rows)) if staged else set()
+    for node in staged:
+        for at, need in gaps[node.input].items():
+            earlier = flow.release(at)
+            if node not in joined or need is Need.SMALLEST:
+                yield Reliance(at, need, Use.FILTERS)
+            # Otherwise a group that was withheld there is merely withheld here too.
+            elif not (is_only_shown and _picks_whole_groups(node, earlier, release)):
+                yield Reliance(at, need.for_large_groups if _covers(earlier, release) else need, Use.FILTERS)
+    for call in (node for node in nodes(release) if staged and isinstance(node, Call)):
+        yield from _compared(flow, release, call)
+
+
+def _picks_whole_groups(staged: Injected, earlier: Release, later: Release) -> bool:
+    """Whether the later release matches the staged rows by its own group keys alone."""
+    holders = [item for item in from_items(later.rows) if staged in nodes(item)]
+    if not later.keys or any(isinstance(node, Scan) for node in nodes(tuple(holders))):
+        return False
+    numbers, matched = {item.number for item in holders}, set[ColumnValue]()
+    without_keys = dict.fromkeys(later.keys, Constant("NULL", BOOL))
+    for test in _conditions(later.rows):
+        if staged in nodes(test) or any(column.scan in numbers for column in columns_in(test)):
+            matched.update(outside_columns(substitute(test, without_keys)))
+    # Joined on fewer keys than its groups have, a row would count once for each that is shown.
+    is_single = not holders or len(matched) >= len(earlier.keys or ())
+    return is_single and all(column.scan in numbers for column in matched)
+
+
+def _conditions(relation: Relation) -> list[Expr]:
+    if isinstance(relation, Filter):
+        return [*_conditions(relation.input), *operands(Form.AND, relation.condition)]
+    if isinstance(relation, Join):
+        own = operands(Form.AND, relation.condition) if relation.condition else []
+        return [*_conditions(relation.left), *_conditions(relation.right), *own]
+    return []
 
 
 def figures_used(flow: Flow, release: Release) -> set[tuple[int, int]]:

@@ -45,7 +45,7 @@ def reliances(flow: Flow) -> tuple[Reliance, ...]:
         rows = tracer.rows(step)
         tracer.rely(_joined(*rows.nulls), Use.FILTERS)
         gaps[at] = rows.gaps
-    found = [*tracer.found, *later_reliances(flow, gaps)]
+    found = later_reliances(flow, gaps, tracer.found)
     return tuple(sorted(dict.fromkeys(found), key=lambda each: -each.need))
 
 

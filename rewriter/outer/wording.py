@@ -3,6 +3,7 @@
 from postgast import pg_query_pb2 as pb
 
 from pgveil.rewriter.relational.clauses import is_aggregate
+from pgveil.rewriter.relational.repeats import HIDDEN_KEY
 from pgveil.rewriter.syntax.tree import builtin_name, deparse_unchecked, walk
 
 _LONGEST = 60
@@ -31,4 +32,6 @@ def spelling(call: pb.FuncCall) -> str:
     target = pb.Node(res_target=pb.ResTarget(val=pb.Node(func_call=call)))
     select = pb.SelectStmt(target_list=[target], op=pb.SETOP_NONE, limit_option=pb.LIMIT_OPTION_DEFAULT)
     text = deparse_unchecked(pb.Node(select_stmt=select)).removeprefix("SELECT ")
+    if HIDDEN_KEY in text:
+        return "the count of groups"
     return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 3]}..."

@@ -29,6 +29,8 @@ from pgveil.rewriter.syntax.tree import (
     without_positions,
 )
 
+HIDDEN_KEY = "pgveil key"
+
 _SAME_WITH_REPEATS = ("min", "max", "bool_or", "bool_and", "every")
 
 
@@ -89,13 +91,13 @@ def count_as_distinct(select: pb.SelectStmt, source: Subquery, scope: Scope) -> 
     if _is_limited(groups) and not _only_counts_all(select, calls, groups):
         return None
 
-    rows, hidden = _ungrouped(groups), [f"pgveil key {at}" for at in range(len(keys))]
+    rows, hidden = _ungrouped(groups), [f"{HIDDEN_KEY} {at}" for at in range(len(keys))]
     del rows.target_list[:]
     kept = [(name, value) for name, value in zip(names, values, strict=True) if name not in figures]
     for name, value in (*kept, *zip(hidden, keys, strict=True)):
         rows.target_list.append(pb.Node(res_target=pb.ResTarget(name=name, val=value)))
     counting = clone(select)
-    for node in counting.target_list:
+    for node in counting.target_list if _is_limited(groups) else ():  # A CASE would have another name.
         node.res_target.name = output_name(node.res_target)
     row = pb.RowExpr(args=map(column_reference, hidden), row_format=pb.COERCE_EXPLICIT_CALL)
     for node in _aggregates(output_clauses(counting)):
@@ -114,6 +116,7 @@ def _count_keys(node: pb.Node, row: pb.Node, groups: pb.SelectStmt) -> None:
     tests = [expression("$1 IS NOT NULL", each) for each in call.args if integer(each) is None]
     tests += [call.agg_filter] if call.HasField("agg_filter") else []
     counted = expression("count(DISTINCT $1)", row)
+    counted.func_call.location = call.location  # By which the notice finds its alias.
     if tests:
         both = expression("CASE WHEN $1 THEN $2 END", *tests) if tests[1:] else tests[0]
         counted.func_call.agg_filter.CopyFrom(both)

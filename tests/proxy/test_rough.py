@@ -127,7 +127,7 @@ def test_the_notice_has_the_cost_the_trust_and_the_remedy_in_the_analysts_words(
         analyst.execute(f"SELECT team, {TOTAL} AS payroll, avg(pay + id), stddev(id) FROM staff GROUP BY 1")
     cost, trust, remedy = analyst.notices[0].splitlines()
     assert cost.startswith("This answer cost epsilon 0.5.")
-    assert re.search(r"% for payroll, [\d.]+% for avg\(pay \+ id\)", trust)
+    assert re.search(r"% for payroll.*% for avg\(pay \+ id\)", trust)
     assert "NULL: 1 of 4 figures of payroll" in trust
     assert re.match(r"A group needs about \d+ people.* raise pgveil.epsilon.*rough_figures = show", remedy)
     assert "centre" not in analyst.notices[0]

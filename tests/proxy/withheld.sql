@@ -124,3 +124,15 @@ LEFT JOIN (SELECT town, count(*) n FROM people WHERE id < 9 GROUP BY 1) b ON a.t
 
 -- unlucky refused: an average of groups below a later release
 WITH t AS (SELECT ward, count(*) n FROM visits GROUP BY 1) SELECT count(*) FROM visits WHERE id > (SELECT avg(n) FROM t);
+
+-- right answered: a top-N join that only picks which groups are shown
+SELECT least(id, 3000), count(*) FROM people
+JOIN (SELECT least(id, 3000) k FROM people GROUP BY 1 ORDER BY count(*) DESC LIMIT 1) t ON k = least(id, 3000) GROUP BY 1;
+
+-- unlucky unlucky: the same under a total
+SELECT sum(count(*)) OVER () FROM people
+JOIN (SELECT least(id, 3000) k FROM people GROUP BY 1 ORDER BY count(*) DESC LIMIT 9) t ON k = least(id, 3000) GROUP BY least(id, 3000);
+
+-- unlucky unlucky: the same with other keys
+SELECT smoker, count(*) FROM people
+JOIN (SELECT least(id, 3000) k FROM people GROUP BY 1 ORDER BY count(*) DESC LIMIT 9) t ON k = least(id, 3000) GROUP BY 1;
