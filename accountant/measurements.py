@@ -81,6 +81,7 @@ class LearnedBound:
     loss: float = 0.0  # What clipping removes.
     loss_noise: float = 0.0  # The deviation of `loss` that comes of the histogram's noise,
     loss_chance: float = 0.0  # and of the chance of who is in the tail.
+    fading: float = 0.0  # 1 if the counts fade into the noise, and near 0 if they end in a cliff.
     excess_ratio: float = 0.0  # What the excess should come to, over the total that it is measured with,
     excess_ratio_sigma: float = 0.0  # and the deviation of that.
 

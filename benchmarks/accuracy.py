@@ -1,4 +1,4 @@
-"""Measure errors and margins. PARTS are any of clinic, peers, tails, small and margins; by default all.
+"""Measure errors and margins. PARTS are any of clinic, peers, weeks, tails, small, margins and shapes.
 
 The clinic is asked through the proxy. In the other parts the engine answers each query once, and the
 accountant then releases the same read many times with fresh noise.
@@ -19,6 +19,7 @@ from scipy import stats
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from pgveil.accountant.estimates.rows import figures_in, noisy_rows
 from pgveil.model.release import Mechanism
 from support.accuracy import compare, load_people
 from support.engine import many_answers
@@ -33,10 +34,13 @@ ERRORS = {
     "Average BMI": "SELECT avg(bmi) FROM patients",
     "Total cost": "SELECT sum(cost) FROM visits",
     "Average cost, 1,000 people": "SELECT avg(cost) FROM visits WHERE patient_id % 44 = 0",
+    "95th percentile of cost": "SELECT percentile_cont(0.95) WITHIN GROUP (ORDER BY cost) FROM visits",
 }
+SERIES = "SELECT date_trunc('week', visited_at), count(*) FROM visits GROUP BY 1"
 THRESHOLDS = {
     "People to appear: count": "SELECT sex, count(*) FROM patients GROUP BY 1",
-    "People to appear: others": "SELECT department, avg(cost) FROM visits WHERE id < 1000 GROUP BY 1",
+    "People to appear: count, known keys": "SELECT smoker, count(*) FROM patients GROUP BY 1",
+    "People to appear: others": "SELECT department, count(*) FROM visits GROUP BY 1",
 }
 
 # By pgveil's ε, what each peer gets: for one query alone, and for one of 49 that share ε = 4. There the peers
@@ -59,6 +63,15 @@ MARGINS = [
     *(("SELECT g, count(*), sum(skewed), avg(skewed) FROM many{} GROUP BY 1", each) for each in Mechanism),
 ]
 
+SHAPES = {
+    "Uniform": "even",
+    "Lognormal": "skewed",
+    "Pareto": "pareto",
+    "Two humps": "CASE WHEN id % 5 = 0 THEN 20 * mild ELSE 40 + even / 4 END",
+    "Mostly zeros": "CASE WHEN id % 7 = 0 THEN mild ELSE 0 END",
+    "Both signs": "mild - 2 * even",
+}
+
 # Evenly spread stand-ins for two independent Gaussian noises.
 NORMAL = stats.norm.ppf((np.arange(201) + 0.5) / 201)
 OTHER_NORMAL = np.random.default_rng(0).permutation(NORMAL)
@@ -68,6 +81,13 @@ def median_error(analyst, truth, sql, runs):
     """NULL counts as an error of 100%."""
     error = statistics.median(abs((analyst.execute(sql).fetchone()[0] or 0) - truth) for _ in range(runs))
     return f"{error:,.4g} ({error / truth:.2%})"
+
+
+def series_error(analyst, truth, runs):
+    """Likewise, over all weeks. One that is missing counts as NULL."""
+    answers = [dict(analyst.execute(SERIES)) for _ in range(runs)]
+    errors = (abs((each.get(week) or 0) / true - 1) for each in answers for week, true in truth.items())
+    return f"{statistics.median(errors):.2%}"
 
 
 def threshold(analyst, sql):
@@ -90,6 +110,8 @@ def clinic(deployment, runs, **_):
         for name, sql in ERRORS.items():
             (truth,) = steward.execute(sql).fetchone()
             show(f"{name} ({truth:,.1f})", *(median_error(analyst, truth, sql, runs) for analyst in analysts))
+        weeks = dict(steward.execute(SERIES))
+        show("Visits by week", *(series_error(analyst, weeks, 1 + runs // 10) for analyst in analysts))
         for analyst in analysts:
             analyst.close()
 
@@ -121,6 +143,25 @@ def peers(deployment, runs, peer_runs, **_):
                     ratios.append(ours / min(theirs.values()))
             if ratios:
                 show("pgveil over the better peer, geometric mean", f"{stats.gmean(ratios):.2f}")
+
+
+def weeks(deployment, runs, **_):
+    load_tpch(steward := deployment.steward, 0.1)
+    sql = "SELECT date_trunc('week', o_orderdate), count(*) FROM orders GROUP BY 1"
+    truth = {
+        str(week).encode(): count
+        for week, count in steward.execute(f"SELECT w::text, n FROM ({sql}) t(w, n)")
+    }
+    rows = [
+        row
+        for answer in many_answers(steward, sql, runs, 0.5)
+        for row in noisy_rows(answer)
+        if row[0] in truth
+    ]
+    errors = [abs(int(row[1]) / truth[row[0]] - 1) for row in rows if not figures_in(row, 1)[0].is_rough]
+    asked = runs * len(truth)
+    show("Weekly orders, ε = 0.5", "weeks listed", "with a figure", "median error")
+    show("", *(f"{each:.1%}" for each in (len(rows) / asked, len(errors) / asked, np.median(errors))))
 
 
 def peer_error(steward, sql, keys, answers):
@@ -179,6 +220,24 @@ def margins(deployment, runs, data_sets, **_):
         shares = np.concatenate([widths / truth for truth, _, widths in found])
         results = np.mean(covered), min(covered), max(covered), np.nanmedian(shares), np.nanmax(shares)
         show(f"{sql.format('')}, {mechanism}", *(f"{each:.1%}" for each in results))
+
+
+def shapes(deployment, runs, data_sets, **_):
+    steward, sizes = deployment.steward, (200, 1000, 10_000, 100_000)
+    tables = [load(steward, f"s{people}_", data_sets // (1 + people // 50_000), people) for people in sizes]
+    show("Covered, ε = 0.5", *sizes)
+    for (name, value), keys in product(SHAPES.items(), ("", "g, ")):
+        sql = f"SELECT {keys}sum({value}), avg({value}) FROM {{}}{' GROUP BY 1' if keys else ''}"
+        cells = []
+        for of_size in tables:
+            found = [
+                compare(steward, sql.format(t), many_answers(steward, sql.format(t), runs, 0.5))
+                for t in of_size
+            ]
+            _, errors, widths = map(np.concatenate, zip(*found, strict=True))
+            covered = (abs(errors) <= widths)[np.isfinite(widths)]
+            cells.append(f"{covered.mean():.0%}" if len(covered) >= 50 else "-")
+        show(f"{name}{', by group' if keys else ''}", *cells)
 
 
 def load(steward, prefix, data_sets, people, rows_each=1):
@@ -240,7 +299,7 @@ def show(*cells):
     print(*cells, sep=" | ", flush=True)
 
 
-PARTS = {part.__name__: part for part in (clinic, peers, tails, small, margins)}
+PARTS = {part.__name__: part for part in (clinic, peers, weeks, tails, small, margins, shapes)}
 
 
 @click.command(help=__doc__)

@@ -140,6 +140,7 @@ class _Guesses:
         loss_noise = hypot(high - loss, beyond, *(self._sigma * each_loses[: self._top]))
         loss_chance = _SKEW * np.median(self._likely @ each_loses**2) ** 0.5
         shares = [float(each / mass) for each in (loss, loss_noise, loss_chance)]
+        shares.append(float(self._fading))
         if with_excess:
             total, excess, variance = (float(np.median(each[:, best])) for each in self._turned())
             shares += [excess / total, variance**0.5 / total]

@@ -5,14 +5,15 @@ from math import hypot
 
 import numpy as np
 
-from pgveil.accountant.estimates.excess import STRETCH, estimate_excess
+from pgveil.accountant.estimates.excess import STRETCH, Surprise, estimate_excess
 from pgveil.accountant.estimates.margins import Estimate
 from pgveil.accountant.measurements import Floats, LearnedBound, Measurement
 
 _CANCELLING = 0.5  # Totals that come to less of their people's mass than this have values of both signs.
-# In bounds: how large people are taken to be whom the excess shows and the histogram did not. If they are few
-# beside the others they are likely their tail, and otherwise a crowd of their own, at any distance.
-_TAIL_SIZE, _CROWD_SIZE, _CROWD = 1, 60, 0.15
+# In bounds: how large unseen people are taken to be, as the others' tail and as a crowd of their own.
+_TAIL_SIZE, _CROWD_SIZE = 1, 50
+_CROWD = 0.15  # So large a share of the people is no tail.
+_MOST_UNSEEN = 4  # Bins, each with as many people as noise could hide.
 _BLIND = 0.3  # The doubt about a total's loss, as a share of it, from which little is known at all.
 _TOP_HEAVY = 0.6  # From this excess ratio on, many of a group's people are past the stretch.
 
@@ -36,7 +37,7 @@ def unclipped(
         ratios = abs(excess.value) / np.maximum(masses, 3 * sigma)
         totals = totals + STRETCH * excess.value
         sigmas = np.hypot(sigma * (1 + STRETCH * ratios * (1 - excess.trust)), STRETCH * excess.variance**0.5)
-        unseen = _unseen_loss(excess.surprise / size, bound) * size
+        unseen = _unseen_loss(excess.surprise, bound) * size
         loss, loss_noise = loss + unseen / 2, hypot(loss_noise, unseen / 2)
         # Those past the stretch are most likely in the groups that have many people near it.
         exposures = masses * (ratios**2 + (bound.excess_ratio / 2) ** 2 + 1e-12)
@@ -59,10 +60,18 @@ def unclipped(
     ]
 
 
-def _unseen_loss(people: float, bound: LearnedBound) -> float:
+def _unseen_loss(surprise: Surprise, bound: LearnedBound) -> float:
     """In bounds, of the people whom the excess shows and the histogram did not."""
-    people = min(people, bound.unseen)
-    return people * (_TAIL_SIZE + _CROWD_SIZE * min(1, people / bound.people / _CROWD) ** 2)
+    people = min(surprise.people, _MOST_UNSEEN * bound.unseen) * _ramp(surprise.sigmas, 1, 2)
+    # They are a crowd of their own if they are many, or if the others clearly end in a cliff.
+    is_crowd = max(
+        _ramp(people / bound.people, 0, _CROWD) ** 2, (1 - bound.fading) * _ramp(surprise.sigmas, 1.5, 3)
+    )
+    return people * (_TAIL_SIZE + _CROWD_SIZE * is_crowd)
+
+
+def _ramp(value: float, start: float, end: float) -> float:
+    return min(max(0, (value - start) / (end - start)), 1)
 
 
 def _is_signed(measured: Sequence[Measurement], mass: float) -> bool:

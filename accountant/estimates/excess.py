@@ -19,7 +19,6 @@ STRETCH = bin_edge(STRETCH_BINS)
 
 CHANCE = 0.4  # The variance of an excess that comes of who is in the group, over the excess times C.
 _DIFFERENCE = 0.3  # How far groups' excess ratios are thought to differ, before they are seen.
-_SURPRISING = 1.0  # In σ: an excess above the forecast counts as a surprise from here, and in full 1 further.
 # The shares that are far from what is foreseen, before they are seen: of groups, and of all groups together.
 _OUTLIERS, _WRONG_FORECASTS = 0.06, 0.01
 
@@ -30,11 +29,18 @@ def turn(size: float) -> tuple[float, float]:
     return cos(angle), sin(angle)
 
 
+class Surprise(NamedTuple):
+    """How much more excess there is in all than the histogram let expect."""
+
+    people: float
+    sigmas: float
+
+
 class Excess(NamedTuple):
     value: Floats  # By group.
     variance: Floats
     trust: Floats  # How far it follows the group's own measurement, and not its total.
-    surprise: float  # How much more there is in all than the histogram let expect, if that stands out.
+    surprise: Surprise = Surprise(0, 0)
 
 
 def estimate_excess(
@@ -47,7 +53,7 @@ def estimate_excess(
     in_all, cancelled = max(sizes.sum(), noise**0.5), (masses - sizes).clip(0)
     foreseen = (bound.excess_ratio_sigma * in_all) ** 2 + (bound.excess_ratio * cancelled.sum()) ** 2 / groups
     beyond = float(signs @ excesses - bound.excess_ratio * in_all)
-    surprise = beyond * min(max(0, beyond / (foreseen + groups * noise) ** 0.5 - _SURPRISING), 1)
+    surprise = Surprise(beyond / measured[0].bound.size, beyond / (foreseen + groups * noise) ** 0.5)
     overall = _shrink(np.array([beyond]), np.array([foreseen]), groups * noise, _WRONG_FORECASTS, is_signed)
     ratio = max(-inf if is_signed else 0, bound.excess_ratio + overall.value[0] / in_all)
     if groups == 1:
@@ -82,4 +88,4 @@ def _shrink(measured: Floats, variance: Floats, noise: float, outliers: float, i
     variance = (low + notable * (high - low)) * noise + notable * (1 - notable) * (
         (high - low) * measured
     ) ** 2
-    return Excess(trust * measured, variance, trust, 0)
+    return Excess(trust * measured, variance, trust)

@@ -43,6 +43,8 @@ def compare(steward, sql, answers):
         tuple(str(key).encode() for key in row[:-outputs]): row[-outputs:] for row in steward.execute(sql)
     }
     rows = [row[:-outputs] for answer in answers for row in noisy_rows(answer)]
+    rows = [row for row in rows if tuple(row[: -2 * outputs]) in truth]  # A known key may show noise alone.
     noisy = np.array([[float(value or "nan") for value in row[-2 * outputs :]] for row in rows])
     exact = np.array([truth[tuple(row[: -2 * outputs])] for row in rows], dtype=float)
+    noisy, exact = noisy.reshape(-1, 2 * outputs), exact.reshape(-1, outputs)
     return exact, noisy[:, :outputs] - exact, noisy[:, outputs:]
