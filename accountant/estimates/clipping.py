@@ -11,7 +11,7 @@ from pgveil.accountant.measurements import Floats, LearnedBound, Measurement
 
 _CANCELLING = 0.5  # Totals that come to less of their people's mass than this have values of both signs.
 # In bounds: how large unseen people are taken to be, as the others' tail and as a crowd of their own.
-_TAIL_SIZE, _CROWD_SIZE = 1, 50
+_TAIL_SIZE, _CROWD_SIZE = 1, 80
 _CROWD = 0.15  # So large a share of the people is no tail.
 _MOST_UNSEEN = 4  # Bins, each with as many people as noise could hide.
 _BLIND = 0.3  # The doubt about a total's loss, as a share of it, from which little is known at all.
@@ -65,7 +65,7 @@ def _unseen_loss(surprise: Surprise, bound: LearnedBound) -> float:
     people = min(surprise.people, _MOST_UNSEEN * bound.unseen) * _ramp(surprise.sigmas, 1, 2)
     # They are a crowd of their own if they are many, or if the others clearly end in a cliff.
     is_crowd = max(
-        _ramp(people / bound.people, 0, _CROWD) ** 2, (1 - bound.fading) * _ramp(surprise.sigmas, 1.5, 3)
+        _ramp(people / bound.people, 0, _CROWD) ** 2, (1 - bound.fading) ** 3 * _ramp(surprise.sigmas, 1.5, 3)
     )
     return people * (_TAIL_SIZE + _CROWD_SIZE * is_crowd)
 
