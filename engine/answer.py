@@ -32,7 +32,9 @@ async def answer(
     inputs = Inputs(statement, plan, source, stage)
     await inputs.read_public()
     if plan.private:
-        return inputs, await _PrivateAnswer(statement, plan, source, inputs, watch).answer()
+        cost = await _PrivateAnswer(statement, plan, source, inputs, watch).answer()
+        await inputs.reconcile()
+        return inputs, cost
     for input_id in inputs.pending:
         await inputs.derive(input_id)
     return inputs, None

@@ -1,7 +1,9 @@
 """The rows of a query's inputs, as they become known."""
 
+import asyncio
 from collections.abc import Sequence
 
+from pgveil.accountant.estimates.agreement import Member, reconciled
 from pgveil.accountant.estimates.notice import Findings
 from pgveil.engine.source import Source
 from pgveil.engine.stage_session import StageSession
@@ -54,6 +56,20 @@ class Inputs:
         self._keep(
             input_id, [[*row[:width], *(row[width + output] for output in asked.margins)] for row in rows]
         )
+
+    async def reconcile(self) -> None:
+        """Make the figures agree. Answers are stored as they were before, and so replay to the same."""
+        for family in self._plan.families:
+            members = {
+                input_id: Member(
+                    self._plan.private[input_id].spec, self.findings[input_id], self.noisy[input_id]
+                )
+                for input_id in family.keys
+            }
+            for input_id, rows in (await asyncio.to_thread(reconciled, family, members)).items():
+                self.keep_release(
+                    input_id, self._plan.private[input_id].release, rows, self.findings[input_id]
+                )
 
     def _keep(self, input_id: int, rows: Sequence[Row]) -> None:
         if len(rows) > MAX_INPUT_ROWS:

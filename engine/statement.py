@@ -16,12 +16,14 @@ from pgveil.accountant.mechanisms.calibration import mechanism_names, noise_leve
 from pgveil.engine.readers import Reader
 from pgveil.engine.source import Source
 from pgveil.engine.turns import in_turn
+from pgveil.model.agreement import Family
 from pgveil.model.errors import ClientError
 from pgveil.model.policy import Name, Policy
 from pgveil.model.release import Mechanism, Thresholded
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.constants import trials
 from pgveil.rewriter.fingerprint import SessionDigests
+from pgveil.rewriter.outer.families import families
 from pgveil.rewriter.plan import AggregateKind, Public, Release, Scan, Values
 from pgveil.rewriter.query import Query, Request
 from pgveil.rewriter.render import Renderer, printing
@@ -101,6 +103,7 @@ class ExecutionPlan:
     public: Mapping[int, str]
     private: Mapping[int, BoundedQuery]
     skips: Mapping[int, Skips]
+    families: Sequence[Family]  # The releases whose figures must agree.
 
     @property
     def thresholds(self) -> int:
@@ -145,7 +148,9 @@ def write_sql(statement: PrivateStatement, rho: Decimal) -> ExecutionPlan:
     skips = {
         input_id: find_skips(each.hardened, statement.policy.tables) for input_id, each in private.items()
     }
-    return ExecutionPlan(rho, public, private, skips)
+    return ExecutionPlan(
+        rho, public, private, skips, list(families(statement.query.inputs, statement.values))
+    )
 
 
 def charge_for(statement: PrivateStatement, plan: ExecutionPlan) -> Charge:

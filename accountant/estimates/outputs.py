@@ -20,7 +20,7 @@ from pgveil.model.release import (
     Value,
 )
 
-_LARGEST_COUNT = 9e18
+LARGEST_COUNT = 9e18
 _CLEARLY = 4.5  # In σ.
 
 # A figure is rough once its margin passes this share of its size.
@@ -86,7 +86,7 @@ def _clamp(value: float, low: float, high: float) -> float:
 
 
 def _count(count: Estimate, at_most: Estimate | None) -> Shown:
-    most = _clamp(at_most.value, 0, _LARGEST_COUNT) if at_most and at_most.is_usable else _LARGEST_COUNT
+    most = _clamp(at_most.value, 0, LARGEST_COUNT) if at_most and at_most.is_usable else LARGEST_COUNT
     value, width = _clamp(count.value, 0, most), margin((1, count))
     if not count.is_usable:
         return Shown(_print(value if _is_someone(count) else 0, 0), None, is_rough=True)
@@ -94,7 +94,7 @@ def _count(count: Estimate, at_most: Estimate | None) -> Shown:
         width = max(width, margin((1, at_most)))
     # Within a half, a whole number is right.
     is_rough = width >= 0.5 and _is_rough(value, width) if count.is_rough is None else count.is_rough
-    return Shown(_print(value, 0), _print(min(width, _LARGEST_COUNT), 0), is_rough)
+    return Shown(_print(value, 0), _print(min(width, LARGEST_COUNT), 0), is_rough)
 
 
 def _sum(estimator: Sum, total: Estimate, count: Estimate | None) -> Shown:

@@ -18,6 +18,7 @@ from pgveil.rewriter.plan import (
     Join,
     JoinKind,
     OutputAggregate,
+    Relation,
     Release,
     Select,
     Ties,
@@ -74,6 +75,14 @@ def centre_each_group(release: Release, add: Callable[[Release], int], scanner: 
             for each in release.aggregates
         ),
     )
+
+
+def rows_before_centres(release: Release) -> Relation:
+    """The rows as they were before `centre_each_group`."""
+    if release.keys and any(each.kind is AggregateKind.MOMENT for each in release.aggregates):
+        assert isinstance(release.rows, Join)
+        return release.rows.left
+    return release.rows
 
 
 def _deviation(value: Expr, centre: Expr) -> Expr:
