@@ -1,10 +1,22 @@
 """How long to hold an answer back. It reads only noisy and public values, and the time already taken."""
 
 from collections.abc import Sequence
+from functools import partial
 from secrets import SystemRandom
 
 from pgveil.accountant.measurements import NoisyRelease
-from pgveil.model.release import ZERO_BIN, Count, Estimator, Row, Sum, Ungrouped, Value
+from pgveil.model.release import (
+    ZERO_BIN,
+    Count,
+    Estimator,
+    Quantile,
+    Quantiles,
+    ReleaseSpec,
+    Row,
+    Sum,
+    Ungrouped,
+    Value,
+)
 
 _MARGINS_IN_5_SIGMA = 2.55
 
@@ -28,10 +40,13 @@ def is_nearly_empty(release: NoisyRelease, rows: Sequence[Row]) -> bool:
     if not isinstance(spec.selection, Ungrouped):
         return not rows
     (row,) = rows
-    return not any(map(_shows_people, spec.outputs, row, row[len(spec.outputs) :]))
+    return not any(map(partial(_shows_people, spec), spec.outputs, row, row[len(spec.outputs) :]))
 
 
-def _shows_people(estimator: Estimator, value: Value, margin: Value) -> bool:
+def _shows_people(spec: ReleaseSpec, estimator: Estimator, value: Value, margin: Value) -> bool:
+    if isinstance(estimator, Quantile):  # A minimum or maximum has a value only among nearly 5σ of people.
+        measure = spec.measures[estimator.value.measure]
+        return isinstance(measure, Quantiles) and measure.is_extreme and value is not None
     if not isinstance(estimator, Count | Sum):
         return False
     return bool(value and margin) and abs(float(value or 0)) > _MARGINS_IN_5_SIGMA * float(margin or 0)

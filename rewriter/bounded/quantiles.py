@@ -95,7 +95,7 @@ def entries(measure: Quantiles, kept: Kept) -> tuple[list[str], str, list[str]]:
     """An entry's numbers, what they are read from, and what they are grouped by."""
     if measure.is_extreme:
         source = _ends(kept, is_max=measure.targets[0].descending)
-        return ["0", "sum(weight)::int8", _bits("value")], f"FROM {nested(source)} v", ["value"]
+        return ["0", "sum(weight)", _bits("value")], f"FROM {nested(source)} v", ["value"]
     values = select(
         [*kept.keys, f"{kept.bin_of('')} AS bin", f"unnest(values{kept.at}) AS value"], "FROM norms"
     )
@@ -115,18 +115,18 @@ def _pooled(value: str, grid: Grid) -> str:
 
 def _ends(kept: Kept, *, is_max: bool) -> str:
     """People's own extremes. Those that no search counts as far as are pooled at the other end."""
-    norm, value = kept.spec.noise_level.weight_norm, f"values{kept.at}"
-    weight = f"floor({UNIT} * LEAST(1, {norm} / sqrt(groups::float8)))::int"
-    by_value = select(
-        [*kept.keys, f"{value} AS value", f"sum({weight}) AS weight"],
-        f"FROM norms WHERE {value} IS NOT NULL",
-        [*kept.keys, value],
-    )
+    value, order, far_end = f"values{kept.at}", *(("DESC", "-Infinity") if is_max else ("ASC", "Infinity"))
     partition = f"PARTITION BY {', '.join(kept.keys)} " if kept.keys else ""
-    order, far_end = ("DESC", "-Infinity") if is_max else ("ASC", "Infinity")
-    beyond = f"sum(weight) OVER ({partition}ORDER BY value {order} ROWS UNBOUNDED PRECEDING) - weight"
-    near = f"CASE WHEN {beyond} < {MOST_PEOPLE_BEYOND * UNIT} THEN value ELSE '{far_end}' END AS value"
-    return select([*kept.keys, near, "weight"], f"FROM {nested(by_value)} by_value")
+    # Rows that tie in the order are alike, so it does not matter which comes first.
+    window = f"{partition}ORDER BY {value} {order}"
+    if kept.spec.max_groups == 1:
+        weight, is_near = str(UNIT), f"row_number() OVER ({window} ROWS CURRENT ROW) <= {MOST_PEOPLE_BEYOND}"
+    else:
+        weight = f"floor({UNIT} * LEAST(1, {kept.spec.noise_level.weight_norm} / sqrt(groups::float8)))::int"
+        before = f"sum({weight}) OVER ({window}, groups ROWS UNBOUNDED PRECEDING) - {weight}"
+        is_near = f"{before} < {MOST_PEOPLE_BEYOND * UNIT}"
+    near = f"CASE WHEN {is_near} THEN {value} ELSE '{far_end}' END AS value"
+    return select([*kept.keys, near, f"{weight} AS weight"], f"FROM norms WHERE {value} IS NOT NULL")
 
 
 def _bits(value: str) -> str:

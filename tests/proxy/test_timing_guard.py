@@ -84,6 +84,8 @@ def test_a_query_that_could_spend_minutes_on_one_person_is_refused_for_free(shop
     [
         ("SELECT count(*) FROM customer WHERE c_custkey = 7", True),
         ("SELECT count(*) FROM customer", False),
+        ("SELECT max(o_totalprice) FROM orders WHERE o_custkey = 7", True),
+        ("SELECT max(o_totalprice) FROM orders", False),
         ("SELECT o_clerk, sum(o_totalprice) FROM orders WHERE o_custkey = 7 GROUP BY 1", True),
         (
             "SELECT o_totalprice, count(*) FROM orders GROUP BY 1",

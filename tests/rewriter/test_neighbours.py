@@ -205,7 +205,7 @@ def test_the_sensitivity_is_reached_so_the_check_above_has_no_room_to_hide_a_fau
             "GREATEST(norm0,",
             "GREATEST(1,",
         ),
-        ("SELECT ward, max(fee) FROM visits GROUP BY 1", "sqrt(groups::float8)))::int)", "1))::int)"),
+        ("SELECT ward, max(fee) FROM visits GROUP BY 1", "sqrt(groups::float8)))::int AS", "1))::int AS"),
         ("SELECT pgveil.vector_sum(ARRAY[cost, units], 1) FROM visits", "LEAST(1, '1.0'", "LEAST(1, '2.0'"),
         (
             "SELECT count(*) FROM visits v WHERE EXISTS (SELECT FROM bills WHERE visit = v.id AND payer = 0)",
@@ -238,6 +238,19 @@ def test_someone_in_one_group_who_is_past_the_bound_adds_exactly_the_bound(stewa
         clip(new.totals[0], [20])[0] - clip(old.totals[0], [20])[0]
         == clip([BinTotals([20], [-UNIT])], [20])[0]
     )
+
+
+@pytest.mark.parametrize("person", EXTREME_PEOPLE)
+@pytest.mark.parametrize(
+    "sql", ["SELECT ward, min(fee), max(units) FROM visits GROUP BY 1", "SELECT max(height) FROM people"]
+)
+def test_pooling_the_values_far_from_an_end_keeps_to_the_sensitivity(steward, monkeypatch, sql, person):
+    for module in ("rewriter.bounded.quantiles", "accountant.mechanisms.ranks"):
+        monkeypatch.setattr(f"pgveil.{module}.MOST_PEOPLE_BEYOND", 3)
+    bounded = compile_release(steward, sql)
+    before, after = neighbours(steward, bounded, EXTREME_PEOPLE[person])
+    assert all(len(group.buckets[0]) <= 7 for group in before.groups)
+    assert_within_sensitivity(bounded.spec, before, after)
 
 
 def test_groups_below_k_never_leave_the_source(steward):
