@@ -11,7 +11,7 @@ from pgveil.model.release import bin_edge
 _ERROR_PER_SIGMA = 2.5  # A search's error in rank, beside the noise of one count at the same cost.
 # A tail has about this much more or less than its due of the values that are lost. Towards the middle we
 # allow for more, since values lie close there and noise does less harm.
-_LIKELY_SHIFT = 0.28
+_LIKELY_SHIFT = 0.2
 _UNKNOWN_LOSS = 0.25  # Where there are too few people to learn a bound, and each counts once.
 _BINS_ABOVE = 2  # The learned bound, in which the histogram may still show people.
 
