@@ -114,13 +114,18 @@ class _Guesses:
         to_total, to_excess = (
             clipped * turns[:, (self._bins[:, None] - self._candidates).clip(0, STRETCH_BINS)]
         )
+        # It is the place within a bin that is in doubt, so the doubt goes by the people's whole size.
+        in_doubt = (self._counts @ to_excess).clip(0)
+        if self._clamped:
+            to_total = np.where(to_excess > 0, to_total * self._bounds / clipped, to_total)
+            to_excess = (np.minimum(self._norms, STRETCH * self._bounds) - to_total) / STRETCH
         excess, seen = (self._counts @ to_excess).clip(0), self._top + 1
         doubt = _DOUBT_IN_ONE if self._clamped else _DOUBT_IN_SEVERAL
         middle, high = np.quantile(excess, [0.5, _HIGH], axis=0)
         of_tail = (high - middle) ** 2 + (self._sigma * self._fading * to_excess[seen + 1]) ** 2
         of_body = self._sigma**2 * (to_excess[:seen] ** 2).sum(axis=0)
         totals = np.maximum(self._counts.clip(0) @ to_total, to_total[self._top])
-        return totals, excess, (doubt * excess) ** 2 + of_body + of_tail
+        return totals, excess, (doubt * in_doubt) ** 2 + of_body + of_tail
 
     def excess_errors(self, sigma: float, groups: int, reach: float) -> Floats:
         """Likewise, from what is left unknown of the group's excess."""

@@ -56,13 +56,20 @@ def clip_with_excess(entries: Sequence[BinTotals], bound: int) -> list[int]:
     angle that tells how far above it they were.
 
     Ensures: over all groups, one person moves the two together by at most CLIPPED_SENSITIVITY in L2 norm.
+    Someone is short of their bin's edge by under 30%, which leaves their excess between 0 and the edge's.
     """
     total = excess = 0
     for entry in entries:
         above = entry.bins[0] - bound
-        scaled = entry.totals[0] if above <= STRETCH_BINS or entry.signs is None else entry.signs * UNIT
         to_total, to_excess = _turned(min(above, STRETCH_BINS))
-        total, excess = total + scaled * to_total, excess + scaled * to_excess
+        if above <= 0 or entry.signs is None:
+            total, excess = total + entry.totals[0] * to_total, excess + entry.totals[0] * to_excess
+            continue
+        # Each counts in the total as if at the bin's edge. The excess takes what they are short of that.
+        at_edge = entry.signs * UNIT
+        short = at_edge - entry.totals[0] if above <= STRETCH_BINS else 0
+        total += at_edge * to_total
+        excess += at_edge * to_excess - short * _factor(max(0, STRETCH_BINS - above))
     return [total, excess]
 
 
