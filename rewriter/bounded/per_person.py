@@ -11,6 +11,7 @@ from pgveil.rewriter.render import Renderer
 from pgveil.rewriter.scalar.guards import MAX_STRING_BYTES, in_calendar, when
 from pgveil.rewriter.scalar.precision import precision
 from pgveil.rewriter.scalar.spellings import as_text
+from pgveil.rewriter.trees import nodes
 from pgveil.rewriter.types import FLOATS, MOMENTS, NUMBERS, STRINGS
 
 # In the arrays of one person's values in one group, together. An array fails at 1 GB.
@@ -97,7 +98,7 @@ class PerPerson:
             for name, each in zip(self.sensitive_columns, release.sensitive_columns, strict=True)
         ]
         if self.sensitive_columns and not release.one_row_each:
-            columns.append(f"hashtextextended({expression(as_text(release.person))}, 0) AS seed")
+            columns.append(f"{self._seed()} AS seed")
         columns += [f"{sql} AS {name}" for sql, name in self._inputs.items()]
         rows = select(columns, self._render.relation(release.rows))
         if not release.one_row_each and (arrays := sum(total.keeps_array for total in self.totals)):
@@ -110,6 +111,12 @@ class PerPerson:
         elif self._repeats_dear_values():
             rows += "\nOFFSET 0"  # Or PostgreSQL computes a value again wherever it is used.
         return f"FROM {nested(rows)} owned_rows"
+
+    def _seed(self) -> str:
+        """A person who is named by their row's place gets none, since other people's rows decide that."""
+        if any(isinstance(node, ColumnValue) and node.name == "ctid" for node in nodes(self._release)):
+            return "0"
+        return f"hashtextextended({self._render.expression(as_text(self._release.person))}, 0)"
 
     def _repeats_dear_values(self) -> bool:
         if self._release.one_row_each:  # A value is then its own total, and its norm and factor read it too.

@@ -269,6 +269,22 @@ def test_one_person_with_a_new_sensitive_value_gives_a_large_group_no_more_than_
     assert (before.groups, [group.weight for group in after.groups]) == ([], [K * UNIT])
 
 
+def test_where_a_row_is_stored_does_not_pick_its_sensitive_value(steward):
+    """Without a person column, a row's place names its person. One more row can move all the others."""
+    with steward.transaction(force_rollback=True):
+        steward.execute("""
+            CREATE TABLE forms (id int PRIMARY KEY, ward int);
+            CREATE TABLE replies (form int REFERENCES forms, ward int, reply int);
+            INSERT INTO forms SELECT n, 1 FROM generate_series(1, 200) n;
+            INSERT INTO replies SELECT id, 1, n + id % 4 FROM forms, generate_series(1, 2) n;
+            SELECT pgveil.protect_rows('forms'), pgveil.set_sensitive('replies', 'reply', 2)""")
+        both = "SELECT ward FROM replies UNION ALL SELECT ward FROM forms"
+        bounded = compile_release(steward, f"SELECT ward FROM ({both}) t GROUP BY 1")
+        before, after = neighbours(steward, bounded, "UPDATE forms SET ward = ward")
+    ((old, new),) = shared_groups(before, after)
+    assert old.weight == new.weight
+
+
 def test_someone_in_too_many_groups_is_left_out(steward):
     bounded = compile_release(steward, "SELECT ward, count(*) FROM visits GROUP BY 1")
     person = f"""INSERT INTO people VALUES (0);
