@@ -67,6 +67,8 @@ def _mechanisms(spec: ReleaseSpec, dearest: Calibration, rho: Fraction) -> Itera
         yield share("choosing groups: gaussian threshold", [selection.noise])
         if dearest.domain:
             yield "    Their keys are known, so the threshold only keeps empty groups from showing."
+        if dearest.domain and not dearest.domain.is_complete:
+            yield "    A group with another key needs more people."
         if selection.delta:
             yield f"    {describe_threshold(_fewest_people(spec, cheapest, selection), spec.max_groups)}"
         if selection.gates:

@@ -24,4 +24,4 @@ class KeyDomain:
     """Every combination of its factors' rows. Each key is in exactly one factor."""
 
     factors: tuple[KeyValues, ...]
-    is_complete: bool  # No group can have another key. Otherwise those that do go through a threshold.
+    is_complete: bool  # No group can have another key. One that does goes through a threshold.

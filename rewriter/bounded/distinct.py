@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from pgveil.model.release import UNIT, Count, DistinctValues, Estimator, Measured
+from pgveil.rewriter.bounded.builder import SpecBuilder
 from pgveil.rewriter.bounded.kept import Kept
-from pgveil.rewriter.bounded.parts import Parts
 from pgveil.rewriter.bounded.per_person import nested, select
 from pgveil.rewriter.bounded.totals import TotalKind
 from pgveil.rewriter.plan import OutputAggregate
@@ -12,11 +12,11 @@ from pgveil.rewriter.plan import OutputAggregate
 _OCTAVES = 31  # Of a value's weight, in people, that are told apart.
 
 
-def decompose(aggregate: OutputAggregate, parts: Parts) -> Estimator:
-    bound = parts.stated_bound(aggregate, 0)
-    total = parts.total(aggregate.arguments[0], aggregate.label, TotalKind.DISTINCT, bound)
-    total = replace(total, mechanism=parts.noise_level.mechanism)
-    return Count(Measured(parts.measure(DistinctValues((parts.contribution(total),)))))
+def decompose(aggregate: OutputAggregate, builder: SpecBuilder) -> Estimator:
+    bound = builder.stated_bound(aggregate, 0)
+    total = builder.count(aggregate.arguments[0], aggregate.label, TotalKind.DISTINCT, bound)
+    total = replace(total, mechanism=builder.noise_level.mechanism)
+    return Count(Measured(builder.measure(DistinctValues((builder.contribution(total),)))))
 
 
 def entries(kept: Kept) -> tuple[list[str], str, list[str]]:

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from decimal import Decimal
 from typing import assert_never
 
-from pgveil.model.errors import ClientError, TooLarge
 from pgveil.model.release import (
     MAX_GROUPS_PER_PERSON,
     UNBOUNDED,
@@ -15,7 +13,6 @@ from pgveil.model.release import (
     Estimator,
     FirstPresent,
     Mean,
-    Measure,
     Measured,
     Mechanism,
     Mode,
@@ -29,7 +26,7 @@ from pgveil.model.release import (
     Ungrouped,
 )
 from pgveil.rewriter.bounded import distinct, quantiles
-from pgveil.rewriter.bounded.parts import Parts
+from pgveil.rewriter.bounded.builder import SpecBuilder
 from pgveil.rewriter.bounded.totals import (
     MAX_MEASURE_DIGITS,
     PersonTotal,
@@ -40,9 +37,7 @@ from pgveil.rewriter.bounded.totals import (
 from pgveil.rewriter.domains.ranges import value_range
 from pgveil.rewriter.plan import (
     AggregateKind,
-    ColumnValue,
     Constant,
-    Expr,
     OutputAggregate,
     Release,
     Values,
@@ -52,8 +47,6 @@ from pgveil.rewriter.quoting import literal
 from pgveil.rewriter.relational.aggregates import filtered
 from pgveil.rewriter.scalar.precision import Precision, precision
 from pgveil.rewriter.types import BOOL, NUMBERS, NUMERIC
-
-MAX_CONTRIBUTIONS = 200
 
 _LARGEST = {"int8": 9e18, "float4": 3e38}
 _MOMENTS_NEEDED = {
@@ -71,15 +64,17 @@ class Decomposition:
     ) -> None:
         self._release, self._values, self._noise_level = release, values, noise_level
         self._most_rows = 1 if release.one_row_each else release.row_limit
-        self.totals: list[PersonTotal] = []
-        self._measures: list[Measure] = []
+        self._builder = SpecBuilder(release, values, noise_level)
+        self.totals = self._builder.totals
         self._shared: dict[PersonTotal, tuple[Measured, Measured | None]] = {}  # A sum comes with its count.
         # Averages first, so that sums and counts can use their contributions.
         ordered = sorted(release.aggregates, key=lambda each: each.kind is not AggregateKind.AVG)
         outputs = {each: self._output(each) for each in ordered if not release.mode}
         outputs = self._capped(outputs)
         if release.mode:
-            self._measure(Mode((self._contribution(self._count(None, "the values of mode()")),)))
+            self._builder.measure(
+                Mode((self._builder.contribution(self._builder.count(None, "the values of mode()")),))
+            )
         diversity = [
             f"It also needs {each.diversity} values of a sensitive column."
             for each in release.sensitive_columns
@@ -89,7 +84,7 @@ class Decomposition:
             Thresholded(min_group_size, max_groups, bool(diversity)) if release.keys else Ungrouped(),
             noise_level,
             tuple(map(self._describe, self.totals)),
-            tuple(self._measures),
+            tuple(self._builder.measures),
             tuple(outputs[each] for each in release.aggregates if not release.mode),
             (*diversity, *release.remarks),
         )
@@ -101,7 +96,7 @@ class Decomposition:
             for aggregate, each in outputs.items()
             if isinstance(each, Count)
             and aggregate.kind is AggregateKind.COUNT
-            and self._never_null(aggregate.arguments[0])
+            and self._builder.never_null(aggregate.arguments[0])
             and not aggregate.bounds
         )
         rows = next(of_rows, None)
@@ -139,13 +134,13 @@ class Decomposition:
             case AggregateKind.COUNT_PEOPLE:
                 return self._counting(aggregate, TotalKind.PRESENCE)
             case AggregateKind.COUNT_DISTINCT:
-                return distinct.decompose(aggregate, self._parts())
+                return distinct.decompose(aggregate, self._builder)
             case AggregateKind.SUM | AggregateKind.AVG:
                 return self._summing(aggregate)
             case AggregateKind.FIRST_PRESENT | AggregateKind.LEAST_PRESENT | AggregateKind.GREATEST_PRESENT:
                 return self._first(aggregate)
             case AggregateKind.PERCENTILE_CONT | AggregateKind.PERCENTILE_DISC:
-                return quantiles.decompose(aggregate, self._parts())
+                return quantiles.decompose(aggregate, self._builder)
             case AggregateKind.VECTOR_SUM:
                 return self._vector(aggregate)
             case AggregateKind.MOMENT:
@@ -153,23 +148,10 @@ class Decomposition:
             case _:
                 assert_never(aggregate.kind)
 
-    def _parts(self) -> Parts:
-        lent = self._count, self._number, self._bound, self._contribution, self._measure
-        return Parts(self._release, self._values, self._noise_level, *lent)
-
-    def _count(
-        self, value: Expr | None, label: str, kind: TotalKind = TotalKind.COUNT, bound: float | None = None
-    ) -> PersonTotal:
-        if kind in (TotalKind.COUNT, TotalKind.PRESENCE) and self._never_null(value):
-            value = None
-        if self._release.one_row_each:
-            return PersonTotal(TotalKind.COUNT if kind is TotalKind.PRESENCE else kind, value, label)
-        if bound is None and kind is not TotalKind.PRESENCE:
-            bound = self._release.row_limit
-        return PersonTotal(kind, value, label, bound=bound)
-
     def _counting(self, aggregate: OutputAggregate, kind: TotalKind) -> Estimator:
-        total = self._count(aggregate.arguments[0], aggregate.label, kind, self._bound(aggregate, 0))
+        total = self._builder.count(
+            aggregate.arguments[0], aggregate.label, kind, self._builder.stated_bound(aggregate, 0)
+        )
         if self._is_weight(total):
             return Count(WEIGHT)
         numbers = (
@@ -187,9 +169,12 @@ class Decomposition:
     def _summing(self, aggregate: OutputAggregate) -> Estimator:
         (argument,), inner = aggregate.arguments, _argument_list(aggregate)
         value, size = summable(argument, self._values)
-        ends, bound = declared_range(argument), self._bound(aggregate, 0)
+        ends, bound = declared_range(argument), self._builder.stated_bound(aggregate, 0)
         of_values = value_range(argument, self._values) or UNBOUNDED
-        count, centre = self._count(value, f"count{inner}", bound=self._bound(aggregate, 1)), 0.0
+        count, centre = (
+            self._builder.count(value, f"count{inner}", bound=self._builder.stated_bound(aggregate, 1)),
+            0.0,
+        )
         summed = any(
             each.kind is AggregateKind.SUM and each.arguments == (argument,)
             for each in self._release.aggregates
@@ -234,13 +219,15 @@ class Decomposition:
             each for each in aggregate.parameters if isinstance(each, Constant) and self._values[each]
         ]
         if aggregate.kind is not AggregateKind.FIRST_PRESENT:
-            constants.sort(key=self._number, reverse=aggregate.kind is AggregateKind.GREATEST_PRESENT)
+            constants.sort(key=self._builder.number, reverse=aggregate.kind is AggregateKind.GREATEST_PRESENT)
         candidates = []
         for each in constants:
             has_it = written("has it", "NULLIF({0} = {1}, false)", (*aggregate.arguments, each), BOOL)
             label = f"those with {(self._values[each] or b'').decode()} in {aggregate.label}"
             # Who has it matters, not in how many rows or groups, so no bound is worth learning.
-            total = replace(self._count(has_it, label, TotalKind.PRESENCE), bound=self._presence_bound())
+            total = replace(
+                self._builder.count(has_it, label, TotalKind.PRESENCE), bound=self._presence_bound()
+            )
             candidates.append((self._values[each], self._totals(total, in_l2=True)[0]))
         return FirstPresent(tuple(candidates))
 
@@ -248,7 +235,7 @@ class Decomposition:
         return None if self._release.one_group_each else float(self._noise_level.weight_norm)
 
     def _vector(self, aggregate: OutputAggregate) -> Estimator:
-        bound = self._bound(aggregate, 0)
+        bound = self._builder.stated_bound(aggregate, 0)
         entries = (summable(each, self._values) for each in aggregate.arguments)
         totals = [
             PersonTotal(TotalKind.SUM, value, aggregate.label, size, bound, position=at)
@@ -274,7 +261,7 @@ class Decomposition:
             for name, value, centre in zip("xy", exact, aggregate.parameters, strict=False)
         }
         inner = _argument_list(aggregate)
-        totals = [self._count(centred["x"], f"count{inner}")]
+        totals = [self._builder.count(centred["x"], f"count{inner}")]
         for name in needed:
             factors = tuple(centred[letter] for letter in name)
             value = written("product", " * ".join(["{0}", "{1}"][: len(name)]), factors, NUMERIC)
@@ -282,26 +269,6 @@ class Decomposition:
             size = Precision((MAX_MEASURE_DIGITS + 1) * len(name))
             totals.append(PersonTotal(TotalKind.SUM, value, label, size, degree=len(name)))
         return Moment(_statistic(aggregate), dict(zip(["n", *needed], self._totals(*totals), strict=True)))
-
-    def _number(self, constant: Expr) -> float:
-        assert isinstance(constant, Constant)
-        return float(Decimal((self._values[constant] or b"NaN").decode()))
-
-    def _bound(self, aggregate: OutputAggregate, at: int) -> float | None:
-        if at >= len(aggregate.bounds):
-            return None
-        if not 1e-20 <= (bound := self._number(aggregate.bounds[at])) <= 1e30:
-            raise ClientError(
-                f"{bound:g} is no bound on one person's contribution",
-                hint="Give a number from 1e-20 to 1e30.",
-                sqlstate="22023",
-            )
-        return bound
-
-    def _never_null(self, value: Expr | None) -> bool:
-        if isinstance(value, Constant):
-            return self._values[value] is not None
-        return value is None or (isinstance(value, ColumnValue) and not value.nullable)
 
     def _totals(
         self,
@@ -314,22 +281,12 @@ class Decomposition:
         mechanism = Mechanism.GAUSSIAN if in_l2 else self._noise_level.mechanism
         totals = tuple(replace(total, mechanism=mechanism) for total in totals)
         stated = tuple(total for total in totals if total.bound)
-        contributions = tuple(self._contribution(replace(total, scaled_with=stated)) for total in totals)
+        contributions = tuple(
+            self._builder.contribution(replace(total, scaled_with=stated)) for total in totals
+        )
         clamped = self._release.one_group_each and len(totals) == 1 and self._is_learned(totals[0])
-        measure = self._measure(Totals(contributions, as_vector, clamped, counted_by))
+        measure = self._builder.measure(Totals(contributions, as_vector, clamped, counted_by))
         return [Measured(measure, position) for position in range(len(contributions))]
-
-    def _contribution(self, total: PersonTotal) -> int:
-        if total not in self.totals:
-            self.totals.append(total)
-        if len(self.totals) > MAX_CONTRIBUTIONS:
-            raise TooLarge(f"a query may need {MAX_CONTRIBUTIONS} counts and sums", hint="Split it up.")
-        return self.totals.index(total)
-
-    def _measure(self, measure: Measure) -> int:
-        if measure not in self._measures:
-            self._measures.append(measure)
-        return self._measures.index(measure)
 
 
 def _argument_list(aggregate: OutputAggregate) -> str:

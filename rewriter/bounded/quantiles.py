@@ -3,8 +3,8 @@
 from pgveil.model.errors import ClientError
 from pgveil.model.grid import COARSE_BITS, MOST_PEOPLE_BEYOND, Axis, Grid
 from pgveil.model.release import UNIT, Estimator, Measured, Quantile, Quantiles, QuantileTarget
+from pgveil.rewriter.bounded.builder import SpecBuilder
 from pgveil.rewriter.bounded.kept import Kept
-from pgveil.rewriter.bounded.parts import Parts
 from pgveil.rewriter.bounded.per_person import nested, select
 from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, PersonTotal, TotalKind, declared_range
 from pgveil.rewriter.plan import AggregateKind, Expr, OutputAggregate, Values, written
@@ -21,34 +21,40 @@ _FIRST_DAY, _LAST_DAY, _LAST_SECOND = -2_451_545, 2_145_031_948, 9e12
 _SECONDS_TO_2000 = 946_684_800
 
 
-def decompose(aggregate: OutputAggregate, parts: Parts) -> Estimator:
-    (value,), target, bound = aggregate.arguments, _target(aggregate, parts), parts.stated_bound(aggregate, 0)
+def decompose(aggregate: OutputAggregate, builder: SpecBuilder) -> Estimator:
+    (value,), target, bound = (
+        aggregate.arguments,
+        _target(aggregate, builder),
+        builder.stated_bound(aggregate, 0),
+    )
     family = [
-        each for each in parts.release.aggregates if each.kind in _PERCENTILES and each.arguments == (value,)
+        each
+        for each in builder.release.aggregates
+        if each.kind in _PERCENTILES and each.arguments == (value,)
     ]
     is_extreme = target.fraction == 0
-    grid = _grid(value, parts.values, is_fine=is_extreme or parts.noise_level.is_negligible)
-    units = _in_units(value, grid, parts.values)
+    grid = _grid(value, builder.values, is_fine=is_extreme or builder.noise_level.is_negligible)
+    units = _in_units(value, grid, builder.values)
     targets: tuple[QuantileTarget, ...]
     if is_extreme:
         kind = TotalKind.GREATEST if target.descending else TotalKind.LEAST
         total, targets = PersonTotal(kind, units, aggregate.label, bound=1), (target,)
     else:
-        total = parts.total(units, f"the values in {aggregate.label}", TotalKind.VALUES, bound)
-        asked = (_target(each, parts) for each in family if each.bounds == aggregate.bounds)
+        total = builder.count(units, f"the values in {aggregate.label}", TotalKind.VALUES, bound)
+        asked = (_target(each, builder) for each in family if each.bounds == aggregate.bounds)
         targets = tuple(dict.fromkeys(each for each in asked if each.fraction))
-    measure = parts.measure(Quantiles((parts.contribution(total),), targets, grid))
+    measure = builder.measure(Quantiles((builder.contribution(total),), targets, grid))
     decimals = (
-        None if aggregate.kind is AggregateKind.PERCENTILE_CONT else precision(value, parts.values).scale
+        None if aggregate.kind is AggregateKind.PERCENTILE_CONT else precision(value, builder.values).scale
     )
     return Quantile(
-        Measured(measure, targets.index(target)), decimals, parts.release.aggregates.index(family[0])
+        Measured(measure, targets.index(target)), decimals, builder.release.aggregates.index(family[0])
     )
 
 
-def _target(aggregate: OutputAggregate, parts: Parts) -> QuantileTarget:
+def _target(aggregate: OutputAggregate, builder: SpecBuilder) -> QuantileTarget:
     """A minimum or maximum, however it is asked for, has the fraction 0."""
-    fraction = parts.number(aggregate.parameters[0])
+    fraction = builder.number(aggregate.parameters[0])
     if not 0 <= fraction <= 1:
         raise ClientError(f"percentile value {fraction:g} is not between 0 and 1", sqlstate="22003")
     if fraction in (0, 1):

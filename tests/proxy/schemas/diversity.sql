@@ -8,6 +8,9 @@ INSERT INTO beliefs SELECT id, town, id % town FROM residents;
 -- Neither NULL nor one person with many values makes a group diverse.
 INSERT INTO beliefs SELECT 0, 1, generate_series(1, 9);
 UPDATE beliefs SET faith = NULL WHERE resident_id BETWEEN 60 AND 79;
+CREATE TABLE meals AS SELECT id AS resident_id, town AS canteen, dish FROM residents, generate_series(1, 2) dish;
+ALTER TABLE meals ADD FOREIGN KEY (resident_id) REFERENCES residents;
 CREATE VIEW case_list AS SELECT resident_id, clinic FROM cases;
 SELECT pgveil.protect('residents', person => 'id'), pgveil.declare_view('case_list'), pgveil.hide('beliefs', 'faith');
 SELECT pgveil.set_sensitive('cases', 'illness', 3), pgveil.set_sensitive('beliefs', 'faith', 3);
+SELECT pgveil.set_sensitive('meals', 'dish', 2);

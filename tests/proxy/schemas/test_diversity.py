@@ -62,3 +62,7 @@ def test_groups_by_the_sensitive_column_itself_are_shown(check, sql):
 )
 def test_a_total_and_groups_over_other_tables_need_no_diversity(check, sql):
     check(sql)
+
+
+def test_a_group_in_which_everyone_has_every_value_is_diverse(check):
+    check("SELECT canteen, count(*) FROM meals GROUP BY 1 ORDER BY 1")
