@@ -249,6 +249,8 @@ class _Table:
         estimator, count = self._estimator(place[0]), self._count(place)
         if isinstance(estimator, Sum) and _may_limit(count, shown):
             least, most = estimator.of_values
+            if not self._mean(place):  # Some of the rows that it counts may be NaN, and so add nothing.
+                least, most = min(least, 0), max(most, 0)
             if isfinite(most):
                 high = max(low, min(high, Fraction(repr(most)) * _number(count.value)))
             if isfinite(least):
@@ -267,8 +269,13 @@ class _Table:
         if position is None or not (count.margin and _number(count.value)):
             return None
         mean = self._figures.groups[place[0]][place[1]][position]
-        trio = (mean, count, self._shown[place])
-        return mean if mean.value and (mean.is_rough or not any(each.is_rough for each in trio)) else None
+        total = self._shown[place]
+        if not (_may_limit(count, mean) and _may_limit(total, mean) and mean.value and mean.margin):
+            return None
+        # They are further apart only if count(*) has rows that the sum leaves out for being NaN.
+        average, rows = _number(mean.value), _number(count.value)
+        room = _number(total.margin) + _number(mean.margin) * rows + abs(average) * _number(count.margin)
+        return mean if abs(average * rows - _number(total.value)) <= 2 * room else None
 
     def _first_value(self, place: Place) -> Fraction:
         """An average is often far better than its sum over another count, so the sum starts from it."""

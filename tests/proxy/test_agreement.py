@@ -12,10 +12,11 @@ from support.proxy import deploy
 SCHEMA = """
 CREATE TABLE members (
     id int PRIMARY KEY, region int NOT NULL, active bool NOT NULL, club int NOT NULL,
-    fee numeric(8, 2) NOT NULL, age int);
+    fee numeric(8, 2) NOT NULL, age int, score float8 NOT NULL);
 INSERT INTO members
 SELECT n, n % 3, n % 2 = 0, CASE WHEN n <= 3 THEN 9 WHEN n <= 1503 THEN 100 + n % 300 ELSE n % 4 END,
-       50 + n % 97 * 1.01, CASE WHEN n % 10 > 0 THEN 20 + n % 50 END
+       50 + n % 97 * 1.01, CASE WHEN n % 10 > 0 THEN 20 + n % 50 END,
+       CASE WHEN n % 2 = 0 THEN 10 ELSE 'NaN'::float8 END
 FROM generate_series(1, 9000) n;
 CREATE TABLE purchases (
     member int NOT NULL REFERENCES members, shop int NOT NULL, online bool NOT NULL,
@@ -27,8 +28,8 @@ FROM generate_series(1, 9000) n, generate_series(1, 3) visit;
 SELECT pgveil.protect('members', person => 'id');
 ANALYZE;
 """
-# A gap of 3σ is taken for missing groups, which chance alone gives in a statement or two of a hundred.
-TRIES = 4
+# A part that comes out rough leaves a gap, which happens in a few statements of a hundred.
+TRIES = 6
 
 
 @pytest.fixture(scope="module")
@@ -118,16 +119,23 @@ def test_with_negligible_noise_a_total_keeps_its_withheld_group(club, sign):
     ("table", "key", "never_null", "nullable"),
     [("members", "region", "fee", "age"), ("purchases", "shop", "price", "tip")],
 )
-def test_averages_and_filtered_counts_agree(analyst, grouping, table, key, never_null, nullable):
-    rows = analyst.execute(f"""
-        SELECT count(*), sum({never_null}), avg({never_null}), count({nullable}), sum({nullable}),
-               avg({nullable}), count({nullable}) FILTER (WHERE {never_null} > 0)
-        FROM {table} GROUP BY {grouping.format(key=key)}""").fetchall()
+def test_averages_and_filtered_counts_agree(club, grouping, table, key, never_null, nullable):
+    """A rough figure need not agree, and so a row with one is no evidence."""
+    sql = f"""SELECT count(*), sum({never_null}), avg({never_null}), count({nullable}), sum({nullable}),
+                     avg({nullable}), count({nullable}) FILTER (WHERE {never_null} > 0)
+              FROM {table} GROUP BY {grouping.format(key=key)}"""
+    with club.connect(epsilon="0.5") as analyst:
+        rows = [row for _ in range(TRIES) for row in analyst.execute(sql) if None not in row]
     assert rows
     for everything, total, mean, present, other_total, other_mean, filtered in rows:
         assert round(mean * everything, 2) == total
         assert round(other_mean * present, 0 if table == "members" else 2) == other_total
         assert 0 <= filtered <= present <= everything
+
+
+def test_rows_of_nan_do_not_swell_a_sum(analyst):
+    rows, total, mean = analyst.execute("SELECT count(*), sum(score), avg(score) FROM members").fetchone()
+    assert (rows, total, mean) == pytest.approx((9000, 45000, 10), rel=0.15)
 
 
 def test_distinct_counts_do_not_add_but_stay_under_their_total(analyst):
