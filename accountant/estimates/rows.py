@@ -1,6 +1,7 @@
 """Write a release's measurements as the rows that the query reads."""
 
 from collections.abc import Sequence
+from math import copysign, hypot
 
 from pgveil.accountant.estimates.clipping import unclipped
 from pgveil.accountant.estimates.margins import Estimate
@@ -69,7 +70,11 @@ def _estimates(release: NoisyRelease, number: int) -> list[Sequence[Estimate]]:
                 ]
             estimates = [each._replace(centre=centre) for each in unclipped(column, bound, weights, shown)]
         else:
-            estimates = [Estimate.of(each) for each in column]
+            # Under a guessed bound most people may be in the excess, and a turn keeps the length.
+            estimates = [
+                Estimate.of(each._replace(value=copysign(hypot(each.value, each.excess or 0), each.value)))
+                for each in column
+            ]
         # The contributions are scaled by one factor, so one guessed bound spoils them all.
         columns.append([each._replace(is_usable=all(bounds)) for each in estimates])
     return [

@@ -10,19 +10,19 @@ from pgveil.accountant.measurements import Floats
 _GUESSES = 64
 _BODY_BINS, _TAIL_BINS, _CROWD_BINS = 12, 16, 24
 _STEPS = np.arange(-_BODY_BINS, _TAIL_BINS + 1)
+_POWER_LAW = 3  # How much likelier each is taken to be than a curve that bends.
 
 # Parabolas in the logarithm of the count: a power law has no bend, a lognormal a little, a light tail much.
 # Those whose mass is still growing far out are left out.
-_CURVES = np.array(
-    [
-        np.exp(-slope * _STEPS - bend * _STEPS**2)
-        for slope in (*np.arange(0.05, 1, 0.04), *np.geomspace(1, 8, 20))
-        for bend in (0, 0.01, 0.02, 0.03, 0.045, 0.07, 0.1, 0.17, 0.3)
-        if slope + 20 * bend > 0.45
-    ]
-    + [_STEPS == 0]
-)
-_PRIOR = np.log([1] * (len(_CURVES) - 1) + [150])  # The last is the sheer cliff that many real values end in.
+_SHAPES = [
+    (slope, bend)
+    for slope in (*np.arange(0.05, 1, 0.04), *np.geomspace(1, 8, 20))
+    for bend in (0, 0.01, 0.02, 0.03, 0.045, 0.07, 0.1, 0.17, 0.3)
+    if slope + 20 * bend > 0.33
+]
+# The last is the sheer cliff that many real values end in.
+_CURVES = np.array([*(np.exp(-slope * _STEPS - bend * _STEPS**2) for slope, bend in _SHAPES), _STEPS == 0])
+_PRIOR = np.log([*(1 if bend else _POWER_LAW for _, bend in _SHAPES), 150])
 
 # A curve may hold from any of these depths in the body. The smoother the data, the more they tell.
 _WINDOWS = np.array([[0], [2], [4], [8], [_BODY_BINS]]) + _STEPS >= 0

@@ -118,7 +118,7 @@ def test_centring_halves_the_error_of_an_average(steward, monkeypatch):
 @pytest.mark.parametrize("value", ["even - 10", "-even", "CASE WHEN id % 20 = 0 THEN -even ELSE even END"])
 def test_values_below_zero_do_not_spoil_a_centred_average(steward, value):
     sql = f"SELECT g, avg({value}), sum({value}) FROM people10000 GROUP BY 1"
-    _, errors, margins = compare(steward, sql, ask(steward, sql, 40))
+    _, errors, margins = compare(steward, sql, ask(steward, sql, 150))
     assert (abs(errors) <= margins).mean() >= 0.93
 
 

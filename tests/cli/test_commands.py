@@ -118,7 +118,7 @@ def test_stopping_leaves_no_process_or_folder(deployment, scratch, stop):
 def test_starting_imports_nothing_that_draws_or_serves_pages():
     code = "import sys, pgveil.cli.main; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "pgveil.console.watch" in modules
+    assert "pgveil.console.alerting" in modules
     assert not modules & {"jinja2", "matplotlib", "starlette", "typst", "uvicorn"}
 
 

@@ -49,7 +49,10 @@ def test_the_output_is_what_postgresql_would_give(veiled, plain, charges, script
 
 def test_the_pages_of_one_execution_share_its_noise(veiled, charges):
     query = "SELECT (SELECT pgveil.bounded(sum(fee), 1e9) FROM loans) FROM generate_series(1, 3);"
-    lines, _ = psql(veiled, f"\\set FETCH_COUNT 1\nSET pgveil.epsilon = 0.5; {query} {query}")
+    lines, _ = psql(
+        veiled,
+        f"\\set FETCH_COUNT 1\nSET pgveil.epsilon = 0.5; SET pgveil.rough_figures = show; {query} {query}",
+    )
     first, second = lines[0], lines[-1]
     assert lines == [first] * 3 + [second] * 3
     assert first != second

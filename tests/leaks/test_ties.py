@@ -123,6 +123,7 @@ def test_leaving_one_person_out_of_a_subquery_changes_nobody_elses_rows(clinic):
               JOIN ({rows.format("patient_id <> 7")}) b USING (patient_id) WHERE a.x::text <> b.x::text"""
     assert clinic.steward.execute(sql).fetchone()[0] > 500
     with clinic.connect(epsilon=0.5) as analyst:
+        analyst.execute("SET pgveil.rough_figures = show")
         assert analyst.execute(sql).fetchone()[0] < 60  # Nine standard deviations.
 
 

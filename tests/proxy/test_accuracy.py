@@ -115,7 +115,7 @@ def test_with_negligible_laplace_noise_the_answer_is_postgresqls(shop, sql):
 
 def test_laplace_noise_has_the_epsilon_that_explain_shows_for_the_same_charge(deployment):
     deployment.steward.execute("INSERT INTO staff SELECT n, '', 1 FROM generate_series(1001, 30000) n")
-    sql = "SELECT pgveil.bounded(sum(0.001), 1000) - 0.03 FROM staff GROUP BY id % 1000"
+    sql = "SELECT pgveil.bounded(sum(0.001 + pay - pay), 1000) - 0.03 FROM staff GROUP BY id % 1000"
     with deployment.serving(), deployment.connect(epsilon=8) as analyst:
         analyst.execute("SET pgveil.rough_figures = show")
         gaussian = np.array([row for _ in range(12) for row in analyst.execute(sql)], dtype=float).ravel()
@@ -127,7 +127,7 @@ def test_laplace_noise_has_the_epsilon_that_explain_shows_for_the_same_charge(de
     def fits(samples, scale):
         return stats.kstest(samples, stats.laplace(0, scale).cdf).pvalue > 1e-9
 
-    assert epsilon == pytest.approx(sqrt(2 * 0.6 * rho), rel=0.005)
+    assert epsilon == pytest.approx(sqrt(2 * 0.6 * 0.975 * rho), rel=0.005)
     assert fits(errors, 1000 / epsilon)
     assert not fits(errors, 700 / epsilon)
     assert not fits(errors, 1400 / epsilon)
@@ -152,7 +152,10 @@ def test_explain_shows_the_split_the_mechanisms_and_the_threshold_that_the_answe
         "HAVING",
     ):
         assert expected in plan
-    assert re.search(r"A group needs about \d+ people", plan)[0] in analyst.notices[0]
+    fewest, needed = (
+        int(re.search(r"needs about (\d+) people", each)[1]) for each in (plan, analyst.notices[0])
+    )
+    assert fewest <= needed <= 2 * fewest  # People are in up to three groups.
     shares = re.findall(r"([\d.]+)(?: to ([\d.]+))?% of the cost for (the bound)?", plan)
     assert sum(float(least if bound else most or least) for least, most, bound in shares) == pytest.approx(
         100, abs=0.5

@@ -36,7 +36,7 @@ def test_counts_at_epsilon_1_have_the_deviation_that_their_rho_implies(shop):
 @pytest.mark.parametrize(
     ("sql", "truth"),
     [
-        ("SELECT count(*), count(nullif(c_custkey, 7)) FROM customer", (1500, 1499)),
+        ("SELECT count(nullif(c_custkey, 8)), count(nullif(c_custkey, 7)) FROM customer", (1499, 1499)),
         ("SELECT (SELECT count(*) FROM customer), (SELECT count(*) FROM census)", (1500, 1000)),
     ],
 )
@@ -231,8 +231,10 @@ def test_a_stated_bound_answers_where_too_few_people_would_give_null(shop):
     assert not has_deviation(errors, 60 / np.sqrt(2 * 0.006225))
 
 
-def test_a_count_without_a_bound_is_zero_only_if_it_looks_empty(shop):
+def test_a_count_without_a_bound_is_null_and_its_raw_value_is_zero_only_if_it_looks_empty(shop):
     with shop.connect(epsilon="0.5") as analyst:
+        assert analyst.execute("SELECT count(*) FROM orders WHERE o_custkey < 0").fetchone() == (None,)
+        analyst.execute("SET pgveil.rough_figures = show")
         counts = [
             analyst.execute("SELECT count(*) FROM orders WHERE o_custkey < %s", [n]).fetchone()
             for n in (0, 200) * 10

@@ -319,7 +319,7 @@ def test_a_key_does_not_show_a_members_spelling(steward, key, expected):
     with steward.transaction(force_rollback=True):
         steward.execute(f"{VISITS} SELECT generate_series(4, 9), 77, 'abc  ', NULL, 7.000, 1, '-0', 0")
         assert [group.key for group in bounded.totals(steward.execute(bounded.sql({}))).groups] == [
-            [expected]
+            (expected,)
         ]
 
 

@@ -38,9 +38,10 @@ def test_ordinary_questions_are_answered(check, sql):
     check(sql)
 
 
-def test_every_tag_can_be_listed_with_its_count_as_the_refusal_suggests(analyst, check):
-    direct = "SELECT name, count(post_id) FROM tags LEFT JOIN posts_tags ON tag_id = tags.id GROUP BY 1"
-    assert sqlstate(analyst, direct) == "0A000"
+def test_every_tag_can_be_listed_with_its_count(check):
+    check(
+        "SELECT name, count(post_id) FROM tags LEFT JOIN posts_tags ON tag_id = tags.id GROUP BY 1 ORDER BY 1"
+    )
     check("""
         SELECT name, coalesce(n, 0) FROM tags
         LEFT JOIN (SELECT tag_id, count(*) AS n FROM posts_tags WHERE tag_id > 1 GROUP BY 1) t ON tag_id = id
