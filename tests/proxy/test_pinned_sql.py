@@ -6,6 +6,7 @@ After a change that is meant, run this file with --pin, and read the difference.
 import re
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from support.answers import titled
@@ -16,7 +17,10 @@ CLOCK = re.compile(r"now\(\)|current_(date|timestamp)|localtime")
 
 def explained(analyst, sql):
     """Without δ, which depends on what has been spent, and the threshold that follows from it."""
-    lines = (line for (line,) in analyst.execute(f"EXPLAIN {sql.partition(';')[0]}"))
+    try:
+        lines = (line for (line,) in analyst.execute(f"EXPLAIN {sql.partition(';')[0]}"))
+    except psycopg.errors.FeatureNotSupported as error:  # Some steps over groups need negligible noise.
+        return f"Refused: {error.diag.message_primary}"
     return "\n".join(line.strip() for line in lines if not re.match(r"Cost:| *A group needs", line))
 
 
