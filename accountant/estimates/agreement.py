@@ -275,7 +275,9 @@ class _Table:
         # They are further apart only if count(*) has rows that the sum leaves out for being NaN.
         average, rows = _number(mean.value), _number(count.value)
         room = _number(total.margin) + _number(mean.margin) * rows + abs(average) * _number(count.margin)
-        return mean if abs(average * rows - _number(total.value)) <= 2 * room else None
+        # A margin that is wide for fear of clipping must not excuse those rows, since both figures share it.
+        most = max(4 * abs(average) * _number(count.margin), abs(_number(total.value)) / 10)
+        return mean if abs(average * rows - _number(total.value)) <= min(2 * room, most) else None
 
     def _first_value(self, place: Place) -> Fraction:
         """An average is often far better than its sum over another count, so the sum starts from it."""

@@ -27,7 +27,7 @@ class Candidates:
         self._is_known = [key in known for key in keys]
         self._hiding_sigmas = selection.hiding_sigmas(len(known))
         # By group, how many people's worth is taken off its numbers before the noise.
-        self.flat_zones = [(selection.min_group_size - 1) * is_known for is_known in self._is_known]
+        self.flat_zones = [selection.min_group_size - 1 if is_known else 0 for is_known in self._is_known]
         self._passed: set[int] = set()
         self._least_weight = selection.threshold  # That the easiest way of passing takes. For the notice.
         if known:

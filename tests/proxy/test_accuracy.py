@@ -115,12 +115,12 @@ def test_with_negligible_laplace_noise_the_answer_is_postgresqls(shop, sql):
 
 def test_laplace_noise_has_the_epsilon_that_explain_shows_for_the_same_charge(deployment):
     deployment.steward.execute("INSERT INTO staff SELECT n, '', 1 FROM generate_series(1001, 30000) n")
-    sql = "SELECT pgveil.bounded(sum(0.001 + pay - pay), 1000) - 0.03 FROM staff GROUP BY id % 1000"
+    sql = "SELECT pgveil.bounded(sum(0.001 + pay - pay), 1000) - 0.06 FROM staff GROUP BY id % 500"
     with deployment.serving(), deployment.connect(epsilon=8) as analyst:
         analyst.execute("SET pgveil.rough_figures = show")
-        gaussian = np.array([row for _ in range(12) for row in analyst.execute(sql)], dtype=float).ravel()
+        gaussian = np.array([row for _ in range(24) for row in analyst.execute(sql)], dtype=float).ravel()
         analyst.execute("SET pgveil.mechanism = laplace")
-        errors = np.array([row for _ in range(12) for row in analyst.execute(sql)], dtype=float).ravel()
+        errors = np.array([row for _ in range(24) for row in analyst.execute(sql)], dtype=float).ravel()
         epsilon = float(re.search(r"laplace noise at epsilon ([\d.]+)", explained(analyst, sql))[1])
         ((rho,),) = deployment.steward.execute("SELECT DISTINCT rho::float8 FROM pgveil.ledger")
 
@@ -128,6 +128,7 @@ def test_laplace_noise_has_the_epsilon_that_explain_shows_for_the_same_charge(de
         return stats.kstest(samples, stats.laplace(0, scale).cdf).pvalue > 1e-9
 
     assert epsilon == pytest.approx(sqrt(2 * 0.6 * 0.975 * rho), rel=0.005)
+    assert len(gaussian) == len(errors) == 24 * 500
     assert fits(errors, 1000 / epsilon)
     assert not fits(errors, 700 / epsilon)
     assert not fits(errors, 1400 / epsilon)
