@@ -30,11 +30,12 @@ class Fault(NamedTuple):
 IN_CROWD = "CASE WHEN id <= {edge} THEN 1e6 ELSE id % 2 END"
 ATTACKS = {
     "count of people": Attack(f"SELECT count(*) > {PEOPLE} FROM people", 1600),
-    "count of rows": Attack(f"SELECT count(*) > {2 * PEOPLE} + 1 FROM visits"),
+    "count of rows": Attack(f"SELECT count(*) > {2 * PEOPLE} FROM visits"),
     "sum, stated bound": Attack(
         f"SELECT pgveil.bounded(sum(pay), 120) > {120 * PEOPLE} + 60 FROM people", 1600
     ),
-    "sum, learned bound": Attack(f"SELECT sum(pay) > {120 * PEOPLE} + 64 FROM people"),
+    # The person adds about half of the bound to the total, and the rest to its excess.
+    "sum, learned bound": Attack(f"SELECT sum(pay) > {120 * PEOPLE} + 30 FROM people"),
     "group of k": Attack(f"SELECT true FROM people WHERE id < {K} GROUP BY team"),
     "group at the threshold": Attack("SELECT true FROM people WHERE id <= {edge} GROUP BY team"),
     "learned bound": Attack(f"SELECT sum({IN_CROWD}) > 1e5 FROM people"),
@@ -53,7 +54,7 @@ BY_MECHANISM = {
     "laplace": [name for name in ATTACKS if name.startswith(("count", "sum"))],
 }
 # One person does not tip these even then.
-HOLD_WITHOUT_NOISE = ("group of k", "median of rows")
+HOLD_WITHOUT_NOISE = ("group of k", "median of rows", "distinct values")
 FAULTS = [
     Fault(launcher.no_clipping, ["count of rows", "sum, learned bound"]),
     Fault(launcher.half_the_noise, ["count of people", "sum, stated bound"]),
