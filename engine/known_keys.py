@@ -13,7 +13,7 @@ from pgveil.engine.statement import PrivateStatement
 from pgveil.engine.turns import in_turn
 from pgveil.model.domains import MAX_KNOWN_KEYS, KeyDomain, KeyValues
 from pgveil.model.errors import ClientError
-from pgveil.model.release import Row
+from pgveil.model.release import Row, key_order
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.digests import digest
 from pgveil.rewriter.domains.keys import Factor, key_factors
@@ -139,7 +139,7 @@ def _collect(factor: Factor, records: Sequence[tuple[int, Row, int]], number: in
     own = [(tuple(key), candidates) for at, key, candidates in records if at == number]
     if len(own) > _most_values(factor) or sum(candidates for _, candidates in own) >= _MOST_CANDIDATES:
         return None
-    values = sorted({key for key, _ in own}, key=lambda key: [(each is None, each) for each in key])
+    values = sorted({key for key, _ in own}, key=key_order)
     count = len(values)
     if factor.is_open:
         years = {value[:4] for (value,) in values if value is not None}

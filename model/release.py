@@ -30,12 +30,20 @@ SENSITIVITY = UNIT + 4096
 # The same in the L1 norm, where rounding can add 1 for each of a person's groups.
 L1_SENSITIVITY = SENSITIVITY + MAX_GROUPS_PER_PERSON
 
+# The accountant scales totals by factors that are whole multiples of 2 to minus this power.
+FACTOR_BITS = 64
+
 # The lowest bin, which holds the vectors that are zero or as good as.
 ZERO_BIN = -180
 
 # A value as PostgreSQL prints it, in the database's encoding. None is NULL.
 Value = bytes | None
 Row = Sequence[Value]
+
+
+def key_order(key: Row) -> list[tuple[bool, Value]]:
+    """Sorts keys by their bytes, with NULL last."""
+    return [(value is None, value) for value in key]
 
 
 def bin_edge(bin: int) -> float:

@@ -31,7 +31,6 @@ _OF_SPREAD = 0.4  # A signed figure near zero is judged as if it were this share
 class GroupEstimates(NamedTuple):
     weight: Estimate | None
     measures: Sequence[Sequence[Estimate]]
-    is_exact: bool = False  # The noise is negligible.
 
 
 class Shown(NamedTuple):
@@ -44,11 +43,6 @@ _UNKNOWN = Shown(is_rough=True)
 
 
 def present(estimator: Estimator, group: GroupEstimates) -> Shown:
-    shown = _estimate(estimator, group)
-    return shown._replace(is_rough=False) if group.is_exact else shown
-
-
-def _estimate(estimator: Estimator, group: GroupEstimates) -> Shown:
     def read(noisy: Measured) -> Estimate:
         found = group.weight if noisy == WEIGHT else group.measures[noisy.measure][noisy.position]
         assert found is not None

@@ -21,11 +21,7 @@ def noisy_rows(release: NoisyRelease) -> list[Row]:
     by_measure = [_estimates(release, number) for number in range(len(spec.measures))]
     related = families(spec)
     for group, *estimates in zip(release.groups, *by_measure, strict=True):
-        known = GroupEstimates(
-            group.weight and Estimate.of(group.weight),
-            in_order(related, estimates),
-            spec.noise_level.is_negligible,
-        )
+        known = GroupEstimates(group.weight and Estimate.of(group.weight), in_order(related, estimates))
         shown = [present(estimator, known) for estimator in spec.outputs]
         flags = (_ROUGH if _is_rough(each, spec.noise_level) else None for each in shown)
         rows.append([*group.key, *(each.value for each in shown), *(each.margin for each in shown), *flags])

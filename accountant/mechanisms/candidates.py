@@ -9,7 +9,7 @@ from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.selection import Selection
 from pgveil.model.exact import ExactGroup, ExactTotals
-from pgveil.model.release import UNIT
+from pgveil.model.release import UNIT, key_order
 
 
 class Candidates:
@@ -22,7 +22,7 @@ class Candidates:
     def __init__(self, exact: ExactTotals, known: Set[Key], selection: Selection, odometer: Odometer) -> None:
         self._everyone, self._selection, self._odometer = exact.people, selection, odometer
         by_key = {key: ExactGroup(key) for key in known} | {tuple(group.key): group for group in exact.groups}
-        keys = sorted(by_key, key=lambda key: [(value is None, value) for value in key])
+        keys = sorted(by_key, key=key_order)
         self.groups = [by_key[key] for key in keys]
         self._is_known = [key in known for key in keys]
         self._hiding_sigmas = selection.hiding_sigmas(len(known))

@@ -10,9 +10,9 @@ from pgveil.accountant.mechanisms.histogram import noisy_histogram
 from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.model.exact import BinTotals
-from pgveil.model.release import UNIT, Range, bin_edge
+from pgveil.model.release import FACTOR_BITS, UNIT, Range, bin_edge
 
-_SCALE = 2**64  # As in a clipped total.
+_SCALE = 2**FACTOR_BITS
 _LEAST_MEAN = 0.2  # Of the bound. Values that lie lower gain little, and have a tail that needs the stretch.
 _SOMEONE = 1.7  # In σ.
 _MOST_OF_THEM = 0.7

@@ -13,12 +13,19 @@ from pgveil.accountant.mechanisms.known_keys import flatten
 from pgveil.accountant.mechanisms.noise import Gaussian, Laplace, Noise
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.model.exact import BinTotals
-from pgveil.model.release import L1_SENSITIVITY, SENSITIVITY, UNIT, Contribution, Mechanism, bin_edge
+from pgveil.model.release import (
+    FACTOR_BITS,
+    L1_SENSITIVITY,
+    SENSITIVITY,
+    UNIT,
+    Contribution,
+    Mechanism,
+    bin_edge,
+)
 
-_FACTOR_BITS = 64
-CLIPPED_UNIT = UNIT << _FACTOR_BITS  # What someone who is exactly at the bound adds to a clipped total.
-CLIPPED_SENSITIVITY = SENSITIVITY << _FACTOR_BITS
-CLIPPED_L1_SENSITIVITY = L1_SENSITIVITY << _FACTOR_BITS
+CLIPPED_UNIT = UNIT << FACTOR_BITS  # What someone who is exactly at the bound adds to a clipped total.
+CLIPPED_SENSITIVITY = SENSITIVITY << FACTOR_BITS
+CLIPPED_L1_SENSITIVITY = L1_SENSITIVITY << FACTOR_BITS
 
 
 class Bounded(NamedTuple):
@@ -34,7 +41,7 @@ def clip(entries: Sequence[BinTotals], bounds: Sequence[int]) -> list[int]:
     Where entries count their people by sign, someone above the bound adds exactly the bound instead.
 
     Ensures: over all groups, one person moves each total by at most CLIPPED_SENSITIVITY in L2 norm, since
-    they are in one bin of each contribution and no entry is multiplied by more than 2**_FACTOR_BITS.
+    they are in one bin of each contribution and no entry is multiplied by more than 2**FACTOR_BITS.
     Likewise in L1.
     """
     clipped = [0] * len(bounds)
@@ -75,13 +82,13 @@ def clip_with_excess(entries: Sequence[BinTotals], bound: int) -> list[int]:
 
 @cache
 def _factor(bins_below: int) -> int:
-    """bin_edge(-bins_below), rounded down onto a grid of _FACTOR_BITS bits."""
-    return isqrt((1 << 2 * _FACTOR_BITS) >> bins_below)
+    """bin_edge(-bins_below), rounded down onto a grid of FACTOR_BITS bits."""
+    return isqrt((1 << 2 * FACTOR_BITS) >> bins_below)
 
 
 @cache
 def _turned(bins_above: int) -> tuple[int, int]:
-    """Ensures: its norm is at most 2**_FACTOR_BITS."""
+    """Ensures: its norm is at most 2**FACTOR_BITS."""
     length = _factor(max(0, -bins_above))
     to_excess = int(turn(bin_edge(bins_above))[1] * length)
     return isqrt(length**2 - to_excess**2), to_excess

@@ -20,7 +20,7 @@ from pgveil.engine.stage_session import ResultColumn, SessionState
 from pgveil.engine.statement import write_sql
 from pgveil.model.exact import ExactTotals
 from pgveil.model.policy import Name, Policy
-from pgveil.model.release import Mechanism
+from pgveil.model.release import Mechanism, key_order
 from pgveil.rewriter.catalog import Catalog
 from pgveil.rewriter.render import printed
 from pgveil.rewriter.syntax.statements import split
@@ -137,7 +137,7 @@ def many_answers(steward, sql, runs, epsilon=1, mechanism=Mechanism.GAUSSIAN):
     def record(*arguments):
         for each in arguments:
             if isinstance(each, ExactTotals):  # So that a seed means the same under any plan.
-                each.groups.sort(key=lambda group: [(value is None, value) for value in group.key])
+                each.groups.sort(key=lambda group: key_order(group.key))
         calls.append((arguments, release_again(*arguments)))
         return calls[-1][1]
 
