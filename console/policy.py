@@ -65,6 +65,7 @@ def _rules(row: Row) -> Iterator[str]:
         "Same person": row.same_person,
         "Ranges": [f"{column} {low} to {high}" for column, (low, high) in (row.ranges or {}).items()],
         "Listed values": [_listed(*each) for each in (row.listed_values or {}).items()],
+        "Belongs to the person": row.belongs_to_person,
         "Sensitive": [f"{column} (l = {least})" for column, least in (row.sensitive or {}).items()],
     }
     yield from (f"{label}: {', '.join(items)}" for label, items in lists.items() if items)

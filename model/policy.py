@@ -36,6 +36,7 @@ class Column:
     diversity: int | None = None  # It is sensitive: a group needs this many different values of it.
     virtual: bool = False  # A virtual generated column, which is computed whenever it is read.
     values: tuple[str, ...] | None = None  # As the steward listed them. Stored rows may have others.
+    belongs_to_person: bool = False  # Said, not proved: each of its values is one person's.
 
 
 @dataclass(frozen=True, slots=True)

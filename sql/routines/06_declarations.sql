@@ -95,7 +95,7 @@ SELECT a.*, c.range, c.diversity, key.to_people,
        -- A virtual column is computed when read, so one person's row could make a query fail.
        NOT (d.private AND a.is_virtual)
            AND coalesce(NOT c.hidden, key.to_owner OR NOT (key.ignored OR d.private AND key.to_people)) AS visible,
-       c.listed_values
+       c.listed_values, c.belongs_to_person
 FROM pgveil._declarations d
 JOIN pgveil._declared_columns c USING (relation)
 JOIN pgveil._attributes a ON a.relation = c.relation AND a.name = c.name

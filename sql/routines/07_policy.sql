@@ -21,7 +21,8 @@ BEGIN
             'deterministic', NOT EXISTS (SELECT FROM pg_collation
                                          WHERE oid = col.collation_oid AND NOT collisdeterministic),
             'range', CASE WHEN pgveil._is_number(col.type) THEN col.range END, 'diversity', col.diversity,
-            'virtual', col.is_virtual, 'values', CASE WHEN pgveil._is_listable(col.type) THEN col.listed_values END)
+            'virtual', col.is_virtual, 'values', CASE WHEN pgveil._is_listable(col.type) THEN col.listed_values END,
+            'belongs_to_person', col.belongs_to_person IS TRUE)
         FROM pg_type WHERE oid = col.type);
 END $$;
 
@@ -140,12 +141,13 @@ SELECT relation AS name, private, population, person,
              JOIN pgveil._key_roles USING (relation, columns, parent, referenced)) AS same_person,
        row_filter, row_limit, marks.ranges, marks.sensitive,
        relation IN (SELECT relation FROM pgveil._declarations WHERE about = 'nobody') AS about_nobody,
-       marks.listed_values
+       marks.listed_values, coalesce(marks.belongs_to_person, '{}') AS belongs_to_person
 FROM pgveil._resolve() t,
 LATERAL (
     SELECT jsonb_object_agg(name, range) FILTER (WHERE range IS NOT NULL) AS ranges,
            jsonb_object_agg(name, diversity) FILTER (WHERE diversity IS NOT NULL) AS sensitive,
-           jsonb_object_agg(name, listed_values) FILTER (WHERE listed_values IS NOT NULL) AS listed_values
+           jsonb_object_agg(name, listed_values) FILTER (WHERE listed_values IS NOT NULL) AS listed_values,
+           array_agg(name ORDER BY number) FILTER (WHERE belongs_to_person) AS belongs_to_person
     FROM pgveil._declared_columns c WHERE c.relation = t.relation
 ) AS marks
 ORDER BY relation::text;

@@ -150,7 +150,8 @@ DECLARE
     columns pgveil._declared_columns[] := ARRAY(
         SELECT (target, a.name, a.number, bool_or(c.hidden) FILTER (WHERE c.hidden OR c.name = a.name),
                 min(c.range) FILTER (WHERE c.name = a.name), max(c.diversity),
-                min(c.listed_values) FILTER (WHERE c.name = a.name))::pgveil._declared_columns
+                min(c.listed_values) FILTER (WHERE c.name = a.name),
+                bool_or(c.belongs_to_person) FILTER (WHERE c.name = a.name))::pgveil._declared_columns
         FROM pgveil._attributes a
         LEFT JOIN pgveil._declared_columns c
             ON c.relation = target AND (c.name = a.name OR c.number = a.number AND old.declared_oid = target)
