@@ -10,7 +10,7 @@ INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check
 demo: postgres
 	@exec $(BIN)/pgveil demo $(ARGS)
 
-test: .venv/.dev postgres clients
+test: .venv/.dev .venv/.dbt postgres clients
 	$(BIN)/pytest -n auto --maxprocesses 4 -rfEs $(ARGS)
 
 audit: .venv/.dev postgres
@@ -53,6 +53,13 @@ clients: postgres
 	@$(INSTALL) --constraint $(LOCK) --editable '.[dev]'
 	@$(INSTALL) --no-deps pycanon==1.3.6
 	@rm -rf pgveil.egg-info
+	@touch $@
+
+# In an environment of its own, since its pins clash with ours.
+.venv/.dbt: tests/dbt/requirements.lock | $(BIN)/pip
+	@echo "Installing dbt into .venv/dbt..."
+	@$(BIN)/python -m venv .venv/dbt
+	@.venv/dbt/bin/python -m pip install -qq --disable-pip-version-check --requirement $<
 	@touch $@
 
 .venv/.runtime: pyproject.toml $(LOCK) | $(BIN)/pip

@@ -8,7 +8,7 @@ import pytest
 
 
 def unavailable(what):
-    reason = f"{what} is not installed: `make clients` installs it as root on Debian"
+    reason = f"{what} is not installed: `make test` installs it, some programs only as root on Debian"
     if os.environ.get("CI", "").lower() not in ("", "0", "false"):
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)
