@@ -1,8 +1,10 @@
 """Hand a Bind whose statement reads declared tables to the engine, and bind the portal to its response."""
 
 import asyncio
+from collections.abc import Iterable, Sequence
 
 from pgveil.engine.prepare import Caller, prepare
+from pgveil.engine.refusals import UNKNOWN_NAME
 from pgveil.engine.respond import respond
 from pgveil.engine.source import Source
 from pgveil.model.errors import ClientError
@@ -32,14 +34,20 @@ class Interceptor:
             self._cancelled.set_result(None)
         return True
 
-    def note_refusal(self, sql: str, refusal: ClientError) -> None:
-        self._source.refusals.note(self._analyst, self._address, sql, refusal)
+    def note_refusal(self, sql: str, refusal: ClientError, relations: Iterable[str] = ()) -> None:
+        self._source.refusals.note(self._analyst, self._address, sql, refusal, relations)
+
+    def note_stage_error(self, statements: Sequence[Statement], error: ClientError) -> None:
+        """To the stage, a hidden column or an undeclared table is just a name that it does not know."""
+        if error.sqlstate in UNKNOWN_NAME:
+            sql = "; ".join(statement.text.strip() for statement in statements)
+            self.note_refusal(sql, error, {name for statement in statements for name in statement.relations})
 
     async def bind(self, statement: Statement, bind: wire.Bind, *, keep: bytes = b"") -> None:
         try:
             await self._bind(statement, bind, keep)
         except ClientError as refusal:
-            self.note_refusal(statement.text.strip(), refusal)
+            self.note_refusal(statement.text.strip(), refusal, statement.relations)
             raise
 
     async def _bind(self, statement: Statement, bind: wire.Bind, keep: bytes) -> None:

@@ -4,6 +4,7 @@ import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from time import monotonic
 
 from cachetools import LRUCache
@@ -211,6 +212,7 @@ class ClientSession:
                 statement.check_allowed()
                 if assignment := statement.assignment:
                     settings.check(*assignment)
+        self._relay.on_error = partial(self._interceptor.note_stage_error, statements)
         return statements
 
     def _forget(self, statement: Statement) -> Callable[[], object] | None:

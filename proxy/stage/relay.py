@@ -32,6 +32,7 @@ class _Reply:
     keep: bytes  # The kinds that the client does not see.
     offset: int | None  # Of the statement in the client's text. None: the text is ours.
     undo: Callable[[], object] | None
+    on_error: Callable[[ClientError], None] | None
     refusal: ClientError | None = None
     kept: list[bytes] = field(default_factory=list)
     kept_bytes: int = 0
@@ -44,6 +45,7 @@ class Relay:
         self._status: dict[bytes, bytes] = {}
         self._unsettled_bytes = 0
         self.cancelled_for: Cancelled | None = None  # Our own reason, for the next cancellation.
+        self.on_error: Callable[[ClientError], None] | None = None  # For the messages sent from now on.
         self.failed = False  # After an error the stage skips everything up to the next Sync.
         self.in_transaction = False  # As of the last ReadyForQuery.
 
@@ -85,7 +87,7 @@ class Relay:
         undo: Callable[[], object] | None = None,
     ) -> list[bytes]:
         """Queue a message. The list fills with the kept parts of its reply. `undo` runs if it fails."""
-        self._replies.append(reply := _Reply(_ENDINGS[message[:1]], keep, offset, undo))
+        self._replies.append(reply := _Reply(_ENDINGS[message[:1]], keep, offset, undo, self.on_error))
         self._stage.send(message)
         self._unsettled_bytes += len(message)
         if message == wire.SYNC:
@@ -184,6 +186,8 @@ class Relay:
 
     def _fail(self, error: bytes, reply: _Reply) -> None:
         refusal = reply.refusal
+        if reply.on_error and not refusal:
+            reply.on_error(wire.read_error(error, self._codec_for_errors()))
         if self.cancelled_for and (isinstance(refusal, Cancelled) or b"\0C57014\0" in error):
             refusal, self.cancelled_for = self.cancelled_for, None
         if refusal:

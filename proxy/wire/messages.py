@@ -141,6 +141,11 @@ def notice(text: str, codec: str) -> bytes:
     )
 
 
+def read_error(report: bytes, codec: str) -> ClientError:
+    fields = {field[:1]: field[1:].decode(codec, "replace") for field in iter(BodyReader(report).string, b"")}
+    return ClientError(fields[b"M"], sqlstate=fields[b"C"])
+
+
 def move_position(report: bytes, offset: int | None) -> bytes:
     """An error whose position is moved on by `offset` characters, or removed if that is None."""
     fields = {field[:1]: field[1:] for field in iter(BodyReader(report).string, b"")}

@@ -58,12 +58,55 @@ END $$;
 CREATE TRIGGER log_columns AFTER INSERT ON pgveil._declared_columns
 REFERENCING NEW TABLE AS added EXECUTE FUNCTION pgveil._log_columns();
 
+-- What an analyst was told does not exist, though it does: a hidden column or an undeclared table.
+-- `error` is PostgreSQL's text, and `relations` are the bare names in the query. No row for a mere slip.
+CREATE OR REPLACE FUNCTION pgveil._withheld_name(state text, error text, relations text[])
+RETURNS TABLE (message text, "table" text) STABLE SET jit = off LANGUAGE plpgsql AS $$
+DECLARE
+    candidate record;
+BEGIN
+    IF (state IN ('42703', '42P01')) IS NOT TRUE THEN
+        RETURN;
+    END IF;
+    FOR candidate IN
+        SELECT c.oid::regclass AS relation, nspname || '.' || relname AS name, attname::text AS column
+        FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_attribute ON attrelid = c.oid
+        WHERE state = '42703' AND relname = ANY (relations::name[]) AND attnum > 0 AND NOT attisdropped
+          AND (strpos(error, '"' || attname || '"') > 0 OR strpos(error, '.' || attname || ' ') > 0)
+          AND c.oid IN (SELECT relation FROM pgveil._declarations)
+        ORDER BY 2, 3
+    LOOP
+        IF NOT EXISTS (SELECT FROM pgveil._columns c
+                       WHERE c.relation = candidate.relation AND c.name = candidate.column AND visible) THEN
+            RETURN QUERY SELECT format('asked for %s.%I, which is hidden', candidate.relation, candidate.column),
+                                candidate.name;
+            RETURN;
+        END IF;
+    END LOOP;
+    -- If a declared table has the name too, only the search path was wrong.
+    RETURN QUERY
+    SELECT format('asked for %s, which is not declared', min(c.oid::regclass::text)), min(nspname || '.' || relname)
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE state = '42P01' AND relname = ANY (relations::name[]) AND relkind IN ('r', 'p', 'v', 'm', 'f')
+      AND nspname !~ '^(pg_|information_schema$)'
+      AND error IN (format('relation "%s" does not exist', relname),
+                    format('relation "%s.%s" does not exist', nspname, relname))
+    HAVING bool_and(c.oid NOT IN (SELECT relation FROM pgveil._declarations));
+END $$;
+
 -- `times` is how many refusals the row stands for: past a rate, a proxy only counts them.
 CREATE OR REPLACE FUNCTION pgveil.record_refusals(refusals jsonb) RETURNS void
-SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE sql AS $$
 INSERT INTO pgveil.events (kind, actor, address, message, detail)
-SELECT 'refusal', analyst, address, message, jsonb_build_object('sqlstate', sqlstate, 'query', query, 'times', times)
-FROM jsonb_to_recordset(refusals) AS r (analyst text, address text, message text, sqlstate text, query text, times int)
+SELECT 'refusal', analyst, address, coalesce(withheld.message, r.message),
+       jsonb_build_object('sqlstate', sqlstate, 'query', query, 'times', times, 'tables', ARRAY(
+           SELECT nspname || '.' || relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+           WHERE relname = ANY (relations::name[]) AND c.oid IN (SELECT relation FROM pgveil._declarations)
+           UNION SELECT withheld.table WHERE withheld.table IS NOT NULL ORDER BY 1))
+FROM jsonb_to_recordset(refusals)
+     AS r (analyst text, address text, message text, sqlstate text, query text, times int, relations text[])
+LEFT JOIN pgveil._withheld_name(sqlstate, r.message, relations) AS withheld ON true
+WHERE withheld.message IS NOT NULL OR (sqlstate IN ('42703', '42P01')) IS NOT TRUE
 $$;
 
 CREATE OR REPLACE FUNCTION pgveil._log_publication() RETURNS trigger LANGUAGE plpgsql AS $$
