@@ -1,14 +1,11 @@
 """The console's addresses. Each reads the ledger in a read-only transaction of its own."""
 
 import logging
-import threading
 from datetime import date, timedelta
 from functools import partial
 from itertools import chain
 
 import psycopg
-from cachetools import TTLCache
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -19,7 +16,9 @@ from starlette.routing import Route
 from pgveil.console import audit, budgets, html, loss, metrics, policy, records, spending
 from pgveil.console.blocks import Section, table
 from pgveil.console.gate import Gate
+from pgveil.console.health import Health
 from pgveil.console.snapshot import Period, Snapshot, open_snapshot
+from pgveil.model.status import StatusBoard
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +27,8 @@ _SEARCH_FIELDS = ("q", "analyst", "from", "to")
 _SPANS = {"1": "Today", "7": "7 days", "30": "30 days", "365": "A year", "all": "All"}
 
 
-def application(dsn: str, token: str, port: int) -> Starlette:
-    pages = _Pages(dsn)
+def application(dsn: str, token: str, port: int, board: StatusBoard) -> Starlette:
+    pages = _Pages(dsn, board)
     routes = [
         Route("/", pages.overview),
         Route("/policy", pages.policy),
@@ -49,10 +48,8 @@ def application(dsn: str, token: str, port: int) -> Starlette:
 
 
 class _Pages:
-    def __init__(self, dsn: str) -> None:
-        self._dsn = dsn
-        self._health: TTLCache[None, bool] = TTLCache(1, ttl=1)
-        self._checking_health = threading.Lock()
+    def __init__(self, dsn: str, board: StatusBoard) -> None:
+        self._dsn, self._board, self._health = dsn, board, Health(dsn, board)
 
     def overview(self, request: Request) -> Response:
         if (days := request.query_params.get("days", "30")) not in _SPANS:
@@ -108,22 +105,10 @@ class _Pages:
         return StreamingResponse(chain([next(rest)], rest), media_type="text/csv", headers=headers)
 
     def metrics(self, _: Request) -> Response:
-        with open_snapshot(self._dsn) as snapshot:
-            return Response(metrics.render(snapshot), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.render(self._dsn, self._board, self._health), media_type=metrics.MEDIA_TYPE)
 
     def health(self, _: Request) -> Response:
-        """Anyone may ask, so the database is asked at most once a second."""
-        with self._checking_health:
-            if (is_up := self._health.get(None)) is None:
-                is_up = self._health[None] = self._is_up()
-        return PlainTextResponse("up\n") if is_up else PlainTextResponse("down\n", 503)
-
-    def _is_up(self) -> bool:
-        try:
-            with open_snapshot(self._dsn) as snapshot:
-                return bool(snapshot.settings)
-        except psycopg.Error:
-            return False
+        return PlainTextResponse("up\n") if self._health.is_up() else PlainTextResponse("down\n", 503)
 
 
 def _page(

@@ -1,39 +1,52 @@
 """Further processes that share the proxy's port and its stage."""
 
-import pickle
 import socket
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
+from pgveil.model.status import StatusBoard
 from pgveil.proxy.frontend.listener import Listener
 from pgveil.proxy.frontend.login import Tls
-from pgveil.proxy.server import Service, serve
+from pgveil.proxy.limits import Limits
+from pgveil.proxy.server import Server, Service, serve
 from pgveil.proxy.stage.client import StageClient, StageGone
 
 
-class WorkerOrders(NamedTuple):
-    dsn: str
-    replicas: Sequence[str]
+@dataclass(frozen=True, slots=True)
+class WorkerOrders:
+    number: int
+    dsn: str = field(repr=False)
+    replicas: Sequence[str] = field(repr=False)
     socket: int  # The descriptor of the listening one.
     tls_files: tuple[Path, Path] | None
+    limits: Limits
+    board: StatusBoard
     stage_socket: Path
 
+    @staticmethod
+    def of(number: int, service: Service, stage: StageClient) -> "WorkerOrders":
+        listener = service.listener
+        return WorkerOrders(
+            number,
+            service.dsn,
+            service.replicas,
+            listener.socket.fileno(),
+            listener.tls.files if listener.tls else None,
+            service.limits,
+            service.board,
+            stage.socket,
+        )
 
-def worker_orders(service: Service, stage: StageClient) -> WorkerOrders:
-    listener = service.listener
-    tls_files = listener.tls.files if listener.tls else None
-    return WorkerOrders(service.dsn, service.replicas, listener.socket.fileno(), tls_files, stage.socket)
+    def service(self) -> Service:
+        tls = Tls(*self.tls_files) if self.tls_files else None
+        listener = Listener(socket.socket(fileno=self.socket), tls)
+        return Service(self.dsn, self.replicas, listener, self.limits, self.board)
 
 
-async def work() -> None:
+async def work(orders: WorkerOrders, service: Service, on_ready: Callable[[Server], None]) -> None:
     """Ends with the stage, and so also when the first process is killed outright."""
-    orders: WorkerOrders = pickle.load(sys.stdin.buffer)
-    listener = Listener(
-        socket.socket(fileno=orders.socket), Tls(*orders.tls_files) if orders.tls_files else None
-    )
     try:
-        await serve(Service(orders.dsn, orders.replicas, listener), lambda _: None, orders.stage_socket)
+        await serve(service, on_ready, orders.number, orders.stage_socket)
     except* (StageGone, ConnectionError, FileNotFoundError):
         pass

@@ -15,6 +15,8 @@ PACKAGES = {
     "unixodbc": "isql",
     "odbc-postgresql": "/usr/lib/*/odbc/psqlodbcw.so",
     "pgbouncer": "/usr/sbin/pgbouncer",
+    "prometheus": "prometheus",
+    "systemd-standalone-tmpfiles": "systemd-tmpfiles",
     "chromium": "chromium",
     "chromium-driver": "chromedriver",
 }
@@ -30,8 +32,8 @@ def main() -> None:
     if available := sorted(set(wanted).intersection(apt_packages())):
         try:
             install_with_apt(*available)
-            if "pgbouncer" in available:
-                run("update-rc.d", "pgbouncer", "disable")  # Or it would start at the next boot.
+            for service in {"pgbouncer", "prometheus"}.intersection(available):
+                run("update-rc.d", service, "disable")  # Or it would start at the next boot.
         except SetupError as error:
             print(error, file=sys.stderr)
     if left := missing():

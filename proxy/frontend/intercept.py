@@ -1,7 +1,7 @@
 """Hand a Bind whose statement reads declared tables to the engine, and bind the portal to its response."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from pgveil.engine.prepare import Caller, prepare
 from pgveil.engine.refusals import UNKNOWN_NAME
@@ -20,6 +20,7 @@ class Interceptor:
         self._analyst, self._address = analyst, address
         self._relay, self._source, self._follower = relay, source, follower
         self._cancelled: asyncio.Future[None] | None = None
+        self.on_tables: Callable[[Collection[str]], None] = lambda _: None  # For the log.
 
     def wants(self, statement: Statement) -> bool:
         """Not a security boundary: a statement that wrongly goes to the stage finds no data there."""
@@ -49,6 +50,8 @@ class Interceptor:
         except ClientError as refusal:
             self.note_refusal(statement.text.strip(), refusal, statement.relations)
             raise
+        finally:
+            self.on_tables(statement.relations.intersection(self._follower.catalog.bare_names))
 
     async def _bind(self, statement: Statement, bind: wire.Bind, keep: bytes) -> None:
         policy, catalog = self._follower.current()

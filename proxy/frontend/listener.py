@@ -10,7 +10,7 @@ from pgveil.proxy.frontend.login import Tls
 BACKLOG = 512
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Listener:
     socket: socket.socket
     tls: Tls | None
@@ -31,6 +31,11 @@ class Listener:
             raise SetupError(f"cannot listen on {wanted}: {reason}; choose another with {option}") from None
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # To notice clients that vanish.
         return Listener(bound, tls)
+
+    def reload_certificate(self) -> None:
+        """For new connections. If the files are unusable, this raises and the old certificate stays."""
+        if self.tls:
+            self.tls = Tls(*self.tls.files)
 
     @property
     def needs_tls(self) -> bool:

@@ -16,6 +16,9 @@ from pgveil.proxy.wire import messages as wire
 from pgveil.proxy.wire import scram
 from pgveil.proxy.wire.channel import Channel
 
+# As PostgreSQL reads a Boolean, which may be cut short.
+_FALSE = (b"false", b"fals", b"fal", b"fa", b"f", b"off", b"of", b"no", b"n", b"0")
+
 
 class Tls:
     def __init__(self, certificate: Path, key: Path) -> None:
@@ -68,7 +71,7 @@ async def greet(client: Channel, tls: Tls | None) -> Startup | CancelRequest:
     if code >> 16 != wire.VERSION >> 16:
         raise Unsupported("unsupported protocol version: pgveil speaks 3.0")
     parameters = wire.startup_parameters(reader)
-    if parameters.pop(b"replication", b"off") not in (b"off", b"false", b"no", b"0"):
+    if parameters.pop(b"replication", b"off").lower() not in _FALSE:
         raise Unsupported("pgveil does not serve replication connections")
     extensions = [name for name in parameters if name.startswith(b"_pq_.")]
     if extensions or code != wire.VERSION:

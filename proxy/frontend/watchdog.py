@@ -1,4 +1,4 @@
-"""Stop a statement that takes too long. An analyst can lift statement_timeout, but not this."""
+"""End what takes too long. An analyst can lift PostgreSQL's own timeouts, but not these."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -6,21 +6,23 @@ from time import monotonic
 
 from pgveil.model.errors import Cancelled
 from pgveil.proxy import limits
+from pgveil.proxy.frontend.connection import Connection
 from pgveil.proxy.frontend.session import ClientSession
 from pgveil.proxy.stage.relay import Relay
 
 
-async def watch(
+async def watch_statements(
+    connection: Connection,
     session: ClientSession,
     relay: Relay,
     cancel: Callable[[], Awaitable[None]],
-    end: Callable[[str, str], None],
+    seconds: float,
 ) -> None:
     """The time runs wherever it goes: on the stage, on the source, or on a client that does not read."""
-    limit = f"pgveil's limit of {limits.STATEMENT_SECONDS:,} seconds"
+    limit = f"pgveil's limit of {seconds:,g} seconds"
     while True:
         began = session.busy_since
-        await asyncio.sleep(limits.STATEMENT_SECONDS - (monotonic() - began if began else 0))
+        await asyncio.sleep(seconds - (monotonic() - began if began else 0))
         if began is None or session.busy_since != began:
             continue
         relay.cancelled_for = Cancelled(
@@ -30,5 +32,12 @@ async def watch(
         await asyncio.sleep(limits.GRACE_SECONDS)
         relay.cancelled_for = None
         if session.busy_since == began:
-            end(f"a statement is past {limit}", Cancelled.sqlstate)
+            connection.end(f"a statement is past {limit}", Cancelled.sqlstate)
             return
+
+
+async def watch_idleness(connection: Connection, seconds: float) -> None:
+    """In a transaction too."""
+    while (idle := monotonic() - (connection.client.waiting_since or monotonic())) < seconds:
+        await asyncio.sleep(seconds - idle)
+    connection.end(f"it was idle for pgveil's limit of {seconds:,g} seconds", "57P05")

@@ -19,6 +19,8 @@ from pgveil.rewriter.catalog import Catalog
 _ENUMS = """SELECT t.oid, nspname, typname FROM pg_type t JOIN pg_namespace n ON n.oid = typnamespace
             WHERE typtype = 'e'"""
 
+_SESSIONS = """SELECT count(*) FILTER (WHERE usename = $1), count(*) FROM pg_stat_activity
+               WHERE backend_type = 'client backend' AND usename <> current_user"""
 
 # The owner notes the policy's version in a comment that no tool shows.
 _MIRRORED = "SELECT obj_description(oid, 'pg_language') FROM pg_language WHERE lanname = 'internal'"
@@ -85,8 +87,18 @@ class StageClient:
                 lambda: Channel(limits.MAX_MESSAGE), str(self.socket)
             )
         except OSError:
-            raise ClientError("pgveil is restarting its stage", hint="Try again.", sqlstate="57P03") from None
+            raise _restarting() from None
         return channel
+
+    async def count_sessions(self, analyst: str) -> tuple[int, int]:
+        """That analyst's and everyone's, over all workers."""
+        try:
+            async with self._admin_turn:
+                assert self._admin is not None
+                ((own, total),) = await self._admin.fetch(_SESSIONS, analyst)
+        except DRIVER_ERRORS:
+            raise _restarting() from None
+        return own, total
 
     async def terminate(self, key: bytes) -> None:
         """End a session's process, which the analyst may have told not to notice that we have gone."""
@@ -113,3 +125,7 @@ class StageClient:
             async with self._admin_turn:
                 assert self._admin is not None
                 await self._admin.execute(sql, argument)
+
+
+def _restarting() -> ClientError:
+    return ClientError("pgveil is restarting its stage", hint="Try again.", sqlstate="57P03")

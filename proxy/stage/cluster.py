@@ -1,5 +1,6 @@
 """A throwaway PostgreSQL server that cannot outlive the process that started it."""
 
+import fcntl
 import os
 import pwd
 import re
@@ -92,6 +93,9 @@ class Cluster:
     def start(self) -> None:
         binaries, user = find_binaries(), _unprivileged()
         self.folder = Path(tempfile.mkdtemp(prefix="pgveil-"))
+        # Cleaners of the temporary folder, such as systemd-tmpfiles, pass over one that is locked.
+        self._lock = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        fcntl.flock(self._lock, fcntl.LOCK_SH)
         if user:
             os.chown(self.folder, user["user"], user["group"])
         settings = {**self._settings, "unix_socket_directories": str(self.folder)}
@@ -120,6 +124,7 @@ class Cluster:
             self._supervisor = None
             # An unprivileged supervisor can empty the folder, but may be unable to remove it.
             shutil.rmtree(self.folder, ignore_errors=True)
+            os.close(self._lock)
 
     @property
     def socket(self) -> Path:

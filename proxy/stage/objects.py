@@ -8,8 +8,6 @@ from pgveil.rewriter.catalog import typed_columns
 from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.types import column_type
 
-MAX_CONNECTIONS_PER_ANALYST = 400
-
 _NAME_BYTES = 64
 _BUILT_IN_SCHEMAS = ("public", "pgveil")
 
@@ -42,9 +40,7 @@ def stage_objects(
 
 def _role(analyst: str) -> StageObject:
     role = identifier(analyst)
-    return StageObject(
-        f"CREATE ROLE {role} LOGIN CONNECTION LIMIT {MAX_CONNECTIONS_PER_ANALYST}", f"DROP ROLE {role}"
-    )
+    return StageObject(f"CREATE ROLE {role} LOGIN", f"DROP ROLE {role}")
 
 
 def _schema(name: str) -> StageObject:

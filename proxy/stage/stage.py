@@ -12,7 +12,7 @@ from pgveil.engine.settings import DEFAULTS
 from pgveil.engine.source import DRIVER_ERRORS, Database
 from pgveil.model.errors import SetupError
 from pgveil.model.policy import Policy
-from pgveil.proxy import limits
+from pgveil.proxy.limits import Limits
 from pgveil.proxy.stage.client import StageClient
 from pgveil.proxy.stage.cluster import Cluster
 from pgveil.proxy.stage.objects import StageObject, stage_objects
@@ -26,7 +26,6 @@ _SETTINGS = {
     **dict.fromkeys(
         ("fsync", "full_page_writes", "jit", "restart_after_crash", "track_counts", "autovacuum"), "off"
     ),
-    "max_connections": "500",
     "shared_buffers": "16MB",
     "max_parallel_workers": "0",
     "temp_file_limit": "1GB",
@@ -39,10 +38,11 @@ _END_BLOCKERS = "SELECT pg_terminate_backend(pid) FROM unnest(pg_blocking_pids($
 
 
 class Stage(StageClient):
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, limits: Limits) -> None:
         super().__init__(database.name, Path())
         self._database = database
-        self._cluster = Cluster(_SETTINGS, megabytes=limits.STAGE_MEGABYTES)
+        settings = {**_SETTINGS, "max_connections": str(limits.stage_connections)}
+        self._cluster = Cluster(settings, megabytes=limits.connection_memory)
         self._objects: list[StageObject] = []
         self._collations: set[str] = set()
 

@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 from collections.abc import Callable
+from time import monotonic
 from typing import cast
 
 from pgveil.model.errors import ProtocolViolation, TooLarge
@@ -23,6 +24,10 @@ class Channel(asyncio.Protocol):
     def __init__(self, max_message: int, on_open: Callable[["Channel"], None] = lambda _: None) -> None:
         self.max_message = max_message
         self.on_close: Callable[[], object] = lambda: None
+        self.on_send: Callable[[bytes], object] | None = None
+        self.on_wait: Callable[[], object] | None = None  # When `receive` finds nothing to give.
+        self.waiting_since: float | None = None  # While `receive` waits.
+        self.heard_at = 0.0  # When its last wait ended.
         self._on_open = on_open
         self._received, self._unsent = bytearray(), list[bytes]()
         self._to_skip = 0
@@ -83,11 +88,23 @@ class Channel(asyncio.Protocol):
             if self._paused and not self._closed:
                 self._paused = False
                 self._transport.resume_reading()
-            await self._wait()
+            self.waiting_since = monotonic()
+            if self.on_wait:
+                self.on_wait()
+            try:
+                await self._wait()
+            finally:
+                self.waiting_since, self.heard_at = None, monotonic()
         return message
 
     def send(self, message: bytes) -> None:
         self._unsent.append(message)
+        if self.on_send:
+            self.on_send(message)
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent) or (not self._closed and self._transport.get_write_buffer_size() > 0)
 
     def flush(self) -> None:
         if self._unsent and not self._transport.is_closing():

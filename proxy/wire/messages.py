@@ -3,6 +3,7 @@
 import codecs
 import struct
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from pgveil.model.errors import ClientError, ProtocolViolation, Unsupported
@@ -11,6 +12,14 @@ VERSION = 3 << 16
 CANCEL_REQUEST, SSL_REQUEST, GSS_REQUEST = 80877102, 80877103, 80877104
 
 AUTH_SASL, AUTH_SASL_CONTINUE, AUTH_SASL_FINAL = 10, 11, 12
+
+_CODECS = {
+    "SQL_ASCII": "utf-8",
+    "UNICODE": "utf-8",  # The one alias that PostgreSQL reports as the client wrote it.
+    "SJIS": "cp932",  # PostgreSQL's has Microsoft's characters.
+}
+# Python's codec reads a backslash as a yen sign, so we would not see the statement that the stage sees.
+_MISREAD = ("SHIFT_JIS_2004",)
 
 
 class BodyReader:
@@ -45,6 +54,7 @@ def message(kind: bytes, *body: bytes) -> bytes:
 
 
 SYNC, FLUSH = message(b"S"), message(b"H")
+READY_AND_IDLE = message(b"Z", b"I")
 
 
 class Bind(NamedTuple):
@@ -142,13 +152,17 @@ def notice(text: str, codec: str) -> bytes:
 
 
 def read_error(report: bytes, codec: str) -> ClientError:
-    fields = {field[:1]: field[1:].decode(codec, "replace") for field in iter(BodyReader(report).string, b"")}
+    fields = {kind: text.decode(codec, "replace") for kind, text in _fields(report).items()}
     return ClientError(fields[b"M"], sqlstate=fields[b"C"])
+
+
+def _fields(report: bytes) -> dict[bytes, bytes]:
+    return {field[:1]: field[1:] for field in iter(BodyReader(report).string, b"")}
 
 
 def move_position(report: bytes, offset: int | None) -> bytes:
     """An error whose position is moved on by `offset` characters, or removed if that is None."""
-    fields = {field[:1]: field[1:] for field in iter(BodyReader(report).string, b"")}
+    fields = _fields(report)
     if b"P" in fields:
         fields[b"P"] = b"" if offset is None else b"%d" % (int(fields[b"P"]) + offset)
     return _report(report[:1], fields)
@@ -156,8 +170,8 @@ def move_position(report: bytes, offset: int | None) -> bytes:
 
 def python_codec(encoding: str) -> str:
     """Python's name for one of PostgreSQL's encodings."""
-    name = encoding.replace("WIN", "cp").replace("KOI8", "koi8_").replace("SQL_ASCII", "utf-8")
-    try:
-        return codecs.lookup(name).name
-    except LookupError:
-        raise Unsupported(f"encoding {encoding} is not supported", hint="Connect with UTF8.") from None
+    name = _CODECS.get(encoding) or encoding.replace("WIN", "cp").replace("KOI8", "koi8_")
+    if encoding not in _MISREAD:
+        with suppress(LookupError):
+            return codecs.lookup(name).name
+    raise Unsupported(f"encoding {encoding} is not supported", hint="Connect with UTF8.")

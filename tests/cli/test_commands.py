@@ -14,8 +14,11 @@ from urllib.request import ProxyHandler, Request, build_opener
 import psutil
 import psycopg
 import pytest
+from click.testing import CliRunner
 
+from pgveil.cli import main
 from pgveil.cli.demo import QUERIES
+from support.programs import require_program
 from support.proxy import PGVEIL, eventually, has_ended, sqlstate
 from support.source import PASSWORD
 
@@ -113,6 +116,31 @@ def test_stopping_leaves_no_process_or_folder(deployment, scratch, stop):
             assert sqlstate(analyst, "SELECT 1") in ("57P01", "lost")
         assert is_gone(children)
         eventually(lambda: not list(scratch.iterdir()))
+
+
+def test_a_cleaner_of_the_temporary_folder_passes_over_the_stage(deployment, scratch, tmp_path):
+    cleaner = require_program("systemd-tmpfiles")
+    (rules := tmp_path / "all.conf").write_text(f"d {scratch} - - - 0\n")
+    (litter := scratch / "litter").touch()
+    with deployment.serving(env=os.environ | {"TMPDIR": str(scratch)}):
+        subprocess.run([cleaner, "--clean", rules], check=True)
+        assert not litter.exists()
+        with deployment.connect() as analyst:
+            assert analyst.execute("SELECT count(*) FROM staff").fetchall() == [(1000,)]
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "cause"),
+    [
+        ("--idle-timeout", "soon", "such as 90s, 30min or 8h"),
+        ("--statement-timeout", "0", "at least 1s"),
+        ("--max-connections", "0", "not in the range"),
+        ("--log-level", "loud", "not one of"),
+    ],
+)
+def test_a_bad_limit_is_explained(option, value, cause):
+    result = CliRunner().invoke(main.pgveil, ["serve", "--database", "dbname=unused", option, value])
+    assert (result.exit_code, cause in result.output) == (2, True)
 
 
 def test_starting_imports_nothing_that_draws_or_serves_pages():

@@ -1,16 +1,18 @@
 """Past a limit the refusal is clear, and nobody else is held up. Most limits are lowered here."""
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import psutil
 import psycopg
 import pytest
 
 from pgveil.proxy import limits
+from pgveil.proxy.frontend import parser
 from pgveil.proxy.wire import messages as wire
-from support.proxy import deploy, eventually, sqlstate
+from support.proxy import deploy, eventually, has_ended, sqlstate
 from support.raw import Raw, sqlstates
 
 COUNT = "SELECT count(*) FROM staff"
@@ -18,7 +20,7 @@ MEMORY_CAP = 2**31
 
 
 @contextmanager
-def serving_with(server, folder, **lowered):
+def serving_with(server, folder, *options, **lowered):
     """Python runs `sitecustomize` as it starts, so the proxy needs no switch for this."""
     lines = [
         f"import pgveil.proxy.{name.rpartition('.')[0]}; pgveil.proxy.{name} = {to}"
@@ -30,7 +32,7 @@ def serving_with(server, folder, **lowered):
         deployed.steward.execute("""CREATE TABLE staff AS SELECT generate_series(1, 100) AS pay;
                                     SELECT pgveil.protect_rows('staff')""")
         path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-        with deployed.serving(env=os.environ | {"PYTHONPATH": path}):
+        with deployed.serving(*options, env=os.environ | {"PYTHONPATH": path}):
             yield deployed
 
 
@@ -41,17 +43,17 @@ def small(server, tmp_path_factory):
         "limits.MAX_PREPARED_CHARACTERS": 1000,
         "limits.MAX_KEPT_BYTES": 10**6,
         "limits.MAX_LOGGING_IN": 8,
-        "limits.STAGE_MEGABYTES": 200,
-        "stage.objects.MAX_CONNECTIONS_PER_ANALYST": 3,
     }
-    with serving_with(server, tmp_path_factory.mktemp("small"), **lowered) as deployed:
+    options = ("--connection-memory", 200, "--max-analyst-connections", 3)
+    with serving_with(server, tmp_path_factory.mktemp("small"), *options, **lowered) as deployed:
         yield deployed
 
 
 @pytest.fixture(scope="module")
 def hasty(server, tmp_path_factory):
-    lowered = {"limits.LOGIN_SECONDS": 5, "limits.STATEMENT_SECONDS": 2, "limits.GRACE_SECONDS": 5}
-    with serving_with(server, tmp_path_factory.mktemp("hasty"), **lowered) as deployed:
+    lowered = {"limits.GRACE_SECONDS": 5}
+    options = ("--login-timeout", "5s", "--statement-timeout", 2)
+    with serving_with(server, tmp_path_factory.mktemp("hasty"), *options, **lowered) as deployed:
         yield deployed
 
 
@@ -132,6 +134,56 @@ def test_one_analyst_cannot_take_every_connection(small):
         assert serves_others(small)
 
 
+def test_two_analysts_cannot_take_every_connection_even_over_several_workers(deployment):
+    def take_all(name):
+        taken = 0
+        while True:
+            try:
+                stack.enter_context(deployment.connect(name))
+            except psycopg.OperationalError as refusal:
+                return taken, re.search("too many.*", str(refusal))[0].replace(name, "NAME")
+            taken += 1
+
+    options = ("--max-connections", 10, "--max-analyst-connections", 6, "--workers", 2)
+    with deployment.serving(*options), ExitStack() as stack:
+        nearly_full = 'too many connections for analyst "NAME" while pgveil is nearly full'
+        assert [take_all(deployment.create_analyst()) for _ in range(5)] == [
+            (6, 'too many connections for analyst "NAME"'),
+            (2, nearly_full),
+            (1, nearly_full),
+            (1, "too many connections"),
+            (0, "too many connections"),
+        ]
+
+
+def test_a_crowd_of_analysts_leaves_few_parsers_behind(small):
+    """The parsers are stopped at first, so that the crowd needs more of them."""
+    with ExitStack() as stack:
+        analysts = [stack.enter_context(closing(small.connect())) for _ in range(20)]
+        stopped = small.proxy.children(parser.__name__)
+        for child in stopped:
+            child.suspend()
+            stack.callback(lambda child=child: has_ended(child) or child.resume())
+        for number, analyst in enumerate(analysts):
+            analyst.pgconn.send_query(f"SELECT {number} IN ({'-1, ' * 1000} 0)".encode())
+        eventually(lambda: len(small.proxy.children(parser.__name__)) > len(stopped))
+        for child in stopped:
+            child.resume()
+        answers = [analyst.pgconn.get_result().get_value(0, 0) for analyst in analysts]
+        assert answers == [b"t"] + [b"f"] * 19
+        assert len(small.proxy.children(parser.__name__)) <= parser.MAX_IDLE_CHILDREN
+
+
+def test_an_idle_connection_ends_in_a_transaction_too_and_a_busy_one_does_not(deployment):
+    with deployment.serving("--idle-timeout", "2s"), ExitStack() as stack:
+        idle, in_transaction = (stack.enter_context(Raw.taking_over(deployment.connect())) for _ in range(2))
+        in_transaction.send(wire.query(b"BEGIN"))
+        with deployment.connect() as busy:
+            busy.execute("SELECT pg_sleep(2.5)")
+            assert busy.execute(COUNT).fetchall() == [(1000,)]
+        assert [sqlstates(each.until(None)) for each in (idle, in_transaction)] == [["57P05"]] * 2
+
+
 def test_idle_strangers_make_way_for_an_analyst(small):
     with ExitStack() as stack:
         strangers = [stack.enter_context(Raw.to(small.proxy.port)) for _ in range(20)]
@@ -155,18 +207,18 @@ def test_others_are_served_while_a_statement_is_being_parsed(small):
     """The parser is stopped in the middle of it, so no clock is needed."""
     with small.connect() as heavy, small.connect() as other, ThreadPoolExecutor(1) as pool:
         other.execute("SELECT 1")
-        parsers = small.proxy.children("pgveil.proxy.frontend.parser")
+        parsers = small.proxy.children(parser.__name__)
         assert parsers
         try:
-            for parser in parsers:
-                parser.suspend()
+            for child in parsers:
+                child.suspend()
             waiting = pool.submit(sqlstate, heavy, "SELECT 'never seen before'")
             for _ in range(200):
                 assert other.execute("SELECT 1", prepare=False).fetchall() == [(1,)]
             assert not waiting.done()
         finally:
-            for parser in parsers:
-                parser.resume()
+            for child in parsers:
+                child.resume()
         assert waiting.result() is None
 
 

@@ -100,6 +100,13 @@ def test_replication_connections_are_refused(shop, shop_analyst):
     assert "replication" in refusal(shop, shop_analyst, replication="database")
 
 
+@pytest.mark.parametrize("word", ["False", "OFF", "f", "No", "0"])
+def test_replication_is_off_in_any_spelling_that_postgresql_takes(server, shop, shop_analyst, word):
+    psycopg.connect(server.url(shop.database), replication=word).close()
+    with shop.connect(shop_analyst, replication=word) as analyst:
+        assert analyst.execute("SELECT 1").fetchall() == [(1,)]
+
+
 def test_a_client_with_a_newer_protocol_falls_back(shop, shop_analyst):
     with shop.connect(shop_analyst, max_protocol_version="3.2") as analyst:
         assert analyst.info.full_protocol_version == 30000

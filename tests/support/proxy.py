@@ -1,6 +1,7 @@
 """A real `pgveil serve` in front of a real database, and analysts to connect as."""
 
 import itertools
+import signal
 import subprocess
 import sys
 import tempfile
@@ -70,7 +71,7 @@ class Proxy:
         return self
 
     def __exit__(self, *_):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         self.process.communicate(timeout=30)
         log = self.log
         self._log.close()
