@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections import Counter
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from time import monotonic
 
@@ -146,18 +146,23 @@ class Acceptor:
         connection.analyst, client.max_message = startup.user, limits.MAX_MESSAGE
 
     async def _serve(self, connection: Connection, startup: Startup) -> None:
-        secret, stage = secrets.token_bytes(4), None
-        try:
+        secret = secrets.token_bytes(4)
+        async with AsyncExitStack() as afterwards:
             async with self._admission.admit(startup.user):
                 stage = await self._stage.connect()
+                afterwards.callback(stage.close)
                 relay = Relay(connection.client, stage)
                 connection.client.on_send = connection.note_opening
                 stage_key = await relay.open(wire.startup(self._with_defaults(startup)), secret)
             stage.on_close = connection.hang_up
+            afterwards.push_async_callback(self._leave_stage, stage, relay, stage_key)
             await self._run_session(connection, startup, relay, stage_key, stage_key[:4] + secret)
-        finally:
-            if stage:
-                stage.close()
+
+    async def _leave_stage(self, stage: Channel, relay: Relay, stage_key: bytes) -> None:
+        relay.pass_on_last_words()
+        stage.close()  # First, or its end would hang up on a client that has yet to be told why.
+        if relay.is_waiting:
+            await self._stage.terminate(stage_key)
 
     async def _run_session(
         self, connection: Connection, startup: Startup, relay: Relay, stage_key: bytes, client_key: bytes
@@ -182,9 +187,6 @@ class Acceptor:
             for watchdog in watchdogs:
                 watchdog.cancel()
             del self._cancel_keys[client_key]
-            relay.pass_on_last_words()
-            if relay.is_waiting:
-                await self._stage.terminate(stage_key)
 
     def _with_defaults(self, startup: Startup) -> dict[bytes, bytes]:
         """Ours come first, so that the client's own win. RESET goes back to them."""
