@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from time import monotonic
+from typing import Any
 
 import psycopg
 from psycopg.types.json import Jsonb
@@ -12,6 +14,8 @@ from pgveil.console.wording import printable
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 2
+_LEAST_REST_SECONDS = 10  # Between checks of the ledger.
+_REST_PER_SECOND = 100  # A check reads every row, so a long ledger is checked less often.
 
 
 class AlertMonitor:
@@ -22,7 +26,7 @@ class AlertMonitor:
         self._is_failing = False
 
     async def run(self) -> None:
-        await asyncio.gather(self._check_samplers(), self._check_alerts())
+        await asyncio.gather(self._check_samplers(), self._check_alerts(), self._check_ledger())
 
     async def _check_samplers(self) -> None:
         monitors = [drift.Monitor(law) for law in drift.laws()]
@@ -49,9 +53,26 @@ class AlertMonitor:
                 self._is_failing = True
                 await asyncio.sleep(_POLL_SECONDS)
 
+    async def _check_ledger(self) -> None:
+        while True:
+            seconds = 0.0
+            try:
+                async with await self._connect() as connection, connection.transaction():
+                    await connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+                    began = monotonic()
+                    await connection.execute("SET LOCAL statement_timeout = 0")
+                    await connection.execute("SELECT pgveil.check_ledger()")
+                    seconds = monotonic() - began
+            except psycopg.Error as error:
+                if not self._is_failing:
+                    log.warning("cannot check the ledger: %s", " ".join(str(error).split()))
+            await asyncio.sleep(max(_LEAST_REST_SECONDS, _REST_PER_SECOND * seconds))
+
+    async def _connect(self) -> psycopg.AsyncConnection[Any]:
+        return await psycopg.AsyncConnection.connect(self._dsn, autocommit=True, client_encoding="utf8")
+
     async def _poll(self) -> None:
-        connecting = psycopg.AsyncConnection.connect(self._dsn, autocommit=True, client_encoding="utf8")
-        async with await connecting as connection:
+        async with await self._connect() as connection:
             await connection.execute("SET default_transaction_isolation = 'read committed'")
             while True:
                 query = "SELECT id, kind || ': ' || message FROM pgveil.check_alerts(%s)"

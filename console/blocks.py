@@ -14,19 +14,45 @@ class Cell:
     share: float | None = None  # Drawn as a bar.
     colour: str | None = None  # Of its line in a chart.
     note: str = ""
+    link: str = ""  # An address of the console.
 
 
 @dataclass(frozen=True, slots=True)
 class Paragraph:
     text: str
     style: Style = "text"
+    link: str = ""
     kind: str = field(default="paragraph", init=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """The one thing that a reader must not miss."""
+
+    text: str
+    style: Style
+    detail: str = ""
+    kind: str = field(default="verdict", init=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Steps:
+    items: Sequence[str]
+    kind: str = field(default="steps", init=False)
 
 
 @dataclass(frozen=True, slots=True)
 class Tiles:
     cells: dict[str, Cell]
     kind: str = field(default="tiles", init=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """Each on a line, beside its label."""
+
+    cells: dict[str, Cell]
+    kind: str = field(default="facts", init=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +69,7 @@ class TableBlock:
     kind: str = field(default="table", init=False)
 
 
-Block = Paragraph | Tiles | Chart | TableBlock
+Block = Paragraph | Verdict | Steps | Tiles | Facts | Chart | TableBlock
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,9 +18,10 @@ from matplotlib.patches import Rectangle
 
 from pgveil.console.wording import percent
 
-COLOURS = ("#2563b0", "#e08a00", "#16937a", "#c2417c", "#7a5cc4", "#57b0e0", "#7d6b4f")
+COLOURS = ("#3577d0", "#e08a00", "#16937a", "#c2417c", "#7a5cc4", "#57b0e0", "#94805f")
 
-_INK, _GRID = "#3d4754", "#e4e8ee"
+_INK, _GRID, _EMPTY, _GAP = "#3d4754", "#e4e8ee", "#eceef1", "#fefefe"
+_ON_A_DARK_PAGE = {_INK: "#b9c3d1", _GRID: "#323d4c", _EMPTY: "#2a3442", _GAP: "#1b232e"}
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "text.color": _INK,
@@ -30,8 +31,8 @@ _STYLE: dict[Any, Any] = {
     "svg.hashsalt": "pgveil",
 }
 _HOLDS = 1 + 1e-9
-_SHARES = (0, 0.25, 0.5, 0.75, _HOLDS, 2, 4, 8)
-_SHADES = ListedColormap(["#eaf3fb", "#c9e0f4", "#a3c8ea", "#79ade0", "#fbd9bd", "#f5b48c", "#ec8f68"])
+_SHARES = (0, 0.25, 0.5, 0.75, _HOLDS)
+_SHADES = ListedColormap(["#eaf3fb", "#c9e0f4", "#a3c8ea", "#79ade0"])
 _drawing = threading.Lock()  # Matplotlib's settings are global.
 
 Line = tuple[tuple[datetime, float], ...]
@@ -48,7 +49,14 @@ def _canvas(svg: io.StringIO) -> Iterator[Axes]:
         axes.spines[:].set_visible(False)
         axes.tick_params(length=0, pad=5)
         yield axes
-        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(svg, format="svg", transparent=True, metadata=no_metadata)
+
+
+def darkened(svg: str) -> str:
+    for light, dark in _ON_A_DARK_PAGE.items():
+        svg = svg.replace(light, dark)
+    return svg
 
 
 @lru_cache(maxsize=16)
@@ -74,24 +82,21 @@ def heat_map(
     shares: tuple[tuple[float, ...], ...],
     marked: tuple[int, int],
 ) -> str:
-    """`shares` has a row for each δ, with NaN where nothing holds. `marked` is a row and a place in it."""
+    """`shares` has a row for each δ. `marked` is a row and a place in it.
+
+    A pair that the spend does not fit is no budget, so it is left blank: a figure would read as a breach.
+    """
+    held = np.ma.masked_where(~(np.array(shares) < _HOLDS), shares)
     with _canvas(svg := io.StringIO()) as axes:
-        shades, scale = _SHADES.with_extremes(bad="#eceef1"), BoundaryNorm(_SHARES, _SHADES.N)
-        axes.pcolormesh(np.transpose(shares), cmap=shades, norm=scale, edgecolors="white", linewidth=1)
+        shades, scale = _SHADES.with_extremes(bad=_EMPTY), BoundaryNorm(_SHARES, _SHADES.N)
+        axes.pcolormesh(held.T, cmap=shades, norm=scale, edgecolors=_GAP, linewidth=1)
         for (x, y), share in np.ndenumerate(shares):
-            axes.text(
-                x + 0.5, y + 0.47, _label(share), ha="center", va="center", fontsize=8.5, color="#1c2430"
-            )
-        axes.add_patch(Rectangle(marked, 1, 1, fill=False, edgecolor="#1c2430", linewidth=1.4, clip_on=False))
+            label = percent(share) if share < _HOLDS else ""
+            axes.text(x + 0.5, y + 0.47, label, ha="center", va="center", fontsize=8.5, color="#1c2430")
+        frame = Rectangle(marked, 1, 1, fill=False, edgecolor="#e08a00", linewidth=1.8, clip_on=False)
+        axes.add_patch(frame)
         axes.set_xticks(np.arange(len(deltas)) + 0.5, deltas)
         axes.set_yticks(np.arange(len(epsilons)) + 0.5, epsilons)
         axes.set_xlabel("δ")
         axes.set_ylabel("ε", rotation=0, labelpad=8)
     return svg.getvalue()
-
-
-def _label(share: float) -> str:
-    """Just over the limit must not read as 100%."""
-    if np.isnan(share):
-        return "none"
-    return ">999%" if share >= 10 else percent(max(share, 1.01) if share >= _HOLDS else share)

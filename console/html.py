@@ -7,6 +7,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from pgveil.console.charts import darkened
 from pgveil.console.wording import printable
 
 _STYLE = (files(__package__) / "templates" / "style.css").read_text(encoding="utf-8")
@@ -27,6 +28,7 @@ _templates = Environment(
 )
 _templates.globals.update(style=Markup(_STYLE), content_security_policy=CONTENT_SECURITY_POLICY)
 _templates.filters["base64"] = lambda text: b64encode(text.encode()).decode()
+_templates.filters["darkened"] = darkened
 
 
 def render(template: str, **values: object) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pgveil.console.blocks import Cell, Section, Tiles, table
 from pgveil.console.snapshot import Row, Snapshot
-from pgveil.console.wording import moment, percent, setting
+from pgveil.console.wording import exact, moment, percent, setting
 
 _SHOWN_VALUES = 12
 
@@ -63,7 +63,9 @@ def _rules(row: Row) -> Iterator[str]:
         "Links": row.links,
         "Ignored keys": row.ignored_keys,
         "Same person": row.same_person,
-        "Ranges": [f"{column} {low} to {high}" for column, (low, high) in (row.ranges or {}).items()],
+        "Ranges": [
+            f"{column} {exact(low)} to {exact(high)}" for column, (low, high) in (row.ranges or {}).items()
+        ],
         "Listed values": [_listed(*each) for each in (row.listed_values or {}).items()],
         "Belongs to the person": row.belongs_to_person,
         "Sensitive": [f"{column} (l = {least})" for column, least in (row.sensitive or {}).items()],
@@ -96,4 +98,6 @@ def _terms(budget: Row) -> Iterator[str]:
     if budget.max_epsilon:
         yield f"At most ε = {setting(budget.max_epsilon)} a statement"
     if budget.shares:
-        yield "Shares: " + ", ".join(f"{kind} {percent(share)}" for kind, share in budget.shares.items())
+        yield "Shares: " + ", ".join(
+            f"{kind} {percent(float(share))}" for kind, share in budget.shares.items()
+        )

@@ -4,26 +4,32 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from datetime import date, datetime
+from typing import Any
 
 from pgveil.console.blocks import Cell
 from pgveil.console.snapshot import Period, Row, Snapshot, open_snapshot
-from pgveil.console.wording import count, moment, number
+from pgveil.console.wording import count, moment, number, setting
 
 EXPORTED_ROWS = 5000  # At a time.
-SEARCHED_ROWS = 200_000  # For each page, so that a word that is nowhere does not take long to miss.
 
+_LAST_ID = 2**63 - 1
 _SHOWN_CHARACTERS = 600
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")  # With their full-width forms.
+# A table is given by its name, with or without its schema.
+_NAMES_TABLE = """EXISTS (SELECT FROM unnest(tables) AS name
+                          WHERE %(table)s IN (name, substr(name, strpos(name, '.') + 1)))"""
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
     name: str
-    source: str  # It has the columns id and at.
+    heading: str
+    source: str  # It has the columns id, at, kind and tables.
     who: str
-    text: str  # What a search looks through.
+    text: str  # What a search for text looks through.
+    kinds: tuple[str, ...]
     columns: tuple[str, ...]
     cells: Callable[[Row], list[Cell]]
 
@@ -31,18 +37,22 @@ class Record:
 @dataclass(frozen=True, slots=True)
 class RecordSearch:
     text: str = ""
-    analyst: str = ""
+    who: str = ""
+    table: str = ""
+    kind: str = ""
     first: date | None = None
     last: date | None = None
-    before: int = 2**63 - 1
 
 
 @dataclass(frozen=True, slots=True)
 class Page:
-    fields: list[str]
-    rows: list[Row]
-    before: int | None  # Where the next page starts.
-    is_cut_short: bool = False
+    rows: list[Row]  # The newest first.
+    newer: int  # How many matches come before these.
+    matches: int
+
+    @property
+    def has_older(self) -> bool:
+        return self.newer + len(self.rows) < self.matches
 
 
 def _statement(query: str, note: str = "") -> Cell:
@@ -51,11 +61,15 @@ def _statement(query: str, note: str = "") -> Cell:
     return Cell(query[:_SHOWN_CHARACTERS], "code", note=note)
 
 
+def _names(names: list[Any]) -> str:
+    return ", ".join(map(str, names))
+
+
 def _charge(row: Row) -> list[Cell]:
-    facts = [", ".join(row.tables), row.kind, ", ".join(row.mechanisms)]
+    facts = [_names(row.tables), row.kind, _names(row.mechanisms)]
     facts += [f"reuses charge {row.reused_from}"] if row.reused_from else []
     return [
-        Cell(str(row.id), "number"),
+        Cell(str(row.id), "number", link=f"/ledger/{row.id}"),
         Cell(moment(row.at), "time"),
         Cell(row.analyst, note=row.address or ""),
         _statement(row.query, " · ".join(filter(None, facts))),
@@ -64,14 +78,28 @@ def _charge(row: Row) -> list[Cell]:
     ]
 
 
+def particulars(row: Row) -> dict[str, Cell]:
+    """All of a row of the ledger, unrounded."""
+    facts = {
+        "When": Cell(moment(row.at)),
+        "Analyst": Cell(row.analyst, note=row.address or ""),
+        "Statement": Cell(row.query, "code"),
+        "Tables": Cell(_names(row.tables)),
+        "Kind": Cell(row.kind, note=_names(row.mechanisms)),
+        "ε": Cell(setting(row.epsilon) if row.epsilon else ""),
+        "ρ": Cell(setting(row.rho)),
+        "δ": Cell(setting(row.delta)),
+        "Reuses charge": Cell(str(row.reused_from or ""), link=f"/ledger/{row.reused_from}"),
+        "Hash": Cell(row.hash, "code"),
+    }
+    return {label: cell for label, cell in facts.items() if cell.text}
+
+
 def _event(row: Row) -> list[Cell]:
+    is_trouble = row.kind in ("refusal", "rollback", "incident")
     return [
         Cell(moment(row.at), "time"),
-        Cell(
-            row.kind,
-            "warn" if row.kind in ("refusal", "rollback", "incident") else "text",
-            note=row.sqlstate or "",
-        ),
+        Cell(row.kind, "warn" if is_trouble else "text", note=row.sqlstate or ""),
         Cell(row.actor, note=row.address or ""),
         Cell(row.message),
         _statement(row.query or ""),
@@ -80,60 +108,89 @@ def _event(row: Row) -> list[Cell]:
 
 LEDGER = Record(
     "ledger",
-    """SELECT id, at, analyst, address, query, tables, kind, mechanisms, epsilon, rho, delta, reused_from,
-              encode(hash, 'hex') AS hash FROM pgveil._charges""",
+    "The ledger: one row for each charge",
+    # The limits on the time are for a row that was altered to one that Python cannot hold.
+    """SELECT id, least(greatest(at, '1970-01-01Z'), '9000-01-01Z') AS at, analyst, address, query, tables,
+              kind, mechanisms, epsilon, rho, delta, reused_from, encode(hash, 'hex') AS hash
+       FROM pgveil._charges""",
     "analyst",
-    "concat_ws(' ', query, analyst, address, kind, tables)",
-    ("Charge", "When", "Analyst", "Statement", "ε", "ρ"),
+    "concat_ws(' ', query, analyst, address)",
+    ("counts", "sums", "quantiles", "vectors", "recorded"),
+    ("Row", "When", "Analyst", "Statement", "ε", "ρ"),
     _charge,
 )
 EVENTS = Record(
     "events",
+    "Refusals, changes of policy and publications",
     """SELECT id, at, kind, actor, address, message, detail ->> 'sqlstate' AS sqlstate,
-              detail ->> 'query' AS query, detail ->> 'times' AS times FROM pgveil.events""",
+              detail ->> 'query' AS query, detail ->> 'times' AS times,
+              pgveil._event_tables(kind, detail) AS tables FROM pgveil.events""",
     "actor",
-    "concat_ws(' ', message, query, actor, address, kind, sqlstate)",
+    "concat_ws(' ', message, query, actor, address, sqlstate)",
+    ("refusal", "policy", "publication", "incident", "rollback"),
     ("When", "Kind", "Who", "What", "Statement"),
     _event,
 )
 
 
-def find(snapshot: Snapshot, record: Record, search: RecordSearch, most: int) -> Page:
-    """The newest matches."""
+def ledger_row(snapshot: Snapshot, number: int) -> Row | None:
+    return next(iter(snapshot.rows(f"{LEDGER.source} WHERE id = %(id)s", id=number)), None)
+
+
+def hashed_row(snapshot: Snapshot, digits: str) -> Row | None:
+    query = f"{LEDGER.source} WHERE starts_with(encode(hash, 'hex'), %(digits)s) LIMIT 1"
+    return next(iter(snapshot.rows(query, digits=digits)), None)
+
+
+def _matching(record: Record, search: RecordSearch) -> tuple[str, dict[str, Any]]:
+    """A FROM and WHERE clause, and its values."""
     period = Period.of_days(search.first, search.last)
-    values = asdict(search) | asdict(period)
-    candidates = f"""
-        SELECT * FROM ({record.source}) AS record
-        WHERE id < %(before)s {"AND at >= %(since)s AND at < %(until)s" if period != Period() else ""}
-              {f"AND {record.who} = %(analyst)s" if search.analyst else ""}
-        ORDER BY id DESC"""
-    matches = f"strpos(lower({record.text}), lower(%(text)s)) > 0" if search.text else "true"
-    cursor = snapshot.connection.execute(
-        f"SELECT * FROM ({candidates} LIMIT {SEARCHED_ROWS}) AS newest "
-        f"WHERE {matches} ORDER BY id DESC LIMIT {most + 1}",
-        values,
-    )
-    fields, rows = [column.name for column in cursor.description or ()], cursor.fetchall()
-    if len(rows) > most:
-        return Page(fields, rows[:most], rows[most - 1].id)
-    beyond = f"SELECT id FROM ({candidates}) AS older OFFSET {SEARCHED_ROWS} LIMIT 1"
-    if search.text and (unread := snapshot.rows(beyond, **values)):
-        return Page(fields, rows, unread[0].id + 1, is_cut_short=True)
-    return Page(fields, rows, None)
+    conditions = {
+        f"strpos(lower({record.text}), lower(%(text)s)) > 0": search.text,
+        f"{record.who} = %(who)s": search.who,
+        _NAMES_TABLE: search.table,
+        "kind = %(kind)s": search.kind,
+        "at >= %(since)s AND at < %(until)s": period != Period(),
+    }
+    where = " AND ".join(condition for condition, is_asked in conditions.items() if is_asked)
+    return f"FROM ({record.source}) AS record WHERE {where or 'true'}", asdict(search) | asdict(period)
+
+
+def find(
+    snapshot: Snapshot,
+    record: Record,
+    search: RecordSearch,
+    most: int,
+    *,
+    before: int | None,
+    after: int | None,
+) -> Page:
+    """The matches next to an id, or else the newest. Rows that arrive meanwhile move no page."""
+    matching, values = _matching(record, search)
+    bounds = {"after": after, "before": _LAST_ID if before is None else before}
+    nearest = "id < %(before)s ORDER BY id DESC" if after is None else "id > %(after)s ORDER BY id"
+    query = f"SELECT * FROM (SELECT * {matching} AND {nearest} LIMIT {most}) AS page ORDER BY id DESC"
+    rows = snapshot.rows(query, **values, **bounds)
+    query = f"SELECT count(*) FILTER (WHERE id > %(top)s), count(*) AS matches {matching}"
+    [(newer, matches)] = snapshot.rows(query, **values, top=rows[0].id if rows else _LAST_ID)
+    return Page(rows, newer, matches)
 
 
 def export(dsn: str, record: Record, search: RecordSearch) -> Iterator[str]:
     """All that matches. No connection is held between parts, so a slow reader costs the database nothing."""
+    matching, values = _matching(record, search)
+    query = f"SELECT * {matching} AND id < %(before)s ORDER BY id DESC LIMIT {EXPORTED_ROWS}"
 
-    def read(before: int) -> Page:
+    def read(before: int) -> tuple[list[str], list[Row]]:
         with open_snapshot(dsn) as snapshot:
-            return find(snapshot, record, replace(search, before=before), EXPORTED_ROWS)
+            cursor = snapshot.connection.execute(query, values | {"before": before})
+            return [column.name for column in cursor.description or ()], cursor.fetchall()
 
-    page = read(search.before)
-    yield "\ufeff" + _lines([page.fields, *page.rows])  # The mark tells spreadsheets that it is UTF-8.
-    while page.before is not None:
-        page = read(page.before)
-        yield _lines(page.rows)
+    fields, rows = read(_LAST_ID)
+    yield "\ufeff" + _lines([fields, *rows])  # The mark tells spreadsheets that it is UTF-8.
+    while len(rows) == EXPORTED_ROWS:
+        _, rows = read(rows[-1].id)
+        yield _lines(rows)
 
 
 def _lines(rows: list[Row]) -> str:
@@ -145,5 +202,5 @@ def _field(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat()
     if isinstance(value, list):
-        value = ", ".join(value)
+        value = _names(value)
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

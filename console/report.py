@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
 
-from pgveil.console import audit, loss, policy, regulations, spending
+from pgveil.console import audit, chain, loss, policy, publications, regulations, spending
 from pgveil.console.blocks import Cell, Paragraph, Section, Tiles
 from pgveil.console.snapshot import BEGINNING, END, Period, Row, Snapshot
 from pgveil.console.wording import day, moment, number, percent, setting
@@ -40,8 +40,8 @@ def compose(snapshot: Snapshot, period: Period) -> Report:
         loss.heat_map(snapshot, so_far.rho, so_far.delta),
         *spending.sections(snapshot, period),
         audit.alerts(snapshot, period),
-        audit.ledger_check(check),
-        audit.publications(snapshot, period),
+        chain.check_section(check),
+        publications.section(snapshot, period),
         *policy.sections(snapshot),
         audit.policy_changes(snapshot, period),
         regulations.section(),

@@ -1,15 +1,17 @@
 """What the console and the report ask of schema pgveil. A member of pgveil_proxy may ask all of it."""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import psycopg
 from psycopg.rows import namedtuple_row
+from psycopg.types.json import set_json_loads
 from psycopg.types.string import TextLoader
 
 Row = Any  # A named tuple of a query's columns.
@@ -54,6 +56,27 @@ class Snapshot:
         return self.rows(query)[0]
 
     @cached_property
+    def limits(self) -> Row:
+        """The part of `settings` that no damage to the ledger can make unreadable."""
+        query = "SELECT *, pgveil._now() AS now, current_database() AS database FROM pgveil._read_limits()"
+        return self.rows(query)[0]
+
+    @cached_property
+    def blocks(self) -> dict[str, Row]:
+        """Why each analyst who has too little left cannot ask."""
+        return {row.analyst: row for row in self.rows("SELECT * FROM pgveil._read_blocks()")}
+
+    @cached_property
+    def reserved(self) -> Decimal:
+        """The part of the database's budget that is set aside."""
+        return Decimal(self.rows("SELECT pgveil._read_reserved() AS rho")[0].rho)
+
+    @cached_property
+    def fault(self) -> Row | None:
+        """What the latest check of the ledger found wrong."""
+        return next(iter(self.rows("SELECT * FROM pgveil._read_fault()")), None)
+
+    @cached_property
     def budgets(self) -> list[Row]:
         return self.rows("SELECT * FROM pgveil._read_budgets() ORDER BY rho_spent / rho_limit DESC, analyst")
 
@@ -69,12 +92,21 @@ class Snapshot:
     def charges(self) -> int:
         return int(self.rows("SELECT coalesce(max(id), 0) AS id FROM pgveil._charges")[0].id)
 
-    def alerts(self, period: Period, most: int) -> list[Row]:
-        """Those that were active at some time in the period. `total` counts past `most`."""
+    def names(self) -> Row:
+        """The analysts and tables that have been charged for, to suggest in a search."""
         query = """
-            SELECT *, count(*) OVER () AS total FROM pgveil.alerts
-            WHERE raised_at < %(until)s AND (active OR cleared_at >= %(since)s)
-            ORDER BY active DESC, raised_at DESC, kind, subject LIMIT %(most)s"""
+            SELECT ARRAY(SELECT DISTINCT analyst FROM pgveil._spend ORDER BY 1) AS analysts,
+                   ARRAY(SELECT DISTINCT unnest(tables) FROM pgveil._spend ORDER BY 1) AS tables"""
+        return self.rows(query)[0]
+
+    def alerts(self, period: Period, most: int) -> list[Row]:
+        """Those of the period: all that are active, and the newest `most` of the `total` that are not."""
+        query = """
+            SELECT * FROM (
+                SELECT *, count(*) OVER (PARTITION BY active) AS total,
+                       row_number() OVER (PARTITION BY active ORDER BY raised_at DESC, kind, subject) AS place
+                FROM pgveil.alerts WHERE raised_at < %(until)s AND (active OR cleared_at >= %(since)s)
+            ) AS alerts WHERE active OR place <= %(most)s ORDER BY place"""
         return self.rows(query, since=period.since, until=period.until, most=most)
 
     def policy_changes(self, period: Period, most: int) -> list[Row]:
@@ -88,6 +120,19 @@ class Snapshot:
             SELECT actor, sum(coalesce((detail ->> 'times')::int, 1)) AS times FROM pgveil.events
             WHERE kind = 'refusal' AND at >= %(since)s AND at < %(until)s GROUP BY 1"""
         return dict(self.rows(query, since=period.since, until=period.until))
+
+    def latest_refusals(self, since: datetime) -> dict[str, Row]:
+        """Each analyst's last. It `stands` if it was for budget, and nothing was paid or changed since."""
+        query = """
+            SELECT actor, at, message, sqlstate = '53400'
+                   AND at >= coalesce((SELECT at FROM pgveil._charges WHERE analyst = actor
+                                       ORDER BY id DESC LIMIT 1), at)
+                   AND NOT EXISTS (SELECT FROM pgveil.events e
+                                   WHERE kind = 'policy' AND e.at >= latest.at AND e.id > latest.id) AS stands
+            FROM (SELECT DISTINCT ON (actor) id, actor, at, message, detail ->> 'sqlstate' AS sqlstate
+                  FROM pgveil.events WHERE kind = 'refusal' AND at >= %(since)s
+                  ORDER BY actor, detail ->> 'sqlstate' IS NULL, id DESC) AS latest"""
+        return {row.actor: row for row in self.rows(query, since=since)}
 
     def publications(self, period: Period) -> list[Row]:
         """All up to the period's end: a copy outlives the period in which it was made."""
@@ -115,7 +160,7 @@ class Snapshot:
                        sum(charges) AS charges, sum(rho) AS rho, sum(cap_rho) AS cap_rho
                 FROM {self._spend} WHERE at >= %(since)s AND at < %(until)s GROUP BY 1, 2, 3)
             SELECT name, at, sum(charges)::bigint AS charges, sum(rho) AS rho
-            FROM ({_SPEND_BY[by]}) AS named GROUP BY 1, 2 ORDER BY 2"""
+            FROM ({_SPEND_BY[by]}) AS named WHERE name IS NOT NULL GROUP BY 1, 2 ORDER BY 2"""
         return self.rows(query, since=period.since, until=period.until, step=step)
 
     def spend_since(self, since: datetime) -> list[Row]:
@@ -129,7 +174,7 @@ class Snapshot:
     def epsilons(self, rhos: Sequence[Decimal]) -> list[Decimal]:
         """At the database's δ."""
         query = "SELECT pgveil.epsilon(rho, %(delta)s) FROM unnest(%(rhos)s::numeric[]) AS rho"
-        return [row.epsilon for row in self.rows(query, rhos=list(rhos), delta=self.settings.delta)]
+        return [row.epsilon for row in self.rows(query, rhos=list(rhos), delta=self.limits.delta)]
 
     def rhos(self, epsilons: Sequence[Decimal], delta: Decimal) -> list[Decimal]:
         query = "SELECT pgveil.rho(epsilon, %(delta)s) FROM unnest(%(epsilons)s::numeric[]) AS epsilon"
@@ -141,7 +186,15 @@ def open_snapshot(dsn: str, *, from_ledger: bool = False) -> Iterator[Snapshot]:
     with psycopg.connect(dsn, row_factory=namedtuple_row, client_encoding="utf8") as connection:
         connection.read_only, connection.isolation_level = True, psycopg.IsolationLevel.REPEATABLE_READ
         connection.adapters.register_loader("interval", TextLoader)  # A month is no number of days.
+        set_json_loads(partial(json.loads, parse_float=Decimal), connection)
         connection.execute("""
             SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL jit = off;
             SET LOCAL TimeZone = UTC; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = postgres""")
         yield Snapshot(connection, from_ledger=from_ledger)
+
+
+def check_ledger(dsn: str) -> Row:
+    """The console's only write: the result raises or clears the alert."""
+    with psycopg.connect(dsn, row_factory=namedtuple_row, client_encoding="utf8") as connection:
+        connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+        return connection.execute("SELECT * FROM pgveil.check_ledger()").fetchone()

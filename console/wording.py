@@ -1,8 +1,9 @@
 """How numbers, times and other people's text are written."""
 
 import re
+from collections.abc import Iterable
 from datetime import UTC, datetime
-from decimal import ROUND_CEILING, Context, Decimal
+from decimal import MAX_PREC, ROUND_CEILING, Context, Decimal
 
 # Control characters, and those that would make text read in another order than it has.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
@@ -14,13 +15,17 @@ def printable(text: str) -> str:
 
 def number(value: Decimal | float) -> str:
     """Three digits, rounded up: a privacy loss must not look smaller than it is."""
-    rounded = Context(prec=3, rounding=ROUND_CEILING).normalize(Decimal(str(value)))
-    return f"{rounded:,f}" if -5 < rounded.adjusted() < 6 else f"{rounded:e}".replace("+", "")
+    return exact(Context(prec=3, rounding=ROUND_CEILING).normalize(Decimal(str(value))), plain_digits=6)
 
 
-def setting(value: Decimal) -> str:
-    """In full, as the steward chose it."""
-    return f"{float(value):.12g}".replace("e-0", "e-").replace("+", "")
+def exact(value: Decimal | float, plain_digits: int = 30) -> str:
+    """With every digit, as the steward chose it."""
+    value = Context(prec=MAX_PREC).normalize(Decimal(str(value)))
+    return f"{value:,f}" if -5 < value.adjusted() < plain_digits else f"{value:e}".replace("+", "")
+
+
+def setting(value: Decimal | float) -> str:
+    return exact(value, plain_digits=12)
 
 
 def percent(share: float) -> str:
@@ -37,3 +42,16 @@ def day(at: datetime) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def listing(items: Iterable[str], most: int = 12) -> str:
+    """As in "a, b and c", or "a, b and 5 more"."""
+    *first, last = every = list(items)
+    if len(every) > most:
+        first, last = every[:most], f"{len(every) - most:,} more"
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def sentence(text: str) -> str:
+    """Of one of PostgreSQL's messages, which have no capital and no full stop."""
+    return f"{text[:1].upper()}{text[1:].removesuffix('.')}."

@@ -63,7 +63,20 @@
 
 #let draw(it) = if it.kind == "paragraph" {
   set text(7.5pt) if it.style == "quiet"
-  par(styled(it.text, it.style))
+  if it.link == "" { par(styled(it.text, it.style)) }
+} else if it.kind == "verdict" {
+  let tone = tones.at(it.style)
+  block(width: 100%, inset: 10pt, fill: tone.lighten(93%), stroke: (left: 3pt + tone), breakable: false, {
+    text(12.5pt, tone, weight: "bold", it.text)
+    if it.detail != "" { par(it.detail) }
+  })
+} else if it.kind == "steps" {
+  enum(..it.items)
+} else if it.kind == "facts" {
+  table(
+    columns: (30mm, 1fr), stroke: (top: 0.5pt + line), inset: (x: 0pt, y: 5pt),
+    ..it.cells.pairs().map(((label, each)) => (strong(label), table.cell(breakable: false, cell(each)))).flatten(),
+  )
 } else if it.kind == "chart" {
   align(center, image(bytes(it.svg), format: "svg", alt: it.description, width: 62%))
 } else if it.kind == "tiles" {

@@ -96,5 +96,7 @@ BEGIN
     GRANT SELECT ON pgveil._charges, pgveil._costs, pgveil._spend, pgveil.alerts, pgveil.events, pgveil.publications
     TO pgveil_admin, pg_database_owner, pgveil_proxy;
     GRANT EXECUTE ON FUNCTION pgveil._now, pgveil._current_troubles, pgveil._read_budgets, pgveil._read_settings,
-                              pgveil._read_tables, pgveil.verify_ledger TO pgveil_proxy;
+                              pgveil._read_tables, pgveil._read_blocks, pgveil._read_reserved, pgveil._read_fault,
+                              pgveil._read_limits, pgveil._event_tables, pgveil.verify_ledger, pgveil.check_ledger
+    TO pgveil_proxy;
 END $$;

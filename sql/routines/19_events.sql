@@ -119,3 +119,22 @@ END $$;
 
 CREATE TRIGGER log_publication AFTER INSERT ON pgveil.publications
 FOR EACH ROW EXECUTE FUNCTION pgveil._log_publication();
+
+-- The tables that an event is about, spelt as in the ledger.
+CREATE OR REPLACE FUNCTION pgveil._event_tables(kind text, detail jsonb) RETURNS text[]
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    names text[];  -- As SQL spells them.
+BEGIN
+    IF detail ? 'tables' THEN
+        RETURN ARRAY(SELECT jsonb_array_elements_text(detail -> 'tables'));
+    ELSIF kind = 'incident' THEN
+        RETURN (SELECT tables FROM pgveil.ledger WHERE id = (detail -> 'charge')::bigint);
+    ELSIF kind = 'publication' THEN
+        names := (SELECT ARRAY[source, copy] FROM pgveil.publications WHERE id = (detail -> 'publication')::bigint);
+    ELSE
+        names := ARRAY(SELECT DISTINCT name #>> '{}' FROM jsonb_path_query(detail, 'lax $.*.relation') AS name);
+    END IF;
+    -- A table that had been dropped is only a number.
+    RETURN ARRAY(SELECT array_to_string(parse_ident(name), '.') FROM unnest(names) AS name WHERE name ~ '[.]');
+END $$;

@@ -1,11 +1,15 @@
 -- Alerts, and what the console reads.
 
--- The ledger in the summary's shape.
+-- The ledger in the summary's shape. A cost or a time that no charge can have comes from an altered row. It must
+-- not stop the pages and reports that tell of the damage.
 CREATE OR REPLACE VIEW pgveil._costs AS
 SELECT id, at, analyst, tables, 1::bigint AS charges, rho,
        CASE WHEN reused_from IS NULL THEN rho ELSE 0 END AS cap_rho,
        CASE WHEN reused_from IS NULL THEN delta ELSE 0 END AS cap_delta
-FROM pgveil.ledger;
+FROM (SELECT id, least(greatest(at, '1970-01-01Z'), '9000-01-01Z') AS at, analyst, tables, reused_from,
+             CASE WHEN rho BETWEEN 1e-250 AND 1e200 THEN rho ELSE 0 END AS rho,
+             CASE WHEN delta BETWEEN 0 AND 1 THEN delta ELSE 0 END AS delta
+      FROM pgveil.ledger) AS possible;
 
 -- All that was spent, however far behind the summary is. The upper bound keeps the planner on the index.
 CREATE OR REPLACE VIEW pgveil._spend AS
@@ -39,6 +43,51 @@ BEGIN
     UPDATE pgveil._summarised SET last_id = last WHERE last_id < last;
 END $$;
 
+-- The analysts who cannot pay for a statement at their default epsilon, by the limit that is hardest to lift.
+-- A share of nothing is the steward's choice, so it counts only once the analyst has run into it.
+CREATE OR REPLACE VIEW pgveil._blocks (analyst, reason, explanation) AS
+WITH share_refusals AS MATERIALIZED (
+    SELECT DISTINCT actor, substring(message FROM '^the share of .* that is for (\w+) is too small') AS kind
+    FROM pgveil.events
+    WHERE kind = 'refusal' AND at > pgveil._now() - interval '24 hours' AND detail ->> 'sqlstate' = '53400'
+), limits AS (
+    SELECT a.*, needed, pgveil._left_of_cap(a) AS cap_left, pgveil._left_of_budget(a) AS budget_left,
+           (SELECT string_agg(key, ' and ' ORDER BY key) FROM jsonb_each(a.shares)
+            WHERE pgveil._left_of_share(a, key) < needed
+              AND (value::numeric > 0 OR (a.analyst, key) IN (TABLE share_refusals))) AS spent_kinds
+    FROM pgveil._accounts a, pgveil.rho(a.default_epsilon, a.delta) AS needed
+    WHERE NOT suspended AND (expires <= pgveil._now()) IS NOT TRUE
+)
+SELECT analyst, reason, CASE reason
+    WHEN 'cap' THEN 'too little of the database''s budget is left. Raise total_epsilon'
+    WHEN 'reserved' THEN 'the rest of the database''s budget is reserved for others. '
+                         'Raise total_epsilon, or end a reservation'
+    WHEN 'budget' THEN 'too little of their budget is left. ' || coalesce(
+        'It renews at ' || pgveil._in_utc(pgveil._renewal(renews_from, renews, 1)) || ', or raise',
+        'It does not renew: raise') || ' it with pgveil.set_budget'
+    ELSE format('too little of their share for %s is left. Move some to it with pgveil.rebalance or pgveil.set_shares',
+                spent_kinds) END
+FROM limits,
+LATERAL (SELECT CASE WHEN database_rho_left < needed THEN 'cap' WHEN cap_left < needed THEN 'reserved'
+                     WHEN budget_left < needed THEN 'budget' WHEN spent_kinds IS NOT NULL THEN 'share' END) AS r (reason)
+WHERE reason IS NOT NULL;
+
+-- `verify_ledger`, which also raises or clears the alert. Every proxy calls it from time to time.
+CREATE OR REPLACE FUNCTION pgveil.check_ledger()
+RETURNS TABLE (ok boolean, charges bigint, head text, first_bad_id bigint, problem text)
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
+BEGIN
+    SELECT v.ok, v.charges, v.head, v.first_bad_id, v.problem INTO ok, charges, head, first_bad_id, problem
+    FROM pgveil.verify_ledger() v;
+    IF ok THEN
+        DELETE FROM pgveil._ledger_fault;
+    ELSIF NOT EXISTS (SELECT FROM pgveil._ledger_fault f WHERE f.problem = check_ledger.problem) THEN
+        INSERT INTO pgveil._ledger_fault VALUES (true, first_bad_id, problem)
+        ON CONFLICT (only_row) DO UPDATE SET first_bad_id = excluded.first_bad_id, problem = excluded.problem;
+    END IF;
+    RETURN NEXT;
+END $$;
+
 -- What is wrong now. `level` orders the states of one alert, so that its record keeps the worst.
 CREATE OR REPLACE VIEW pgveil._troubles (kind, subject, level, message) AS
 WITH accounts AS MATERIALIZED (
@@ -61,6 +110,12 @@ SELECT 'cap', 'database', rho_spent / rho_limit,
        format('%s%% of the whole database''s budget is used, and it does not renew', floor(100 * rho_spent / rho_limit))
 FROM pgveil.settings WHERE rho_spent >= 0.8 * rho_limit AND rho_limit > 0
 UNION ALL
+-- The cap has its own alert, which one for each analyst would bury.
+SELECT 'blocked', analyst, 0, format('analyst "%s" is blocked: %s', analyst, explanation) FROM pgveil._blocks
+WHERE reason <> 'cap' OR analyst IN (
+    SELECT actor FROM pgveil.events
+    WHERE kind = 'refusal' AND at > pgveil._now() - interval '24 hours' AND detail ->> 'sqlstate' = '53400')
+UNION ALL
 SELECT 'fast_spending', analyst, last_hour / rho_limit,
        format('analyst "%s" used %s%% of their budget within an hour', analyst, floor(100 * last_hour / rho_limit))
            || coalesce(', ' || round(last_hour / usual_day) || ' times their usual day', '')
@@ -79,6 +134,10 @@ SELECT 'hold', analyst, count(*),
 FROM pgveil._incidents GROUP BY analyst
 UNION ALL
 SELECT 'noise_drift', sampler, 0, message FROM pgveil._drift WHERE reported_at > pgveil._now() - interval '10 minutes'
+UNION ALL
+SELECT 'ledger_check', 'ledger', 0,
+       format('the ledger failed its check: %s. Keep a copy of it as it is, and compare that row with a backup', problem)
+FROM pgveil._ledger_fault
 UNION ALL
 SELECT 'rollback', 'ledger', 0,
        'the ledger has gone backwards: private answers resume after SELECT pgveil.record_missing_spend()'
@@ -132,6 +191,21 @@ CREATE OR REPLACE VIEW pgveil._charges AS TABLE pgveil.ledger;
 
 CREATE OR REPLACE FUNCTION pgveil._read_budgets() RETURNS SETOF pgveil.budgets
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS 'TABLE pgveil.budgets';
+
+CREATE OR REPLACE FUNCTION pgveil._read_blocks() RETURNS SETOF pgveil._blocks
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE sql AS 'TABLE pgveil._blocks';
+
+CREATE OR REPLACE FUNCTION pgveil._read_reserved() RETURNS numeric
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql RETURN pgveil._rho_reserved();
+
+CREATE OR REPLACE FUNCTION pgveil._read_fault() RETURNS TABLE (first_bad_id bigint, problem text)
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql
+AS 'SELECT first_bad_id, problem FROM pgveil._ledger_fault';
+
+-- The settings without the running totals, which may be what is damaged.
+CREATE OR REPLACE FUNCTION pgveil._read_limits() RETURNS TABLE (min_group_size int, total_epsilon numeric, delta numeric)
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql
+AS 'SELECT min_group_size, total_epsilon, delta FROM pgveil._config';
 
 CREATE OR REPLACE FUNCTION pgveil._read_settings() RETURNS SETOF pgveil.settings
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS 'TABLE pgveil.settings';

@@ -21,12 +21,32 @@ HISTORY = """
     CREATE TABLE teams AS SELECT 1 AS id; CREATE TABLE staff_k5 AS SELECT 1 AS team;
     SELECT pgveil.protect('staff', 'id'), pgveil.hide('staff', 'phone'), pgveil.expose('teams');
     SELECT pgveil.set_values('staff', 'team', ARRAY(SELECT generate_series(0, 13)));
-    SELECT pgveil._record_publication('staff', 'staff_k5', '{"method": "local", "k": 5}', 990, 10, 4, 0.1);
-    INSERT INTO pgveil.events (kind, message) SELECT 'note', 'a&b ' || n FROM generate_series(1, 51) n
+    SELECT pgveil.set_range('staff', 'team', -0.10, 12345678901234567890.123456789);
+    SELECT pgveil._record_publication('staff', 'staff_k5', '{
+        "method": "local", "k": 5, "sensitive": "illness", "l": 2, "t": 0.25, "keep": ["outcome"],
+        "quasi_identifiers": {"age": {"widths": [2.5, 10]}, "zip": {"prefix": [4, 2]}, "sex": {},
+                              "job": {"hierarchy": "jobs.csv"}}}', 990, 10, 4, 0.1);
+    INSERT INTO pgveil.events (kind, message) SELECT 'note', 'a&b ' || n FROM generate_series(1, 120) n
 """
 CHARGE = """
     SELECT pgveil.charge(%s, %s, pgveil.rho(4, 1e-6) / 20, true, 0.8, tables => '{public.staff}',
                          question => %s)
+"""
+
+
+TROUBLE = """
+    CREATE TABLE staff AS SELECT 1 AS id; SELECT pgveil.protect('staff', 'id');
+    SELECT pgveil.create_analyst(name, 'pw')
+    FROM unnest('{spent, sharing, shut_out, greedy, fine}'::text[]) name;
+    SELECT pgveil.set_shares('sharing', counts => 1, sums => 1);
+    SELECT pgveil.charge(name, 'SELECT count(*) FROM staff', pgveil.rho(4, 1e-6) * share, false)
+    FROM unnest('{fine, spent, sharing, greedy}'::text[], '{0.05, 1, 0.5, 0.3}'::numeric[]) t (name, share);
+    SELECT pgveil.configure_analyst(name, 'reserved', true)
+    FROM unnest('{spent, sharing, greedy, fine}'::text[]) name;
+    SELECT pgveil.configure('total_epsilon', pgveil.epsilon(4 * pgveil.rho(4, 1e-6), 1e-6));
+    SELECT pgveil.record_refusals('[{"analyst": "greedy", "message": "too small", "sqlstate": "53400"}]');
+    ALTER TABLE pgveil.ledger DISABLE TRIGGER append_only;
+    UPDATE pgveil.ledger SET rho = -5, epsilon = 'NaN', at = 'infinity' WHERE id = 3
 """
 
 
@@ -93,3 +113,14 @@ def history(server):
 def site(history):
     with _serve(history.proxy_dsn) as served:
         yield served
+
+
+@pytest.fixture(scope="session")
+def troubled(server):
+    """Each analyst but one is stopped by another limit, and row 3 of the ledger has been altered."""
+    with deploy(server) as deployed:
+        set_clock(deployed.steward, NOW)
+        deployed.steward.execute(TROUBLE)
+        with _serve(deployed.dsn) as served:
+            served.steward = deployed.steward
+            yield served

@@ -4,7 +4,6 @@ import csv
 import io
 import re
 import ssl
-from html import unescape
 
 import psutil
 import pytest
@@ -13,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.proxy import eventually, sqlstate
 
-PAGES = ("/", "/ledger", "/ledger/check", "/events", "/policy", "/alerts")
+PAGES = ("/", "/ledger", "/ledger/check", "/ledger/1", "/events", "/policy", "/alerts")
 PRIVATE = (*PAGES, "/ledger.csv", "/events.csv", "/metrics")
 
 
@@ -27,7 +26,10 @@ def test_nothing_shows_before_login(site):
     for headers in [{}, {"Authorization": "Bearer wröng"}, {"Cookie": f"pgveil-{site.address.port}=guess"}]:
         for path in (*PRIVATE, "/nowhere"):
             response = site.request(path, headers)
-            assert (response.status, response.text) == (401, form.text)
+            assert (response.status, response.text) == (
+                401,
+                form.text.replace('value="/"', f'value="{path}"'),
+            )
     assert site.request("/?token=").status == site.request("/metrics?token=guess").status == 401
     assert site.request("/login", method="POST", body=b"token=\xff").status == 401
     assert site.request("/health").text == "up\n"
@@ -56,7 +58,19 @@ def test_every_address_is_read_only_and_forbids_scripts(site, path):
     assert site.request(path, bearer, "POST").status == 405
 
 
-@pytest.mark.parametrize("query", ["ledger?from=soon", "ledger.csv?before=x", "events?q=%00", "?days=-1"])
+@pytest.mark.parametrize("elsewhere", ["//example.invalid", "/%5Cexample.invalid", "x:y", "/?a=%0D%0Ab", ""])
+def test_a_login_leads_only_to_the_console_s_own_pages(site, elsewhere):
+    response = site.request("/login", method="POST", body=f"token={site.token}&next={elsewhere}")
+    assert (response.status, response.headers["Location"]) == (303, "/")
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        *("ledger?from=soon", "ledger.csv?from=2030-03-02&to=2030-03-01", "ledger?before=x", "events?q=%00"),
+        *("events?table=%00", "?days=-1", "ledger/find?key=ana", "ledger/find?key=abcdef"),
+    ],
+)
 def test_a_bad_address_is_explained(site, query):
     assert "Back to the overview" in site.get(f"/{query}", status=400)
 
@@ -68,20 +82,29 @@ def test_a_bad_address_is_explained(site, query):
         ("q=%25", [13]),
         ("q='reused'", [11]),
         ("analyst=%E6%9D%8E%E9%9B%B7", [11]),
-        ("q=public.staff&before=3&to=9999-12-31", [2, 1]),
+        ("table=public.staff&who=ana&kind=counts&to=2030-03-02", [2, 1]),
+        ("table=staff&from=2030-03-11&to=9999-12-31", [16, 15, 14, 13, 12]),
+        ("table=staf", []),
+        ("table=days_ago", []),
+        ("kind=sums", []),
         ("q=absent", []),
     ],
 )
 def test_the_page_and_the_csv_find_the_same_charges(site, search, ids):
-    shown = re.findall(r'data-column="Charge">.*?<bdi>(\d+)', site.get(f"/ledger?{search}"))
+    shown = re.findall(r'href="/ledger/(\d+)"', site.get(f"/ledger?{search}"))
     assert list(map(int, shown)) == [int(row["id"]) for row in exported(site, f"/ledger.csv?{search}")] == ids
 
 
-def test_older_rows_are_a_link_away_and_the_search_is_kept(site):
-    first = site.get("/events?q=a%26b")
-    second = site.get(unescape(re.search(r'href="([^"]*)" rel="next"', first)[1]))
-    assert re.findall(r"a&amp;b (\d+)", first + second) == [str(n) for n in range(51, 0, -1)]
-    assert 'rel="next"' not in second
+@pytest.mark.parametrize(
+    ("search", "kinds"),
+    [
+        ("table=staff_k5", {"publication"}),
+        ("table=public.staff", {"policy", "publication"}),
+        ("table=team", set()),
+    ],
+)
+def test_events_are_found_by_their_tables(site, search, kinds):
+    assert {row["kind"] for row in exported(site, f"/events.csv?{search}")} == kinds
 
 
 def test_a_spreadsheet_finds_no_formula(site):

@@ -114,12 +114,31 @@ def test_when_budgets_run_out(deployment):
         "renewing": "Renews first",
         "expiring": "Expires first",
         "suspended": "Suspended",
-        "done": "Used up",
+        "done": "Blocked",
         "idle": "No recent spend",
     }
     run("""SELECT pgveil.configure('total_epsilon', pgveil.epsilon(rho_spent * 1.5, delta))
            FROM pgveil.settings""")
     assert forecast()["steady"] == forecast()["renewing"] == "2030-01-04"
+
+
+def test_a_forecast_allows_for_shares_and_for_what_others_have_reserved(deployment):
+    run, start = deployment.steward.execute, datetime(2030, 1, 1, 6, tzinfo=UTC)
+    set_clock(deployment.steward, start)
+    run("""SELECT pgveil.configure('total_epsilon', 40), pgveil.create_analyst('ana', 'pw');
+           SELECT pgveil.charge('ana', 'q', pgveil.rho(4, 1e-6) / 10, false)""")
+    set_clock(deployment.steward, start + timedelta(days=1))
+
+    def forecast():
+        with open_snapshot(deployment.dsn) as snapshot:
+            return budgets.Forecast(snapshot).of(snapshot.budgets[0]).note
+
+    assert forecast() == "in 9 days"
+    run("SELECT pgveil.set_shares('ana', counts => 1, sums => 1)")
+    assert forecast() == "in 4 days, for counts"
+    run("""SELECT pgveil.create_analyst('bob', 'pw', pgveil.epsilon(rho_limit - 3 * rho_spent, delta))
+           FROM pgveil.settings; SELECT pgveil.configure_analyst('bob', 'reserved', true)""")
+    assert forecast() == "in 2 days, with the database's"
 
 
 def test_a_row_longer_than_a_page_is_not_cut_off():
@@ -131,10 +150,9 @@ def test_a_row_longer_than_a_page_is_not_cut_off():
 @pytest.mark.parametrize("text", ["", "select", "days_ago", "3 as"])
 def test_paging_reaches_every_match_once_however_far_back(history, monkeypatch, text):
     monkeypatch.setattr(records, "EXPORTED_ROWS", 2)
-    monkeypatch.setattr(records, "SEARCHED_ROWS", 5)
     parts = list(records.export(history.proxy_dsn, records.LEDGER, records.RecordSearch(text)))
     found = [int(row[0]) for row in list(csv.reader(io.StringIO("".join(parts))))[1:]]
-    assert len(parts) > 3
+    assert len(parts) > len(found) / 2
     query = "SELECT id FROM pgveil.ledger WHERE strpos(lower(query), %s) > 0 ORDER BY id DESC"
     assert found == [id for (id,) in history.steward.execute(query, [text])]
 

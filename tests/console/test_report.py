@@ -15,7 +15,7 @@ from support.proxy import PGVEIL
 TOPICS = (
     *("The guarantee", "What it means for a household", "Spend by analyst", "Spend by table"),
     *("Listed values: team (0, 1, 2,", "and 2 more)"),
-    *("Hidden: phone", "was refused 12 times", "The ledger is intact: 16 charges"),
+    *("Hidden: phone", "was refused 12 times", "The ledger is intact: 16 rows"),
     *("public.staff_k5", "not differentially private", "does not establish compliance"),
     *("Art. 5(2)", "Art. 25(1)", "Art. 30(1)", "Art. 32(1)(b)", "8.1.4.3 c)"),
 )

@@ -64,6 +64,36 @@ def test_the_database_s_budget_has_its_own_alert(ledger):
     assert "90%" in active(ledger, "cap")["database"]
 
 
+def test_an_analyst_who_cannot_pay_is_blocked_until_the_budget_renews(ledger):
+    ledger.run("SELECT pgveil.set_budget('ana', 4, '30 days')")
+    spend(ledger, 0.9)
+    assert not active(ledger, "blocked")
+    spend(ledger, 0.1)
+    assert "It renews at 2030-03-31 12:00:00 UTC" in active(ledger, "blocked")["ana"]
+    set_clock(ledger.connection, START + 30 * DAY)
+    assert not active(ledger, "blocked")
+
+
+def test_a_share_of_nothing_blocks_only_someone_who_asks_for_it(ledger):
+    ledger.run("SELECT pgveil.set_shares('ana', counts => 1)")
+    assert not active(ledger, "blocked")
+    error = ledger.refused("53400", "SELECT pgveil.charge('ana', 'q', 0.01, false, kind => 'sums')")
+    refusal = {"analyst": "ana", "message": error.message_primary, "sqlstate": "53400"}
+    ledger.run("SELECT pgveil.record_refusals(%s)", json.dumps([refusal]))
+    assert "their share for sums is left" in active(ledger, "blocked")["ana"]
+
+
+def test_a_failed_check_is_an_alert_until_the_row_is_put_back(ledger):
+    spend(ledger, 0.01)
+    ledger.run("ALTER TABLE pgveil.ledger DISABLE TRIGGER append_only; UPDATE pgveil.ledger SET query = 'x'")
+    assert (
+        ledger.rows("SELECT * FROM pgveil.check_ledger() EXCEPT SELECT * FROM pgveil.verify_ledger()") == []
+    )
+    assert "row 1 was altered" in active(ledger, "ledger_check")["ledger"]
+    ledger.run("UPDATE pgveil.ledger SET query = 'q'; SELECT pgveil.check_ledger()")
+    assert not active(ledger, "ledger_check")
+
+
 def test_a_newcomer_spends_fast_at_a_quarter_of_the_budget_in_an_hour(ledger):
     spend(ledger, 0.2)
     assert not active(ledger, "fast_spending")
