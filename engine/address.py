@@ -4,9 +4,10 @@ import os
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import urlencode
 
+import asyncpg
 import psycopg
 from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
@@ -14,6 +15,8 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from pgveil.model.errors import SetupError
 
 CONNECT_SECONDS = 10
+
+Driver: TypeAlias = "asyncpg.Connection[asyncpg.Record]"
 
 _OWN_KEYS = {"application_name", "options"}  # Taken from the DSN alone.
 _KEYS = {
@@ -34,6 +37,11 @@ class Address(NamedTuple):
     url: str
     connect_seconds: int | None
     tls: ssl.SSLContext | None  # None: as the URL says.
+
+    async def connect(self, *, prepares: bool) -> Driver:
+        cached = 100 if prepares else 0
+        seconds: Any = self.connect_seconds
+        return await asyncpg.connect(self.url, ssl=self.tls, timeout=seconds, statement_cache_size=cached)
 
 
 def parse_dsn(dsn: str, option: str = "--database") -> dict[str, Any]:

@@ -21,7 +21,7 @@ from pgveil.rewriter.quoting import literal
 async def explain(statement: PrivateStatement, plan: ExecutionPlan, source: Source) -> str:
     """SQL that yields the explanation."""
     cost, calibrations = await source.ledger.quote(statement.analyst, plan.rho), {}
-    async with statement.reader(source) as reader:
+    async with statement.public_reader(source) as reader:
         for input_id, bounded in plan.private.items():
             share = plan.share(bounded, cost)
             calibrations[input_id] = calibrate(

@@ -8,26 +8,28 @@ its own, and ends all of a held analyst's private statements at once, oldest fir
 import asyncio
 import logging
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar
 
 import asyncpg
 
 from pgveil.accountant.ledger.client import Ledger, OnHold, Receipt
+from pgveil.engine.address import Address
+from pgveil.engine.pool import Pool
 from pgveil.engine.readers import DRIVER_ERRORS, Confirm, Reader
 from pgveil.model.errors import ClientError, Forbidden
+from pgveil.rewriter.quoting import literal
 
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
-Connect = Callable[[], Awaitable["asyncpg.Connection[asyncpg.Record]"]]
 
 _BEAT_SECONDS, _PATIENCE_SECONDS, _FAREWELL_SECONDS = 0.2, 1, 5
 _INTERNAL_ERROR = "XX000"
 _RECORD = "SELECT pgveil.record_incident($1, $2, $3)"
-_BAR = "SELECT pg_advisory_lock(hashtext('pgveil hold'), hashtext($1))"  # As in pgveil._is_held.
+_BAR = "SELECT pg_advisory_xact_lock(hashtext('pgveil hold'), hashtext({}))"  # As in pgveil._is_held.
 
 # Every other SQLSTATE counts.
 _NOT_FROM_DATA = {
@@ -68,8 +70,8 @@ class Incident:
 class Holds:
     """Serves one worker."""
 
-    def __init__(self, pool: "asyncpg.Pool[asyncpg.Record]", connect: Connect, ledger: Ledger) -> None:
-        self._pool, self._connect, self.ledger = pool, connect, ledger
+    def __init__(self, pool: Pool, address: Address, ledger: Ledger) -> None:
+        self._pool, self._address, self.ledger = pool, address, ledger
         self._watches: list[Watch] = []  # Oldest first.
         self._reporting: dict[asyncio.Task[ClientError | None], Incident] = {}
 
@@ -118,7 +120,7 @@ class Holds:
         log.error("holding an analyst after %s", incident)
         arguments = incident.analyst, incident.charge, incident.sqlstate
         try:
-            await asyncio.wait_for(self._pool.execute(_RECORD, *arguments), _PATIENCE_SECONDS)
+            await asyncio.wait_for(self._pool.fetch(_RECORD, *arguments), _PATIENCE_SECONDS)
         except DRIVER_ERRORS as error:
             log.error("cannot yet record %s: %s", incident, type(error).__name__)
             while not await self._record_under_lock(incident):
@@ -127,19 +129,14 @@ class Holds:
 
     async def _record_under_lock(self, incident: Incident) -> bool:
         """The lock holds the analyst in every proxy meanwhile. False if the connection is lost."""
-        with suppress(*DRIVER_ERRORS):
-            connection = await self._connect()
-            try:
-                await connection.execute(_BAR, incident.analyst)
-                while not connection.is_closed():
+        with suppress(*DRIVER_ERRORS), closing(Pool(self._address, 2, None)) as own:
+            async with own.acquire() as bar:
+                await bar.begin(_BAR.format(literal(incident.analyst)))
+                while not bar.driver.is_closed():
                     with suppress(asyncpg.PostgresError):
-                        await connection.execute(
-                            _RECORD, incident.analyst, incident.charge, incident.sqlstate
-                        )
+                        await own.fetch(_RECORD, incident.analyst, incident.charge, incident.sqlstate)
                         return True
                     await asyncio.sleep(_PATIENCE_SECONDS)
-            finally:
-                connection.terminate()
         return False
 
     async def close(self) -> None:

@@ -27,7 +27,7 @@ class Inputs:
     async def read_public(self) -> None:
         """Everything that needs no charge."""
         if self._plan.public:
-            async with self._statement.reader(self._source) as reader:
+            async with self._statement.public_reader(self._source) as reader:
                 for input_id, sql in self._plan.public.items():
                     self._keep(input_id, await reader.read_public(sql))
         for input_id, step in self.pending.items():

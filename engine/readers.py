@@ -1,36 +1,43 @@
-"""Connections that can read the declared tables and nothing else, on the primary and on its replicas."""
+"""Connections that can read the declared tables and nothing else, on the primary and on its replicas.
+
+A statement's reads are one transaction, which locks its tables first. So it waits for a load or a change of
+schema before it is charged, and none can come between its charge and its answer.
+"""
 
 import asyncio
-import logging
 import secrets
-from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping, Sequence
-from contextlib import asynccontextmanager
-from functools import partial
-from time import perf_counter
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, MutableMapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
 import asyncpg
 from cachetools import TTLCache
 
 from pgveil.engine.address import Address
+from pgveil.engine.pool import DRIVER_ERRORS as DRIVER_ERRORS
+from pgveil.engine.pool import Connection, Pool, PoolState
+from pgveil.engine.replicas import CHECKS_BEHIND, Replica
+from pgveil.engine.shares import Shares
 from pgveil.model.errors import ClientError
+from pgveil.model.policy import Name
+from pgveil.rewriter.quoting import identifier, literal
 
-log = logging.getLogger(__name__)
+MAX_READERS = 16
+LOCK_SECONDS = 30  # How long a statement waits for its tables.
 
-DRIVER_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
-
-MAX_READERS, MAX_READERS_PER_ANALYST = 16, 8
-
+# One try is far shorter than deadlock_timeout, so that PostgreSQL never ends a load for our sake.
+_TRY_MILLISECONDS, _PAUSE_SECONDS = 100, 0.2
+_BEGIN_SECONDS = 10
 _MEASUREMENT_SECONDS = 300
-_CHECK_SECONDS, _PATIENCE_SECONDS = 0.2, 5
-_CHECKS_BEHIND = 25  # A replica may lag by this many, which is about five seconds.
+_SAVEPOINT = "SAVEPOINT locked"
+_FREE = "Try again. Nothing was charged."
 _READER_SETTINGS = {
     "default_transaction_read_only": "on",
     "search_path": "pg_catalog, pg_temp",
     "row_security": "off",  # A row policy could drop rows silently. This makes it an error.
     "client_min_messages": "error",
-    "client_connection_check_interval": "1s",  # Or a killed proxy's queries would run on.
     # How values are read and printed.
     "DateStyle": "ISO, YMD",
     "IntervalStyle": "postgres",
@@ -67,103 +74,59 @@ class TimedCount(NamedTuple):
     seconds: float
 
 
-class _ReaderConnection(asyncpg.Connection):
-    planner: Planner | None = _USUAL
-    holds_lock = False
+_WORTH_ANOTHER_TRY = (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError)
 
-    async def become_reader(self, role: str) -> None:
-        settings = {**_READER_SETTINGS, "role": role}
-        query = "SELECT set_config(name, value, false) FROM unnest($1::text[], $2::text[]) AS s(name, value)"
-        await self.execute(query, list(settings), list(settings.values()))
 
-    async def read(
-        self, sql: str, timezone: str, planner: Planner, on_error: OnError | None
-    ) -> list[asyncpg.Record]:
-        if self.get_settings().TimeZone != timezone:
-            await self.execute("SELECT set_config('TimeZone', $1, false)", timezone)
-        if self.planner != planner:
-            self.planner = None  # Unknown, if this is cancelled.
-            await self.execute(
-                f"SET enable_nestloop = {planner.nested_loops};"
-                f"SET enable_partitionwise_aggregate = {planner.by_shard};"
-                f"SET enable_partitionwise_join = {planner.by_shard}"
+class _Transaction:
+    """It outlives an error, with its locks."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._driver = connection, connection.driver
+        self._planner: Planner | None = _USUAL
+        self._has_failed = False
+
+    async def begin(self, timezone: str, tables: Collection[Name]) -> None:
+        script = [f"SET LOCAL TimeZone = {literal(timezone)}"]
+        if names := [identifier(*name) for name in sorted(tables)]:
+            script.append(f"SET LOCAL lock_timeout = {_TRY_MILLISECONDS}")
+            script.append(f"LOCK {', '.join(names)} IN ACCESS SHARE MODE")
+            script += [f"SELECT FROM ONLY {name} WHERE false" for name in names]  # It locks the indexes.
+            script.append("SET LOCAL lock_timeout = 0")
+        async with asyncio.timeout(_BEGIN_SECONDS):
+            await self._connection.begin(*script, _SAVEPOINT, read_only=True)
+
+    async def lock(self, key: int) -> None:
+        await self._recover()
+        await self._driver.execute(f"SELECT pg_advisory_xact_lock({key}); {_SAVEPOINT}")
+
+    async def read(self, sql: str, planner: Planner, on_error: OnError | None) -> list[asyncpg.Record]:
+        await self._recover()
+        if self._planner != planner:
+            await self._driver.execute(
+                f"SET LOCAL enable_nestloop = {planner.nested_loops};"
+                f"SET LOCAL enable_partitionwise_aggregate = {planner.by_shard};"
+                f"SET LOCAL enable_partitionwise_join = {planner.by_shard}"
             )
-            self.planner = planner
+            self._planner = planner
         try:
-            return await self.fetch(sql)
+            return await self._driver.fetch(sql)
         except Exception as error:
+            self._has_failed = True
+            if isinstance(error, asyncpg.InvalidCachedStatementError):  # The driver has now forgotten it.
+                return await self.read(sql, planner, on_error)
             if on_error:  # At once, before a cancel could take the error's place.
                 await on_error(error)
             raise
 
-    async def lock(self, key: int) -> None:
-        self.holds_lock = True
-        await self.execute("SELECT pg_advisory_lock($1)", key)
-
-    async def unlock(self) -> None:
-        if self.holds_lock:
-            await self.execute("SELECT pg_advisory_unlock_all()")
-            self.holds_lock = False
+    async def _recover(self) -> None:
+        if self._has_failed:
+            await self._driver.execute(f"ROLLBACK TO {_SAVEPOINT}")
+            self._has_failed, self._planner = False, None
 
 
-def _alive(connection: _ReaderConnection) -> _ReaderConnection:
-    """The pool takes back a connection that is lost, after which only asyncpg's own methods fail cleanly."""
-    if connection.is_closed():
-        raise ConnectionResetError
-    return connection
-
-
-def _pool(address: Address, role: str, least: int) -> Any:
-    """Its connections have the methods of `_ReaderConnection`, which asyncpg's types cannot say."""
-    options: dict[str, Any] = {
-        "init": partial(_ReaderConnection.become_reader, role=role),
-        "reset": _ReaderConnection.unlock,
-        "ssl": address.tls,
-        "timeout": address.connect_seconds,
-    }
-    return asyncpg.create_pool(
-        address.url,
-        min_size=least,
-        max_size=MAX_READERS,
-        connection_class=_ReaderConnection,
-        **options,
-    )
-
-
-class _Replica:
-    def __init__(self, number: int, address: Address, role: str) -> None:
-        self._number, self._address, self._role = number, address, role
-        self.pool: Any = None  # While it is reachable.
-        self.version: str | None = None  # Of its policy, while it keeps up.
-
-    async def watch(self, positions: Sequence[int]) -> None:
-        """`positions` has the primary's recent places in its log, the oldest first."""
-        reported = ""
-        while True:
-            try:
-                await self._watch_until_lost(positions)
-            except DRIVER_ERRORS as error:
-                if (trouble := str(error) or type(error).__name__) != reported:
-                    log.warning("reading from the others in place of replica %d: %s", self._number, trouble)
-                reported = trouble
-            await asyncio.sleep(1)
-
-    async def _watch_until_lost(self, positions: Sequence[int]) -> None:
-        monitor = await asyncpg.connect(self._address.url, ssl=self._address.tls, timeout=_PATIENCE_SECONDS)
-        try:
-            self.pool = await _pool(self._address, self._role, least=0)
-            while True:
-                query = "SELECT pg_is_in_recovery(), pg_last_wal_replay_lsn(), pgveil.policy_version()"
-                ((is_replica, replayed, version),) = await monitor.fetch(query, timeout=_PATIENCE_SECONDS)
-                if not is_replica:  # A promoted replica or a copy has data of its own.
-                    raise ConnectionError("it is not a standby")
-                self.version = version if positions and replayed >= positions[0] else None
-                await asyncio.sleep(_CHECK_SECONDS)
-        finally:
-            self.version = None
-            monitor.terminate()
-            if self.pool:
-                self.pool.terminate()  # Reads that are stuck on it fail, and go to the primary.
+class _Request(NamedTuple):
+    timezone: str
+    tables: frozenset[Name]
 
 
 class Reader:
@@ -171,15 +134,15 @@ class Reader:
 
     def __init__(
         self,
-        primary: _ReaderConnection,
-        replica: _Replica | None,
-        timezone: str,
+        primary: _Transaction,
+        replica: Replica | None,
+        request: _Request,
         measured: MutableMapping[int, TimedCount],
         confirm: Confirm,
     ) -> None:
         self.confirm = confirm
         self.on_error: OnError | None = None  # Of private reads, on a replica too.
-        self._primary, self._replica, self._timezone, self._measured = primary, replica, timezone, measured
+        self._primary, self._replica, self._request, self._measured = primary, replica, request, measured
 
     async def read_private(self, sql: str, planner: Planner = _USUAL) -> list[asyncpg.Record]:
         return await self._read_and_confirm(sql, planner, self.on_error)
@@ -187,7 +150,7 @@ class Reader:
     async def _read_and_confirm(
         self, sql: str, planner: Planner, on_error: OnError | None
     ) -> list[asyncpg.Record]:
-        """Confirms afterwards, since a read that waits for a schema change then sees the new names."""
+        """Confirms afterwards, since the locks protect neither a schema's name nor the declarations."""
         try:
             rows = await self._read(sql, planner, on_error)
         except asyncpg.PostgresError:
@@ -200,10 +163,12 @@ class Reader:
         if self._replica:
             try:
                 async with self._replica.pool.acquire() as connection:
-                    return list(await connection.read(sql, self._timezone, planner, on_error))
+                    transaction = _Transaction(connection)
+                    await transaction.begin(*self._request)
+                    return await transaction.read(sql, planner, on_error)
             except DRIVER_ERRORS:
                 self._replica = None  # No noise has been drawn, so reading again reveals nothing.
-        return await _alive(self._primary).read(sql, self._timezone, planner, on_error)
+        return await self._primary.read(sql, planner, on_error)
 
     async def read_public(self, sql: str) -> list[tuple[Any, ...]]:
         try:
@@ -214,7 +179,7 @@ class Reader:
 
     async def measure(self, sql: str) -> TimedCount:
         """The number that a query gives and the time that it takes, as of the last few minutes."""
-        if (found := self._measured.get(key := hash((sql, self._timezone)))) is None:
+        if (found := self._measured.get(key := hash((sql, self._request.timezone)))) is None:
             started = perf_counter()
             ((number,),) = await self.read_public(sql)
             found = self._measured[key] = TimedCount(number, perf_counter() - started)
@@ -222,40 +187,129 @@ class Reader:
 
     async def lock(self, key: bytes) -> None:
         """Wait for any other reader of any proxy that holds the key, and hold it."""
-        await _alive(self._primary).lock(int.from_bytes(key[:8], signed=True))
+        await self._primary.lock(int.from_bytes(key[:8], signed=True))
 
 
 class Readers:
     def __init__(self, primary: Address, replicas: Sequence[Address], role: str) -> None:
-        self._pool = _pool(primary, role, least=1)
-        self._replicas = [_Replica(number, each, role) for number, each in enumerate(replicas, 1)]
-        self._positions = deque[int](maxlen=_CHECKS_BEHIND)
-        self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(MAX_READERS_PER_ANALYST))
+        def open_readers(address: Address) -> Pool:
+            return Pool(address, MAX_READERS, None, {**_READER_SETTINGS, "role": role})
+
+        self._pool, self._shares = open_readers(primary), Shares(MAX_READERS)
+        self._replicas = [Replica(number, each, open_readers) for number, each in enumerate(replicas, 1)]
+        self._positions = deque[int](maxlen=CHECKS_BEHIND)
+        self._waiting = Counter[frozenset[Name]]()  # Statements, by the tables that they wait for.
+        self._locked: dict[frozenset[Name], asyncio.Task[None]] = {}
         self._measured: MutableMapping[int, TimedCount] = TTLCache(maxsize=1000, ttl=_MEASUREMENT_SECONDS)
         self._watchers: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> "Readers":
-        await self._pool
+        await self._pool.fetch("SELECT")
         self._watchers = [asyncio.create_task(each.watch(self._positions)) for each in self._replicas]
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._pool.terminate()
-        for watcher in self._watchers:
+        self._pool.close()
+        watchers = [*self._watchers, *self._locked.values()]
+        for watcher in watchers:
             watcher.cancel()
-        await asyncio.gather(*self._watchers, return_exceptions=True)
+        await asyncio.gather(*watchers, return_exceptions=True)
 
-    async def note_position(self, primary: "asyncpg.Pool[asyncpg.Record]") -> None:
+    def pools(self) -> dict[str, PoolState]:
+        primary = self._pool.state()
+        return {
+            "readers": primary._replace(
+                waiting=primary.waiting + self._shares.waiting + self._waiting.total()
+            ),
+            **{f"replica {each.number}": each.pool.state() for each in self._replicas},
+        }
+
+    async def note_position(self, primary: Pool) -> None:
         if self._replicas:
             self._positions.append(await primary.fetchval("SELECT pg_current_wal_flush_lsn()"))
 
     @asynccontextmanager
     async def lend(
-        self, analyst: str, timezone: str, policy_version: str, confirm: Confirm
+        self,
+        analyst: str,
+        timezone: str,
+        policy_version: str,
+        confirm: Confirm,
+        tables: Collection[Name] = (),
+        *,
+        is_paid: bool = False,
     ) -> AsyncIterator[Reader]:
-        """One analyst's queries, however slow, leave half of the connections to the others."""
-        async with self._turns[analyst], self._pool.acquire() as primary:
+        """Ensures: the tables are locked. If `is_paid`, they are also what the SQL was written for."""
+        request = _Request(timezone, frozenset(tables))
+        async with AsyncExitStack() as held:
+            try:
+                transaction = await self._wait_for_tables(held, analyst, request, is_paid)
+            except asyncpg.PostgresError:  # Such as a table that is gone.
+                await _confirm_for_free(confirm)
+                raise
+            if is_paid:
+                await _confirm_for_free(confirm)
             usable = [each for each in self._replicas if each.version == policy_version]
-            yield Reader(
-                primary, secrets.choice(usable) if usable else None, timezone, self._measured, confirm
-            )
+            replica = secrets.choice(usable) if usable else None
+            yield Reader(transaction, replica, request, self._measured, confirm)
+
+    async def _wait_for_tables(
+        self, held: AsyncExitStack, analyst: str, request: _Request, is_paid: bool
+    ) -> _Transaction:
+        deadline = monotonic() + LOCK_SECONDS
+        while True:
+            if watcher := self._locked.get(request.tables):
+                self._waiting[request.tables] += 1
+                try:
+                    await asyncio.wait([watcher], timeout=deadline - monotonic())
+                finally:
+                    self._waiting -= Counter([request.tables])
+                if not watcher.done():
+                    raise _locked_error(request.tables)
+            with suppress(*_WORTH_ANOTHER_TRY):
+                try:
+                    return await self._begin(held, analyst, request, is_paid)
+                except TimeoutError:  # The connection has gone silent. A new one may answer.
+                    return await self._begin(held, analyst, request, is_paid)
+            if monotonic() > deadline:
+                raise _locked_error(request.tables)
+            if request.tables not in self._locked:
+                self._locked[request.tables] = asyncio.create_task(self._watch_lock(request))
+
+    async def _watch_lock(self, request: _Request) -> None:
+        """Ends once the tables are free. It tries for all who wait for them, so that those hold nothing."""
+        try:
+            with suppress(*DRIVER_ERRORS):  # Those who wait will meet it themselves.
+                while self._waiting[request.tables]:
+                    await asyncio.sleep(_PAUSE_SECONDS)
+                    with suppress(*_WORTH_ANOTHER_TRY):
+                        async with self._shares.place("", is_paid=False), self._pool.acquire() as connection:
+                            return await _Transaction(connection).begin(*request)
+        finally:
+            del self._locked[request.tables]
+
+    async def _begin(
+        self, held: AsyncExitStack, analyst: str, request: _Request, is_paid: bool
+    ) -> _Transaction:
+        async with AsyncExitStack() as trying:
+            await trying.enter_async_context(self._shares.place(analyst, is_paid=is_paid))
+            transaction = _Transaction(await trying.enter_async_context(self._pool.acquire()))
+            await transaction.begin(*request)
+            held.push_async_exit(trying.pop_all())
+        return transaction
+
+
+async def _confirm_for_free(confirm: Confirm) -> None:
+    try:
+        await confirm()
+    except ClientError as change:
+        raise ClientError(change.message, hint=_FREE, sqlstate=change.sqlstate) from None
+
+
+def _locked_error(tables: Collection[Name]) -> ClientError:
+    names = ", ".join(f'"{each.name}"' for each in sorted(tables))
+    return ClientError(
+        f"waited {LOCK_SECONDS} seconds for a lock in the source database, to read {names}",
+        hint=f"A load may be running. {_FREE}",
+        sqlstate="55P03",
+    )

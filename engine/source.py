@@ -1,20 +1,21 @@
 """The source database: its policy, its ledger, and read-only access to the declared tables."""
 
+import asyncio
 import json
 import logging
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import partial
 from typing import Any
 
 import asyncpg
 
 from pgveil.accountant.ledger.batches import Batches
 from pgveil.accountant.ledger.client import Ledger
-from pgveil.engine.address import CONNECT_SECONDS, address
-from pgveil.engine.holds import Connect, Holds
+from pgveil.engine.address import Address, address
+from pgveil.engine.holds import Holds
+from pgveil.engine.pool import Pool, PoolState
 from pgveil.engine.readers import DRIVER_ERRORS as DRIVER_ERRORS
 from pgveil.engine.readers import Readers
 from pgveil.engine.refusals import Refusals
@@ -25,10 +26,9 @@ from pgveil.sql import release
 
 log = logging.getLogger(__name__)
 
-_POOL_SIZE = 4
 _LONGEST_HISTORY = 1000
-# Charges wait for each other's locks. At a stricter level they would fail instead.
-_POOL_SETTINGS = {"default_transaction_isolation": "read committed"}
+# How long a call may take. Those that write may wait for the ledger's lock.
+_CALL_SECONDS, _WRITE_SECONDS, _POLICY_SECONDS = 10, 30, 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,31 +51,64 @@ FROM pg_database d WHERE datname = current_database()
 """
 
 
+class _Pools:
+    """One for each kind of call, so that those which are stuck leave the others their connections."""
+
+    def __init__(self, primary: Address) -> None:
+        self.writes = Pool(primary, 2, _WRITE_SECONDS)
+        self.calls = Pool(primary, 3, _CALL_SECONDS)
+        self.policy = Pool(primary, 2, _POLICY_SECONDS)
+        self.acquire, self.fetch, self.fetchval = self.writes.acquire, self.calls.fetch, self.calls.fetchval
+
+    def close(self) -> None:
+        for pool in (self.writes, self.calls, self.policy):
+            pool.close()
+
+
 class Source:
-    def __init__(
-        self, pool: "asyncpg.Pool[asyncpg.Record]", readers: Readers, database: Database, connect: Connect
-    ) -> None:
-        self._pool, self.readers, self.database = pool, readers, database
-        self.ledger, self.refusals = Ledger(pool), Refusals()
-        self.holds = Holds(pool, connect, self.ledger)
+    def __init__(self, primary: Address, pools: _Pools, readers: Readers, database: Database) -> None:
+        self._pools, self._pool, self.readers, self.database = pools, pools.calls, readers, database
+        self.ledger, self.refusals = Ledger(pools), Refusals()
+        self.holds = Holds(pools.calls, primary, self.ledger)
         self._versions = Batches[None, str](self._policy_versions)
+        self._policy: Policy | None = None
+        self._loads = Batches[None, Policy](self._load_policy)
+
+    def pools(self) -> dict[str, PoolState]:
+        """By name, for metrics."""
+        return {
+            "ledger writes": self._pools.writes.state(),
+            "ledger reads": self._pools.calls.state(),
+            "policy": self._pools.policy.state(),
+            **self.readers.pools(),
+        }
 
     async def policy_version(self) -> str:
         return await self._versions.submit(None)
 
     async def _policy_versions(self, callers: Sequence[None]) -> list[str]:
-        version = await self._pool.fetchval("SELECT pgveil.policy_version()", timeout=CONNECT_SECONDS)
+        async with asyncio.timeout(_CALL_SECONDS):
+            version = await self._pools.policy.fetchval("SELECT pgveil.policy_version()")
         return [version] * len(callers)
 
     async def policy(self) -> Policy:
-        return Policy.from_json(await self._pool.fetchval("SELECT pgveil.policy()::text"))
+        """As it was at some time after this call. It is loaded once for each change, however many ask."""
+        version, known = await self.policy_version(), self._policy
+        if known and known.version == version:
+            return known
+        return await self._loads.submit(None)
+
+    async def _load_policy(self, callers: Sequence[None]) -> list[Policy]:
+        text = await self._pools.policy.fetchval("SELECT pgveil.policy()::text")
+        self._policy = policy = await asyncio.to_thread(Policy.from_json, text)
+        return [policy] * len(callers)
 
     async def housekeep(self) -> None:
         """What is done in passing: watching the ledger and the log, and recording refusals."""
         await self.ledger.witness()
         await self.readers.note_position(self._pool)
         if refusals := self.refusals.take():
-            await self._pool.execute("SELECT pgveil.record_refusals($1)", json.dumps(refusals))
+            await self._pool.fetch("SELECT pgveil.record_refusals($1)", json.dumps(refusals))
 
     async def read_own(self, view: Table, analyst: str, rho: Decimal) -> list[tuple[Any, ...]]:
         # JSON spells a time in one way, whatever the database's DateStyle.
@@ -108,17 +141,10 @@ def hiding_errors() -> Iterator[None]:
 async def open_source(dsn: str, replicas: Sequence[str] = ()) -> AsyncIterator[Source]:
     primary, standbys = address(dsn, "--database"), [address(each, "--replica") for each in replicas]
 
-    async def keep_settings(_: object) -> None:
-        pass
-
-    options: dict[str, Any] = {"min_size": 1, "timeout": primary.connect_seconds, "reset": keep_settings}
-    pool = asyncpg.create_pool(
-        primary.url, ssl=primary.tls, max_size=_POOL_SIZE, server_settings=_POOL_SETTINGS, **options
-    )
     async with AsyncExitStack() as opened:
+        pools = opened.enter_context(closing(_Pools(primary)))
+        pool = pools.policy
         try:
-            await pool
-            opened.callback(pool.terminate)
             await _check_schema(pool)
             role = await pool.fetchval("SELECT pgveil.policy() ->> 'reader'")
             readers = await opened.enter_async_context(Readers(primary, standbys, role))
@@ -128,13 +154,12 @@ async def open_source(dsn: str, replicas: Sequence[str] = ()) -> AsyncIterator[S
                 f"cannot use the database: {str(error) or 'it did not answer in time'}"
             ) from None
         database = Database(name, json.loads(row), encoding, json.loads(settings), frozenset(zones))
-        connect = partial(asyncpg.connect, primary.url, ssl=primary.tls, timeout=CONNECT_SECONDS)
-        source = Source(pool, readers, database, connect)
+        source = Source(primary, pools, readers, database)
         opened.push_async_callback(source.holds.close)
         yield source
 
 
-async def _check_schema(pool: "asyncpg.Pool[asyncpg.Record]") -> None:
+async def _check_schema(pool: Pool) -> None:
     try:
         [(version, checksum)] = await pool.fetch(release.INSTALLED)
     except asyncpg.PostgresError as error:

@@ -15,6 +15,7 @@ from pgveil.accountant.ledger.client import Charge
 from pgveil.accountant.mechanisms.calibration import mechanism_names, noise_level
 from pgveil.engine.readers import Reader
 from pgveil.engine.source import Source
+from pgveil.engine.table_changes import still_fits
 from pgveil.engine.turns import in_turn
 from pgveil.model.agreement import Family
 from pgveil.model.errors import ClientError
@@ -72,27 +73,41 @@ class PrivateStatement:
         """How far that clock is behind by now. The stage, whose clock it is, runs on this machine."""
         return timedelta(seconds=0 if self.clock is None else max(0, time() - self.clock))
 
-    def _tables_read(self) -> list[Name]:
+    def _tables_read(self) -> set[Name]:
         """Its own, and the public ones that they point at, from which its keys may be listed."""
         tables, origins = self.policy.tables, tuple(each.origin for each in self.query.inputs.values())
-        own = [node.table for node in nodes(origins) if isinstance(node, Scan)]
-        parents = (link.table for name in own for link in tables[name].foreign_keys)
-        return own + [name for name in parents if name in tables and not tables[name].ownership]
+        own = {node.table for node in nodes(origins) if isinstance(node, Scan)}
+        if not any(isinstance(each, Release) and each.keys for each in origins):
+            return own
+        parents = (tables.get(link.table) for name in own for link in tables[name].foreign_keys)
+        return own | {each.name for each in parents if each and not each.ownership and not each.problem}
 
     def reader(self, source: Source) -> AbstractAsyncContextManager[Reader]:
+        """For reads that are paid for. Ensures: its tables are locked and unchanged, so it may be charged."""
+        return self._lend(source, self._tables_read(), is_paid=True)
+
+    def public_reader(self, source: Source) -> AbstractAsyncContextManager[Reader]:
+        """It does not wait for private tables."""
+        public = {name for name in self._tables_read() if not self.policy.tables[name].ownership}
+        return self._lend(source, public, is_paid=False)
+
+    def _lend(
+        self, source: Source, tables: set[Name], *, is_paid: bool
+    ) -> AbstractAsyncContextManager[Reader]:
         async def confirm() -> None:
-            if await source.policy_version() == self.policy.version:
+            policy = await source.policy()
+            if policy.version == self.policy.version:
                 return
-            tables = (await source.policy()).tables
-            for name in self._tables_read():
-                if tables.get(name) != self.policy.tables[name]:
+            for name in sorted(tables):
+                if not still_fits(self.policy.tables[name], policy.tables.get(name)):
                     raise ClientError(
                         f'table "{name.name}" changed while the query ran',
                         hint="Try again. A charge that was made stays.",
                         sqlstate="55000",
                     )
 
-        return source.readers.lend(self.analyst, self.timezone, self.policy.version, confirm)
+        version = self.policy.version
+        return source.readers.lend(self.analyst, self.timezone, version, confirm, tables, is_paid=is_paid)
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +144,7 @@ async def _plan_afresh(statement: PrivateStatement, source: Source) -> Execution
     rho, inputs = await source.ledger.price(statement.epsilon, statement.policy.delta), statement.query.inputs
     origins = [each.origin for each in inputs.values()]
     if trial := await in_turn(statement.analyst, trials, origins, statement.values):
-        async with statement.reader(source) as reader:
+        async with statement.public_reader(source) as reader:
             await reader.read_public(trial)
     return await in_turn(statement.analyst, write_sql, statement, rho)
 

@@ -15,6 +15,7 @@ import asyncpg
 
 from pgveil.accountant.cost import Cost
 from pgveil.accountant.ledger.batches import Batches
+from pgveil.accountant.ledger.database import Pool
 from pgveil.model.errors import BudgetExhausted, ClientError
 
 _REMEMBERED_PRICES = 1000
@@ -66,7 +67,7 @@ class Receipt:
 
 
 class Ledger:
-    def __init__(self, pool: "asyncpg.Pool[asyncpg.Record]") -> None:
+    def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._charges = Batches[Sequence[Any], asyncpg.Record](partial(self._call_for_each, "charge"))
         self._stores = Batches[tuple[bytes, str, int, bytes, timedelta], None](self._store_all)

@@ -29,11 +29,24 @@ class Follower:
         self._trouble: str | None = None
         self._lock = asyncio.Lock()
         self._looking_since: float | None = None
+        self._confirmed_at = monotonic()
         self._next: asyncio.Task[None] | None = None
+
+    @property
+    def policy_age(self) -> float:
+        """The seconds since the source last confirmed the policy that is in force."""
+        return monotonic() - self._confirmed_at
+
+    @property
+    def trouble(self) -> str | None:
+        """Why statements on declared tables are refused, if they are. It holds no private value."""
+        if self._looking_since and monotonic() - self._looking_since > _STUCK_SECONDS:
+            return self._trouble or f"no new policy in {_STUCK_SECONDS} seconds"
+        return self._trouble
 
     def current(self) -> tuple[Policy, Catalog]:
         """A policy that may be out of date is not used."""
-        if self._trouble or (self._looking_since and monotonic() - self._looking_since > _STUCK_SECONDS):
+        if self.trouble:
             raise SourceUnavailable(
                 "pgveil cannot read its policy from the source database",
                 hint="Try again, and tell the steward if it goes on.",
@@ -76,14 +89,14 @@ class Follower:
             self._mirrored = None
             await self.stage.restart()
         while True:
-            if await self._source.policy_version() != self.policy.version:
-                policy = await self._source.policy()
+            asked_at = monotonic()
+            if (policy := await self._source.policy()).version != self.policy.version:
                 self.policy, self.catalog = policy, Catalog(policy)
                 self.on_change(policy)
             if self._mirrored is self.policy or await self.stage.mirror(self.policy, self.catalog):
                 break
             await asyncio.sleep(_POLL_SECONDS / 10)  # The stage's owner is behind us, or ahead.
-        self._mirrored = self.policy
+        self._mirrored, self._confirmed_at = self.policy, asked_at
         if self.policy.reader != self._reader:
             raise SetupError(
                 "schema pgveil was installed afresh, with a reader of its own: restart the proxy"

@@ -92,4 +92,4 @@ def test_ctrl_c_cancels_the_wait_for_the_source(veiled, charges, stalled_source)
         process.send_signal(signal.SIGINT)
         assert "ERROR:  57014" in process.communicate(timeout=120)[1]
         eventually(lambda: not is_waiting())
-    assert charges() == 1
+    assert charges() == 0

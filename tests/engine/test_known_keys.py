@@ -240,7 +240,7 @@ class Lab:
         return self._runner.run(self._domain(bounded, statement, inputs))
 
     async def _domain(self, bounded, statement, inputs):
-        async with statement.reader(self._source) as reader:
+        async with statement.public_reader(self._source) as reader:
             read, self.asked = reader.read_public, []
 
             async def recorded(sql):

@@ -9,6 +9,7 @@ import trustme
 
 from pgveil.proxy.frontend.throttle import FREE_FAILURES, LONGEST_DELAY, Throttle
 from pgveil.proxy.stage.cluster import SUPERUSER
+from support.gate import GATED_COUNT, closed_gate, install_gate
 from support.proxy import Proxy, eventually, sqlstate
 from support.raw import Raw
 from support.source import PASSWORD
@@ -75,11 +76,11 @@ def test_logs_and_events_hold_no_password_and_no_private_value(server, deploymen
         for _ in range(FREE_FAILURES):
             refusal(deployment, "misplaced-password", password="mistyped-password")
         assert analyst.execute("SELECT team, sum(team::int) FROM staff GROUP BY 1").fetchall() == []
-        with server.connect(deployment.database) as locker, locker.transaction():
-            locker.execute("LOCK staff")
-            analyst.pgconn.send_query(b"SELECT count(*) FROM staff")
+        install_gate(steward)
+        with closed_gate(server, deployment):
+            analyst.pgconn.send_query(GATED_COUNT.encode())
             kill = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-                      WHERE datname = current_database() AND wait_event = 'relation'"""
+                      WHERE datname = current_database() AND wait_event = 'advisory'"""
             eventually(lambda: steward.execute(kill).fetchone())
         assert [each.error_field(ord("C")) for each in iter(analyst.pgconn.get_result, None)] == [b"58000"]
         assert sqlstate(analyst, "ALTER ROLE CURRENT_USER PASSWORD 'changed-password'") == "42501"

@@ -9,6 +9,7 @@ import psycopg
 import pytest
 from scipy import stats
 
+from support.gate import GATED_COUNT, closed_gate, install_gate
 from support.proxy import eventually, sqlstate
 
 COUNT = "SELECT count(*) FROM staff"
@@ -141,11 +142,12 @@ def test_the_ledger_records_the_question_and_a_rollback_refunds_nothing(shop):
 
 
 def test_the_charge_is_committed_before_the_source_is_read(server, deployment):
-    with deployment.serving(), deployment.connect() as analyst, server.connect(deployment.database) as locker:
-        with ThreadPoolExecutor(1) as pool, locker.transaction():
-            locker.execute("LOCK staff")
-            answer = pool.submit(lambda: analyst.execute(COUNT).fetchall())
-            eventually(lambda: deployment.charges(analyst) == 1)
+    install_gate(deployment.steward)
+    with deployment.serving(), deployment.connect() as analyst:
+        with ThreadPoolExecutor(1) as pool, closed_gate(server, deployment) as waiting:
+            answer = pool.submit(lambda: analyst.execute(GATED_COUNT).fetchall())
+            eventually(waiting)
+            assert deployment.charges(analyst) == 1
             assert not answer.done()
             analyst.cancel_safe()
             assert answer.exception().sqlstate == "57014"

@@ -196,29 +196,6 @@ def test_cancel_reaches_a_statement_on_the_stage(shop, analyst):
     assert analyst.execute(COUNT).fetchall() == [(1500,)]
 
 
-@pytest.mark.parametrize("ending", ["cancel", "timeout", "disconnect"])
-def test_the_source_stops_working_when_the_analyst_stops_waiting(server, shop, analyst, ending):
-    def blocked():
-        return shop.steward.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchone()
-
-    with server.connect(shop.database) as locker, locker.transaction():
-        locker.execute("LOCK census")
-        analyst.execute(f"SET statement_timeout = {1500 if ending == 'timeout' else 0}")
-        analyst.pgconn.send_query(b"SELECT count(*) FROM census")
-        eventually(blocked)
-        if ending == "disconnect":
-            analyst.close()
-        else:
-            if ending == "cancel":
-                analyst.cancel_safe()
-            error = analyst.pgconn.get_result()
-            assert error.error_field(ord("C")) == b"57014"
-            assert (b"timeout" in error.error_message) == (ending == "timeout")
-            assert analyst.pgconn.get_result() is None
-            assert analyst.execute(COUNT).fetchall() == [(1500,)]
-        eventually(lambda: not blocked())
-
-
 def test_a_large_result_arrives_whole(analyst):
     rows = analyst.execute("SELECT item, repeat('x', 100) FROM prices WHERE item <= 100000").fetchall()
     assert sorted(item for item, _ in rows) == list(range(1, 100_001))

@@ -93,18 +93,23 @@ def replicated():
         port, kill = stack.enter_context(standby(server))
         url = deployment.dsn.replace(f":{server.cluster.port}/", f":{port}/")
         replica = stack.enter_context(eventually(lambda: try_connect(url)))
+        # A standby refuses this level.
+        deployment.steward.execute(
+            f"ALTER DATABASE {deployment.database} SET default_transaction_isolation = serializable"
+        )
+        eventually(lambda: replica.execute("SELECT 1 FROM pg_db_role_setting").fetchone())
         yield stack.enter_context(deployment.serving("--replica", url)), replica, kill
 
 
 def test_reads_go_to_a_replica_while_it_keeps_up_and_lives(replicated):
     deployment, replica, kill = replicated
-    reads = "SELECT 1 FROM pg_stat_activity WHERE query LIKE 'WITH norms%'"
+    reads = "SELECT seq_scan FROM pg_stat_user_tables WHERE relname = 'staff'"
     with deployment.connect() as analyst:
 
         def count():
             return analyst.execute(COUNT).fetchone()[0]
 
-        eventually(lambda: count() == 1000 and replica.execute(reads).fetchone())
+        eventually(lambda: count() == 1000 and replica.execute(reads).fetchone()[0])
         assert deployment.charges(analyst) > 0
 
         replica.execute("SELECT pg_wal_replay_pause()")
@@ -115,8 +120,10 @@ def test_reads_go_to_a_replica_while_it_keeps_up_and_lives(replicated):
         eventually(lambda: count() == 1001)
 
         replica.execute("SELECT pg_wal_replay_resume()")
-        replica.execute(f"SELECT pg_terminate_backend(pid) {reads.removeprefix('SELECT 1')}")
-        eventually(lambda: count() == 1001 and replica.execute(reads).fetchone())
+        replica.execute("""SELECT pg_terminate_backend(pid, 20000) FROM pg_stat_activity
+                           WHERE application_name = 'pgveil' AND query = 'ROLLBACK' """)
+        before = replica.execute(reads).fetchone()
+        eventually(lambda: count() == 1001 and replica.execute(reads).fetchone() > before)
         kill()
         assert [count() for _ in range(10)] == [1001] * 10
     eventually(lambda: "replica 1" in deployment.proxy.log)

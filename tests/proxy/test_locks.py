@@ -1,0 +1,150 @@
+"""Loads, locks and changes of schema cost no charge, and stop only those who need the same tables."""
+
+import select
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from pgveil.engine.readers import MAX_READERS
+from support.gate import GATED_COUNT, closed_gate, install_gate
+from support.proxy import deploy, eventually, sqlstate
+
+TABLES = """
+CREATE TABLE staff (id int PRIMARY KEY, pay int, grade int);
+INSERT INTO staff SELECT id, 1000 + id, id % 3 FROM generate_series(1, 1000) id;
+CREATE TABLE guests AS SELECT generate_series(1, 500) AS id;
+CREATE TABLE teams AS SELECT 'a' AS name;
+SELECT pgveil.protect('staff', person => 'id'), pgveil.protect('guests', person => 'id');
+SELECT pgveil.expose('teams');
+"""
+COUNT = "SELECT count(*) FROM staff"
+
+
+@pytest.fixture(scope="module")
+def firm(server):
+    """Its source ends slow statements and idle transactions, but not the tests' own."""
+    with deploy(server) as deployed, ExitStack() as stack:
+        deployed.steward.execute(TABLES)
+        install_gate(deployed.steward)
+        role = f"hasty_{deployed.database}"
+        deployed.steward.execute(f"CREATE ROLE {role} LOGIN PASSWORD 'test-password' IN ROLE pgveil_proxy")
+        deployed.dsn = server.url(deployed.database, role)
+        stack.enter_context(deployed.serving())
+        for setting in ("statement_timeout", "lock_timeout", "idle_in_transaction_session_timeout"):
+            deployed.steward.execute(f"ALTER ROLE {role} SET {setting} = '1s'")
+        deployed.steward.execute(
+            "SELECT pg_terminate_backend(pid, 20000) FROM pg_stat_activity WHERE usename = %s", [role]
+        )
+        with deployed.connect() as ana:
+            eventually(lambda: sqlstate(ana, COUNT) is None)
+        yield deployed
+
+
+def start(connection, sql):
+    connection.pgconn.send_query(sql.encode())
+
+
+def outcome(connection):
+    """The first value, or else the error."""
+    assert select.select([connection.pgconn.socket], [], [], 20)[0]
+    (result,) = iter(connection.pgconn.get_result, None)
+    return (result.get_value(0, 0) if result.ntuples else result.error_message).decode()
+
+
+@contextmanager
+def in_transaction(server, firm, sql):
+    with server.connect(firm.database) as loader, loader.transaction():
+        loader.execute(sql)
+        yield loader
+
+
+def wait_for_a_blocked_reader(firm):
+    query = """SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'
+               AND application_name = 'pgveil' AND datname = current_database()"""
+    eventually(lambda: firm.steward.execute(query).fetchone())
+
+
+@pytest.mark.parametrize("load", ["LOCK staff", "REINDEX TABLE staff"])
+def test_a_statement_waits_for_its_tables_before_it_is_charged(server, firm, load):
+    with firm.connect() as ana:
+        with in_transaction(server, firm, load):
+            start(ana, COUNT)
+            wait_for_a_blocked_reader(firm)
+            assert firm.charges(ana) == 0
+        assert (outcome(ana), firm.charges(ana)) == ("1000", 1)
+
+
+def test_a_table_that_changed_during_the_wait_costs_nothing(server, firm):
+    firm.steward.execute("CREATE TABLE temps AS TABLE staff; SELECT pgveil.protect_rows('temps')")
+    with firm.connect() as ana:
+        with in_transaction(server, firm, "ALTER TABLE temps DROP COLUMN pay"):
+            start(ana, "SELECT sum(pay) FROM temps")
+            wait_for_a_blocked_reader(firm)
+        assert "Nothing was charged" in outcome(ana)
+        assert firm.charges(ana) == 0
+
+
+def test_a_load_that_locks_in_another_order_is_not_ended_as_a_deadlock(server, firm):
+    with firm.connect() as ana:
+        with in_transaction(server, firm, "LOCK teams") as loader:
+            start(ana, "SELECT count(*) FROM staff, teams")
+            wait_for_a_blocked_reader(firm)
+            loader.execute("LOCK staff")
+        assert (outcome(ana), firm.charges(ana)) == ("1000", 1)
+
+
+@pytest.mark.parametrize("stuck", ["LOCK staff", "SELECT pgveil.forget_answers()"])
+def test_many_who_wait_leave_the_others_their_connections(server, firm, stuck):
+    with ExitStack() as stack:
+        waiting = [stack.enter_context(firm.connect()) for _ in range(MAX_READERS + 2)]
+        other = stack.enter_context(firm.connect())
+        other.execute("SET statement_timeout = '20s'")
+        with in_transaction(server, firm, stuck):
+            for each in waiting:
+                start(each, COUNT)
+            wait_for_a_blocked_reader(firm)
+            firm.steward.execute(f"COMMENT ON TABLE teams IS $${stuck}$$")
+            comment = "SELECT obj_description('teams'::regclass)"
+            eventually(lambda: other.execute(comment).fetchone() == (stuck,))
+            assert other.execute("TABLE teams").fetchall() == [("a",)]
+            assert sqlstate(other, "TABLE pgveil.my_budget") is None
+            if stuck == "LOCK staff":
+                assert other.execute("SELECT count(*) FROM guests").fetchall() == [(500,)]
+        assert {(outcome(each), firm.charges(each)) for each in waiting} == {("1000", 1)}
+
+
+def test_comments_new_keys_and_the_roles_own_timeouts_do_not_end_a_paid_read(server, firm):
+    with firm.connect() as ana:
+        with closed_gate(server, firm) as waiting:
+            start(ana, GATED_COUNT)
+            eventually(waiting)
+            firm.steward.execute("""COMMENT ON TABLE staff IS 'All'; COMMENT ON COLUMN staff.pay IS 'Gross';
+                                    CREATE UNIQUE INDEX ON staff (pay); SELECT pg_sleep(1.2)""")
+        assert (outcome(ana), firm.charges(ana)) == ("1000", 1)
+
+
+def test_a_restriction_does_end_a_paid_read(server, firm):
+    with firm.connect() as ana:
+        with closed_gate(server, firm) as waiting:
+            start(ana, f"{GATED_COUNT} AND grade = 1")
+            eventually(waiting)
+            firm.steward.execute("SELECT pgveil.hide('staff', 'grade')")
+        assert "A charge that was made stays" in outcome(ana)
+        assert firm.charges(ana) == 1
+
+
+@pytest.mark.parametrize("ending", ["cancel", "timeout", "disconnect"])
+def test_the_source_stops_working_when_the_analyst_stops_waiting(server, firm, ending):
+    with firm.connect() as ana, closed_gate(server, firm) as waiting:
+        ana.execute(f"SET statement_timeout = {1500 if ending == 'timeout' else 0}")
+        start(ana, GATED_COUNT)
+        eventually(waiting)
+        if ending == "disconnect":
+            ana.close()
+        else:
+            if ending == "cancel":
+                ana.cancel_safe()
+            assert ("timeout" if ending == "timeout" else "user request") in outcome(ana)
+        eventually(lambda: not waiting())
+        with in_transaction(server, firm, "SET LOCAL lock_timeout = '20s'; LOCK staff"):
+            pass
