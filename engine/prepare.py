@@ -72,6 +72,7 @@ async def prepare(
         rounded_limits=sorted({limit.decode() for limit in rounded.values()}),
         policy=policy,
         epsilon=settings.epsilon(state.settings["pgveil.epsilon"]),
+        target=settings.target(state.settings),
         mechanism=settings.mechanism(state.settings["pgveil.mechanism"]),
         reuse=state.settings["pgveil.reuse"].lower() in ("on", "true", "yes", "1"),
         shows_rough=settings.shows_rough(state.settings["pgveil.rough_figures"]),

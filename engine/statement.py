@@ -21,6 +21,7 @@ from pgveil.model.agreement import Family
 from pgveil.model.errors import ClientError
 from pgveil.model.policy import Name, Policy
 from pgveil.model.release import Mechanism, Thresholded
+from pgveil.model.target import Target
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.constants import trials
 from pgveil.rewriter.fingerprint import SessionDigests
@@ -59,7 +60,8 @@ class PrivateStatement:
     values: Values
     rounded_limits: Sequence[str]  # The time limits among the values that were rounded down.
     policy: Policy
-    epsilon: Decimal
+    epsilon: Decimal  # With a target, the most that it may spend.
+    target: Target | None  # None: it spends exactly `epsilon`.
     mechanism: Mechanism
     reuse: bool
     shows_rough: bool  # Figures that are mostly noise are shown as they are, and not as NULL.

@@ -93,6 +93,7 @@ class Preferences:
     epsilon: Decimal = Decimal("0.5")  # Unless the session sets its own.
     round_seconds: Decimal | None = None  # Time limits are rounded down to whole periods of this length.
     rough_figures: str = "hide"  # Unless the session sets its own.
+    target_error: str | None = None  # Likewise. A number or "off", or None if the steward has not chosen.
 
 
 @dataclass(frozen=True, slots=True)

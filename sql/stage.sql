@@ -28,6 +28,13 @@ BEGIN
             FROM unnest(tables) AS name));
 END $$;
 
+-- set_config must change a setting's shadow with it, as SET does. See proxy/frontend/setting_sources.py.
+ALTER FUNCTION pg_catalog.set_config RENAME TO pgveil_set_config;
+CREATE FUNCTION pg_catalog.set_config(text, text, boolean) RETURNS text LANGUAGE sql
+RETURN CASE WHEN lower($1) IN ('pgveil.epsilon', 'pgveil.target_error')
+            THEN left(pgveil_set_config($1 || '_set_by', CASE WHEN $2 IS NOT NULL THEN 'session' END, $3), 0)
+            ELSE '' END || pgveil_set_config($1, $2, $3);
+
 CREATE FUNCTION pgveil.prepared(text) RETURNS json LANGUAGE sql STABLE
 RETURN (SELECT json_build_array(statement, parameter_types::text[]) FROM pg_prepared_statements WHERE name = $1);
 

@@ -19,6 +19,7 @@ from pgveil.proxy.frontend.listener import Listener
 from pgveil.proxy.frontend.login import CancelRequest, Startup, authenticate, greet
 from pgveil.proxy.frontend.meters import Meters
 from pgveil.proxy.frontend.session import ClientSession
+from pgveil.proxy.frontend.setting_sources import startup_options
 from pgveil.proxy.frontend.throttle import Throttle
 from pgveil.proxy.frontend.watchdog import watch_idleness, watch_statements
 from pgveil.proxy.limits import Limits
@@ -189,11 +190,8 @@ class Acceptor:
             del self._cancel_keys[client_key]
 
     def _with_defaults(self, startup: Startup) -> dict[bytes, bytes]:
-        """Ours come first, so that the client's own win. RESET goes back to them."""
         chosen = self._follower.policy.preferences.get(startup.user, Preferences())
-        ours = f"-c pgveil.epsilon={chosen.epsilon} -c pgveil.rough_figures={chosen.rough_figures} "
-        options = ours.encode() + startup.parameters.get(b"options", b"")
-        return {**startup.parameters, b"options": options}
+        return {**startup.parameters, b"options": startup_options(chosen, startup.parameters)}
 
 
 def _end_if_finished(connection: Connection) -> None:

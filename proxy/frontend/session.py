@@ -15,6 +15,7 @@ from pgveil.model.errors import ClientError, ProtocolViolation, TooDeep, Unsuppo
 from pgveil.proxy.frontend.implicit_block import ImplicitBlock
 from pgveil.proxy.frontend.intercept import Interceptor
 from pgveil.proxy.frontend.prepared import Prepared
+from pgveil.proxy.frontend.setting_sources import shadowing
 from pgveil.proxy.stage.relay import AlreadyReported, Overflow, Relay
 from pgveil.proxy.wire import messages as wire
 from pgveil.proxy.wire.channel import Channel, Oversize
@@ -132,6 +133,8 @@ class ClientSession:
         reader = wire.BodyReader(message)
         reader.string()
         statement = self._prepared.get(reader.string())
+        if statement and (shadow := shadowing(statement)):
+            self._relay.run_hidden(shadow)
         if statement and self._interceptor.wants(statement):
             await self._intercept(statement, wire.Bind.decode(message))
         else:
@@ -157,7 +160,10 @@ class ClientSession:
             if not statements:
                 message = wire.query(b"")
             # The stage remembers a PREPARE by the whole text that it came in, and we must see if it fails.
-            apart = any(each.manages_prepared or self._interceptor.wants(each) for each in statements)
+            apart = any(
+                each.manages_prepared or shadowing(each) or self._interceptor.wants(each)
+                for each in statements
+            )
             if not statements or (_splits_alike(sql) and not apart):
                 self._relay.send(message)
                 return
@@ -185,6 +191,8 @@ class ClientSession:
             self._relay.send(bind.encode(), keep=b"2", offset=statement.offset)
         self._relay.send(wire.describe(b"P", b""), keep=b"n")
         self._relay.send(wire.execute(b""), keep=keep, offset=statement.offset, undo=self._forget(statement))
+        if shadow := shadowing(statement):
+            self._relay.run_hidden(shadow)
 
     async def _is_binary(self, cursor: str) -> bool:
         """In a simple query the cursor decides the format, and in the extended protocol the Bind does."""

@@ -125,7 +125,8 @@ class Statement:
         if setting.kind != pb.VAR_SET_VALUE or not setting.args:
             return None
         value = setting.args[0].a_const
-        return setting.name.lower(), value.sval.sval or value.fval.fval or str(value.ival.ival)
+        text = value.sval.sval if value.HasField("sval") else value.fval.fval or str(value.ival.ival)
+        return setting.name.lower(), text
 
     def forgets(self, prepared: str) -> bool:
         """Whether running this drops or redefines the prepared statement of that name."""

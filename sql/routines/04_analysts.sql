@@ -75,7 +75,8 @@ BEGIN
     PERFORM pgveil._check_analyst(name);
     UPDATE pgveil._analysts a
     SET verifier = NULL, expires = DEFAULT, suspended = DEFAULT, reserved = DEFAULT, default_epsilon = DEFAULT,
-        max_epsilon = DEFAULT, refresh = DEFAULT, round_times = DEFAULT, rough_figures = DEFAULT, shares = DEFAULT
+        max_epsilon = DEFAULT, refresh = DEFAULT, round_times = DEFAULT, rough_figures = DEFAULT, shares = DEFAULT,
+        target_error = DEFAULT
     WHERE a.name = drop_analyst.name;
 END $$;
 
@@ -101,6 +102,26 @@ BEGIN
     END IF;
 END $$;
 
+-- NULL for text that is no number, which then fails its setting's own check.
+CREATE OR REPLACE FUNCTION pgveil._number(value text) RETURNS numeric IMMUTABLE LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN CASE WHEN value ~* '^ *[-+]?([0-9]+[.]?[0-9]*|[.][0-9]+)(e[-+]?[0-9]{1,3})? *$'
+                THEN trim_scale(value::numeric) END;
+END $$;
+
+-- In the spelling that SHOW gives.
+CREATE OR REPLACE FUNCTION pgveil._target_error(value text) RETURNS text IMMUTABLE STRICT LANGUAGE plpgsql AS $$
+DECLARE
+    number numeric := trim_scale(round(pgveil._number(value), 12));
+BEGIN
+    IF (lower(value) = 'off' OR number >= 0 AND number < 1) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'target_error must be from 0 to below 1, or off',
+            HINT = '0.05 is a margin of 5%. NULL restores the built-in target.';
+    END IF;
+    RETURN coalesce(number::text, 'off');
+END $$;
+
 CREATE OR REPLACE FUNCTION pgveil.configure_analyst(name text, setting text, value text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
@@ -108,9 +129,9 @@ DECLARE
 BEGIN
     PERFORM pgveil._check_analyst(name);
     SELECT * INTO a FROM pgveil._analysts old WHERE old.name = configure_analyst.name;
-    IF value IS NULL AND setting NOT IN ('expires', 'max_epsilon') THEN
+    IF value IS NULL AND setting NOT IN ('expires', 'max_epsilon', 'target_error') THEN
         RAISE invalid_parameter_value USING
-            MESSAGE = format('%s cannot be NULL', setting), HINT = 'Only expires and max_epsilon can.';
+            MESSAGE = format('%s cannot be NULL', setting), HINT = 'Only expires, max_epsilon and target_error can.';
     END IF;
     CASE setting
     WHEN 'expires' THEN
@@ -124,6 +145,7 @@ BEGIN
             RAISE invalid_parameter_value USING
                 MESSAGE = 'rough_figures must be hide or show', HINT = 'With hide, a figure that is mostly noise is NULL.';
         END IF;
+    WHEN 'target_error' THEN a.target_error := pgveil._target_error(value);
     WHEN 'refresh' THEN
         a.refresh := value;
         PERFORM pgveil._check_refresh(a.refresh);
@@ -142,11 +164,13 @@ BEGIN
     ELSE
         RAISE undefined_object USING
             MESSAGE = format('analysts have no setting called %L', setting),
-            HINT = 'Theirs are expires, suspended, reserved, default_epsilon, max_epsilon, refresh, round_times and rough_figures.';
+            HINT = 'Theirs are expires, suspended, reserved, default_epsilon, max_epsilon, target_error, refresh, '
+                   'round_times and rough_figures.';
     END CASE;
     UPDATE pgveil._analysts old
-    SET (expires, suspended, reserved, round_times, refresh, default_epsilon, max_epsilon, rough_figures)
-        = (a.expires, a.suspended, a.reserved, a.round_times, a.refresh, a.default_epsilon, a.max_epsilon, a.rough_figures)
+    SET (expires, suspended, reserved, round_times, refresh, default_epsilon, max_epsilon, rough_figures, target_error)
+        = (a.expires, a.suspended, a.reserved, a.round_times, a.refresh, a.default_epsilon, a.max_epsilon, a.rough_figures,
+           a.target_error)
     WHERE old.name = a.name;
     PERFORM pgveil._check_cap(is_reserving => a.reserved) WHERE setting IN ('expires', 'reserved');
 END $$;
@@ -180,9 +204,7 @@ END $$;
 CREATE OR REPLACE FUNCTION pgveil.configure(name text, value text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
-    -- Text that is no number fails each setting's own check, as NULL.
-    number numeric := CASE WHEN value ~* '^ *[-+]?([0-9]+[.]?[0-9]*|[.][0-9]+)(e[-+]?[0-9]{1,3})? *$'
-                           THEN trim_scale(value::numeric) END;
+    number numeric := pgveil._number(value);
 BEGIN
     CASE name
     WHEN 'min_group_size' THEN

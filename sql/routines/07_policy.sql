@@ -180,7 +180,8 @@ BEGIN
                       WHERE oid = ANY (ARRAY(SELECT DISTINCT attcollation FROM columns))
         ), facts (hash) AS (
             SELECT hash_record_extended((c.reader, min_group_size, delta), 0) FROM pgveil._config c
-            UNION ALL SELECT hash_record_extended((name, verifier, default_epsilon, refresh, round_times, rough_figures), 0)
+            UNION ALL SELECT hash_record_extended((name, verifier, default_epsilon, refresh, round_times, rough_figures,
+                                                   target_error), 0)
                       FROM pgveil._analysts
             UNION ALL SELECT hash_record_extended(d, 0) FROM pgveil._declarations d
             UNION ALL SELECT hash_record_extended(c, 0) FROM pgveil._declared_columns c
@@ -230,7 +231,7 @@ SELECT jsonb_build_object(
     'verifiers', (SELECT coalesce(jsonb_object_agg(name, verifier), '{}') FROM pgveil._analysts
                   WHERE verifier IS NOT NULL),
     'preferences', (SELECT coalesce(jsonb_object_agg(name, jsonb_build_object(
-                        'epsilon', default_epsilon, 'rough_figures', rough_figures,
+                        'epsilon', default_epsilon, 'rough_figures', rough_figures, 'target_error', target_error,
                         'round_seconds', CASE WHEN round_times THEN extract(epoch FROM refresh) END)), '{}')
                     FROM pgveil._analysts WHERE verifier IS NOT NULL),
     'tables', ARRAY(

@@ -51,7 +51,7 @@ SELECT a.name AS analyst, a.epsilon_limit, a.rho_limit, a.renews, a.renews_from,
        c.rho_limit - t.rho AS database_rho_left,
        CASE WHEN a.reserved THEN 0 ELSE pgveil._rho_reserved() END AS reserved_for_others,
        c.delta * 0.5 - t.delta AS database_delta_left,
-       a.rough_figures
+       a.rough_figures, a.target_error
 FROM pgveil._analysts a
 LEFT JOIN pgveil._analyst_spend s ON s.analyst = a.name
 -- The limits tell the planner what these tables' statistics may not.
@@ -75,7 +75,7 @@ SELECT analyst, epsilon_limit,
        pgveil._epsilon_spent(lifetime_rho, rho_limit, epsilon_limit, delta) AS lifetime_epsilon,
        rho_limit, rho_spent, lifetime_rho,
        expires, suspended, reserved, default_epsilon, max_epsilon, refresh, round_times, shares, rho_by_kind,
-       rough_figures
+       rough_figures, target_error
 FROM pgveil._all_accounts();
 
 CREATE OR REPLACE VIEW pgveil.settings AS

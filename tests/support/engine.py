@@ -14,7 +14,7 @@ from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.engine import answer
 from pgveil.engine.prepare import Caller, prepare
 from pgveil.engine.respond import respond
-from pgveil.engine.settings import DEFAULTS
+from pgveil.engine.settings import DEFAULTS, SHADOWS, SetBy
 from pgveil.engine.source import Database, open_source
 from pgveil.engine.stage_session import ResultColumn, SessionState
 from pgveil.engine.statement import write_sql
@@ -40,6 +40,10 @@ class SourceAsStage:
     def __init__(self, connection, **settings):
         self._connection = connection
         self._settings = DEFAULTS | {f"pgveil.{name}": str(value) for name, value in settings.items()}
+        for name, shadow in SHADOWS.items():
+            self._settings[shadow] = (
+                SetBy.SESSION if name.removeprefix("pgveil.") in settings else SetBy.DEFAULT
+            )
 
     async def session_state(self, tables, settings):
         query = "SELECT name, current_setting(name, true) FROM unnest(%s::text[]) name"
