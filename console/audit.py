@@ -1,4 +1,4 @@
-"""Alerts, and changes of policy."""
+"""Alerts, by weight."""
 
 from collections.abc import Iterable
 from urllib.parse import urlencode
@@ -80,11 +80,3 @@ def alerts(snapshot: Snapshot, period: Period) -> Section:
     ]
     listed = table(["Alert", "What happened", "Raised", "Cleared"], rows, "No alert was raised.")
     return Section("Alerts", [listed, *_newest(cleared, "pgveil.alerts")])
-
-
-def policy_changes(snapshot: Snapshot, period: Period) -> Section:
-    found = snapshot.policy_changes(period, _MOST_ROWS)
-    rows: list[list[Cell | str]] = [[Cell(moment(row.at), "time"), row.actor, row.message] for row in found]
-    return Section(
-        "Changes of policy", [table(["When", "Who", "What"], rows), *_newest(found, "pgveil.events")]
-    )

@@ -23,7 +23,7 @@ _SHOWN_CHARACTERS = 110
 
 class Forecast:
     def __init__(self, snapshot: Snapshot) -> None:
-        self._now: datetime = snapshot.limits.now
+        self._now: datetime = snapshot.now
         self._since = datetime.combine(self._now.date() - 7 * _DAY, time.min, self._now.tzinfo)
         self._recent = {row.analyst: row for row in snapshot.spend_since(self._since)}
         (self._cheapest,) = snapshot.rhos([LEAST_EPSILON], snapshot.limits.delta)
@@ -89,7 +89,7 @@ def _block(snapshot: Snapshot, budget: Row, refusal: Row | None) -> Cell | None:
         return Cell("On hold", "bad", note="A private read failed. See the alert, then pgveil.lift_hold.")
     if budget.suspended:
         return Cell("Suspended", "warn", note="By the steward, with pgveil.configure_analyst.")
-    if budget.expires and budget.expires <= snapshot.limits.now:
+    if budget.expires and budget.expires <= snapshot.now:
         return Cell("Expired", "warn", note=f"On {day(budget.expires)}. pgveil.configure_analyst extends it.")
     if ("rollback", "ledger") in alerts:
         return Cell("Blocked", "bad", note="The ledger has gone backwards. See the alert.")

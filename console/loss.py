@@ -15,7 +15,7 @@ _LEAST, _MOST = Decimal("1e-100"), Decimal("1e100")  # What pgveil.rho takes.
 
 
 def heat_map(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal) -> Section:
-    cap = snapshot.settings
+    cap = snapshot.limits
     epsilons = [epsilon for step in _EPSILON_STEPS if (epsilon := cap.total_epsilon * step) <= _MOST]
     deltas = [delta for decade in _DELTA_DECADES if _LEAST <= (delta := cap.delta.scaleb(decade)) < 1]
 
@@ -33,11 +33,14 @@ def heat_map(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal) -> Sect
         (deltas.index(cap.delta), epsilons.index(cap.total_epsilon)),
     )
     note = (
-        "Each cell is the share of that (ε, δ) which is spent. The guarantee holds in every blue cell. "
-        "The frame marks the database's budget. Grey is a δ that group thresholds have used up."
+        "For comparing with other standards. Each cell is a budget that could have been set, and the frame "
+        "marks the one that was. A blue cell says how much of that budget the spend would fill. It would "
+        "not fit a blank one."
     )
     return Section(
-        "ε against δ", [Chart(svg, "Heat map of ε against δ"), Paragraph(note, "quiet")], half=True
+        "The spend against other budgets",
+        [Chart(svg, "Heat map of ε against δ"), Paragraph(note, "quiet")],
+        half=True,
     )
 
 
@@ -46,15 +49,15 @@ def household(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal) -> Sec
 
     That has no such rule, which leaves the one for any (ε, δ).
     """
-    delta, epsilons = snapshot.settings.delta, snapshot.epsilons([rho * people**2 for people in _HOUSEHOLDS])
+    delta, epsilons = snapshot.limits.delta, snapshot.epsilons([rho * people**2 for people in _HOUSEHOLDS])
     rows = []
     for people, without_thresholds in zip(_HOUSEHOLDS, epsilons, strict=True):
         bound = chained(people, epsilons[0], delta) if threshold_delta else (without_thresholds, delta)
         texts = (number(bound[0]), number(bound[1]), odds(bound[0])) if bound else ("no bound",) * 3
         rows.append([Cell(str(people)), *(Cell(text, "number") for text in texts)])
     note = (
-        "The guarantee is for one person. Several people who share a secret, as a household may, are "
-        "covered less well. "
+        "The guarantee is for one person, at the database's whole budget. Several people who share a "
+        "secret, as a household may, are covered less well. "
     )
     if threshold_delta:
         note += (
@@ -62,8 +65,8 @@ def household(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal) -> Sec
             "about e^ε times with each person, until it promises nothing."
         )
     else:
-        note += "No statement has used GROUP BY, so n people are covered at n² times the ρ and the same δ."
-    columns = ["People", "ε", "δ", "Factor on the odds"]
+        note += "Until a statement chooses groups by their size, n people have n² times the ρ and the same δ."
+    columns = ["People", "ε", "δ", "Times as likely"]
     return Section(
         "What it means for a household", [table(columns, rows), Paragraph(note, "quiet")], half=True
     )

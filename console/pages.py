@@ -71,7 +71,7 @@ class _Pages:
                 spending=spending.sections(snapshot, Period.of_days(first, None)),
                 loss=[
                     loss.heat_map(snapshot, cap.rho_spent, cap.delta_spent),
-                    loss.household(snapshot, cap.rho_spent, cap.delta_spent),
+                    loss.household(snapshot, max(cap.rho_limit, cap.rho_spent), cap.delta_spent),
                 ],
             )
 
@@ -146,7 +146,7 @@ def _page(
 ) -> Response:
     common = {
         "has_links": True,
-        "database": snapshot.limits.database,
+        "database": snapshot.database,
         "alerts": audit.headlines(snapshot),
     }
     return HTMLResponse(html.render(template, title=title, sections=sections, **common, **values))

@@ -1,44 +1,55 @@
-"""The steward's policy, as it stands."""
+"""The steward's policy: the settings, the tables and the analysts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from pgveil.console.blocks import Cell, Section, Tiles, table
-from pgveil.console.snapshot import Row, Snapshot
+from pgveil.console.snapshot import Limits, Row, Snapshot
 from pgveil.console.wording import exact, moment, percent, setting
 
 _SHOWN_VALUES = 12
 
 
 def sections(snapshot: Snapshot) -> list[Section]:
-    settings = snapshot.settings
-    tiles = {
-        "Total ε": Cell(setting(settings.total_epsilon), note="for all analysts together"),
-        "δ": Cell(setting(settings.delta), note="for the whole database"),
-        "Least group": Cell(f"{settings.min_group_size:,}", note="people, before noise"),
-    }
-    tables: list[list[Cell | str]] = [
-        [row.name, _access(row), _owner(row), "\n".join(_rules(row))] for row in snapshot.tables
+    return [
+        Section("Policy", [tiles(snapshot.limits)]),
+        table_section(snapshot.tables, {}),
+        analyst_section(snapshot.budgets, {}),
     ]
-    analysts: list[list[Cell | str]] = [
+
+
+def tiles(limits: Limits) -> Tiles:
+    return Tiles(
+        {
+            "Total ε": Cell(setting(limits.total_epsilon), note="for all analysts together"),
+            "δ": Cell(setting(limits.delta), note="for the whole database"),
+            "Least group, k": Cell(f"{limits.min_group_size:,}", note="people, before noise"),
+        }
+    )
+
+
+def table_section(tables: Sequence[Row], remarks: Mapping[str, str]) -> Section:
+    rows: list[list[Cell | str]] = [
+        [Cell(row.name, note=remarks.get(row.name, "")), _access(row), _owner(row), "\n".join(_rules(row))]
+        for row in tables
+    ]
+    columns = ["Table", "Access", "A row belongs to", "Rules"]
+    return Section("Declared tables", [table(columns, rows, "No table is declared, so analysts see none.")])
+
+
+def analyst_section(budgets: Sequence[Row], remarks: Mapping[str, str]) -> Section:
+    rows: list[list[Cell | str]] = [
         [
-            budget.analyst,
+            Cell(budget.analyst, note=remarks.get(budget.analyst, "")),
             Cell(setting(budget.epsilon_limit), "number"),
             Cell(setting(budget.default_epsilon), "number"),
             f"Every {budget.renews}" if budget.renews else Cell("Never", "quiet"),
             budget.refresh,
             "\n".join(_terms(budget)),
         ]
-        for budget in sorted(snapshot.budgets, key=lambda budget: budget.analyst)
+        for budget in sorted(budgets, key=lambda budget: budget.analyst)
     ]
-    no_tables = "No table is declared, so analysts see none."
-    analyst_columns = ["Analyst", "Budget ε", "Default ε", "Renews", "Answers refresh", "Terms"]
-    return [
-        Section("Policy", [Tiles(tiles)]),
-        Section(
-            "Declared tables", [table(["Table", "Access", "A row belongs to", "Rules"], tables, no_tables)]
-        ),
-        Section("Analysts", [table(analyst_columns, analysts)]),
-    ]
+    columns = ["Analyst", "Budget ε", "ε a statement", "Renews", "Answers refresh", "Terms"]
+    return Section("Analysts", [table(columns, rows)])
 
 
 def _access(row: Row) -> Cell:

@@ -2,13 +2,16 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from datetime import date, datetime
 from typing import Any
 
+from pgveil.console import changes
 from pgveil.console.blocks import Cell
+from pgveil.console.history import revision_of
 from pgveil.console.snapshot import Period, Row, Snapshot, open_snapshot
 from pgveil.console.wording import count, moment, number, setting
 
@@ -95,13 +98,19 @@ def particulars(row: Row) -> dict[str, Cell]:
     return {label: cell for label, cell in facts.items() if cell.text}
 
 
+def _in_plain_words(event: Row) -> Cell:
+    revision = revision_of(event)
+    words = changes.describe(revision)
+    return Cell(f"{changes.subject(revision)}: {words}", note=event.message) if words else Cell(event.message)
+
+
 def _event(row: Row) -> list[Cell]:
     is_trouble = row.kind in ("refusal", "rollback", "incident")
     return [
         Cell(moment(row.at), "time"),
         Cell(row.kind, "warn" if is_trouble else "text", note=row.sqlstate or ""),
         Cell(row.actor, note=row.address or ""),
-        Cell(row.message),
+        _in_plain_words(row) if row.kind == "policy" else Cell(row.message),
         _statement(row.query or ""),
     ]
 
@@ -124,7 +133,7 @@ EVENTS = Record(
     "Refusals, changes of policy and publications",
     """SELECT id, at, kind, actor, address, message, detail ->> 'sqlstate' AS sqlstate,
               detail ->> 'query' AS query, detail ->> 'times' AS times,
-              pgveil._event_tables(kind, detail) AS tables FROM pgveil.events""",
+              pgveil._event_tables(kind, detail) AS tables, detail FROM pgveil.events""",
     "actor",
     "concat_ws(' ', message, query, actor, address, sqlstate)",
     ("refusal", "policy", "publication", "incident", "rollback"),
@@ -201,6 +210,8 @@ def _lines(rows: list[Row]) -> str:
 def _field(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat()
+    if isinstance(value, dict):
+        value = json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, list):
         value = _names(value)
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

@@ -4,10 +4,23 @@ from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
 
-from pgveil.console import audit, chain, loss, policy, publications, regulations, spending
-from pgveil.console.blocks import Cell, Paragraph, Section, Tiles
-from pgveil.console.snapshot import BEGINNING, END, Period, Row, Snapshot
-from pgveil.console.wording import day, moment, number, percent, setting
+from pgveil.console import (
+    audit,
+    chain,
+    keeping,
+    loss,
+    past_policy,
+    publications,
+    refusals,
+    regulations,
+    spending,
+    summary,
+)
+from pgveil.console.blocks import Section
+from pgveil.console.history import History
+from pgveil.console.snapshot import BEGINNING, END, Period, Snapshot
+from pgveil.console.wording import day, moment, rounded_up
+from pgveil.model.errors import SetupError
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,66 +31,45 @@ class Report:
     problem: str | None  # With the ledger.
 
 
-def compose(snapshot: Snapshot, period: Period) -> Report:
-    settings, check = snapshot.settings, snapshot.verify()
-    within, so_far = snapshot.total(period), snapshot.total(Period(until=period.until))
-    epsilon_within, epsilon = snapshot.epsilons([within.rho, so_far.rho])
-    tiles = {
-        "Total ε": Cell(
-            number(epsilon),
-            note=f"at δ = {setting(settings.delta)}, from the first charge to the period's end",
-        ),
-        "In this period": Cell(number(epsilon_within), note="ε of its charges, taken alone"),
-        "Charges": Cell(
-            f"{within.charges:,}", note=f"and {sum(snapshot.refusals(period).values()):,} refused"
-        ),
-        "Ledger": Cell("Intact", "good") if check.ok else Cell("Damaged", "bad", note=check.problem),
-    }
+def compose(today: Snapshot, period: Period) -> Report:
+    if period.since > today.now:
+        raise SetupError(f"the period has not begun: today is {day(today.now)}, in UTC")
+    check, history = today.verify(), History(today.policy_events())
+    kept = keeping.check(today, history, period)
+    snapshot = today.under(past_policy.limits(today, history, period)[-1])
+    while_charged = past_policy.limits(today, history, kept.charged) if kept.charged else [snapshot.limits]
+    so_far = snapshot.total(Period(until=period.until))
+    rho, epsilon = _promise(snapshot, max(kept.database.widest, so_far.rho))
     sections = [
-        Section("Summary", [Tiles(tiles), Paragraph(_against_the_cap(settings, so_far))]),
-        _guarantee(settings, epsilon),
-        loss.household(snapshot, so_far.rho, so_far.delta),
+        summary.opening(snapshot, period, kept, check, epsilon),
+        summary.terms(),
+        summary.figures(snapshot, period, check),
+        summary.budgets(kept, check),
+        summary.guarantee(snapshot, epsilon, [each.min_group_size for each in while_charged]),
+        loss.household(snapshot, rho, so_far.delta),
         loss.heat_map(snapshot, so_far.rho, so_far.delta),
         *spending.sections(snapshot, period),
+        refusals.section(snapshot, period),
         audit.alerts(snapshot, period),
         chain.check_section(check),
         publications.section(snapshot, period),
-        *policy.sections(snapshot),
-        audit.policy_changes(snapshot, period),
+        *past_policy.sections(today, history, period, kept.charged),
+        *past_policy.change_sections(today, history, period),
         regulations.section(),
     ]
+    title = f"Privacy report for {snapshot.database}" + ("" if check.ok else ": Damaged")
+    return Report(title, _subtitle(snapshot, period), sections, check.problem)
+
+
+def _promise(snapshot: Snapshot, widest: Decimal) -> tuple[Decimal, Decimal]:
+    """The ρ and ε that bound all answers so far: the cap, unless more was once allowed or has been spent."""
+    cap = snapshot.limits.total_epsilon
+    (rho,) = snapshot.rhos([cap], snapshot.limits.delta)
+    return (rho, cap) if widest <= rho else (widest, rounded_up(snapshot.epsilons([widest])[0]))
+
+
+def _subtitle(snapshot: Snapshot, period: Period) -> str:
     start = "From the beginning" if period.since == BEGINNING else day(period.since)
-    end = day(settings.now if period.until == END else period.until - timedelta.resolution)
-    subtitle = (
-        f"{start} to {end}. Made at {moment(settings.now)}. The policy is shown as it stood then. Times are "
-        "UTC."
-    )
-    return Report(f"Privacy report for {settings.database}", subtitle, sections, check.problem)
-
-
-def _against_the_cap(settings: Row, so_far: Row) -> str:
-    return (
-        "By the period's end, all analysts together had used "
-        f"{percent(float(so_far.rho / settings.rho_limit))} of the database's budget of ε = "
-        f"{setting(settings.total_epsilon)}. The ledger adds up a cost called ρ, which came to "
-        f"{number(so_far.rho)}, and ε is worked out from that. So the ε of periods, analysts or tables does "
-        "not add up to the total."
-    )
-
-
-def _guarantee(settings: Row, epsilon: Decimal) -> Section:
-    paragraphs = [
-        "Analysts never see rows of a private table. They get counts, sums and other aggregates about many "
-        "people, with random noise added. Each answer is paid for from a budget before the data is read, "
-        f"and a group of fewer than {settings.min_group_size:,} people is never shown.",
-        "Take any one person, and imagine the database without any of their rows. Whatever analysts saw, "
-        "even if they pool it all, they could also have seen then. The number ε limits the factor by which "
-        "that person's data can make it more or less likely, apart from a tiny chance δ. With ε = "
-        f"{number(epsilon)} and δ = {setting(settings.delta)}, that factor can be {loss.odds(epsilon)}. This "
-        "is differential privacy. It is a bound on the worst case, and holds whatever else analysts know. "
-        "The smaller ε is, the stronger the promise.",
-        "It trusts the steward, the database and the proxy's host. It does not cover public tables, "
-        "published copies, access that bypasses pgveil, a person who is recorded under two identities, or "
-        "what response times may reveal. Facts about a whole population are meant to be learned.",
-    ]
-    return Section("The guarantee", [Paragraph(text) for text in paragraphs])
+    end = day(snapshot.now if period.until == END else period.until - timedelta.resolution)
+    unfinished = " (not ended)" if period.until > snapshot.now else ""
+    return f"{start} to {end}{unfinished}. Made at {moment(snapshot.now)}. Times are UTC."

@@ -1,13 +1,15 @@
 """What the console and the report ask of schema pgveil. A member of pgveil_proxy may ask all of it."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import psycopg
 from psycopg.rows import namedtuple_row
@@ -39,6 +41,12 @@ class Period:
         return Period(since, datetime.combine(last + timedelta(days=1), time.min, UTC))
 
 
+class Limits(NamedTuple):
+    min_group_size: int
+    total_epsilon: Decimal
+    delta: Decimal
+
+
 class Snapshot:
     """One transaction's view, so that all numbers agree."""
 
@@ -50,16 +58,35 @@ class Snapshot:
     def rows(self, query: str, **values: object) -> list[Row]:
         return self.connection.execute(query, values or None).fetchall()
 
+    def _stream(self, query: str, **values: object) -> Iterator[Row]:
+        with self.connection.cursor("stream") as cursor:
+            cursor.itersize = 10_000
+            yield from cursor.execute(query, values or None)
+
     @cached_property
     def settings(self) -> Row:
         query = "SELECT *, pgveil._now() AS now, current_database() AS database FROM pgveil._read_settings()"
         return self.rows(query)[0]
 
     @cached_property
-    def limits(self) -> Row:
-        """The part of `settings` that no damage to the ledger can make unreadable."""
-        query = "SELECT *, pgveil._now() AS now, current_database() AS database FROM pgveil._read_limits()"
-        return self.rows(query)[0]
+    def now(self) -> datetime:
+        now: datetime = self.rows("SELECT pgveil._now() AS now")[0].now
+        return now
+
+    @property
+    def database(self) -> str:
+        return str(self.rows("SELECT current_database() AS name")[0].name)
+
+    @cached_property
+    def limits(self) -> Limits:
+        """Not from `settings`, which damage to the ledger's totals can make unreadable."""
+        return Limits(*self.rows("SELECT * FROM pgveil._read_limits()")[0])
+
+    def under(self, limits: Limits) -> "Snapshot":
+        """The same view, with the settings of another time."""
+        other = copy(self)
+        other.limits = limits
+        return other
 
     @cached_property
     def blocks(self) -> dict[str, Row]:
@@ -109,11 +136,44 @@ class Snapshot:
             ) AS alerts WHERE active OR place <= %(most)s ORDER BY place"""
         return self.rows(query, since=period.since, until=period.until, most=most)
 
-    def policy_changes(self, period: Period, most: int) -> list[Row]:
+    def policy_events(self) -> Iterator[Row]:
         query = """
-            SELECT at, actor, message, count(*) OVER () AS total FROM pgveil.events
-            WHERE kind = 'policy' AND at >= %(since)s AND at < %(until)s ORDER BY id DESC LIMIT %(most)s"""
-        return self.rows(query, since=period.since, until=period.until, most=most)
+            SELECT at, actor, xmin::text AS transaction, message, detail FROM pgveil.events
+            WHERE kind = 'policy' ORDER BY id"""
+        return self._stream(query)
+
+    def foreign_keys(self) -> dict[str, list[tuple[Sequence[str], str]]]:
+        """For each table, the columns and the parent of each."""
+        query = """
+            SELECT conrelid::regclass::text AS name, confrelid::regclass::text AS parent,
+                   ARRAY(SELECT attname::text FROM pg_attribute
+                         WHERE attrelid = conrelid AND attnum = ANY (conkey)) AS columns
+            FROM pg_constraint WHERE contype = 'f'"""
+        keys = defaultdict(list)
+        for row in self.rows(query):
+            keys[row.name].append((row.columns, row.parent))
+        return keys
+
+    def interval(self, text: str) -> tuple[int, timedelta]:
+        """Its months, and the rest."""
+        query = """
+            SELECT 12 * extract(year FROM span) + extract(month FROM span) AS months,
+                   extract(epoch FROM span - date_trunc('month', span)) AS seconds
+            FROM CAST(%(text)s AS interval) AS span"""
+        [(months, seconds)] = self.rows(query, text=text)
+        return int(months), timedelta(seconds=float(seconds))
+
+    def refusal_reasons(self, period: Period) -> list[Row]:
+        """By analyst and SQLSTATE, with the commonest messages first."""
+        query = """
+            SELECT actor, sqlstate, sum(times) AS times, max(last) AS last,
+                   array_agg(message ORDER BY times DESC, last DESC) AS messages
+            FROM (SELECT actor, detail ->> 'sqlstate' AS sqlstate, message, max(at) AS last,
+                         sum(coalesce((detail ->> 'times')::int, 1)) AS times
+                  FROM pgveil.events WHERE kind = 'refusal' AND at >= %(since)s AND at < %(until)s
+                  GROUP BY 1, 2, 3) AS messages
+            GROUP BY 1, 2 ORDER BY 1, 3 DESC, 2"""
+        return self.rows(query, since=period.since, until=period.until)
 
     def refusals(self, period: Period) -> dict[str, int]:
         query = """
@@ -149,9 +209,17 @@ class Snapshot:
         """What counts on the database's cap, and when the first charge came."""
         query = f"""
             SELECT coalesce(sum(charges), 0)::bigint AS charges, coalesce(sum(cap_rho), 0) AS rho,
-                   coalesce(sum(cap_delta), 0) AS delta, min(at) AS first
+                   coalesce(sum(cap_delta), 0) AS delta, min(at) AS first,
+                   coalesce(sum(charges) FILTER (WHERE cap_rho < rho), 0)::bigint AS shared
             FROM {self._spend} WHERE at >= %(since)s AND at < %(until)s"""
         return self.rows(query, since=period.since, until=period.until)[0]
+
+    def costs(self, until: datetime) -> Iterator[Row]:
+        """Each row of the ledger, in order."""
+        query = """
+            SELECT id, at, analyst, rho, cap_rho, is_recorded FROM pgveil._costs
+            WHERE at < %(until)s ORDER BY id"""
+        return self._stream(query, until=until)
 
     def spend(self, by: Literal["analyst", "table"], period: Period, step: timedelta) -> list[Row]:
         query = f"""

@@ -24,8 +24,8 @@ def sections(snapshot: Snapshot, period: Period) -> list[Section]:
     first = snapshot.total(period).first
     if first is None:
         return [Section("Spend", [Paragraph("Nothing was charged in this period.", "quiet")])]
-    end = max(first, min(period.until, snapshot.settings.now))
-    step = _step(first, end, snapshot.settings.now)
+    end = max(first, min(period.until, snapshot.now))
+    step = _step(first, end, snapshot.now)
     return [_section(snapshot, by, period, step, end) for by in ("analyst", "table")]
 
 

@@ -13,9 +13,13 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
+def rounded_up(value: Decimal | float) -> Decimal:
+    """To three digits: a privacy loss must not look smaller than it is."""
+    return Context(prec=3, rounding=ROUND_CEILING).normalize(Decimal(str(value)))
+
+
 def number(value: Decimal | float) -> str:
-    """Three digits, rounded up: a privacy loss must not look smaller than it is."""
-    return exact(Context(prec=3, rounding=ROUND_CEILING).normalize(Decimal(str(value))), plain_digits=6)
+    return exact(rounded_up(value), plain_digits=6)
 
 
 def exact(value: Decimal | float, plain_digits: int = 30) -> str:

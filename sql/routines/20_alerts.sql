@@ -5,8 +5,9 @@
 CREATE OR REPLACE VIEW pgveil._costs AS
 SELECT id, at, analyst, tables, 1::bigint AS charges, rho,
        CASE WHEN reused_from IS NULL THEN rho ELSE 0 END AS cap_rho,
-       CASE WHEN reused_from IS NULL THEN delta ELSE 0 END AS cap_delta
-FROM (SELECT id, least(greatest(at, '1970-01-01Z'), '9000-01-01Z') AS at, analyst, tables, reused_from,
+       CASE WHEN reused_from IS NULL THEN delta ELSE 0 END AS cap_delta,
+       kind = 'recorded' AS is_recorded
+FROM (SELECT id, least(greatest(at, '1970-01-01Z'), '9000-01-01Z') AS at, analyst, tables, kind, reused_from,
              CASE WHEN rho BETWEEN 1e-250 AND 1e200 THEN rho ELSE 0 END AS rho,
              CASE WHEN delta BETWEEN 0 AND 1 THEN delta ELSE 0 END AS delta
       FROM pgveil.ledger) AS possible;

@@ -14,6 +14,8 @@ from support.proxy import PGVEIL
 
 TOPICS = (
     *("The guarantee", "What it means for a household", "Spend by analyst", "Spend by table"),
+    *("Everyone stayed within their limits", "This period has not ended", "(not ended)", "Not allowed"),
+    "1 charge in this period bought what another analyst had already been told",
     *("Listed values: team (0, 1, 2,", "and 2 more)"),
     *("Hidden: phone", "was refused 12 times", "The ledger is intact: 16 rows"),
     *("public.staff_k5", "not differentially private", "does not establish compliance"),
@@ -43,9 +45,16 @@ def test_the_html_covers_its_period_and_stands_alone(history, tmp_path):
     query = "SELECT pgveil.epsilon(sum(rho), 1e-6) FROM pgveil.ledger WHERE id BETWEEN %s AND 5"
     total, within = (number(history.steward.execute(query, [first]).fetchone()[0]) for first in (1, 3))
     expected = (f"Total ε {total} at δ = 1e-6", f"In this period {within} ", "Charges 3 and 0 refused")
-    for part in (*expected, "2030-03-03 to 2030-03-05", "No alert was raised", head(history), *history.names):
+    for part in (
+        *expected,
+        "2030-03-03 to 2030-03-05. Made",
+        "No alert was raised",
+        head(history),
+        *history.names,
+    ):
         assert part in words(page)
-    assert [link[:5] for link in re.findall(r'(?:src|href)="([^"]*)', page)] == ["data:"] * 4
+    assert "has not ended" not in page
+    assert [link[:5] for link in re.findall(r'(?:src|srcset|href)="([^"]*)', page)] == ["data:"] * 7
 
 
 def test_the_pdf_has_every_topic_and_every_name_without_the_machine_s_fonts(history, tmp_path):
@@ -68,11 +77,21 @@ def test_a_damaged_ledger_is_in_the_report_and_in_the_exit_status(deployment, tm
         SELECT pgveil.check_alerts();
         UPDATE pgveil._summary SET charges = 99;
         ALTER TABLE pgveil.ledger DISABLE TRIGGER append_only;
-        UPDATE pgveil.ledger SET query = 'something else'""")
+        UPDATE pgveil.ledger SET rho = -5""")
     result = report(deployment.dsn, out := tmp_path / "r.html")
     assert result.returncode == 1
     assert result.stderr.endswith("pgveil: the ledger failed its check: row 1 was altered\n")
-    assert "Charges 1 and 0 refused Ledger Damaged row 1 was altered" in words(out.read_text())
+    text = words(out.read_text())
+    assert "Charges 1 and 0 refused Ledger Damaged row 1 was altered" in text
+    assert f"Privacy report for {deployment.database}: Damaged" in text
+    assert "Damaged: this report cannot show that limits were kept" in text
+    assert "Everyone stayed" not in text
+
+
+def test_a_period_that_has_not_begun_is_an_error(history, tmp_path):
+    result = report(history.dsn, tmp_path / "r.html", "--from", "2030-03-12")
+    assert (result.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert "has not begun: today is 2030-03-11" in result.stderr
 
 
 @pytest.mark.parametrize(
