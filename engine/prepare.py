@@ -14,6 +14,7 @@ from pgveil.engine.source import Database
 from pgveil.engine.stage_session import ResultColumn, SessionState, StageSession
 from pgveil.engine.statement import PrivateStatement
 from pgveil.engine.turns import in_turn
+from pgveil.model.errors import Unsupported
 from pgveil.model.policy import Name, Policy, Preferences
 from pgveil.rewriter.catalog import Catalog, Context, Undescribed
 from pgveil.rewriter.constants import constants, reads_clock
@@ -21,6 +22,7 @@ from pgveil.rewriter.digests import digest
 from pgveil.rewriter.fingerprint import SessionDigests
 from pgveil.rewriter.plan import Constant, Values
 from pgveil.rewriter.query import Query, Request, compile_query, open_request
+from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.row_filters import check_filters, filters_in
 from pgveil.rewriter.syntax.statements import Statement
 from pgveil.rewriter.time_limits import round_time_limits
@@ -34,6 +36,7 @@ _WRITING = ("extra_float_digits", "lc_monetary", "lc_numeric", "lc_time")
 
 _LONGEST_REMEMBERED = 4000
 _compiled: LRUCache[str, tuple[Request, Query]] = LRUCache(maxsize=512)
+_collations_here = set[Name]()
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +61,7 @@ async def prepare(
     settings.check_session(state.settings, database.time_zones)
     request, query = await _compile_once(key, statement, context, caller)
     check_filters(query.inputs.values(), state.settings["TimeZone"], database.settings["TimeZone"])
+    await _check_collations(query, stage)
     needed = constants(each.origin for each in query.inputs.values())
     values = await stage.rehearse(query.fill(query.outer, {}), needed)
     rounded = _rounded_time_limits(query, values, policy.preferences.get(analyst, Preferences()))
@@ -82,6 +86,20 @@ async def prepare(
         identity=digest(key, [*values.values()], state.settings, stage.parameters) if is_small else "",
         clock=_clock(query, needed, state),
     )
+
+
+async def _check_collations(query: Query, stage: StageSession) -> None:
+    """The outer query names those of its inputs, and the stage has only its own machine's."""
+    named = {kind.collation for each in query.inputs.values() for kind in each.types if kind.collation}
+    for collation in named - _collations_here:
+        if not await stage.evaluate(
+            f"SELECT 1 WHERE to_regcollation({literal(identifier(*collation))}) > 0", 1, 1
+        ):
+            raise Unsupported(
+                f'pgveil\'s machine lacks collation "{collation.name}", which a column of this answer has',
+                hint="Ask for that locale to be installed there, and pgveil restarted.",
+            )
+        _collations_here.add(collation)
 
 
 async def _written_out(statement: Statement, caller: Caller) -> Statement:

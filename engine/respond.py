@@ -7,6 +7,7 @@ from typing import Any
 from pgveil.engine.answer import answer
 from pgveil.engine.explain import explain
 from pgveil.engine.holds import Watch, held_error
+from pgveil.engine.locales import Locales
 from pgveil.engine.presentation import Presentation, check_before_charge
 from pgveil.engine.source import Source, hiding_errors
 from pgveil.engine.stage_session import StageSession
@@ -46,9 +47,11 @@ async def _respond(
     with hiding_errors():
         plan = await plan_execution(statement, source)
         check_before_charge(statement, plan)
+        await (locales := Locales(statement, source, stage)).check_zones()
         if statement.request.explain:
             return Response(await explain(statement, plan, source))
         inputs, cost = await answer(statement, plan, source, stage, watch)
+        await locales.check_collations(inputs.rows)
     presentation = Presentation(statement, plan, inputs, stage)
     presentation.check_coverage()
     sql = await presentation.sql()

@@ -112,7 +112,13 @@ class Stage(StageClient):
                 "install that locale here, or the source's version of PostgreSQL"
             ) from None
         for setting, value in self._database.settings.items():
-            await builder.execute("SELECT pg_catalog.set_config($1, $2, false)", setting, value)
+            try:
+                await builder.execute("SELECT pg_catalog.set_config($1, $2, false)", setting, value)
+            except asyncpg.InvalidParameterValueError:
+                raise SetupError(
+                    f'the PostgreSQL on this machine does not know the source\'s {setting}, "{value}": '
+                    "install newer time zone data here, with its legacy names"
+                ) from None
             await builder.execute(f"ALTER DATABASE {name} SET {setting} FROM CURRENT")
 
     async def _end_blockers(self, blocked: int) -> None:

@@ -29,9 +29,9 @@ class Flow:
                 self.staged[at] = self._statement(each.origin.query)
                 self.figures[at] = self.staged[at].figures
                 continue
-            noisy = self._noisy_columns(each.origin) if isinstance(each.origin, Release) else ()
+            followed = self._followed(at)
             self.figures[at] = [
-                frozenset({Figure(at, position)}) if position in noisy else _NONE
+                frozenset({Figure(at, position)}) if position in followed else _NONE
                 for position in range(len(each.types))
             ]
         self.outer = self._statement(outer)
@@ -58,7 +58,10 @@ class Flow:
                 found.add((item.input, column_position(column)))
         return {(at, position) for at, position in found if any(self.figures[at][position : position + 1])}
 
-    def _noisy_columns(self, release: Release) -> list[int]:
+    def _followed(self, at: int) -> list[int]:
+        """The columns of an input that hold noisy values."""
+        if not isinstance(release := self.inputs[at].origin, Release):
+            return []
         keys = release.keys or ()
         aggregates = range(len(keys), len(keys) + (0 if release.mode else len(release.aggregates)))
         return [*(at for at, key in enumerate(keys) if self.staged_columns(release, (key,))), *aggregates]
