@@ -69,6 +69,7 @@ class _Duration(click.ParamType[float]):
 _LIMITS: dict[str, tuple[click.ParamType[Any], str]] = {
     "max_connections": (click.IntRange(1, 10_000), "For all analysts."),
     "max_analyst_connections": (click.IntRange(1, 10_000), "For one analyst."),
+    "max_readers": (click.IntRange(4, 1000), "Queries on the source at once, for each worker."),
     "connection_memory": (click.IntRange(128, 2**20), "Megabytes on the stage, for each."),
     "login_timeout": (_Duration(least=1), "In seconds, or with a unit: 90s, 30min, 8h."),
     "statement_timeout": (_Duration(least=1), "An analyst can only shorten it."),

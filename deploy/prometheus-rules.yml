@@ -12,6 +12,15 @@ groups:
         for: 2m
         annotations:
           summary: Worker {{ $labels.worker }} is stuck, or cannot start.
+      - alert: PgveilQueueing
+        expr: sum by (instance, pool) (pgveil_pool_waiting) > 0
+        for: 5m
+        annotations:
+          summary: Calls wait for the {{ $labels.pool }} pool, or for a locked table.
+      - alert: PgveilLedgerDamaged
+        expr: pgveil_alerts{kind="ledger_check"} > 0
+        annotations:
+          summary: The ledger fails its check. The console names the row, and says what to do.
       - alert: PgveilFailing
         expr: sum by (instance) (increase(pgveil_errors_total{sqlstate=~"58000|XX000"}[10m])) > 5
         annotations:
@@ -21,6 +30,6 @@ groups:
         annotations:
           summary: Analysts are turned away at a limit on connections.
       - alert: PgveilNeedsItsSteward
-        expr: max by (kind) (pgveil_alerts) > 0
+        expr: max by (kind) (pgveil_alerts{kind!="ledger_check"}) > 0
         annotations:
           summary: The console shows an alert of kind {{ $labels.kind }}.

@@ -191,11 +191,11 @@ class Reader:
 
 
 class Readers:
-    def __init__(self, primary: Address, replicas: Sequence[Address], role: str) -> None:
+    def __init__(self, primary: Address, replicas: Sequence[Address], role: str, most: int) -> None:
         def open_readers(address: Address) -> Pool:
-            return Pool(address, MAX_READERS, None, {**_READER_SETTINGS, "role": role})
+            return Pool(address, most, None, {**_READER_SETTINGS, "role": role})
 
-        self._pool, self._shares = open_readers(primary), Shares(MAX_READERS)
+        self._pool, self._shares = open_readers(primary), Shares(most)
         self._replicas = [Replica(number, each, open_readers) for number, each in enumerate(replicas, 1)]
         self._positions = deque[int](maxlen=CHECKS_BEHIND)
         self._waiting = Counter[frozenset[Name]]()  # Statements, by the tables that they wait for.

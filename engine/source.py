@@ -17,7 +17,7 @@ from pgveil.engine.address import Address, address
 from pgveil.engine.holds import Holds
 from pgveil.engine.pool import Pool, PoolState
 from pgveil.engine.readers import DRIVER_ERRORS as DRIVER_ERRORS
-from pgveil.engine.readers import Readers
+from pgveil.engine.readers import MAX_READERS, Readers
 from pgveil.engine.refusals import Refusals
 from pgveil.model.errors import SetupError, SourceUnavailable
 from pgveil.model.policy import Policy, Table
@@ -138,7 +138,9 @@ def hiding_errors() -> Iterator[None]:
 
 
 @asynccontextmanager
-async def open_source(dsn: str, replicas: Sequence[str] = ()) -> AsyncIterator[Source]:
+async def open_source(
+    dsn: str, replicas: Sequence[str] = (), max_readers: int = MAX_READERS
+) -> AsyncIterator[Source]:
     primary, standbys = address(dsn, "--database"), [address(each, "--replica") for each in replicas]
 
     async with AsyncExitStack() as opened:
@@ -147,7 +149,7 @@ async def open_source(dsn: str, replicas: Sequence[str] = ()) -> AsyncIterator[S
         try:
             await _check_schema(pool)
             role = await pool.fetchval("SELECT pgveil.policy() ->> 'reader'")
-            readers = await opened.enter_async_context(Readers(primary, standbys, role))
+            readers = await opened.enter_async_context(Readers(primary, standbys, role, max_readers))
             ((name, row, encoding, settings, zones),) = await pool.fetch(_DATABASE)
         except (*DRIVER_ERRORS, ValueError) as error:
             raise SetupError(

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from pgveil.engine.readers import MAX_READERS
+
 MAX_LOGIN_MESSAGE = 10_000
 MAX_MESSAGE = 2**24  # From a client, and from the stage: a row is one message.
 MAX_KEPT_BYTES = 2**28  # In the reply to one hidden statement.
@@ -18,6 +20,7 @@ class Limits:
 
     max_connections: int = 500
     max_analyst_connections: int = 400
+    max_readers: int = MAX_READERS
     connection_memory: int = 1024  # In megabytes, for the stage's process, which holds portals and cursors.
     login_timeout: float = 60  # These are in seconds.
     statement_timeout: float = 1800

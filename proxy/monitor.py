@@ -8,17 +8,26 @@ from typing import NoReturn
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from pgveil.model.errors import ClientError
+from pgveil.engine.source import Source
 from pgveil.model.status import Report, StatusBoard
 from pgveil.proxy.frontend.acceptor import Acceptor
 from pgveil.proxy.stage.follower import Follower
 
 _REPORT_SECONDS = 0.5
+_OF_A_POOL = {
+    "limit": "The most connections to the source that the pool may have.",
+    "open": "Its connections.",
+    "busy": "Those that are in use.",
+    "waiting": "Calls that wait for one.",
+}
 
 
 class Monitor:
-    def __init__(self, board: StatusBoard, worker: int, acceptor: Acceptor, follower: Follower) -> None:
+    def __init__(
+        self, board: StatusBoard, worker: int, acceptor: Acceptor, follower: Follower, source: Source
+    ) -> None:
         self._board, self._worker, self._acceptor, self._follower = board, worker, acceptor, follower
+        self._source = source
 
     async def run(self) -> NoReturn:
         try:
@@ -41,13 +50,8 @@ class Monitor:
 
     def _faults(self) -> dict[str, bool]:
         """Each thing that would keep a query on declared tables from being answered."""
-        try:
-            self._follower.current()
-            lacks_policy = False
-        except ClientError:
-            lacks_policy = True
         return {
-            "policy": lacks_policy,
+            "policy": bool(self._follower.trouble),
             "stage": not self._follower.stage.is_running,
             "draining": self._acceptor.is_draining,
         }
@@ -55,6 +59,12 @@ class Monitor:
     def _gauges(self, faults: Mapping[str, bool]) -> Iterator[Metric]:
         yield _gauge("pgveil_fault", "1 while this keeps the worker from answering.", "kind", faults)
         yield _gauge("pgveil_connections", "Clients' connections.", "state", self._acceptor.count_by_state())
+        meaning = "Since the source last confirmed the policy that is in force."
+        yield GaugeMetricFamily("pgveil_policy_age_seconds", meaning, self._follower.policy_age)
+        pools = self._source.pools()
+        for figure, meaning in _OF_A_POOL.items():
+            values = {name: getattr(state, figure) for name, state in pools.items()}
+            yield _gauge(f"pgveil_pool_{figure}", meaning, "pool", values)
 
 
 def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:

@@ -65,7 +65,9 @@ async def serve(
     sys.setswitchinterval(0.001)  # The event loop waits this long for a busy thread, at each system call.
     async with AsyncExitStack() as stack:
         stack.enter_context(isolated_parser())
-        source = await stack.enter_async_context(open_source(service.dsn, service.replicas))
+        source = await stack.enter_async_context(
+            open_source(service.dsn, service.replicas, service.limits.max_readers)
+        )
         database = source.database
         stage = StageClient(database.name, stage_socket) if stage_socket else Stage(database, service.limits)
         await stack.enter_async_context(stage)
@@ -82,7 +84,7 @@ async def serve(
         )
         stack.push_async_callback(acceptor.close)
         stack.callback(accepting.close)
-        monitor = Monitor(service.board, worker, acceptor, follower)
+        monitor = Monitor(service.board, worker, acceptor, follower, source)
         monitor.report()
         stack.callback(asyncio.create_task(monitor.run()).cancel)
         on_ready(Server(stage, acceptor, monitor, accepting))

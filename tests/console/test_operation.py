@@ -82,7 +82,11 @@ def prometheus(site, folder):
 def test_prometheus_scrapes_what_happened_and_alerts_while_the_source_is_down(
     server, deployment, serving, tmp_path
 ):
-    with serving("--workers", 2) as site, prometheus(site, tmp_path) as ask, ExitStack() as stack:
+    with (
+        serving("--workers", 2, "--max-readers", 6) as site,
+        prometheus(site, tmp_path) as ask,
+        ExitStack() as stack,
+    ):
         analyst, waiting = (stack.enter_context(deployment.connect()) for _ in range(2))
         waiting.execute("BEGIN")
         states = [sqlstate(analyst, sql) for sql in (COUNT, COUNT, "TABLE staff", "SELECT 1 / 0")]
@@ -94,6 +98,8 @@ def test_prometheus_scrapes_what_happened_and_alerts_while_the_source_is_down(
             "pgveil_up": 1,
             "sum(pgveil_worker_up)": 2,
             "pgveil_charges_total": 2,
+            'sum(pgveil_pool_limit{pool="readers"})': 12,
+            "count(pgveil_policy_age_seconds < 10)": 2,
             'sum(pgveil_statement_duration_seconds_count{tables="declared"})': 3,
             'sum(pgveil_statement_duration_seconds_bucket{tables="none", le="+Inf"})': 2,
             'sum(pgveil_errors_total{sqlstate="42501"})': 1,
@@ -139,6 +145,20 @@ def test_health_is_down_for_as_long_as_queries_fail(deployment, serving):
             assert (sqlstate(analyst, COUNT), metric(site, "pgveil_up")) == ("58000", 0)
             deployment.steward.execute(mend)
             eventually(lambda: health(site) == (200, "up\n") and sqlstate(analyst, COUNT) is None)
+
+
+def test_metrics_show_a_waiting_statement_and_a_policy_that_grows_old(server, deployment, serving):
+    with serving() as site, closing(deployment.connect()) as analyst:
+        with server.connect(deployment.database) as locker, locker.transaction():
+            locker.execute("LOCK staff")
+            analyst.pgconn.send_query(COUNT.encode())
+            eventually(lambda: metric(site, "pgveil_pool_waiting", pool="readers") == 1)
+            assert metric(site, "pgveil_connections", state="active") == 1
+            assert health(site) == (200, "up\n")
+        eventually(lambda: metric(site, "pgveil_pool_waiting", pool="readers") == 0)
+        deployment.steward.execute("ALTER FUNCTION pgveil.policy_version RENAME TO gone")
+        eventually(lambda: metric(site, "pgveil_policy_age_seconds") > 1)
+        assert metric(site, "pgveil_fault", kind="policy") == 1
 
 
 @pytest.mark.full
