@@ -94,7 +94,8 @@ def _block(snapshot: Snapshot, budget: Row, refusal: Row | None) -> Cell | None:
     if ("rollback", "ledger") in alerts:
         return Cell("Blocked", "bad", note="The ledger has gone backwards. See the alert.")
     if block := snapshot.blocks.get(budget.analyst):
-        return Cell("Blocked", "bad", note=sentence(block.explanation))
+        label = "Partly blocked" if block.reason == "share" else "Blocked"
+        return Cell(label, "bad", note=sentence(block.explanation))
     has_renewed = budget.renews_at and not budget.rho_spent
     if refusal and refusal.stands and not has_renewed:
         return Cell(
@@ -124,7 +125,7 @@ def sections(snapshot: Snapshot) -> list[Section]:
     blocks = {each.analyst: _block(snapshot, each, refusals.get(each.analyst)) for each in snapshot.budgets}
     analysts = count(len(blocks), "analyst")
     if stopped := sum(block is not None for block in blocks.values()):
-        analysts += f", {stopped:,} not being answered"
+        analysts += f", {stopped:,} stopped by a limit"
     reserved = (
         f"{percent(float(snapshot.reserved / cap.rho_limit))} more is reserved" if snapshot.reserved else ""
     )

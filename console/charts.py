@@ -66,7 +66,9 @@ def lines(series: tuple[Line, ...]) -> str:
             axes.plot(*zip(*line, strict=True), color=colour, linewidth=1.8, clip_on=False)
         days = (series[0][-1][0] - series[0][0][0]).days
         pattern = "%H:%M\n%d %b" if days < 3 else "%d %b\n%Y"
-        axes.xaxis.set_major_locator(AutoDateLocator(UTC, minticks=3, maxticks=7))  # type: ignore[no-untyped-call]
+        # Round days of the month would crowd the 31st against the 1st.
+        ticks = AutoDateLocator(UTC, 3, 7, interval_multiples=not 3 <= days < 100)  # type: ignore[no-untyped-call]
+        axes.xaxis.set_major_locator(ticks)
         axes.xaxis.set_major_formatter(DateFormatter(pattern, UTC))  # type: ignore[no-untyped-call]
         axes.margins(x=0)
         axes.set(ylim=(0, None), ylabel="ε spent")

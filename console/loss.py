@@ -44,20 +44,13 @@ def heat_map(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal) -> Sect
     )
 
 
-def household(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal) -> Section:
-    """Group privacy. n people cost n² ρ under zCDP, but group thresholds make it only approximate zCDP.
-
-    That has no such rule, which leaves the one for any (ε, δ).
-    """
-    delta, epsilons = snapshot.limits.delta, snapshot.epsilons([rho * people**2 for people in _HOUSEHOLDS])
-    rows = []
-    for people, without_thresholds in zip(_HOUSEHOLDS, epsilons, strict=True):
-        bound = chained(people, epsilons[0], delta) if threshold_delta else (without_thresholds, delta)
-        texts = (number(bound[0]), number(bound[1]), odds(bound[0])) if bound else ("no bound",) * 3
-        rows.append([Cell(str(people)), *(Cell(text, "number") for text in texts)])
+def household(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal, limit: Decimal) -> Section:
+    """For the ρ that is spent, and for the ρ that the guarantee is about."""
+    spent, promised = (_together(snapshot, each, threshold_delta) for each in (rho, limit))
+    rows = [[Cell(str(people)), *spent[people], *promised[people]] for people in _HOUSEHOLDS]
     note = (
-        "The guarantee is for one person, at the database's whole budget. Several people who share a "
-        "secret, as a household may, are covered less well. "
+        "The guarantee is for one person. Several people who share a secret, as a household may, are "
+        "covered less well. "
     )
     if threshold_delta:
         note += (
@@ -66,10 +59,23 @@ def household(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal) -> Sec
         )
     else:
         note += "Until a statement chooses groups by their size, n people have n² times the ρ and the same δ."
-    columns = ["People", "ε", "δ", "Times as likely"]
+    columns = ["People", "ε spent", "δ", "ε at the limit", "δ"]
     return Section(
         "What it means for a household", [table(columns, rows), Paragraph(note, "quiet")], half=True
     )
+
+
+def _together(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal) -> dict[int, list[Cell]]:
+    """Group privacy. n people cost n² ρ under zCDP, but group thresholds make it only approximate zCDP.
+
+    That has no such rule, which leaves the one for any (ε, δ).
+    """
+    delta, epsilons = snapshot.limits.delta, snapshot.epsilons([rho * people**2 for people in _HOUSEHOLDS])
+    cells = {}
+    for people, without_thresholds in zip(_HOUSEHOLDS, epsilons, strict=True):
+        bound = chained(people, epsilons[0], delta) if threshold_delta else (without_thresholds, delta)
+        cells[people] = [Cell(text, "number") for text in (map(number, bound) if bound else ("no bound", ""))]
+    return cells
 
 
 def chained(people: int, epsilon: Decimal, delta: Decimal) -> tuple[Decimal, Decimal] | None:
@@ -81,7 +87,3 @@ def chained(people: int, epsilon: Decimal, delta: Decimal) -> tuple[Decimal, Dec
         return None
     delta *= sum((epsilon * step).exp() for step in range(people))
     return (people * epsilon, delta) if delta < 1 else None
-
-
-def odds(epsilon: Decimal) -> str:
-    return f"up to {number(epsilon.exp())}" if epsilon < 14 else "over a million"

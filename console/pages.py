@@ -71,7 +71,9 @@ class _Pages:
                 spending=spending.sections(snapshot, Period.of_days(first, None)),
                 loss=[
                     loss.heat_map(snapshot, cap.rho_spent, cap.delta_spent),
-                    loss.household(snapshot, max(cap.rho_limit, cap.rho_spent), cap.delta_spent),
+                    loss.household(
+                        snapshot, cap.rho_spent, cap.delta_spent, max(cap.rho_limit, cap.rho_spent)
+                    ),
                 ],
             )
 

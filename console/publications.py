@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pgveil.console.blocks import Block, Cell, Paragraph, Section, table
+from pgveil.console.blocks import Cell, Facts, Paragraph, Section
 from pgveil.console.snapshot import Period, Row, Snapshot
 from pgveil.console.wording import count, day, exact
 
@@ -19,19 +19,29 @@ _WARNING = (
 
 
 def section(snapshot: Snapshot, period: Period) -> Section:
-    rows: list[list[Cell | str]] = [
-        [
-            Cell(copy.copy, note=f"of {copy.source}\npublished {day(copy.at)} by {copy.published_by}"),
-            "\n".join(_columns(copy.specification)),
-            "\n".join(_rules(copy)),
-            Cell(count(copy.rows, "row"), note=_classes(copy)),
-            Cell("Exposed", "warn") if copy.is_exposed else "Not exposed" if copy.is_kept else "Dropped",
-        ]
-        for copy in snapshot.publications(period)
-    ]
-    blocks: list[Block] = [Paragraph(_MEANING), Paragraph(_WARNING)] if rows else []
-    blocks.append(table(["Copy", "Columns", "Rules", "Result", "Today"], rows, "No copy was published."))
-    return Section("Published copies", blocks)
+    copies = snapshot.publications(period)
+    if not copies:
+        return Section("Published copies", [Paragraph("No copy was published.", "quiet")])
+    return Section("Published copies", [Paragraph(_MEANING), Paragraph(_WARNING), *map(_facts, copies)])
+
+
+def _facts(copy: Row) -> Facts:
+    result = (
+        f"{count(copy.rows, 'row')} in {copy.classes:,} class{'' if copy.classes == 1 else 'es'}. "
+        f"{count(copy.suppressed, 'row')} left out, and {copy.ncp:.1%} of the detail lost (NCP)."
+    )
+    fate = "Not exposed to analysts" if copy.is_kept else "Dropped"
+    return Facts(
+        {
+            "Copy": Cell(
+                copy.copy, note=f"of {copy.source}, published on {day(copy.at)} by {copy.published_by}"
+            ),
+            "Columns": Cell("\n".join(_columns(copy.specification))),
+            "Rules": Cell("\n".join(_rules(copy))),
+            "Result": Cell(result),
+            "Today": Cell("Exposed to analysts", "warn") if copy.is_exposed else Cell(fate),
+        }
+    )
 
 
 def _columns(specification: dict[str, Any]) -> list[str]:
@@ -64,8 +74,3 @@ def _rules(copy: Row) -> list[str]:
         "Each class is blurred on its own" if copy.method == "local" else "All rows are blurred alike"
     )
     return rules
-
-
-def _classes(copy: Row) -> str:
-    classes = f"in {copy.classes:,} class{'' if copy.classes == 1 else 'es'}"
-    return f"{classes}\n{copy.suppressed:,} left out\n{copy.ncp:.1%} of detail lost"

@@ -69,7 +69,7 @@ def _names(names: list[Any]) -> str:
 
 
 def _charge(row: Row) -> list[Cell]:
-    facts = [_names(row.tables), row.kind, _names(row.mechanisms)]
+    facts = [_names(row.tables), row.kind]
     facts += [f"reuses charge {row.reused_from}"] if row.reused_from else []
     return [
         Cell(str(row.id), "number", link=f"/ledger/{row.id}"),

@@ -46,7 +46,7 @@ def compose(today: Snapshot, period: Period) -> Report:
         summary.figures(snapshot, period, check),
         summary.budgets(kept, check),
         summary.guarantee(snapshot, epsilon, [each.min_group_size for each in while_charged]),
-        loss.household(snapshot, rho, so_far.delta),
+        loss.household(snapshot, so_far.rho, so_far.delta, rho),
         loss.heat_map(snapshot, so_far.rho, so_far.delta),
         *spending.sections(snapshot, period),
         refusals.section(snapshot, period),

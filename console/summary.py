@@ -1,8 +1,8 @@
 """A report's first pages: whether limits were kept, what that means for one person, and the terms it uses."""
 
 from decimal import Decimal
+from math import ceil
 
-from pgveil.console import loss
 from pgveil.console.blocks import Block, Cell, Facts, Paragraph, Section, Tiles, Verdict, table
 from pgveil.console.keeping import Account, Keeping
 from pgveil.console.snapshot import Period, Row, Snapshot
@@ -37,7 +37,8 @@ def opening(snapshot: Snapshot, period: Period, keeping: Keeping, check: Row, pr
         text = f"This period has not ended. The report covers it up to {moment(snapshot.now)}."
         blocks.append(Paragraph(text, "warn"))
     if check.ok:
-        blocks += map(Paragraph, _for_one_person(promise, snapshot.limits.delta))
+        (spent,) = snapshot.epsilons([snapshot.total(Period(until=period.until)).rho])
+        blocks += map(Paragraph, _for_one_person(promise, spent, snapshot.limits.delta))
     if outside := _outside_the_guarantee(snapshot, period):
         blocks.append(Paragraph(outside))
     return Section("In short", blocks)
@@ -77,26 +78,36 @@ def _share_of_cap(snapshot: Snapshot, rho: Decimal) -> float:
     return float(rho / snapshot.rhos([snapshot.limits.total_epsilon], snapshot.limits.delta)[0])
 
 
-def _for_one_person(epsilon: Decimal, delta: Decimal) -> list[str]:
+def _for_one_person(limit: Decimal, spent: Decimal, delta: Decimal) -> list[str]:
     chance = f"1 in {int(1 / delta):,}" if Decimal("1e-15") <= delta <= Decimal("0.1") else setting(delta)
-    promise = (
-        "What that means for one person: analysts saw no rows of a private table, only figures about "
+    meaning = (
+        "What that means for one person: analysts saw no row of a private table, only figures about "
         "groups, with random noise added. Had any one person's data been left out, they could have seen "
-        f"the very same answers. That person's data can make those answers {loss.odds(epsilon)} times as "
-        f"likely, even if all analysts pool what they saw, and apart from a chance of {chance}."
+        "the very same answers."
     )
-    if epsilon <= 2:
-        sure = percent(float(1 / (1 + (-epsilon).exp())) + 0.0099)
-        reading = (
-            f"Someone who took it for an even bet that a person is in the data is at most {sure} sure now."
-        )
+    promise = (
+        "The database's budget limits how far one person can sway the answers, even if all analysts pool "
+        f"them. Apart from a chance of {chance}, they can be {_odds(limit)} times as likely with that "
+        "person's data as without it. "
+    )
+    if limit <= 2:
+        sure = ceil(100 / (1 + (-limit).exp()))
+        promise += f"Whoever gave even odds that a person is in the data is now at most {sure}% sure."
     else:
-        reading = (
-            "That is the worst case, in which the whole budget is aimed at one person by someone who knows "
-            "all about everyone else. Ordinary questions tell far less, but a factor this large does not "
-            "rule out that such an attempt succeeds."
+        promise += (
+            "That is a loose limit: by itself, it does not rule out that someone who aims the whole budget "
+            "at one person learns about them."
         )
-    return [promise, reading]
+    if 0 < spent < limit:
+        promise += (
+            f" For what has been spent so far, the same figure is {_odds(spent)}. That is a gauge, and only "
+            "the limit is a promise."
+        )
+    return [meaning, promise]
+
+
+def _odds(epsilon: Decimal) -> str:
+    return f"up to {number(epsilon.exp())}" if epsilon < 14 else "over a million"
 
 
 def _outside_the_guarantee(snapshot: Snapshot, period: Period) -> str:
@@ -137,9 +148,10 @@ def figures(snapshot: Snapshot, period: Period, check: Row) -> Section:
     elif percent(share) != percent(float(epsilon / limits.total_epsilon)):
         (allowed,) = snapshot.rhos([limits.total_epsilon], limits.delta)
         text += (
-            f"{number(epsilon)} of {cap} looks like more, but ε rises fast with the first answers and then "
-            f"ever more slowly. The share is that of ρ: {number(so_far.rho)} of {number(allowed)}. For the "
-            "same reason, the ε of periods, analysts or tables does not add up to the total."
+            f"The total of {number(epsilon)} out of {cap} looks like more, but ε rises fast with the first "
+            f"answers and then ever more slowly. The share is that of ρ: {number(so_far.rho)} of "
+            f"{number(allowed)}. For the same reason, the ε of periods, analysts or tables does not add up "
+            "to the total."
         )
     blocks: list[Block] = [Tiles(tiles), Paragraph(text)]
     if within.shared:
@@ -166,7 +178,9 @@ def budgets(keeping: Keeping, check: Row) -> Section:
 
     rows = [row("All together", keeping.database)] if keeping.database.peak else []
     rows += [row(name, account) for name, account in keeping.analysts.items()]
-    listed = table(["Analyst", "Budget ε", "Most used", "Kept"], rows, "Nothing was charged in this period.")
+    listed = table(
+        ["Analyst", "Budget ε then", "Most used", "Kept"], rows, "Nothing was charged in this period."
+    )
     note = (
         "Each charge was checked against the budgets of its own moment. Most used is the fullest that a "
         "budget was after a charge in this period, and counts earlier charges back to the budget's last "

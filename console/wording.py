@@ -58,4 +58,5 @@ def listing(items: Iterable[str], most: int = 12) -> str:
 
 def sentence(text: str) -> str:
     """Of one of PostgreSQL's messages, which have no capital and no full stop."""
-    return f"{text[:1].upper()}{text[1:].removesuffix('.')}."
+    starts_with_name = re.match(r"\w*[_(.]\w", text)
+    return f"{text if starts_with_name else text[:1].upper() + text[1:]}".removesuffix(".") + "."

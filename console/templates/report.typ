@@ -73,9 +73,10 @@
 } else if it.kind == "steps" {
   enum(..it.items)
 } else if it.kind == "facts" {
+  set text(8.5pt)
   table(
-    columns: (30mm, 1fr), stroke: (top: 0.5pt + line), inset: (x: 0pt, y: 5pt),
-    ..it.cells.pairs().map(((label, each)) => (strong(label), table.cell(breakable: false, cell(each)))).flatten(),
+    columns: (26mm, 1fr), stroke: (_, y) => (top: 0.5pt + line, x: none, bottom: none), inset: (x: 0pt, y: 5pt),
+    ..it.cells.pairs().map(((label, each)) => (strong(label), table.cell(breakable: each.text.len() > 400, cell(each)))).flatten(),
   )
 } else if it.kind == "chart" {
   align(center, image(bytes(it.svg), format: "svg", alt: it.description, width: 62%))

@@ -124,7 +124,7 @@ def test_the_overview_says_who_is_blocked_and_why(chromium, troubled):
     ]
     status = {row[0].text: " ".join(row[-1].text.split()) for row in cells if len(row) == 6}
     assert status["spent"].startswith("Blocked Too little of their budget is left. It does not renew")
-    assert status["sharing"].startswith("Blocked Too little of their share for counts is left")
+    assert status["sharing"].startswith("Partly blocked Too little of their share for counts is left")
     assert status["shut_out"].startswith("Blocked The rest of the database's budget is reserved for others")
     assert status["greedy"].startswith("Asks too much")
     assert list(status)[-1] == "fine"

@@ -69,19 +69,25 @@ def test_the_heat_map_marks_the_budget_and_promises_nothing_below_the_thresholds
 
 
 def test_without_thresholds_a_household_of_n_has_n_squared_times_the_rho(snapshot, history):
-    found = rows(loss.household(snapshot, snapshot.settings.rho_spent, Decimal(0)))
+    found = rows(
+        loss.household(snapshot, snapshot.settings.rho_spent, Decimal(0), snapshot.settings.rho_limit)
+    )
     for n in (1, 2, 3):
         assert found[str(n)][:2] == [number(epsilon(history, 15 * n * n)), number(1e-6)]
 
 
 def test_with_thresholds_a_households_delta_grows_until_it_promises_nothing(snapshot, history):
     found, one = (
-        rows(loss.household(snapshot, snapshot.settings.rho_spent, Decimal("2e-8"))),
+        rows(
+            loss.household(
+                snapshot, snapshot.settings.rho_spent, Decimal("2e-8"), snapshot.settings.rho_limit
+            )
+        ),
         epsilon(history, 15),
     )
     assert found["1"][:2] == [number(one), number(1e-6)]
     assert found["2"][:2] == [number(2 * one), number(1e-6 * (1 + exp(one)))]
-    assert found["6"] == ["no bound"] * 3
+    assert (found["1"][2:], found["6"]) == (["20", "1e-6"], ["no bound", ""] * 2)
 
 
 @pytest.mark.parametrize("people", [2, 3, 4])
@@ -90,7 +96,7 @@ def test_a_households_delta_covers_the_group_that_only_they_make_appear(snapshot
     rho, delta = Decimal("0.2"), snapshot.settings.delta
     selection = Selection(Gaussian(Fraction(rho)), float(delta / 2), 5, max_groups=1, weight_norm=1)
     shown = 1 - NormalDist(4 + people, selection.sigma).cdf(selection.threshold)
-    assert delta < shown <= float(rows(loss.household(snapshot, rho, delta / 2))[str(people)][1])
+    assert delta < shown <= float(rows(loss.household(snapshot, rho, delta / 2, rho))[str(people)][1])
 
 
 def test_when_budgets_run_out(deployment):

@@ -118,7 +118,10 @@ def test_a_report_has_its_period_s_policy_and_lists_what_has_changed_since(clini
     assert "Hidden: phone" in then["Declared tables"]
     for change in ("from ε = 10 to 20", "from k = 5 to 50", "phone is shown", "public.towns Withdrawn"):
         assert change in then["Changes of policy since"]
-    assert "6% of the database's budget of ε = 20. 3.96 of 20 looks like more" in now["What was spent"]
+    assert (
+        "6% of the database's budget of ε = 20. The total of 3.96 out of 20 looks like more"
+        in now["What was spent"]
+    )
     assert "public.towns Withdrawn in this period Public" in now["Declared tables"]
     assert "Changes of policy since" not in now
 
