@@ -1,7 +1,10 @@
 """The `pgveil publish` command."""
 
+import threading
 from collections.abc import Iterator
 from pathlib import Path
+from time import monotonic
+from typing import Self
 
 import click
 import psycopg
@@ -12,6 +15,8 @@ from pgveil.model.errors import SetupError
 from pgveil.publisher import publish as publisher
 from pgveil.publisher.specification import read_specification
 from pgveil.publisher.verification import Attained
+
+_QUIET_SECONDS = 5
 
 
 @click.command()
@@ -28,9 +33,9 @@ def publish(database: str, replace: bool, dry_run: bool, path: Path) -> None:
     settings = parse_dsn(database)
     settings["client_encoding"] = "utf8"
     try:
-        with psycopg.connect(**settings, autocommit=True) as connection:
+        with psycopg.connect(**settings, autocommit=True) as connection, _Progress() as progress:
             publication = publisher.publish(
-                connection, specification, replace=replace, dry_run=dry_run, progress=_Progress()
+                connection, specification, replace=replace, dry_run=dry_run, progress=progress
             )
     except psycopg.Error as error:
         parts = (error.diag.message_primary or str(error), error.diag.message_detail)
@@ -41,16 +46,36 @@ def publish(database: str, replace: bool, dry_run: bool, path: Path) -> None:
 
 
 class _Progress:
-    """A line for each step, and for each tenth of a long one."""
+    """A line for each step and each tenth of one, and one whenever there has been none for a while."""
 
     def __init__(self) -> None:
-        self._step, self._tenths = "", 0
+        self._line, self._began, self._shown_at = "Checking...", monotonic(), monotonic()
+        self._ended = threading.Event()
+        self._ticker = threading.Thread(target=self._tick, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._ticker.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._ticker.join()
 
     def __call__(self, step: str, share: float) -> None:
         tenths = int(share * 10)
-        if (step, tenths) != (self._step, self._tenths):
-            self._step, self._tenths = step, tenths
-            click.echo(f"{step}... {tenths}0%" if tenths else f"{step}...", err=True)
+        if (line := f"{step}... {tenths}0%" if tenths else f"{step}...") != self._line:
+            self._line = line
+            self._show(line)
+
+    def _tick(self) -> None:
+        """Most steps are one long statement, which cannot say how far it is."""
+        while not self._ended.wait(_QUIET_SECONDS / 10):
+            if monotonic() - self._shown_at >= _QUIET_SECONDS:
+                self._show(f"{self._line} ({monotonic() - self._began:.0f} s since the start)")
+
+    def _show(self, line: str) -> None:
+        self._shown_at = monotonic()
+        click.echo(line, err=True)
 
 
 def _summary(publication: publisher.Publication) -> Iterator[str]:
@@ -66,9 +91,11 @@ def _summary(publication: publisher.Publication) -> Iterator[str]:
         ("Rows", f"{summary.rows:,}"),
         ("Suppressed rows", f"{summary.suppressed:,} ({share:.2%})"),
         *([("Filtered or ownerless rows", f"{publication.left_out:,}")] if publication.left_out else []),
+        ("Columns left out", ", ".join(publication.dropped) or "none"),
         ("Classes", f"{summary.classes:,}"),
         ("Information loss (NCP)", f"{summary.ncp:.4f}"),
         *((f"  {name}", f"{loss:.4f}") for name, loss in losses.items()),
+        ("Lost most", _lost_most(losses)),
         ("Discernibility", f"{summary.discernibility:,}"),
         ("Re-identification risk", "before    after"),
         ("  highest", f"{summary.before.highest:<10.2%}{summary.after.highest:.2%}"),
@@ -81,6 +108,13 @@ def _summary(publication: publisher.Publication) -> Iterator[str]:
     yield "\nThe copy is k-anonymous. It is not differentially private, and no budget accounts for it."
     if publication.measured:
         yield "Analysts cannot see it unless you declare it with pgveil.expose."
+
+
+def _lost_most(losses: dict[str, float]) -> str:
+    if not (most := round(max(losses.values()), 4)):
+        return "none lost anything"
+    names = ", ".join(name for name, loss in losses.items() if round(loss, 4) == most)
+    return f"{names}: on average, a label covers {most:.1%} of the column"
 
 
 def _measures(measured: Attained) -> str:

@@ -26,6 +26,7 @@ class EncodedTable:
     frequencies: FrequencySet
     ids: Ints  # Each combination's id in `COMBINATIONS`.
     null: int  # The sensitive value that is NULL, or -1.
+    warnings: list[str]  # About the hierarchies.
 
 
 def encode_table(connection: Connection, source: SourceTable, specification: Specification) -> EncodedTable:
@@ -38,9 +39,10 @@ def encode_table(connection: Connection, source: SourceTable, specification: Spe
     if not count:
         raise CannotPublish(f"{specification.table} has no rows that have an owner and pass its filter")
     domains, leaves = [], np.empty((len(source.quasi_identifiers), count), np.int32)
+    warnings: list[str] = []
     for place, column in enumerate(source.quasi_identifiers):
         values, ids, codes = _values(connection, column, SQL("combination[{}]").format(place + 1))
-        domains.append(domain(column, specification.quasi_identifiers[column.name], values))
+        domains.append(domain(column, specification.quasi_identifiers[column.name], values, warnings))
         leaves[place, ids] = domains[-1].leaves[codes]
     ids, counts = _fetch(connection, SQL("SELECT id, rows FROM {}").format(COMBINATIONS), 2)
     frequencies, null = FrequencySet(leaves, counts[np.argsort(ids)], None, None), -1
@@ -53,7 +55,7 @@ def encode_table(connection: Connection, source: SourceTable, specification: Spe
         null = int(sensitive.value.max()) if has_null else -1
     # In an order of their own, so that the result does not depend on how the rows are stored.
     order = np.argsort(combine(leaves))
-    return EncodedTable(domains, frequencies.take(order), order, null)
+    return EncodedTable(domains, frequencies.take(order), order, null, warnings)
 
 
 def _values(connection: Connection, column: Column, text: Composable) -> tuple[ValueDictionary, Ints, Ints]:

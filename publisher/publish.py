@@ -9,7 +9,14 @@ from pgveil.model.policy import Name, Policy
 from pgveil.publisher.encoding import encode_table
 from pgveil.publisher.errors import CannotPublish
 from pgveil.publisher.search import search
-from pgveil.publisher.source import Connection, SourceTable, find_source, read_rows, with_declared_diversity
+from pgveil.publisher.source import (
+    Connection,
+    SourceTable,
+    dropped_columns,
+    find_source,
+    read_rows,
+    with_declared_diversity,
+)
 from pgveil.publisher.specification import Specification
 from pgveil.publisher.summary import Summary, summarise
 from pgveil.publisher.target import drop_earlier, name_target, obstacle, record, write_copy
@@ -46,6 +53,7 @@ class Publication:
     copy: Name
     summary: Summary
     left_out: int  # Rows that are filtered or have no owner.
+    dropped: tuple[str, ...]  # The source's columns that the copy lacks.
     measured: Attained | None  # None: a dry run.
     warnings: tuple[str, ...]
 
@@ -71,11 +79,13 @@ def publish(
         elif copy in policy.tables:
             warnings.append(f"The earlier {copy.name} was exposed. The new one is not, until you expose it.")
 
+        dropped = dropped_columns(connection, source)
         progress("Reading", 0)
         left_out = read_rows(connection, policy, source)
         _set(connection, _PLANNER_SETTINGS)
         progress("Counting", 0)
         encoded = encode_table(connection, source, specification)
+        warnings += encoded.warnings
         progress("Searching", 0)
         recoding = search(encoded, source, specification, lambda share: progress("Searching", share))
         summary, measured = summarise(encoded.frequencies, recoding), None
@@ -87,7 +97,7 @@ def publish(
             progress("Verifying", 0)
             measured = verify(connection, copy, source, specification)
             record(connection, copy, source, specification, summary)
-    return Publication(specification, copy, summary, left_out, measured, tuple(warnings))
+    return Publication(specification, copy, summary, left_out, dropped, measured, tuple(warnings))
 
 
 def _begin(connection: Connection, specification: Specification) -> tuple[Policy, int, Name]:

@@ -1,12 +1,10 @@
 """A quasi-identifier's rule, applied to the values that its column holds."""
 
 import math
-import unicodedata
-from collections.abc import Hashable, Iterator
-from contextlib import suppress
-from decimal import Decimal, InvalidOperation
+from collections.abc import Iterator
+from decimal import Decimal
 from fractions import Fraction
-from functools import cache, partial
+from functools import cache
 from itertools import chain
 
 import numpy as np
@@ -16,17 +14,13 @@ from pgveil.publisher.columns import is_date, is_number
 from pgveil.publisher.domains import Domain, Label, Ranges, Tree, ValueDictionary
 from pgveil.publisher.errors import CannotPublish
 from pgveil.publisher.hierarchy import Hierarchy
+from pgveil.publisher.matching import find_labels
 from pgveil.publisher.specification import BandWidths, Prefixes, Rule
-
-_NAMED = 5  # Missing values that a message quotes.
-_TRUTHS = {"t": "true", "f": "false"}
 
 
 def check_rule(column: Column, rule: Rule) -> None:
     """All that can be checked before the table is read."""
-    if isinstance(rule, Hierarchy):
-        rule.ancestors(partial(_meaning, column))
-    elif isinstance(rule, BandWidths):
+    if isinstance(rule, BandWidths):
         if not (is_number(column) or is_date(column)):
             raise CannotPublish(
                 f'"{column.name}" is {column.type.name}, and widths are for numbers and dates'
@@ -35,12 +29,15 @@ def check_rule(column: Column, rule: Rule) -> None:
             raise CannotPublish(f'the widths of "{column.name}" must be whole days')
 
 
-def domain(column: Column, rule: Rule, values: ValueDictionary) -> Domain:
+def domain(column: Column, rule: Rule, values: ValueDictionary, warnings: list[str]) -> Domain:
+    """It adds to `warnings`."""
     match rule:
         case None:
             return Tree(values, []) if values.positions is None else Ranges(values)
         case Hierarchy():
-            return Tree(values, zip(*_ancestors(column, rule, values), strict=True))
+            matched = find_labels(rule, column, values.texts)
+            warnings += matched.warnings
+            return Tree(values, zip(*matched.ancestors, strict=True))
         case BandWidths(widths):
             bands = _days if is_date(column) else _bands
             return Tree(values, (bands(values, width) for width in widths))
@@ -48,38 +45,6 @@ def domain(column: Column, rule: Rule, values: ValueDictionary) -> Domain:
             return Tree(
                 ValueDictionary(values.texts, None), (_prefixes(values, length) for length in lengths)
             )
-
-
-def _meaning(column: Column, text: str) -> Hashable:
-    """A spreadsheet respells numbers and truth values."""
-    if is_number(column):
-        with suppress(InvalidOperation):
-            if (number := Decimal(text)).is_finite():
-                return number
-    if column.type == ("pg_catalog", "bool"):
-        return _TRUTHS.get(text.lower(), text.lower())
-    return unicodedata.normalize("NFC", text.strip())
-
-
-def _ancestors(column: Column, hierarchy: Hierarchy, values: ValueDictionary) -> list[tuple[Label, ...]]:
-    """NULL and empty text need no line of their own: without one they stay as they are until `*`."""
-    meaning = partial(_meaning, column)
-    known = hierarchy.ancestors(meaning)
-    found: list[tuple[Label, ...]] = []
-    missing = []
-    for text in values.texts:
-        spellings = ("NULL", "") if text is None else (text,)
-        if lines := [known[key] for key in map(meaning, spellings) if key in known]:
-            found.append(lines[0])
-        elif text and text.strip():
-            missing.append(f'"{text}"')
-        else:
-            found.append((text,) * hierarchy.height)
-    if missing:
-        more = f" and {len(missing) - _NAMED:,} more" if len(missing) > _NAMED else ""
-        listing = ", ".join(missing[:_NAMED]) + more
-        raise CannotPublish(f'"{column.name}" has values that are missing from {hierarchy.path}: {listing}')
-    return found
 
 
 def _prefixes(values: ValueDictionary, length: int) -> Iterator[Label]:

@@ -82,6 +82,14 @@ def _column(table: Table, name: str, identifiers: dict[str, str]) -> Column:
     raise CannotPublish(f'{table.name.name} has no declared column "{name}": it has {usable}')
 
 
+def dropped_columns(connection: Connection, source: SourceTable) -> tuple[str, ...]:
+    """Hidden and undeclared ones too."""
+    copied = {column.name for column in (*source.quasi_identifiers, *source.unchanged)}
+    query = """SELECT attname FROM pg_attribute
+               WHERE attrelid = %s AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
+    return tuple(name for (name,) in connection.execute(query, [source.oid]) if name not in copied)
+
+
 def with_declared_diversity(specification: Specification, source: SourceTable) -> Specification:
     """What `pgveil.set_sensitive` asks of a query's groups, it asks of a copy's classes."""
     for column in source.unchanged:

@@ -1,7 +1,7 @@
 """The steward's SPEC.toml, checked as far as it can be without the database."""
 
 import json
-import tomllib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
@@ -10,8 +10,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from pgveil.model.files import UnreadableFile, read_toml
 from pgveil.publisher.errors import CannotPublish
-from pgveil.publisher.hierarchy import Hierarchy, read_hierarchy, read_text
+from pgveil.publisher.hierarchy import Hierarchy, read_hierarchy
 
 METHODS = ("local", "full-domain")
 MOST_QUASI_IDENTIFIERS = 32
@@ -59,8 +60,8 @@ class Specification:
 
 def _written(rule: Rule) -> dict[str, Any]:
     match rule:
-        case Hierarchy(path=path):
-            return {"hierarchy": path.name}
+        case Hierarchy(path, sheet):
+            return {"hierarchy": path.name, "sheet": sheet} if sheet else {"hierarchy": path.name}
         case BandWidths(widths):
             return {"widths": widths}
         case Prefixes(lengths):
@@ -75,9 +76,11 @@ class _Invalid(Exception):
 
 def read_specification(path: Path) -> Specification:
     try:
-        specification = _specification(tomllib.loads(read_text(path), parse_float=Decimal), path.parent)
+        specification = _specification(read_toml(path), path.parent)
         _check_together(specification)
-    except (tomllib.TOMLDecodeError, _Invalid) as error:
+    except UnreadableFile as error:
+        raise CannotPublish(str(error)) from None
+    except _Invalid as error:
         raise CannotPublish(f"{path}: {error}") from None
     return specification
 
@@ -133,12 +136,15 @@ def _rule(name: str, given: object, folder: Path) -> Rule:
             if name in _KEYS
             else f'quasi-identifier "{name}" must be {{}}, or have hierarchy, widths or prefix in braces'
         )
-    _check_keys(given, ("hierarchy", "widths", "prefix"), f' for "{name}"')
+    _check_keys(given, ("hierarchy", "sheet", "widths", "prefix"), f' for "{name}"')
+    sheet = _text(f'the sheet of "{name}"', given.pop("sheet")) if "sheet" in given else None
+    if sheet and "hierarchy" not in given:
+        raise _Invalid(f'the sheet of "{name}" needs a hierarchy, such as hierarchy = "book.xlsx"')
     match list(given.items()):
         case []:
             return None
         case [("hierarchy", file)]:
-            return read_hierarchy(folder / _text(f'the hierarchy of "{name}"', file))
+            return read_hierarchy(_beside(folder, _text(f'the hierarchy of "{name}"', file)), sheet)
         case [("widths", [_, *_] as widths)]:
             return _widths(name, widths)
         case [("prefix", [_, *_] as lengths)]:
@@ -150,9 +156,20 @@ def _rule(name: str, given: object, folder: Path) -> Rule:
             raise _Invalid(f'"{name}" can have only one of hierarchy, widths and prefix')
 
 
+def _beside(folder: Path, file: str) -> Path:
+    """A specification that was written on Windows has backslashes."""
+    return folder / (file if (folder / file).exists() else file.replace("\\", "/"))
+
+
 def _widths(name: str, given: list[Any]) -> BandWidths:
     if not all(_is_number(width) and 1e-12 <= width <= 1e15 for width in given):
         raise _Invalid(f'each width of "{name}" must be a number from 1e-12 to 1e15')
+    for width in given:
+        if re.fullmatch(r"[1-9]\d{0,2}\.\d00", str(width)):
+            raise _Invalid(
+                f'the width {width} of "{name}" can be read in two ways: '
+                f"write {width * 1000:.0f} or {width.normalize():f}"
+            )
     widths = sorted(set(map(Decimal, given)))
     for narrow, wide in pairwise(widths):
         if wide % narrow:

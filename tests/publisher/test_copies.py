@@ -140,6 +140,15 @@ def test_full_domain_ranges_leave_null_alone(steward):
         ("text", "'a', 'a', 'b', NULL", "a;x;*\nb;y;*\nNULL;y;*", {"a": 2, "y": 2}),
         ("numeric(3, 1)", "1, 2.5, 9, 9", "1;low\n2.50;low\n09;high", {"low": 2, "9.0": 2}),
         ("bool", "true, true, false, NULL", "TRUE;yes;*\nFALSE;no;*\n;no;*", {"true": 2, "no": 2}),
+        ("date", "'2024-01-31', '2024-01-02'", "1/31/2024;Jan\n1/2/2024;Jan", {"Jan": 2}),
+        ("timestamp", "'2024-01-31 08:00', '2024-01-02'", "31.01.2024 8:00;Jan\n2024-01-02;Jan", {"Jan": 2}),
+        (
+            "timestamptz",
+            "'2024-01-31 08:00', '2024-01-02Z'",
+            "2024-01-31 08:00;J\n2024-01-02T01:00+01:00;J",
+            {"J": 2},
+        ),
+        ("float8", "1e-7, 'NaN', 1500, 0.1", "1E-07;a\nnan;a\n1.500,00;b\n0,1;b", {"a": 2, "b": 2}),
     ],
 )
 def test_values_find_their_lines_in_a_hierarchy(steward, definition, values, tree, expected):

@@ -1,9 +1,8 @@
-"""Specifications and hierarchy files, as people write and save them."""
+"""Specifications, as people write and save them."""
 
 import pytest
 
 from pgveil.publisher.errors import CannotPublish
-from pgveil.publisher.hierarchy import read_hierarchy
 from pgveil.publisher.specification import BandWidths, Prefixes, read_specification
 
 HEAD = 'table = "t"\ninto = "c"\n'
@@ -26,7 +25,7 @@ def test_a_specification_has_defaults_and_finds_hierarchies_beside_it(save):
     specification = read_specification(save("\ufeff" + (RULE + rules).replace("\n", "\r\n")))
     assert (specification.method, specification.suppress, specification.unchanged) == ("local", 0, ())
     widths, prefixes, hierarchy = specification.quasi_identifiers.values()
-    assert (widths, prefixes, hierarchy.lines) == (BandWidths((5, 10)), Prefixes((3, 1)), {1: ("a", "b")})
+    assert (widths, prefixes, hierarchy.lines[0].labels) == (BandWidths((5, 10)), Prefixes((3, 1)), ("b",))
 
 
 @pytest.mark.parametrize(
@@ -55,6 +54,21 @@ def test_a_specification_has_defaults_and_finds_hierarchies_beside_it(save):
         (RULE + "{ prefix = [0] }", "each prefix"),
         (RULE + "{ prefix = [1], widths = [1] }", "only one of"),
         (RULE + '{ hierarchy = "none.csv" }', "cannot read .*none.csv"),
+        (RULE + r'{ hierarchy = "trees\new.csv" }', "a backslash is an escape"),
+        (RULE + r'{ hierarchy = "C:\Users\a.csv" }', "line 5.*with / or in single quotes"),
+        (RULE + '{ sheet = "a" }', "needs a hierarchy"),
+        (RULE + "{ widths = [1.000, 10.000] }", "write 1000 or 1"),
+        (RULE + "{ widths = [1,000, 10,000] }", "without a separator for thousands"),
+        (RULE + "{\n  widths = [5]\n}", "line 5.*on one line"),
+        ("table = “t”\n", "line 1.*straight quotes"),
+        ("table = t\n", "put text in quotes"),
+        (HEAD + "suppress = 0,05\n", "line 3, `suppress = 0,05`: write decimals with a point"),
+        (HEAD + "suppress = .05", "a 0 before the point"),
+        (HEAD + "suppress = 5%", "0.05 for 5%"),
+        (HEAD + "k: 5\n", "write key = value"),
+        (HEAD + "k\xa0= 5\n", "invisible character"),
+        (HEAD + "k = 5\nk = 6\n", "line 4.*Cannot overwrite"),
+        (HEAD.encode("utf-16le"), "save it as UTF-8"),
     ],
 )
 def test_a_bad_specification_names_its_fault(save, text, cause):
@@ -62,40 +76,16 @@ def test_a_bad_specification_names_its_fault(save, text, cause):
         read_specification(save(text))
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "a;x, y;*\nb;x, y;*\nç;z;*",
-        'a,"x, y",*\nb, "x, y", *\nç,z,*\n',
-        "a\tx, y\t*\nb\tx, y\t*\nç\tz\t*\n",
-        "\ufeffa;x, y;*\r\nb;x, y;*\r\nç;z;*\r\n",
-        "\n\na;x, y;*;;\n;;;;\n  \nb;x, y;*;\nç;z;*\n\n",
-        " a ; x, y ; * \nb\xa0;x, y;*\t\nç;z;*",
-        "a;x, y;*\nb;x, y;*\nc\u0327;z;*",
-        "a;x, y\rb;x, y\rç;z\ra;x, y",
-    ],
-)
-def test_a_hierarchy_reads_the_same_however_it_was_saved(save, text):
-    assert read_hierarchy(save(text)).ancestors(str) == {"a": ("x, y",), "b": ("x, y",), "ç": ("z",)}
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_specification_reads_the_same_in_any_usual_encoding(save, encoding):
+    text = f'# Größe\n{HEAD}k = 5\n[quasi_identifiers]\n"größe" = {{}}\n'.replace("\n", "\r\n")
+    assert read_specification(save(text.encode(encoding))).quasi_identifiers == {"größe": None}
 
 
-def test_a_short_branch_keeps_its_last_label(save):
-    hierarchy = read_hierarchy(save("a;x;y;*\nb;y;*;\nc;*;;"))
-    assert hierarchy.ancestors(str) == {"a": ("x", "y"), "b": ("y", "y"), "c": ("c", "c")}
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        ("a;x;*\nb;x;*\n\na;y;*", '"a" has two parents, "x" on line 1 and "y" on line 4'),
-        ("a;x;p;*\nb;x;q;*", '"x" has two parents'),
-        ("a;x;*\nb;;*", "line 2: field 2 is empty"),
-        ("a;x\0;*", "NUL"),
-        ("", "no line such as"),
-        ("a|x|*", "no line such as"),
-        ("ç;x;*".encode("cp1252"), "save it as UTF-8"),
-    ],
-)
-def test_a_bad_hierarchy_names_its_fault(save, content, cause):
-    with pytest.raises(CannotPublish, match=cause):
-        read_hierarchy(save(content)).ancestors(str)
+def test_a_path_may_have_the_backslashes_of_windows(save, tmp_path):
+    (tmp_path / "trees").mkdir()
+    tree = save("a;b;*", "trees/new.csv")
+    assert (
+        read_specification(save(RULE + r"{ hierarchy = 'trees\new.csv' }")).quasi_identifiers["age"].path
+        == tree
+    )
