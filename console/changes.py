@@ -1,7 +1,9 @@
 """Changes of policy, in plain words."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
+from decimal import Decimal
 from typing import Any
 
 from pgveil.console.blocks import Block, Cell, Paragraph, Section, table
@@ -9,6 +11,7 @@ from pgveil.console.history import Fields, Key, Revision, State
 from pgveil.console.wording import count, exact, listing, moment, percent, sentence, setting
 
 _MOST_ROWS = 200
+_BRIEF_ABSENCE = timedelta(minutes=10)
 _WHOSE = ("kind", "person", "parent", "columns")
 _UNTOLD = ("name", "relation", "private", "referenced", "picked", *_WHOSE)
 
@@ -36,6 +39,14 @@ _OF_AN_ANALYST: Wording = {
         "one statement may cost all that is left",
     ),
     "refresh": (lambda age: f"a stored answer serves for up to {age}", ""),
+    "target_error": (
+        lambda target: (
+            "a statement spends all that it may"
+            if target == "off"
+            else f"a statement spends what a margin of {exact(100 * Decimal(target))}% needs"
+        ),
+        "a statement spends what the usual margin needs",
+    ),
     "round_times": (lambda _: "times in their statements are rounded", "times are no longer rounded"),
     "rough_figures": (
         lambda way: f"figures that are mostly noise are {'shown' if way == 'show' else 'left blank'}",
@@ -49,6 +60,10 @@ _OF_A_TABLE: Wording = {
         "the limit on each person's rows was lifted",
     ),
     "row_filter": (lambda rule: f"analysts get only rows where {rule}", "the filter on its rows was lifted"),
+    "allow_rebuilds": (
+        lambda _: "a table that replaces it will be public too",
+        "a table that replaces it will be closed",
+    ),
     "people_id": (
         lambda _: "its people are the same as another table's",
         "its people no longer count as the same as another table's",
@@ -77,6 +92,11 @@ _OF_A_COLUMN: Wording = {
         "no longer has values that each belong to one person",
     ),
 }
+_OF_AN_ABSENCE = {
+    "replaced": "a new table took its name. It is closed to analysts until it passes its checks",
+    "gone": "the table was dropped. Its rules wait for a new table of that name",
+    None: "open to analysts again after its rebuild",
+}
 _OF_A_KEY = {
     "link": ("{key} counts as a foreign key", "{key} no longer counts as a foreign key"),
     "ignored": ("{key} does not say whose a row is", "{key} may again say whose a row is"),
@@ -88,7 +108,13 @@ _OF_A_KEY = {
 
 
 def section(title: str, revisions: Sequence[Revision], empty: str, more: Sequence[str] = ()) -> Section:
-    told = [(revision, text) for revision in reversed(revisions) if (text := describe(revision))]
+    others, rebuilds = _without_routine_rebuilds(revisions)
+    if rebuilds:
+        tables = listing(
+            (f"{name} ({count(times, 'time')})" for name, times in rebuilds.most_common()), most=40
+        )
+        more = [*more, f"Rebuilt, and open again within minutes under the same rules: {tables}."]
+    told = [(revision, text) for revision in reversed(others) if (text := describe(revision))]
     rows: list[list[Cell | str]] = [
         [Cell(moment(revision.at), "time"), revision.actor, subject(revision), text]
         for revision, text in told[:_MOST_ROWS]
@@ -100,6 +126,24 @@ def section(title: str, revisions: Sequence[Revision], empty: str, more: Sequenc
         note = f"These are the newest {_MOST_ROWS} of {len(told):,}. The console's Events page has all."
         blocks.append(Paragraph(note, "quiet"))
     return Section(title, blocks)
+
+
+def _without_routine_rebuilds(revisions: Sequence[Revision]) -> tuple[list[Revision], Counter[str]]:
+    """A warehouse rebuilds its tables every night, which would bury all else."""
+    routine, rebuilds = set(), Counter[str]()
+    absences = defaultdict[str, list[int]](list)  # The places of the revisions since each table went.
+    for place, revision in enumerate(revisions):
+        if not revision.is_rebuild:
+            absences.pop(revision.name, None)
+        elif revision.after.absence:
+            if absences[revision.name] or not revision.before.absence:
+                absences[revision.name].append(place)
+        else:
+            went = absences.pop(revision.name, [])
+            if went and revision.at - revisions[went[0]].at <= _BRIEF_ABSENCE:
+                routine.update([*went, place])
+                rebuilds[revision.name] += 1
+    return [revision for place, revision in enumerate(revisions) if place not in routine], rebuilds
 
 
 def subject(revision: Revision) -> str:
@@ -158,6 +202,10 @@ def _of_a_table(before: State, after: State) -> Iterator[str]:
     if before.fields and not after.fields:
         yield "withdrawn: analysts can no longer use it"
         return
+    if after.renamed_to and after.renamed_to != before.renamed_to:
+        yield f"renamed to {after.renamed_to}, with the same rules"
+    if before.absence != after.absence:
+        yield _OF_AN_ABSENCE[after.absence]
     if any(before.fields.get(key) != after.fields.get(key) for key in _WHOSE):
         yield _access(after.fields)
     yield from _worded(before.fields or dict.fromkeys(_OF_A_TABLE), after.fields, _OF_A_TABLE)

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import groupby
-from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 from pgveil.console.snapshot import Period, Row
@@ -19,6 +18,9 @@ Topic = Literal["settings", "analyst", "table", "other"]
 
 _ROW_EVENT = re.compile(
     r"(added|changed|removed) (settings|analyst|table|columns|column|the role of a key|a link)\b"
+)
+_NAME_EVENT = re.compile(
+    r" (?P<what>was replaced|is gone|has its policy back|was forgotten|was renamed to)(?: (?P<name>.+))?"
 )
 
 
@@ -35,6 +37,8 @@ class State:
     fields: Fields = field(default_factory=dict)  # Empty if there is no such analyst, or it is not declared.
     columns: Mapping[str, Fields] = field(default_factory=dict)
     keys: frozenset[Key] = frozenset()
+    absence: Literal["replaced", "gone"] | None = None  # Why a table is closed, after a rebuild.
+    renamed_to: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,24 +51,58 @@ class Revision:
     after: State
     notes: tuple[str, ...] = ()  # What happened that left no mark on the state.
 
+    @property
+    def is_rebuild(self) -> bool:
+        """A table went or came back, and that is all."""
+        was, now = self.before, self.after
+        return self.topic == "table" and not self.notes and replace(was, absence=now.absence) == now
+
 
 class History:
     def __init__(self, events: Iterable[Row]) -> None:
         self.revisions: list[Revision] = []
         self._states: dict[tuple[Topic, str], State] = {}
+        self._renamed: dict[str, str] = {}
         for _, together in groupby(events, key=lambda event: (event.at, event.actor, event.transaction)):
             self._add(together)
 
     def _add(self, events: Iterable[Row]) -> None:
         revisions: dict[tuple[Topic, str], Revision] = {}
         for event in events:
-            revision = revision_of(event, self._states)
+            revision = self.revision_of(event)
             subject = revision.topic, revision.name
             self._states[subject] = revision.after
-            if earlier := revisions.get(subject):
+            if (earlier := revisions.get(subject)) and earlier.is_rebuild and earlier.after.absence:
+                self.revisions.append(revisions.pop(subject))  # Or its return would hide that it went.
+            elif earlier:
                 revision = replace(revision, before=earlier.before, notes=earlier.notes + revision.notes)
             revisions[subject] = revision
         self.revisions += revisions.values()
+
+    def revision_of(self, event: Row) -> Revision:
+        """What one more event does."""
+        found = _ROW_EVENT.match(event.message)
+        verb, what = found.groups() if found and "after" in event.detail else ("", "")
+        topic, given = _subject(what, event.detail)
+        if (verb, what) == ("added", "table"):
+            self._renamed.pop(given, None)
+        name = self.declared_name(given) if topic == "table" else given
+        before = self._states.get((topic, name)) or _first_seen(verb, what, event.detail)
+        if (
+            not what
+            and topic == "table"
+            and (moved := _NAME_EVENT.match(event.message, len(f"table {given}")))
+        ):
+            after = _moved(before, moved["what"], moved["name"] or given, name)
+            if after.renamed_to:
+                self._renamed[after.renamed_to] = name
+            return Revision(event.at, event.actor, topic, name, before, after)
+        after = _changed(before, verb, what, event.detail)
+        return Revision(event.at, event.actor, topic, name, before, after, _notes(what, event.message))
+
+    def declared_name(self, name: str) -> str:
+        """A renamed table's history goes on under the name with which it was declared."""
+        return self._renamed.get(name, name)
 
     def within(self, period: Period) -> list[Revision]:
         return [revision for revision in self.revisions if period.since <= revision.at < period.until]
@@ -78,18 +116,11 @@ class History:
             own = states.setdefault(revision.name, [revision.before])
             if revision.at < period.since:
                 own[:] = [revision.after]
-            elif revision.at < period.until and revision.after != own[-1]:
+            elif revision.at < period.until and revision.is_rebuild:
+                own[-1] = revision.after
+            elif revision.at < period.until:
                 own.append(revision.after)
         return {name: own for name, own in sorted(states.items()) if any(state.fields for state in own)}
-
-
-def revision_of(event: Row, states: Mapping[tuple[Topic, str], State] = MappingProxyType({})) -> Revision:
-    found = _ROW_EVENT.match(event.message)
-    verb, what = found.groups() if found and "after" in event.detail else ("", "")
-    subject = _subject(what, event.detail)
-    before = states.get(subject) or _first_seen(verb, what, event.detail)
-    after = _changed(before, verb, what, event.detail)
-    return Revision(event.at, event.actor, *subject, before, after, _notes(what, event.message))
 
 
 def _subject(what: str, detail: Fields) -> tuple[Topic, str]:
@@ -120,6 +151,18 @@ def _changed(state: State, verb: str, what: str, detail: Fields) -> State:
         case "the role of a key" | "a link":
             return replace(state, keys=state.keys - _keys(detail.get("before")) | _keys(detail["after"]))
     return state
+
+
+def _moved(state: State, what: str, current_name: str, declared_name: str) -> State:
+    match what:
+        case "was replaced":
+            return replace(state, absence="replaced")
+        case "is gone":
+            return replace(state, absence="gone")
+        case "was forgotten":
+            return State()
+    renamed_to = None if current_name == declared_name else current_name
+    return replace(state, absence=state.absence if what == "was renamed to" else None, renamed_to=renamed_to)
 
 
 def _keys(row: Fields | None) -> set[Key]:

@@ -92,9 +92,11 @@ def change_sections(snapshot: Snapshot, history: History, period: Period) -> lis
     within = changes.section(
         "Changes of policy in the period", history.within(period), "Nothing was changed."
     )
-    today = {row.name for row in snapshot.tables}
+    today = {history.declared_name(row.name) for row in snapshot.tables}
     recorded = history.held("table", Period())
-    lost = [name for name, own in recorded.items() if own[-1].fields and name not in today]
+    lost = [
+        name for name, own in recorded.items() if own[-1].fields and not own[-1].absence and name not in today
+    ]
     more = [f"Dropped or renamed, at a time that is not recorded: {listing(lost, most=40)}."] if lost else []
     if period.until > snapshot.now and not more:
         return [within]
@@ -122,8 +124,9 @@ class _Tables:
         self._while_charged = history.held("table", charged) if charged else {}
         self._states = {name: _last(own) for name, own in self._held.items() if not name.isdigit()}
         self._recorded_today = {name: own[-1] for name, own in history.held("table", Period()).items()}
-        self._today: Mapping[str, Row] = {row.name: row for row in snapshot.tables}
+        self._today: Mapping[str, Row] = {history.declared_name(row.name): row for row in snapshot.tables}
         self._foreign_keys = snapshot.foreign_keys()
+        self._closed = snapshot.closed_tables(period.until)
         self._has_ended = period.until <= snapshot.now
 
     def rows(self) -> Iterator[Row]:
@@ -133,13 +136,18 @@ class _Tables:
             yield current.get(name) or self._row(name, self._states[name])
 
     def remarks(self) -> dict[str, str]:
-        return {name: "\n".join(self._remarks(name, state)) for name, state in self._states.items()}
+        return {
+            state.renamed_to or name: "\n".join(self._remarks(name, state))
+            for name, state in self._states.items()
+        }
 
     def _remarks(self, name: str, last: State) -> Iterator[str]:
         """Where analysts could get more, for a time, than the period's end shows."""
         held = [state for state in self._held[name] if state.fields]
         if not self._held[name][-1].fields:
             yield "Withdrawn in this period"
+        if last.renamed_to:
+            yield f"Declared as {name}"
         public = [state for state in held if state.fields["kind"] == "public"]
         if public and last.fields["kind"] != "public":
             yield "Public for part of this period"
@@ -162,12 +170,10 @@ class _Tables:
             )
 
         return _Table(
-            name=name,
+            name=state.renamed_to or name,
             private=fields["private"],
             is_view=fields["kind"] == "view",
-            problem="it is public but looks like people's own details"
-            if fields.get("about") == "people"
-            else None,
+            problem=self._problem(name, state),
             person=fields["person"],
             path=path,
             population=population,
@@ -183,6 +189,19 @@ class _Tables:
             about_nobody=fields.get("about") == "nobody",
             row_filter=fields["row_filter"],
             row_limit=fields["row_limit"],
+        )
+
+    def _problem(self, name: str, state: State) -> str | None:
+        if state.absence == "gone":
+            return "no table had that name"
+        if reason := self._closed.get(state.renamed_to or name):
+            return reason
+        if state.absence:
+            return "it was replaced, and had not passed its checks"
+        return (
+            "it is public but looks like people's own details"
+            if state.fields.get("about") == "people"
+            else None
         )
 
     def _path(self, name: str) -> tuple[str | None, str]:

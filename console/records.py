@@ -11,7 +11,7 @@ from typing import Any
 
 from pgveil.console import changes
 from pgveil.console.blocks import Cell
-from pgveil.console.history import revision_of
+from pgveil.console.history import History
 from pgveil.console.snapshot import Period, Row, Snapshot, open_snapshot
 from pgveil.console.wording import count, moment, number, setting
 
@@ -99,7 +99,7 @@ def particulars(row: Row) -> dict[str, Cell]:
 
 
 def _in_plain_words(event: Row) -> Cell:
-    revision = revision_of(event)
+    revision = History([]).revision_of(event)
     words = changes.describe(revision)
     return Cell(f"{changes.subject(revision)}: {words}", note=event.message) if words else Cell(event.message)
 

@@ -136,6 +136,14 @@ class Snapshot:
             ) AS alerts WHERE active OR place <= %(most)s ORDER BY place"""
         return self.rows(query, since=period.since, until=period.until, most=most)
 
+    def closed_tables(self, moment: datetime) -> dict[str, str]:
+        """Why each was closed just before then, if a proxy had noticed."""
+        query = """
+            SELECT subject, substr(message, length(subject || ' is closed to analysts: ') + 1)
+            FROM pgveil.alerts
+            WHERE kind = 'closed' AND raised_at < %(moment)s AND (active OR cleared_at >= %(moment)s)"""
+        return dict(self.rows(query, moment=moment))
+
     def policy_events(self) -> Iterator[Row]:
         query = """
             SELECT at, actor, xmin::text AS transaction, message, detail FROM pgveil.events

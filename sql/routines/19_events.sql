@@ -132,6 +132,8 @@ BEGIN
         RETURN (SELECT tables FROM pgveil.ledger WHERE id = (detail -> 'charge')::bigint);
     ELSIF kind = 'publication' THEN
         names := (SELECT ARRAY[source, copy] FROM pgveil.publications WHERE id = (detail -> 'publication')::bigint);
+    ELSIF detail ? 'table' THEN
+        names := ARRAY[detail ->> 'table'];
     ELSE
         names := ARRAY(SELECT DISTINCT name #>> '{}' FROM jsonb_path_query(detail, 'lax $.*.relation') AS name);
     END IF;
