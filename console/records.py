@@ -123,7 +123,7 @@ LEDGER = Record(
               kind, mechanisms, epsilon, rho, delta, reused_from, encode(hash, 'hex') AS hash
        FROM pgveil._charges""",
     "analyst",
-    "concat_ws(' ', query, analyst, address)",
+    "concat_ws(' ', query, analyst, address, kind)",
     ("counts", "sums", "quantiles", "vectors", "recorded"),
     ("Row", "When", "Analyst", "Statement", "ε", "ρ"),
     _charge,
@@ -135,7 +135,7 @@ EVENTS = Record(
               detail ->> 'query' AS query, detail ->> 'times' AS times,
               pgveil._event_tables(kind, detail) AS tables, detail FROM pgveil.events""",
     "actor",
-    "concat_ws(' ', message, query, actor, address, sqlstate)",
+    "concat_ws(' ', message, query, actor, address, kind, sqlstate)",
     ("refusal", "policy", "publication", "incident", "rollback"),
     ("When", "Kind", "Who", "What", "Statement"),
     _event,
