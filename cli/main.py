@@ -16,7 +16,7 @@ from pgveil.cli.processes import FirstProcess, run_worker
 from pgveil.cli.publish import publish
 from pgveil.cli.report import report
 from pgveil.console.orders import Console
-from pgveil.engine.address import parse_dsn
+from pgveil.engine.address import address, parse_dsn
 from pgveil.model.errors import SetupError
 from pgveil.model.logs import LogOptions
 from pgveil.model.status import StatusBoard
@@ -51,7 +51,7 @@ def _show_warning(notice: psycopg.errors.Diagnostic) -> None:
 def init(database: str) -> None:
     """Install or upgrade schema pgveil. Safe to repeat."""
     try:
-        with psycopg.connect(**parse_dsn(database), autocommit=True) as connection:
+        with psycopg.connect(**parse_dsn(database), autocommit=True, prepare_threshold=None) as connection:
             connection.add_notice_handler(_show_warning)
             applied = migrate(connection)
     except psycopg.Error as error:
@@ -61,6 +61,10 @@ def init(database: str) -> None:
         if applied
         else "Schema pgveil is up to date."
     )
+    try:
+        address(database, "--database")
+    except SetupError as unsupported:  # Not an error here, since `serve` may be given another DSN.
+        click.echo(f"Warning: {unsupported}", err=True)
 
 
 @pgveil.command()

@@ -33,7 +33,10 @@ def publish(database: str, replace: bool, dry_run: bool, path: Path) -> None:
     settings = parse_dsn(database)
     settings["client_encoding"] = "utf8"
     try:
-        with psycopg.connect(**settings, autocommit=True) as connection, _Progress() as progress:
+        with (
+            psycopg.connect(**settings, autocommit=True, prepare_threshold=None) as connection,
+            _Progress() as progress,
+        ):
             publication = publisher.publish(
                 connection, specification, replace=replace, dry_run=dry_run, progress=progress
             )

@@ -69,14 +69,17 @@ class AlertMonitor:
             await asyncio.sleep(max(_LEAST_REST_SECONDS, _REST_PER_SECOND * seconds))
 
     async def _connect(self) -> psycopg.AsyncConnection[Any]:
-        return await psycopg.AsyncConnection.connect(self._dsn, autocommit=True, client_encoding="utf8")
+        return await psycopg.AsyncConnection.connect(
+            self._dsn, autocommit=True, client_encoding="utf8", prepare_threshold=None
+        )
 
     async def _poll(self) -> None:
         async with await self._connect() as connection:
-            await connection.execute("SET default_transaction_isolation = 'read committed'")
+            await connection.set_isolation_level(psycopg.IsolationLevel.READ_COMMITTED)
             while True:
                 query = "SELECT id, kind || ': ' || message FROM pgveil.check_alerts(%s)"
-                cursor = await connection.execute(query, [Jsonb(self._drifted)])
+                async with connection.transaction():
+                    cursor = await connection.execute(query, [Jsonb(self._drifted)])
                 self._log(dict(await cursor.fetchall()))
                 self._is_failing = False
                 await asyncio.sleep(_POLL_SECONDS)

@@ -259,7 +259,9 @@ class Snapshot:
 
 @contextmanager
 def open_snapshot(dsn: str, *, from_ledger: bool = False) -> Iterator[Snapshot]:
-    with psycopg.connect(dsn, row_factory=namedtuple_row, client_encoding="utf8") as connection:
+    with psycopg.connect(
+        dsn, row_factory=namedtuple_row, client_encoding="utf8", prepare_threshold=None
+    ) as connection:
         connection.read_only, connection.isolation_level = True, psycopg.IsolationLevel.REPEATABLE_READ
         connection.adapters.register_loader("interval", TextLoader)  # A month is no number of days.
         set_json_loads(partial(json.loads, parse_float=Decimal), connection)
@@ -271,6 +273,8 @@ def open_snapshot(dsn: str, *, from_ledger: bool = False) -> Iterator[Snapshot]:
 
 def check_ledger(dsn: str) -> Row:
     """The console's only write: the result raises or clears the alert."""
-    with psycopg.connect(dsn, row_factory=namedtuple_row, client_encoding="utf8") as connection:
+    with psycopg.connect(
+        dsn, row_factory=namedtuple_row, client_encoding="utf8", prepare_threshold=None
+    ) as connection:
         connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
         return connection.execute("SELECT * FROM pgveil.check_ledger()").fetchone()

@@ -7,7 +7,6 @@ somebody else. So behind a pooler nothing is set, locked or prepared for longer 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from time import monotonic
 from typing import Any, NamedTuple
 
 import asyncpg
@@ -42,7 +41,7 @@ class PoolState(NamedTuple):
 
 class Connection:
     def __init__(self, driver: Driver, settings: Mapping[str, str], *, is_pooled: bool) -> None:
-        self.driver, self._is_pooled, self.last_used = driver, is_pooled, monotonic()
+        self.driver, self._is_pooled = driver, is_pooled
         settings = {
             **_NO_TIMEOUTS,
             **_WATCHING_US,
@@ -91,9 +90,9 @@ class Pool:
         self._address, self._limit, self._deadline, self._settings = address, limit, deadline, settings or {}
         self._places, self._waiting, self._is_closed = asyncio.Semaphore(limit), 0, False
         self._open: set[Connection] = set()
-        self._idle: list[Connection] = []  # The most recently used is last.
+        self._idle: dict[Connection, asyncio.TimerHandle] = {}  # The most recently used is last.
         self._tidying: set[asyncio.Task[None]] = set()
-        self._is_pooled = False
+        self.is_pooled = False  # Known once it has connected.
 
     def state(self) -> PoolState:
         return PoolState(self._limit, len(self._open), len(self._open) - len(self._idle), self._waiting)
@@ -103,12 +102,11 @@ class Pool:
         self._is_closed = True
         for connection in list(self._open):
             self._discard(connection)
-        self._idle.clear()
 
     def discard_idle(self) -> None:
         """When one connection has gone silent, those beside it usually have too."""
-        while self._idle:
-            self._discard(self._idle.pop())
+        for connection in list(self._idle):
+            self._discard(connection)
 
     async def fetch(self, sql: str, /, *arguments: object) -> list[asyncpg.Record]:
         async with self.acquire() as connection:
@@ -141,7 +139,9 @@ class Pool:
             self._waiting -= 1
         try:
             while self._idle:
-                if not (connection := self._idle.pop()).driver.is_closed():
+                connection, expiry = self._idle.popitem()
+                expiry.cancel()
+                if not connection.driver.is_closed():
                     return connection
                 self._discard(connection)
             return await self._connect()
@@ -150,14 +150,14 @@ class Pool:
             raise
 
     async def _connect(self) -> Connection:
-        driver = await self._address.connect(prepares=not self._is_pooled)
+        driver = await self._address.connect(prepares=not self.is_pooled)
         try:
             async with asyncio.timeout(self._address.connect_seconds):
-                if not self._is_pooled and await _is_behind_a_pooler(driver):
+                if not self.is_pooled and await _is_behind_a_pooler(driver):
                     driver.terminate()
-                    self._is_pooled = True
+                    self.is_pooled = True
                     return await self._connect()
-                connection = Connection(driver, self._settings, is_pooled=self._is_pooled)
+                connection = Connection(driver, self._settings, is_pooled=self.is_pooled)
                 await connection.set_up()
             if self._is_closed:
                 raise ConnectionAbortedError("the pool is closed")
@@ -193,16 +193,17 @@ class Pool:
             self._rest(connection)
 
     def _rest(self, connection: Connection) -> None:
-        connection.last_used = monotonic()
         if connection.driver.is_closed():
             self._discard(connection)
         else:
-            self._idle.append(connection)
-        while self._idle and monotonic() - self._idle[0].last_used > _IDLE_SECONDS:
-            self._discard(self._idle.pop(0))
+            self._idle[connection] = asyncio.get_running_loop().call_later(
+                _IDLE_SECONDS, self._discard, connection
+            )
         self._places.release()
 
     def _discard(self, connection: Connection) -> None:
+        if expiry := self._idle.pop(connection, None):
+            expiry.cancel()
         self._open.discard(connection)
         connection.driver.terminate()
 

@@ -16,6 +16,7 @@ import asyncpg
 from cachetools import TTLCache
 
 from pgveil.engine.address import Address
+from pgveil.engine.headroom import Headroom
 from pgveil.engine.pool import DRIVER_ERRORS as DRIVER_ERRORS
 from pgveil.engine.pool import Connection, Pool, PoolState
 from pgveil.engine.replicas import CHECKS_BEHIND, Replica
@@ -74,7 +75,7 @@ class TimedCount(NamedTuple):
     seconds: float
 
 
-_WORTH_ANOTHER_TRY = (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError)
+_LOCKED = (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError)
 
 
 class _Transaction:
@@ -196,6 +197,7 @@ class Readers:
             return Pool(address, most, None, {**_READER_SETTINGS, "role": role})
 
         self._pool, self._shares = open_readers(primary), Shares(most)
+        self._headroom = Headroom(primary, self._shares)
         self._replicas = [Replica(number, each, open_readers) for number, each in enumerate(replicas, 1)]
         self._positions = deque[int](maxlen=CHECKS_BEHIND)
         self._waiting = Counter[frozenset[Name]]()  # Statements, by the tables that they wait for.
@@ -205,11 +207,14 @@ class Readers:
 
     async def __aenter__(self) -> "Readers":
         await self._pool.fetch("SELECT")
+        if self._pool.is_pooled:
+            self._shares.most //= 2  # So that by default all our connections fit PgBouncer's pool of 20.
         self._watchers = [asyncio.create_task(each.watch(self._positions)) for each in self._replicas]
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._pool.close()
+        self._headroom.close()
         watchers = [*self._watchers, *self._locked.values()]
         for watcher in watchers:
             watcher.cancel()
@@ -217,10 +222,9 @@ class Readers:
 
     def pools(self) -> dict[str, PoolState]:
         primary = self._pool.state()
+        waiting = primary.waiting + self._shares.waiting + self._waiting.total()
         return {
-            "readers": primary._replace(
-                waiting=primary.waiting + self._shares.waiting + self._waiting.total()
-            ),
+            "readers": primary._replace(limit=self._shares.places, waiting=waiting),
             **{f"replica {each.number}": each.pool.state() for each in self._replicas},
         }
 
@@ -266,15 +270,16 @@ class Readers:
                     self._waiting -= Counter([request.tables])
                 if not watcher.done():
                     raise _locked_error(request.tables)
-            with suppress(*_WORTH_ANOTHER_TRY):
-                try:
-                    return await self._begin(held, analyst, request, is_paid)
-                except TimeoutError:  # The connection has gone silent. A new one may answer.
-                    return await self._begin(held, analyst, request, is_paid)
-            if monotonic() > deadline:
-                raise _locked_error(request.tables)
-            if request.tables not in self._locked:
-                self._locked[request.tables] = asyncio.create_task(self._watch_lock(request))
+            try:
+                return await self._begin(held, analyst, request, is_paid)
+            except TimeoutError:  # The connection has gone silent, or the pooler is crowded.
+                if monotonic() > deadline:
+                    raise
+            except _LOCKED:
+                if monotonic() > deadline:
+                    raise _locked_error(request.tables) from None
+                if request.tables not in self._locked:
+                    self._locked[request.tables] = asyncio.create_task(self._watch_lock(request))
 
     async def _watch_lock(self, request: _Request) -> None:
         """Ends once the tables are free. It tries for all who wait for them, so that those hold nothing."""
@@ -282,7 +287,7 @@ class Readers:
             with suppress(*DRIVER_ERRORS):  # Those who wait will meet it themselves.
                 while self._waiting[request.tables]:
                     await asyncio.sleep(_PAUSE_SECONDS)
-                    with suppress(*_WORTH_ANOTHER_TRY):
+                    with suppress(*_LOCKED):
                         async with self._shares.place("", is_paid=False), self._pool.acquire() as connection:
                             return await _Transaction(connection).begin(*request)
         finally:
@@ -295,6 +300,8 @@ class Readers:
             await trying.enter_async_context(self._shares.place(analyst, is_paid=is_paid))
             transaction = _Transaction(await trying.enter_async_context(self._pool.acquire()))
             await transaction.begin(*request)
+            if self._pool.is_pooled:
+                await self._headroom.check()
             held.push_async_exit(trying.pop_all())
         return transaction
 

@@ -141,7 +141,8 @@ def hiding_errors() -> Iterator[None]:
 async def open_source(
     dsn: str, replicas: Sequence[str] = (), max_readers: int = MAX_READERS
 ) -> AsyncIterator[Source]:
-    primary, standbys = address(dsn, "--database"), [address(each, "--replica") for each in replicas]
+    primary = address(dsn, "--database")
+    standbys = [standby for each in replicas for standby in address(each, "--replica").each_host()]
 
     async with AsyncExitStack() as opened:
         pools = opened.enter_context(closing(_Pools(primary)))

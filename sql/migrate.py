@@ -29,6 +29,12 @@ FROM pg_namespace n LEFT JOIN pg_class c ON relnamespace = n.oid AND relname = '
 WHERE nspname = 'pgveil'
 """
 
+_KEYLESS = """
+SELECT oid::regclass::text FROM pg_class c
+WHERE relnamespace = 'pgveil'::regnamespace AND relkind = 'r' AND relreplident = 'd'
+  AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)
+"""
+
 
 def migrate(connection: psycopg.Connection[Any]) -> list[str]:
     """Apply the missing migrations and reinstall stale routines, all or none.
@@ -83,6 +89,12 @@ def _migrate(cursor: Cursor) -> list[str]:
     return done
 
 
+def _identify_rows(cursor: Cursor) -> None:
+    """Under a publication FOR ALL TABLES, a table without a key or this setting refuses every change."""
+    for (table,) in cursor.execute(_KEYLESS).fetchall():
+        cursor.execute(f"ALTER TABLE {table} REPLICA IDENTITY FULL")
+
+
 def _installed(cursor: Cursor, *, acts_as_owner: bool) -> tuple[int, str | None]:
     """The schema's version, which is 0 while it is empty, and its routines' checksum."""
     if acts_as_owner:
@@ -99,8 +111,10 @@ def _upgrade(cursor: Cursor, pending: dict[int, Traversable], owner: str) -> lis
     [(caller,)] = cursor.execute("SELECT current_setting('role')")
     cursor.execute("SELECT set_config('role', %s, true)", [owner])
     with reinstalling(cursor):
+        _identify_rows(cursor)
         for version, file in pending.items():
             cursor.execute(file.read_bytes())
+            _identify_rows(cursor)
             cursor.execute("INSERT INTO pgveil._migrations VALUES (%s, %s)", [version, file.name])
     cursor.execute("SELECT set_config('role', %s, true)", [caller])
     return [*(file.name.removesuffix(".sql") for file in pending.values()), "routines"]

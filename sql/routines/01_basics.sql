@@ -104,3 +104,27 @@ BEGIN
     places := 5 - floor(log(epsilon));
     RETURN trim_scale((ceil(epsilon * 10::float8 ^ places) || 'e' || -places)::numeric);
 END $$;
+
+-- A dump has grants to our roles, but not the roles, which belong to the cluster. A check on `_config` calls this,
+-- so that a restore makes them as it loads that row, which is before it grants. It never fails the row.
+CREATE OR REPLACE FUNCTION pgveil._bring_roles(reader text) RETURNS boolean SET search_path = pg_catalog, pg_temp
+LANGUAGE plpgsql AS $$
+DECLARE
+    owner name := (SELECT pg_get_userbyid(nspowner) FROM pg_namespace WHERE nspname = 'pgveil');
+    administrator text := '';
+    missing text;
+BEGIN
+    -- From version 16 on, only a role's administrator can grant it, as `pgveil init` must.
+    IF owner <> current_user AND current_setting('server_version_num')::int >= 160000 THEN
+        administrator := format('ADMIN %I', owner);
+    END IF;
+    FOR missing IN SELECT name FROM unnest(ARRAY['pgveil_admin', 'pgveil_proxy', reader]) AS name
+                   WHERE name ~ '^pgveil_' AND NOT EXISTS (SELECT FROM pg_roles WHERE rolname = name) LOOP
+        BEGIN
+            EXECUTE format('CREATE ROLE %I NOLOGIN NOINHERIT %s', missing, administrator);
+        EXCEPTION WHEN insufficient_privilege OR duplicate_object OR unique_violation THEN
+            NULL;  -- `pgveil init` says what is needed.
+        END;
+    END LOOP;
+    RETURN true;
+END $$;

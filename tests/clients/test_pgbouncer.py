@@ -1,57 +1,22 @@
 """PgBouncer between the analyst and the proxy."""
 
-import os
-import socket
-import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import port_for
 import psycopg
 import pytest
 
-from support.programs import require_program
+from support.pooler import pgbouncer
 from support.proxy import eventually, sqlstate
 
 COUNT = "SELECT count(*) FROM members"
 EXACT = "SET LOCAL pgveil.reuse = off; SET LOCAL pgveil.epsilon = 1e14"
-SETTINGS = """
-[databases]
-session = host=127.0.0.1 port={login.port} dbname={login.database} pool_mode=session
-transaction = host=127.0.0.1 port={login.port} dbname={login.database} pool_mode=transaction
-
-[pgbouncer]
-listen_addr = 127.0.0.1
-listen_port = {port}
-unix_socket_dir =
-auth_type = scram-sha-256
-auth_file = users.txt
-default_pool_size = 1
-"""
 
 
 @pytest.fixture(scope="module")
 def connect(veiled):
     """To the pool of that mode. Each has one connection to the proxy, which its clients must share."""
-    command = [require_program("pgbouncer"), "pgbouncer.ini", *["--user=nobody"] * (os.geteuid() == 0)]
-    port = port_for.get_port(None)
-
-    def is_listening():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    with tempfile.TemporaryDirectory() as name:
-        (folder := Path(name)).chmod(0o755)
-        (folder / "pgbouncer.ini").write_text(SETTINGS.format(login=veiled, port=port))
-        (folder / "users.txt").write_text(f'"{veiled.user}" "{veiled.password}"\n')
-        with subprocess.Popen(command, cwd=folder) as process:
-            try:
-                eventually(is_listening)
-                url = f"postgresql://{veiled.user}:{veiled.password}@127.0.0.1:{port}"
-                yield lambda mode, **options: psycopg.connect(f"{url}/{mode}", **options)
-            finally:
-                process.kill()
+    with pgbouncer(veiled.port, veiled.database, veiled.user, veiled.password, size=1) as url:
+        yield lambda mode, **options: psycopg.connect(f"{url}/{mode}", **options)
 
 
 def test_a_session_pool_forgets_one_clients_settings_and_statements_before_the_next(connect, charges):

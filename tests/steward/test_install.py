@@ -9,6 +9,7 @@ from pgveil.proxy.stage.cluster import find_binaries
 from pgveil.sql import release
 from pgveil.sql.migrate import migrate
 from pgveil.sql.release import latest_version
+from support.source import PASSWORD
 
 SAMPLE = """
     CREATE SCHEMA app;
@@ -200,7 +201,8 @@ def test_another_role_s_table_needs_its_owner_s_grant(host, owner):
     assert "pgveil may not take back a grant that someone else made" in owner.notices
 
 
-def test_dump_and_restore_into_another_cluster_keep_policy_and_spend(host, other_host, owner):
+@pytest.mark.parametrize("options", [["--no-owner"], ["--no-owner", "--no-acl"]], ids=["grants", "no grants"])
+def test_dump_and_restore_into_another_cluster_keep_policy_and_spend(host, other_host, owner, options):
     owner.run(SAMPLE)
     serve(owner)
     copy, tools = other_host.database(), find_binaries()
@@ -208,13 +210,41 @@ def test_dump_and_restore_into_another_cluster_keep_policy_and_spend(host, other
         host.server.url(owner.database, owner.user),
         other_host.server.url(copy.database, copy.user),
     )
-    dump = subprocess.check_output([tools / "pg_dump", "--no-owner", "--no-acl", source])
+    dump = subprocess.check_output([tools / "pg_dump", *options, source])
     subprocess.run([tools / "psql", "-qX", "-v", "ON_ERROR_STOP=1", target], input=dump, check=True)
     assert migrate(copy.connection) == []
     assert replace(copy.policy(), version="") == replace(owner.policy(), version="")
     for view in ("budgets", "ledger", "settings"):
         assert copy.rows(f"TABLE pgveil.{view}") == owner.rows(f"TABLE pgveil.{view}")
     serve(copy)
+
+
+def test_a_superusers_restore_into_a_new_cluster_has_no_error_and_leaves_the_owner_in_charge(
+    host, other_host, owner
+):
+    owner.run(SAMPLE)
+    other_host.superuser.run(f"CREATE ROLE {owner.user} LOGIN CREATEROLE PASSWORD '{PASSWORD}'")
+    copy, tools = other_host.database(owner.user), find_binaries()
+    dump = subprocess.check_output([tools / "pg_dump", "-Fc", host.server.url(owner.database)])
+    restore = [tools / "pg_restore", "--single-transaction", "-d", other_host.server.url(copy.database)]
+    subprocess.run(restore, input=dump, check=True)
+    assert migrate(copy.connection) == []
+    serve(copy)
+
+
+def test_a_publication_of_all_tables_stops_nothing(host):
+    owner = host.database()
+    host.connect(owner.database).run("CREATE PUBLICATION everything FOR ALL TABLES")
+    migrate(owner.connection)
+    owner.run(SAMPLE)
+    serve(owner)
+    for _ in range(2):  # The second adds to the summary of the first.
+        owner.run("SELECT pgveil.check_alerts()")
+    tables = (
+        "SELECT oid::regclass FROM pg_class WHERE relnamespace = 'pgveil'::regnamespace AND relkind = 'r'"
+    )
+    for (table,) in owner.rows(tables):
+        owner.run(f"EXPLAIN DELETE FROM {table}")  # It checks the table's replica identity.
 
 
 def test_init_does_not_open_a_table_that_inherited_a_dropped_one_s_oid(owner):
