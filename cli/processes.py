@@ -18,6 +18,7 @@ from pgveil.cli.supervisor import Child, Supervisor
 from pgveil.console.alerting import AlertMonitor
 from pgveil.console.orders import Console
 from pgveil.engine.address import parse_dsn
+from pgveil.engine.rebuilds import Rebuilds
 from pgveil.model.errors import SetupError
 from pgveil.model.logs import LogOptions, log_event
 from pgveil.proxy.frontend.listener import Listener
@@ -31,7 +32,7 @@ _CONSOLE = (sys.executable, "-P", "-m", "pgveil.console.server")
 
 
 class FirstProcess:
-    """It owns the stage, checks for alerts, and keeps the other workers and the console running."""
+    """It owns the stage, watches alerts and rebuilds, and keeps the other workers and the console up."""
 
     def __init__(self, service: Service, console: Console | None, logs: LogOptions) -> None:
         self._service, self._console, self._logs = service, console, logs
@@ -54,7 +55,7 @@ class FirstProcess:
         if self._console:
             self._children.append(Supervisor(partial(self._pages, self._console)))
         alerts = AlertMonitor(self._conninfo, f"the proxy at {self._address} on {socket.gethostname()}")
-        for job in (alerts.run(), *(child.run() for child in self._children)):
+        for job in (alerts.run(), Rebuilds(self._conninfo).run(), *(child.run() for child in self._children)):
             self._beside.append(task := asyncio.create_task(job))
             task.add_done_callback(_report_failure)
         log_event(log, logging.INFO, "ready", address=self._address, workers=self._service.board.workers)

@@ -13,6 +13,7 @@ ALERT_KINDS = {
     "rollback": "Ledger went backwards",
     "noise_drift": "Noise drift",
     "hold": "Analyst on hold",
+    "closed": "Table closed",
     "cap": "Database budget nearly spent",
     "blocked": "Analyst blocked",
     "refusals": "Run of refusals",

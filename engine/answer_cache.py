@@ -120,9 +120,11 @@ def cache_for(
     return cache
 
 
-def _paths(releases: Sequence[Release], statement: PrivateStatement) -> list[Ownership | None]:
+def _paths(releases: Sequence[Release], statement: PrivateStatement) -> list[tuple[Ownership | None, str]]:
     names = {node.table for node in nodes(tuple(releases)) if isinstance(node, Scan)}
-    return [statement.policy.tables[name].ownership for name in sorted(names)]
+    tables = statement.policy.tables
+    names |= {link.table for name in names if (owned := tables[name].ownership) for link in owned.path}
+    return [(tables[name].ownership, tables[name].edition) for name in sorted(names)]
 
 
 def _enum_labels(

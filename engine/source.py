@@ -20,7 +20,7 @@ from pgveil.engine.readers import DRIVER_ERRORS as DRIVER_ERRORS
 from pgveil.engine.readers import MAX_READERS, Readers
 from pgveil.engine.refusals import Refusals
 from pgveil.model.errors import SetupError, SourceUnavailable
-from pgveil.model.policy import Policy, Table
+from pgveil.model.policy import Policy, Table, read_update
 from pgveil.rewriter.render import printing
 from pgveil.sql import release
 
@@ -72,6 +72,7 @@ class Source:
         self.holds = Holds(pools.calls, primary, self.ledger)
         self._versions = Batches[None, str](self._policy_versions)
         self._policy: Policy | None = None
+        self._tables: Mapping[str, Table] = {}  # By digest.
         self._loads = Batches[None, Policy](self._load_policy)
 
     def pools(self) -> dict[str, PoolState]:
@@ -99,8 +100,10 @@ class Source:
         return await self._loads.submit(None)
 
     async def _load_policy(self, callers: Sequence[None]) -> list[Policy]:
-        text = await self._pools.policy.fetchval("SELECT pgveil.policy()::text")
-        self._policy = policy = await asyncio.to_thread(Policy.from_json, text)
+        known = self._tables
+        text = await self._pools.policy.fetchval("SELECT pgveil.policy_update($1)::text", list(known))
+        policy, self._tables = await asyncio.to_thread(read_update, text, known)
+        self._policy = policy
         return [policy] * len(callers)
 
     async def housekeep(self) -> None:
@@ -149,7 +152,7 @@ async def open_source(
         pool = pools.policy
         try:
             await _check_schema(pool)
-            role = await pool.fetchval("SELECT pgveil.policy() ->> 'reader'")
+            role = await pool.fetchval("SELECT pgveil._reader()")
             readers = await opened.enter_async_context(Readers(primary, standbys, role, max_readers))
             ((name, row, encoding, settings, zones),) = await pool.fetch(_DATABASE)
         except (*DRIVER_ERRORS, ValueError) as error:

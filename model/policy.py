@@ -4,7 +4,7 @@ The JSON has the same shape and field names as these classes.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -84,6 +84,9 @@ class Table:
     agreeing_links: tuple[Link, ...] = ()  # Said, not proved, to lead to the owner. May name hidden columns.
     sharded: bool = False  # It has partitions on other servers.
     definition: str | None = None  # A view's query, which is compiled in its place.
+    # Visible keys without an index, which were unique when last counted. No bound may rest on them.
+    checked_keys: tuple[tuple[str, ...], ...] = ()
+    edition: str = ""  # New whenever the name comes to mean something else. A rebuild that passes keeps it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,10 +112,23 @@ class Policy:
     @staticmethod
     def from_json(text: str) -> "Policy":
         fields = json.loads(text, parse_float=Decimal, object_hook=_freeze_lists)
-        tables = map(_table, fields["tables"])
-        fields.update(tables={table.name: table for table in tables})
-        fields.update(preferences={name: Preferences(**each) for name, each in fields["preferences"].items()})
-        return Policy(**fields)
+        return _policy(fields, map(_table, fields["tables"]))
+
+
+def read_update(text: str, known: Mapping[str, Table]) -> tuple[Policy, dict[str, Table]]:
+    """Reads `pgveil.policy_update(known)`, and gives the tables by digest for the next call.
+
+    Ensures: a table that has not changed stays the same object.
+    """
+    fields, tables = json.loads(text, parse_float=Decimal, object_hook=_freeze_lists)
+    latest = {digest: _table(body) if body else known[digest] for digest, body in tables}
+    return _policy(fields, latest.values()), latest
+
+
+def _policy(fields: dict[str, Any], tables: Iterable[Table]) -> Policy:
+    fields.update(tables={table.name: table for table in tables})
+    fields.update(preferences={name: Preferences(**each) for name, each in fields["preferences"].items()})
+    return Policy(**fields)
 
 
 def _freeze_lists(fields: dict[str, Any]) -> dict[str, Any]:
@@ -125,6 +141,7 @@ def _table(fields: dict[str, Any]) -> Table:
         columns=tuple(map(_column, fields["columns"])),
         ownership=fields["ownership"] and _ownership(fields["ownership"]),
         unique_keys=tuple(map(tuple, fields["unique_keys"])),
+        checked_keys=tuple(map(tuple, fields["checked_keys"])),
         foreign_keys=tuple(map(_link, fields["foreign_keys"])),
         hidden_columns=tuple(map(_column, fields["hidden_columns"])),
         agreeing_links=tuple(map(_link, fields["agreeing_links"])),

@@ -81,7 +81,7 @@ def _table_parts(table: Table, collations: Container[str]) -> Iterator[str]:
         yield f"{identifier(column.name)} {kind.sql}{collate}{not_null}"
     if table.primary_key:
         yield f"PRIMARY KEY ({_names(table.primary_key)})"
-    yield from (f"UNIQUE ({_names(key)})" for key in table.unique_keys)
+    yield from (f"UNIQUE ({_names(key)})" for key in (*table.unique_keys, *table.checked_keys))
 
 
 def _can_mirror(link: Link, child: Table, parent: Table) -> bool:

@@ -149,7 +149,7 @@ class Scanner:
         ]
         owner_keys += self._agreeing(table, values)
         rows_are_people = not ownership.path and not ownership.person
-        for key in filter(None, (table.primary_key, *table.unique_keys)):
+        for key in filter(None, (table.primary_key, *table.unique_keys, *table.checked_keys)):
             columns = tuple(values[name] for name in sorted(key))
             trust = Trust.WHERE_PRESENT if any(column.nullable for column in columns) else Trust.SURE
             owner_keys.append(OwnerKey(table.name, tuple(sorted(key)), columns, trust, final=rows_are_people))
@@ -263,7 +263,9 @@ def exists(relation: Relation) -> Expr:
 def check_usable(table: Table) -> None:
     if table.problem:
         message = f'"{table.name.name}" cannot be queried: {table.problem}'
-        raise ClientError(message, hint="Ask the steward to declare it again.", sqlstate="55000")
+        raise ClientError(
+            message, hint="Try again. If it lasts, ask the steward to declare it again.", sqlstate="55000"
+        )
 
 
 def _comparable(sensitive: ColumnValue) -> Expr:

@@ -227,7 +227,8 @@ class _Estimator(NamedTuple):
         match item:
             case Scan():
                 table = self.tables[item.table]
-                keyed = any(key and names.issuperset(key) for key in (table.primary_key, *table.unique_keys))
+                keys = (table.primary_key, *table.unique_keys, *table.checked_keys)
+                keyed = any(key and names.issuperset(key) for key in keys)
                 return keyed or bool(table.ownership and table.ownership.one_row_each)
             case Derived(_, Select() as select) | UpFront(_, Select() as select):
                 return _is_keyed(select, names)

@@ -27,7 +27,11 @@ END $$;
 
 CREATE OR REPLACE VIEW pgveil._attributes AS
 SELECT attrelid::regclass AS relation, attnum AS number, attname::text COLLATE "default" AS name,
-       base.type, base.typmod, attcollation AS collation_oid,
+       CASE WHEN EXISTS (SELECT FROM pg_type WHERE oid = atttypid AND typtype = 'd')
+            THEN (pgveil._base_type(atttypid, atttypmod)).type ELSE atttypid END AS type,
+       CASE WHEN EXISTS (SELECT FROM pg_type WHERE oid = atttypid AND typtype = 'd')
+            THEN (pgveil._base_type(atttypid, atttypmod)).typmod ELSE atttypmod END AS typmod,
+       attcollation AS collation_oid,
        attgenerated = 'v' AS is_virtual,
        attnotnull
            -- From version 18 on, NOT NULL can be NOT VALID.
@@ -35,13 +39,22 @@ SELECT attrelid::regclass AS relation, attnum AS number, attname::text COLLATE "
                            WHERE conrelid = attrelid AND contype = 'n' AND conkey[1] = attnum AND NOT convalidated)
            -- Nothing enforces it on a foreign partition.
            AND NOT EXISTS (SELECT FROM pg_foreign_table WHERE pg_partition_root(ftrelid) = attrelid) AS not_null
-FROM pg_attribute, pgveil._base_type(atttypid, atttypmod) AS base
-WHERE attnum > 0 AND NOT attisdropped;
+FROM pg_attribute WHERE attnum > 0 AND NOT attisdropped;
+
+-- By name, since a rebuild may make an enum anew.
+CREATE OR REPLACE FUNCTION pgveil._type_text(a pgveil._attributes) RETURNS text STABLE LANGUAGE sql
+RETURN format_type(a.type, a.typmod) || coalesce(' COLLATE ' || nullif(nullif(a.collation_oid, 0), 100)::regcollation, '');
+
+CREATE OR REPLACE FUNCTION pgveil._sorted(names text[]) RETURNS text[] IMMUTABLE LANGUAGE sql
+RETURN ARRAY(SELECT name FROM unnest(names) AS name ORDER BY name COLLATE "C");
 
 -- The type whose default B-tree class GROUP BY uses for this one: itself, or else what it is stored as.
 -- Among several it is the preferred type: varchar compares as text, never as char.
 CREATE OR REPLACE FUNCTION pgveil._compares_as(type oid) RETURNS oid STABLE LANGUAGE plpgsql AS $$
 BEGIN
+    IF type = ANY ('{int2, int4, int8, numeric, text, bpchar, uuid, date}'::regtype[]) THEN
+        RETURN type;  -- The usual keys, without a search.
+    END IF;
     RETURN (
         SELECT min(opcintype)
         FROM pg_opclass JOIN pg_am am ON am.oid = opcmethod
@@ -93,16 +106,37 @@ RETURN (child.type = parent.type
         OR (SELECT bool_and(collisdeterministic) AND bool_or(collprovider = 'd') FROM pg_collation
             WHERE oid IN (child.collation_oid, parent.collation_oid)));
 
--- Every foreign key and declared link, with a partition standing for its whole table.
+-- The foreign keys of permanent tables, with a partition standing for its whole table.
+CREATE OR REPLACE VIEW pgveil._foreign_keys AS
+SELECT coalesce(pg_partition_root(conrelid), conrelid::regclass) AS relation,
+       pgveil._column_names(conrelid, conkey) AS columns,
+       coalesce(pg_partition_root(confrelid), confrelid::regclass) AS parent,
+       pgveil._column_names(confrelid, confkey) AS referenced,
+       conname::text COLLATE "default" AS name, oid AS constraint_oid
+FROM pg_constraint
+WHERE contype = 'f' AND conparentid = 0
+  AND NOT pg_is_other_temp_schema(connamespace) AND connamespace <> pg_my_temp_schema();
+
+-- The keys that no constraint stands behind: the steward's links, and foreign keys that a rebuild left out.
+CREATE OR REPLACE VIEW pgveil._stated_links AS
+SELECT relation, columns, parent, referenced, NULL::text AS name FROM pgveil._declared_links
+UNION ALL
+SELECT relation, columns, parent, referenced, name FROM pgveil._seen_keys WHERE inherited;
+
+CREATE OR REPLACE VIEW pgveil._inherited_links AS
+SELECT relation, columns, parent, referenced FROM pgveil._seen_keys WHERE inherited
+EXCEPT SELECT relation, columns, parent, referenced FROM pgveil._foreign_keys;
+
+-- Every key that can hide a column, whether or not its tables exist just now. A foreign key that was dropped still
+-- counts, since a load often drops one. But dropping it is a way to put right a public table that it closed.
 CREATE OR REPLACE VIEW pgveil._references AS
-SELECT coalesce(pg_partition_root(relation), relation) AS relation, columns,
-       coalesce(pg_partition_root(parent), parent) AS parent
-FROM (SELECT conrelid::regclass, pgveil._column_names(conrelid, conkey), confrelid::regclass
-      FROM pg_constraint WHERE contype = 'f' AND conparentid = 0
-      UNION ALL
-      SELECT relation, columns, parent FROM pgveil._declared_links
-      WHERE EXISTS (SELECT FROM pg_class WHERE oid = relation) AND EXISTS (SELECT FROM pg_class WHERE oid = parent)
-) AS key (relation, columns, parent);
+SELECT relation, columns, parent FROM pgveil._foreign_keys
+UNION
+SELECT coalesce(pg_partition_root(relation), relation), columns, coalesce(pg_partition_root(parent), parent)
+FROM pgveil._declared_links
+UNION
+SELECT relation, columns, parent FROM pgveil._seen_keys
+WHERE inherited OR relation NOT IN (SELECT relation FROM pgveil._declarations WHERE kind = 'public');
 
 -- Triggers enforce a foreign key, and they can be switched off, on a partition too.
 CREATE OR REPLACE VIEW pgveil._unenforced AS
@@ -121,36 +155,57 @@ RETURN (link.parent, link.name, link.referenced, link.relation, link.columns, li
 CREATE OR REPLACE FUNCTION pgveil._is_unique_key(target regclass, names text[]) RETURNS boolean STABLE LANGUAGE sql
 RETURN EXISTS (SELECT FROM pgveil._unique_keys WHERE relation = target AND columns <@ names AND columns @> names);
 
+-- By an index, or as of the last count.
+CREATE OR REPLACE FUNCTION pgveil._is_key(target regclass, names text[]) RETURNS boolean STABLE LANGUAGE sql
+RETURN EXISTS (SELECT FROM pgveil._checked_keys WHERE relation = target AND columns = pgveil._sorted(names) AND is_unique)
+    OR pgveil._is_unique_key(target, names);
+
 -- The keys of these tables that lead each row to at most one row. Duplicates count once.
-CREATE OR REPLACE FUNCTION pgveil._links(relations regclass[]) RETURNS SETOF pgveil._link STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._links(relations regclass[]) RETURNS SETOF pgveil._link
+STABLE SET jit = off LANGUAGE plpgsql AS $$
 BEGIN
     RETURN QUERY
-    WITH keys (relation, name, columns, parent, referenced, operators, validated) AS MATERIALIZED (
-        SELECT conrelid::regclass, conname::text COLLATE "default", pgveil._column_names(conrelid, conkey),
-               confrelid::regclass, pgveil._column_names(confrelid, confkey), conpfeqop,
-               convalidated AND NOT ARRAY[conrelid, confrelid]::regclass[] && ARRAY(TABLE pgveil._unenforced)
-        FROM pg_constraint
-        WHERE contype = 'f' AND conparentid = 0 AND conrelid = ANY (relations)
-          AND (SELECT true FROM pgveil._unique_keys WHERE index = conindid)
+    WITH wanted AS MATERIALIZED (
+        SELECT DISTINCT unnest(relations) AS relation
+    ), constraints AS MATERIALIZED (
+        SELECT k.*, conindid, conpfeqop,
+               -- On a partition it says nothing of the other partitions.
+               convalidated AND conrelid = k.relation
+                   AND NOT ARRAY[k.relation, parent] && ARRAY(TABLE pgveil._unenforced) AS validated
+        FROM pgveil._foreign_keys k JOIN wanted USING (relation) JOIN pg_constraint ON oid = constraint_oid
+        WHERE confrelid = parent
+    ), stated AS MATERIALIZED (
+        SELECT * FROM pgveil._stated_links JOIN wanted USING (relation)
+    ), indexes AS MATERIALIZED (
+        SELECT conindid FROM (SELECT DISTINCT conindid FROM constraints) AS used
+        WHERE (SELECT true FROM pgveil._unique_keys WHERE index = conindid)
+    ), targets AS MATERIALIZED (
+        SELECT parent, referenced, pgveil._is_key(parent, referenced) AS is_key FROM stated GROUP BY parent, referenced
+    ), keys (relation, name, columns, parent, referenced, operators, validated) AS MATERIALIZED (
+        SELECT relation, name, columns, parent, referenced, conpfeqop, validated FROM constraints JOIN indexes USING (conindid)
         UNION ALL
-        SELECT relation, array_to_string(columns, '_') || '_to_' || (pgveil._table_name(parent) ->> 1), columns,
-               parent, referenced, NULL, false
-        FROM pgveil._declared_links WHERE relation = ANY (relations) AND pgveil._is_unique_key(parent, referenced)
+        SELECT relation, coalesce(name, array_to_string(columns, '_') || '_to_' || (pgveil._table_name(parent) ->> 1)),
+               columns, parent, referenced, NULL, false
+        FROM stated JOIN targets USING (parent, referenced) WHERE is_key
     )
     SELECT DISTINCT ON (k.relation, columns, parent, referenced)
            k.relation, k.name, columns, parent, referenced, pairs.schemas, validated
     FROM keys k, LATERAL (
         SELECT array_agg(nspname::text COLLATE "default" ORDER BY place) AS schemas
-        FROM generate_subscripts(columns, 1) AS place
-        JOIN pgveil._attributes c ON c.relation = k.relation AND c.name = columns[place]
-        JOIN pgveil._attributes p ON p.relation = parent AND p.name = referenced[place],
+        FROM generate_subscripts(columns, 1) AS place,
+        -- The limits keep the planner on the indexes.
+        LATERAL (SELECT a AS c FROM pgveil._attributes a
+                 WHERE a.relation = k.relation AND a.name = columns[place] LIMIT 1) AS child,
+        LATERAL (SELECT a AS p FROM pgveil._attributes a
+                 WHERE a.relation = parent AND a.name = referenced[place] LIMIT 1) AS target,
         LATERAL (SELECT nspname FROM pg_operator o JOIN pg_namespace n ON n.oid = oprnamespace
-                 WHERE o.oid = (SELECT coalesce(operators[place], pgveil._equality(p.type))) AND oprname = '='
+                 WHERE o.oid = (SELECT coalesce(operators[place], pgveil._equality((p).type))) AND oprname = '='
                  LIMIT 1) AS equality
-        WHERE pgveil._compare_alike(c, p)
+        WHERE ((c).type, (c).collation_oid) = ((p).type, (p).collation_oid) OR pgveil._compare_alike(c, p)
     ) AS pairs
     WHERE cardinality(pairs.schemas) = cardinality(columns)
-      AND NOT EXISTS (SELECT FROM pg_class WHERE oid IN (k.relation, parent) AND relispartition)
+      AND NOT EXISTS (SELECT FROM pg_class WHERE oid = k.relation AND relispartition)
+      AND NOT EXISTS (SELECT FROM pg_class WHERE oid = parent AND relispartition)
     ORDER BY k.relation, columns, parent, referenced, validated DESC, k.name;
 END $$;
 

@@ -4,14 +4,15 @@
 -- They do while every marked column is there, and none has moved back or changed places.
 CREATE OR REPLACE FUNCTION pgveil._is_unrecognised(target regclass) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
 BEGIN
-    IF NOT EXISTS (SELECT FROM pgveil._declarations WHERE relation = target AND relation <> declared_oid) THEN
+    IF NOT EXISTS (SELECT FROM pgveil._declarations WHERE relation = target AND relation <> declared_oid
+                                                     AND NOT rebuilt) THEN
         RETURN false;
     END IF;
     RETURN EXISTS (
         SELECT FROM (
             SELECT place, new_place, marked, max(new_place) OVER (ORDER BY place) AS furthest
             FROM (SELECT name, rank() OVER (ORDER BY number) AS place, hidden OR diversity IS NOT NULL AS marked
-                  FROM pgveil._declared_columns WHERE relation = target) AS declared
+                  FROM pgveil._declared_columns WHERE relation = target AND number > 0) AS declared
             LEFT JOIN (SELECT name, rank() OVER (ORDER BY number) AS new_place
                        FROM pgveil._attributes WHERE relation = target) AS live USING (name)
         ) AS columns
@@ -19,21 +20,23 @@ BEGIN
 END $$;
 
 -- Takes up the numbers that a restore gave, after which renames are followed again.
-CREATE OR REPLACE FUNCTION pgveil._renumber_restored() RETURNS trigger LANGUAGE plpgsql AS $$
+-- A restore may also have given the tables another owner.
+CREATE OR REPLACE FUNCTION pgveil._renumber_restored() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    restored regclass[] := ARRAY(SELECT relation FROM pgveil._declarations
-                                 WHERE relation <> declared_oid AND NOT pgveil._is_unrecognised(relation));
+    restored regclass[] := ARRAY(
+        SELECT relation FROM pgveil._declarations
+        WHERE relation <> declared_oid AND pgveil._table_name(relation) IS NOT NULL AND NOT pgveil._is_unrecognised(relation));
 BEGIN
-    DELETE FROM pgveil._declared_columns c WHERE relation = ANY (restored)
-       AND NOT EXISTS (SELECT FROM pgveil._attributes a WHERE (a.relation, a.name) = (c.relation, c.name));
-    UPDATE pgveil._declared_columns c SET number = a.number FROM pgveil._attributes a
-    WHERE c.relation = ANY (restored) AND (a.relation, a.name) = (c.relation, c.name);
-    UPDATE pgveil._declarations SET declared_oid = relation WHERE relation = ANY (restored);
-    RETURN NULL;
+    IF restored = '{}' THEN
+        RETURN;
+    END IF;
+    UPDATE pgveil._declared_columns c
+    SET number = coalesce((SELECT number FROM pgveil._attributes a WHERE (a.relation, a.name) = (c.relation, c.name)), 0)
+    WHERE relation = ANY (restored) AND number > 0;
+    UPDATE pgveil._declarations
+    SET declared_oid = relation, owner = CASE WHEN rebuilt THEN owner ELSE pg_get_userbyid(relowner) END
+    FROM pg_class WHERE oid = relation AND relation = ANY (restored);
 END $$;
-
--- `pgveil init` and every declaring function begin by deleting the declarations of dropped tables.
-CREATE TRIGGER renumber_restored AFTER DELETE ON pgveil._declarations EXECUTE FUNCTION pgveil._renumber_restored();
 
 CREATE OR REPLACE VIEW pgveil._ignored AS SELECT relation, columns, parent FROM pgveil._key_roles WHERE role = 'ignored';
 
@@ -82,29 +85,31 @@ WHERE role = 'agreeing' AND own.people = other.people
 UNION
 SELECT parent, referenced, relation, columns FROM pgveil._declarations WHERE kind = 'details';
 
--- The declared columns that are still there. The number tells a column from another that took its name,
--- but a restore renumbers them.
-CREATE OR REPLACE VIEW pgveil._columns AS
+-- The declared columns, and whether the policy shows each.
+CREATE OR REPLACE VIEW pgveil._marked_columns AS
 WITH keys_to_people AS MATERIALIZED (
     SELECT relation, unnest(columns) AS name FROM pgveil._references WHERE parent IN (TABLE pgveil._personal)
 ), keys_to_owner AS MATERIALIZED (
     SELECT relation, unnest(coalesce(columns, ARRAY[person])) AS name FROM pgveil._declarations
     UNION ALL SELECT relation, unnest(columns) FROM pgveil._agreeing
 )
-SELECT a.*, c.range, c.diversity, key.to_people,
-       -- A virtual column is computed when read, so one person's row could make a query fail.
-       NOT (d.private AND a.is_virtual)
-           AND coalesce(NOT c.hidden, key.to_owner OR NOT (key.ignored OR d.private AND key.to_people)) AS visible,
-       c.listed_values, c.belongs_to_person
-FROM pgveil._declarations d
-JOIN pgveil._declared_columns c USING (relation)
-JOIN pgveil._attributes a ON a.relation = c.relation AND a.name = c.name
-                         AND (a.number = c.number OR d.relation <> d.declared_oid),
+SELECT c.*, d.private, d.relation <> d.declared_oid AND c.number > 0 AS is_restored, key.to_people,
+       coalesce(NOT c.hidden, key.to_owner OR NOT (key.ignored OR d.private AND key.to_people)) AS shown
+FROM pgveil._declarations d JOIN pgveil._declared_columns c USING (relation),
 LATERAL (
     SELECT (c.relation, c.name) IN (TABLE keys_to_people) AS to_people,
            (c.relation, c.name) IN (SELECT * FROM keys_to_owner WHERE name IS NOT NULL) AS to_owner,
            (c.relation, c.name) IN (SELECT relation, unnest(columns) FROM pgveil._ignored) AS ignored
 ) AS key;
+
+-- Those that are still there. The number tells a column from another that took its name, but a restore renumbers them.
+CREATE OR REPLACE VIEW pgveil._columns AS
+SELECT a.*, range, diversity, to_people,
+       -- A virtual column is computed when read, so one person's row could make a query fail.
+       shown AND NOT (private AND a.is_virtual) AS visible,
+       listed_values, belongs_to_person
+FROM pgveil._marked_columns c
+JOIN pgveil._attributes a ON a.relation = c.relation AND a.name = c.name AND (a.number = c.number OR is_restored);
 
 -- What each declared view reads that analysts cannot. Without a `number`, the relation is not declared.
 CREATE OR REPLACE VIEW pgveil._unseen_reads AS

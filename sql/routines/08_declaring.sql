@@ -1,19 +1,15 @@
--- Declaring single tables and columns, and the reader's grants that follow from it.
+-- Declaring single tables and columns.
 
 CREATE OR REPLACE FUNCTION pgveil._begin_declaring(relation regclass) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF relation IS NULL THEN
         RAISE invalid_parameter_value USING MESSAGE = 'the table must not be NULL', HINT = 'Name a table.';
     END IF;
-    PERFORM pgveil._lock_config(), pgveil._forget_dropped_tables();
+    PERFORM pgveil._lock_config(), pgveil._renumber_restored();
+    IF pgveil._follow_names() THEN
+        PERFORM pgveil._admit_rebuilt();
+    END IF;
 END $$;
-
--- Before another table can get a dropped one's OID.
-CREATE OR REPLACE FUNCTION pgveil._forget_dropped_tables() RETURNS void LANGUAGE sql AS $$
-    DELETE FROM pgveil._declarations WHERE pgveil._table_name(relation) IS NULL;
-    DELETE FROM pgveil._declared_links WHERE pgveil._table_name(relation) IS NULL OR pgveil._table_name(parent) IS NULL;
-    DELETE FROM pgveil._key_roles WHERE pgveil._table_name(relation) IS NULL OR pgveil._table_name(parent) IS NULL;
-$$;
 
 CREATE OR REPLACE FUNCTION pgveil._check_table(relation regclass, as_view boolean DEFAULT false) RETURNS void
 STABLE LANGUAGE plpgsql AS $$
@@ -73,103 +69,92 @@ BEGIN
     RETURN attribute;
 END $$;
 
--- A type's schema is also where its operators are.
-CREATE OR REPLACE FUNCTION pgveil._schemas_used(target regclass) RETURNS SETOF regnamespace STABLE LANGUAGE sql AS $$
-    SELECT relnamespace::regnamespace FROM pg_class WHERE oid = target
-    UNION SELECT typnamespace FROM pgveil._attributes JOIN pg_type ON oid = type WHERE relation = target
-    UNION SELECT collnamespace FROM pgveil._attributes JOIN pg_collation ON oid = collation_oid WHERE relation = target
-    UNION SELECT oprnamespace FROM pg_constraint JOIN pg_operator o ON o.oid = ANY (conpfeqop) WHERE conrelid = target
-$$;
-
--- Grants the reader what it lacks, as far as we may. Returns the statements that are left to the owners.
-CREATE OR REPLACE FUNCTION pgveil._grant_reading(target regclass) RETURNS SETOF text LANGUAGE plpgsql AS $$
-DECLARE
-    reader regrole := (SELECT reader FROM pgveil._config);
-    lacking record;
+-- A table's columns as they are now, each with all that was said of its name. A column that was hidden or sensitive
+-- stays so, renamed or replaced, and so does a hidden name that is missing for now.
+CREATE OR REPLACE FUNCTION pgveil._columns_to_declare(target regclass, by_number boolean, hide_new boolean)
+RETURNS pgveil._declared_columns[] STABLE LANGUAGE plpgsql AS $$
 BEGIN
-    FOR lacking IN
-        SELECT format('GRANT USAGE ON SCHEMA %s TO %s;', namespace, reader) AS statement,
-               has_schema_privilege(namespace, 'USAGE WITH GRANT OPTION') AS allowed
-        FROM pgveil._schemas_used(target) AS namespace WHERE NOT has_schema_privilege(reader, namespace, 'USAGE')
+    RETURN ARRAY(
+        SELECT jsonb_populate_record(namesake, jsonb_build_object(
+            'relation', target, 'name', a.name, 'number', a.number, 'type', pgveil._type_text(a),
+            'hidden', CASE WHEN former.hidden OR hide_new AND namesake.name IS NULL THEN true ELSE namesake.hidden END,
+            'diversity', greatest(namesake.diversity, former.diversity)))
+        FROM pgveil._attributes a
+        LEFT JOIN pgveil._declared_columns namesake ON namesake.relation = target AND namesake.name = a.name,
+        LATERAL (SELECT bool_or(hidden) AS hidden, max(diversity) AS diversity FROM pgveil._declared_columns
+                 WHERE by_number AND relation = target AND number = a.number) AS former
+        WHERE a.relation = target
         UNION ALL
-        SELECT format('GRANT SELECT ON %s TO %s;', target, reader),
-               has_table_privilege(target, 'SELECT WITH GRANT OPTION') AND has_schema_privilege(relnamespace, 'USAGE')
-        FROM pg_class WHERE oid = target AND NOT has_table_privilege(reader, target, 'SELECT')
-    LOOP
-        IF lacking.allowed THEN
-            EXECUTE lacking.statement;
-        ELSE
-            RETURN NEXT lacking.statement;
-        END IF;
-    END LOOP;
+        SELECT jsonb_populate_record(NULL::pgveil._declared_columns,
+                                     jsonb_build_object('relation', target, 'name', name, 'number', 0, 'hidden', true))
+        FROM pgveil._declared_columns
+        WHERE relation = target AND hidden AND name NOT IN (SELECT name FROM pgveil._attributes WHERE relation = target));
 END $$;
 
-CREATE OR REPLACE FUNCTION pgveil._let_reader_in(relations regclass[]) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    statements text := (SELECT string_agg(DISTINCT statement, ' ')
-                        FROM unnest(relations) AS relation, pgveil._grant_reading(relation) AS statement);
-BEGIN
-    IF statements IS NOT NULL THEN
-        RAISE insufficient_privilege USING
-            MESSAGE = format('pgveil, which acts as "%s", may not grant its reader access', current_user),
-            HINT = 'Have their owners run this, and try again: ' || statements;
-    END IF;
-END $$;
+-- The hidden and sensitive columns that a replacement lacks. Any of its new columns could be one of them, renamed.
+CREATE OR REPLACE FUNCTION pgveil._lost_in_rebuild(target regclass) RETURNS text STABLE LANGUAGE sql
+RETURN (SELECT string_agg(quote_ident(name), ', ' ORDER BY name) FROM pgveil._declared_columns
+        WHERE relation = target AND type IS NOT NULL
+          AND name NOT IN (SELECT name FROM pgveil._attributes WHERE relation = target)
+          AND (hidden OR diversity IS NOT NULL OR hidden IS NULL AND name IN (
+              SELECT unnest(columns) FROM pgveil._references
+              WHERE relation = target AND parent IN (TABLE pgveil._personal))));
 
-CREATE OR REPLACE FUNCTION pgveil._shut_reader_out(relations regclass[]) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    reader regrole := (SELECT to_regrole(reader) FROM pgveil._config);
-    extra record;
-BEGIN
-    FOR extra IN
-        SELECT format('REVOKE SELECT ON %s FROM %s;', oid::regclass, reader) AS statement,
-               pg_has_role(acl.grantor, 'USAGE') AND has_schema_privilege(relnamespace, 'USAGE') AS allowed
-        FROM pg_class, aclexplode(relacl) AS acl WHERE oid = ANY (relations) AND acl.grantee = reader
-        UNION ALL
-        SELECT format('REVOKE USAGE ON SCHEMA %I FROM %s;', nspname, reader), pg_has_role(acl.grantor, 'USAGE')
-        FROM pg_namespace, aclexplode(nspacl) AS acl
-        WHERE acl.grantee = reader
-          AND oid NOT IN (SELECT pgveil._schemas_used(relation) FROM pgveil._declarations WHERE kind <> 'view')
-    LOOP
-        IF extra.allowed THEN
-            EXECUTE extra.statement;
-        ELSE
-            RAISE WARNING 'pgveil may not take back a grant that someone else made'
-                USING HINT = 'Have them run this: ' || extra.statement;
-        END IF;
-    END LOOP;
-END $$;
-
--- Declares a table with the columns it has now, and keeps its limits. A column that was hidden or sensitive
--- stays so, renamed or replaced.
+-- Declares a table with the columns it has now, under the name it has now. All else that was said of it stays.
 CREATE OR REPLACE FUNCTION pgveil._declare(
     target regclass, kind text, person text DEFAULT NULL, link pgveil._link DEFAULT NULL, picked boolean DEFAULT false
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    old pgveil._declarations := (SELECT d FROM pgveil._declarations d WHERE relation = target);
-    columns pgveil._declared_columns[] := ARRAY(
-        SELECT (target, a.name, a.number, bool_or(c.hidden) FILTER (WHERE c.hidden OR c.name = a.name),
-                min(c.range) FILTER (WHERE c.name = a.name), max(c.diversity),
-                min(c.listed_values) FILTER (WHERE c.name = a.name),
-                bool_or(c.belongs_to_person) FILTER (WHERE c.name = a.name))::pgveil._declared_columns
-        FROM pgveil._attributes a
-        LEFT JOIN pgveil._declared_columns c
-            ON c.relation = target AND (c.name = a.name OR c.number = a.number AND old.declared_oid = target)
-        WHERE a.relation = target GROUP BY a.name, a.number);
+    old pgveil._declarations;
+    lost text;
+    columns pgveil._declared_columns[];
+    means_the_same boolean;
 BEGIN
+    PERFORM pgveil._record_name(target, settle => true);
+    SELECT * INTO old FROM pgveil._declarations WHERE relation = target;
+    IF old.rebuilt THEN
+        lost := pgveil._lost_in_rebuild(target);
+    END IF;
+    columns := pgveil._columns_to_declare(target, by_number => old.declared_oid = target, hide_new => lost IS NOT NULL);
+    IF lost IS NOT NULL THEN
+        RAISE WARNING 'since its rebuild % lacks %, so any new columns are hidden', target, lost
+            USING HINT = 'One of them may be the same column under another name. pgveil.show makes a column visible.';
+    END IF;
+    means_the_same := NOT old.rebuilt AND old.declared_name = target::text AND NOT EXISTS (
+        SELECT FROM pgveil._declared_columns c JOIN unnest(columns) AS now USING (relation, name)
+        WHERE c.relation = target AND now.number NOT IN (0, c.number));
     DELETE FROM pgveil._declarations WHERE relation = target;
     INSERT INTO pgveil._declarations (relation, declared_oid, declared_name, kind, person, parent, columns, referenced,
-                                      picked, people_id, row_limit, row_filter, filter_columns)
+                                      picked, people_id, row_limit, row_filter, filter_columns,
+                                      owner, allow_rebuilds, edition)
     VALUES (target, target, target::text, kind, person, link.parent, link.columns, link.referenced,
             picked, CASE WHEN person = old.person THEN old.people_id END, old.row_limit, old.row_filter,
-            coalesce(old.filter_columns, '{}'));
+            coalesce(old.filter_columns, '{}'),
+            (SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = target),
+            (kind = 'public' AND old.allow_rebuilds) IS TRUE,
+            CASE WHEN means_the_same THEN old.edition ELSE gen_random_uuid() END);
     INSERT INTO pgveil._declared_columns SELECT * FROM unnest(columns);
+    PERFORM pgveil._inherit(target);
+END $$;
+
+-- Before a table is made public, or a view is declared: either would do without a private table's restrictions.
+CREATE OR REPLACE FUNCTION pgveil._check_was_not_private(target regclass) RETURNS void STABLE LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM pgveil._declarations WHERE relation = target AND private) THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('%s is private', target),
+            HINT = 'To make every row of it public, call pgveil.undeclare first.';
+    ELSIF pgveil._was_private(target) IS NOT NULL THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('%s was private, as %s', target, pgveil._was_private(target)),
+            HINT = format('To make every row of it public, call pgveil.forget(%L) first.', target);
+    END IF;
 END $$;
 
 CREATE OR REPLACE FUNCTION pgveil._warn_of_closed() RETURNS void STABLE LANGUAGE plpgsql AS $$
 DECLARE
-    listing text := (SELECT string_agg(format('%s (%s)', name, problem), ', ') FROM pgveil.tables
-                     WHERE problem IS NOT NULL);
+    listing text := (SELECT string_agg(format('%s (%s)', relation, problem), ', ' ORDER BY relation::text)
+                     FROM pgveil._resolve() WHERE problem IS NOT NULL);
 BEGIN
     IF listing IS NOT NULL THEN
         RAISE WARNING 'declared, but closed to analysts: %', listing
@@ -230,12 +215,8 @@ DECLARE
     said_before boolean := (SELECT about = 'nobody' FROM pgveil._declarations WHERE relation = "table");
 BEGIN
     PERFORM pgveil._begin_declaring("table"), pgveil._check_table("table");
-    IF EXISTS (SELECT FROM pgveil._declarations WHERE relation = "table" AND private) THEN
-        RAISE object_not_in_prerequisite_state USING
-            MESSAGE = format('%s is private', "table"),
-            HINT = 'To make every row of it public, call pgveil.undeclare first.';
-    END IF;
-    PERFORM pgveil._declare("table", 'public');
+    PERFORM pgveil._check_was_not_private("table");
+    PERFORM pgveil._declare("table", 'public'), pgveil._remember_keys(ARRAY["table"]);
     UPDATE pgveil._declarations SET about = 'nobody' WHERE relation = "table" AND coalesce(about_nobody, said_before);
     PERFORM pgveil.hide("table", name) FROM unnest(coalesce(hide, '{NULL}')) AS name;
     PERFORM pgveil._check_shows_no_people("table"), pgveil._let_reader_in(ARRAY["table"]);
@@ -268,8 +249,14 @@ BEGIN
     relations := pgveil._below("table");
     DELETE FROM pgveil._declarations WHERE relation = ANY (relations);
     DELETE FROM pgveil._key_roles WHERE relation = ANY (relations) AND role = 'agreeing';
+    DELETE FROM pgveil._seen_keys WHERE relation = ANY (relations) AND NOT inherited;
+    DELETE FROM pgveil._left_behind WHERE relation = ANY (relations);
     PERFORM pgveil._shut_reader_out(relations), pgveil._warn_of_closed_views(relations);
     IF cardinality(relations) > 1 THEN
-        RAISE NOTICE 'also undeclared, as their paths led through %: %', "table", array_to_string(relations[2:], ', ');
+        RAISE NOTICE 'also undeclared, as their paths led through %: %', pgveil._label("table"),
+            (SELECT string_agg(pgveil._label(relation), ', ') FROM unnest(relations[2:]) AS relation);
     END IF;
+    -- Declared tables may still lead through these.
+    PERFORM pgveil._remember_keys(ARRAY(SELECT parent FROM pgveil._seen_keys WHERE parent = ANY (relations)));
+    PERFORM pgveil._forget_unused();
 END $$;

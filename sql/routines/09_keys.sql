@@ -38,6 +38,7 @@ RETURN (SELECT role FROM pgveil._key_roles
 -- Without a role, a key can be a path.
 CREATE OR REPLACE FUNCTION pgveil._set_role(link pgveil._link, new_role text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM pgveil._record_name(link.relation), pgveil._record_name(link.parent);
     DELETE FROM pgveil._key_roles
     WHERE (relation, columns, parent, referenced) = (link.relation, link.columns, link.parent, link.referenced);
     INSERT INTO pgveil._key_roles SELECT link.relation, link.columns, link.parent, link.referenced, new_role
@@ -181,27 +182,26 @@ BEGIN
     RETURN columns;
 END $$;
 
-CREATE OR REPLACE FUNCTION pgveil._check_link(link pgveil._declared_links) RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._check_link(link pgveil._declared_links) RETURNS void
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 BEGIN
-    IF cardinality(link.columns) <> cardinality(link.referenced) THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = format('(%s) cannot be paired with (%s)',
-                             array_to_string(link.columns, ', '), array_to_string(link.referenced, ', ')),
-            HINT = 'Name as many columns on each side.';
-    ELSIF NOT pgveil._is_unique_key(link.parent, link.referenced) THEN
+    IF NOT pgveil._is_key(link.parent, link.referenced) THEN
         RAISE invalid_foreign_key USING
             MESSAGE = format('(%s) is not a unique key of %s', array_to_string(link.referenced, ', '), link.parent),
-            HINT = 'A row could otherwise have two owners. Create a plain unique index on these columns.';
+            HINT = 'A row could otherwise have two owners. Name columns in which no value is there twice.';
     ELSIF NOT EXISTS (SELECT FROM pgveil._links(ARRAY[link.relation])
                       WHERE (columns, parent, referenced) = (link.columns, link.parent, link.referenced)) THEN
         RAISE datatype_mismatch USING
             MESSAGE = format('the columns of %s and %s do not compare alike', link.relation, link.parent),
             HINT = 'Give each pair one type and collation.';
     END IF;
+    -- Only a key to people can close anything, and the check reads the whole policy.
+    PERFORM pgveil._warn_of_closed() WHERE EXISTS (SELECT FROM pgveil._declarations WHERE NOT private)
+                                       AND EXISTS (SELECT FROM pgveil._declarations WHERE private);
 END $$;
 
 CREATE OR REPLACE FUNCTION pgveil._add_link("table" regclass, columns text[], to_table regclass, to_columns text[])
-RETURNS void SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
+RETURNS pgveil._declared_links SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 DECLARE
     link pgveil._declared_links;
 BEGIN
@@ -211,40 +211,58 @@ BEGIN
                                         WHERE relation = to_table AND is_primary));
     IF to_columns IS NULL THEN
         RAISE invalid_foreign_key USING
-            MESSAGE = format('%s has no primary key', to_table), HINT = 'Name a unique key of it in to_columns.';
+            MESSAGE = format('%s has no primary key', to_table), HINT = 'Name its key in to_columns. It needs no index.';
     END IF;
     link := ("table", pgveil._key_columns("table", columns), to_table, pgveil._key_columns(to_table, to_columns));
+    IF cardinality(link.columns) <> cardinality(link.referenced) THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = format('(%s) cannot be paired with (%s)',
+                             array_to_string(link.columns, ', '), array_to_string(link.referenced, ', ')),
+            HINT = 'Name as many columns on each side.';
+    END IF;
+    PERFORM pgveil._record_name("table"), pgveil._record_name(to_table);
     INSERT INTO pgveil._declared_links VALUES (link.*) ON CONFLICT DO NOTHING;
-    PERFORM pgveil._check_link(link);
-    -- Only then can it close anything, and the check reads the whole policy.
-    PERFORM pgveil._warn_of_closed() WHERE EXISTS (SELECT FROM pgveil._declarations WHERE NOT private)
-                                       AND EXISTS (SELECT FROM pgveil._declarations WHERE private);
+    INSERT INTO pgveil._checked_keys VALUES (to_table, pgveil._sorted(link.referenced)) ON CONFLICT DO NOTHING;
+    PERFORM pgveil._remember_keys(ARRAY[to_table]);
+    RETURN link;
 END $$;
 
 CREATE OR REPLACE FUNCTION pgveil.link("table" regclass, columns text[], to_table regclass, to_columns text[] DEFAULT NULL)
 RETURNS void SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    link pgveil._declared_links := pgveil._add_link("table", columns, to_table, to_columns);
 BEGIN
-    PERFORM pgveil._add_link("table", columns, to_table, to_columns);
+    PERFORM pgveil._check_key(link.parent, key.columns, lend => NOT is_readable)
+    FROM pgveil._due_keys(everything => true, target => link.parent) AS key
+    WHERE key.columns = pgveil._sorted(link.referenced);
+    PERFORM pgveil._check_link(link);
     PERFORM pgveil._close_details();
 END $$;
 
 CREATE OR REPLACE FUNCTION pgveil.unlink("table" regclass, columns text[], to_table regclass DEFAULT NULL) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    was_lost boolean;
 BEGIN
     PERFORM pgveil._begin_declaring("table");
+    -- A foreign key that is no longer there.
+    DELETE FROM pgveil._seen_keys k
+    WHERE relation = "table" AND k.columns = unlink.columns AND parent = coalesce(to_table, parent)
+      AND (relation, k.columns, parent) NOT IN (SELECT relation, live.columns, parent FROM pgveil._foreign_keys live);
+    was_lost := FOUND;
     DELETE FROM pgveil._declared_links l
     WHERE relation = "table" AND l.columns = unlink.columns AND parent = coalesce(to_table, parent);
-    IF NOT FOUND THEN
+    IF NOT (FOUND OR was_lost) THEN
         RAISE undefined_object USING
             MESSAGE = format('%s has no such declared link', "table"),
             HINT = format('Its declared links are: %s.', (
                 SELECT coalesce(string_agg(pgveil._key_text(l.columns, parent), ', '), 'none')
-                FROM pgveil._declared_links l WHERE relation = "table"));
+                FROM pgveil._stated_links l WHERE relation = "table"));
     END IF;
     DELETE FROM pgveil._key_roles k
     WHERE relation = "table" AND k.columns = unlink.columns
       AND (relation, k.columns, parent) NOT IN (TABLE pgveil._references);
-    PERFORM pgveil._warn_of_closed();
+    PERFORM pgveil._forget_unused(), pgveil._warn_of_closed();
 END $$;
 
 -- A literal such as '{a, b}' also arrives as text.

@@ -202,7 +202,51 @@ BEGIN
         ELSE format('%s -> ?', start) END;
 END $$;
 
--- What `_protect` would do, a line for each table.
+-- Why a key does not give its table an owner. `private` are the tables that have one.
+CREATE OR REPLACE FUNCTION pgveil._why_no_path(target regclass, names text[], goal regclass, private regclass[])
+RETURNS text STABLE LANGUAGE sql
+RETURN format('its key %s ', pgveil._key_text(names, goal)) || CASE
+    WHEN (target, names, goal) IN (TABLE pgveil._ignored) THEN 'is ignored'
+    WHEN goal <> ALL (private) THEN 'leads to a table that is left out too'
+    WHEN EXISTS (SELECT FROM pgveil._links(ARRAY[target]) l WHERE (l.columns, l.parent) = (names, goal) AND pgveil._role(l) IS NULL)
+        THEN 'leads to other people: protect their table again'
+    WHEN EXISTS (SELECT FROM pgveil._links(ARRAY[target]) l WHERE (l.columns, l.parent) = (names, goal))
+        THEN 'is in same_person, and so is no path'
+    WHEN EXISTS (SELECT FROM pgveil._foreign_keys k JOIN pg_constraint ON oid = constraint_oid
+                 WHERE (relation, columns, parent) = (target, names, goal) AND confrelid <> parent)
+        THEN 'points at a single partition'
+    WHEN EXISTS (SELECT FROM (SELECT relation, columns, parent, referenced FROM pgveil._foreign_keys
+                              UNION ALL SELECT relation, columns, parent, referenced FROM pgveil._stated_links) AS k
+                 WHERE (relation, columns, parent) = (target, names, goal) AND pgveil._is_key(parent, referenced))
+        THEN 'has columns that do not compare alike'
+    WHEN (target, names, goal) IN (SELECT relation, columns, parent FROM pgveil._foreign_keys
+                                   UNION ALL SELECT relation, columns, parent FROM pgveil._stated_links)
+        THEN 'does not point at a unique key'
+    ELSE 'was dropped' END;
+
+-- The undeclared tables that hold or lead to people, and why `protect` does not reach each.
+CREATE OR REPLACE FUNCTION pgveil._left_out(reached regclass[], skip regclass[]) RETURNS TABLE (relation regclass, reason text)
+STABLE LANGUAGE sql AS $$
+    WITH personal AS MATERIALIZED (
+        TABLE pgveil._personal
+    ), keys AS MATERIALIZED (
+        SELECT * FROM pgveil._references
+        WHERE parent IN (TABLE personal) AND parent <> relation
+          AND parent NOT IN (SELECT relation FROM pgveil._declarations WHERE kind = 'details')
+    ), left_out AS (
+        (TABLE personal UNION SELECT relation FROM keys)
+        EXCEPT SELECT relation FROM pgveil._declarations EXCEPT SELECT unnest(reached)
+    )
+    SELECT relation, CASE WHEN relation = ANY (skip) THEN 'it is in skip' ELSE coalesce(
+        (SELECT string_agg(pgveil._why_no_path(relation, columns, parent,
+                                               reached || ARRAY(SELECT relation FROM pgveil._declarations WHERE private)),
+                           ', and ' ORDER BY columns, parent::text)
+         FROM keys WHERE relation = left_out.relation),
+        'a person column refers to it, and keys are followed only toward the person') END
+    FROM left_out JOIN pg_class ON oid = relation
+$$;
+
+-- What `_protect` would do, a line for each table. The caller must undo it.
 CREATE OR REPLACE FUNCTION pgveil._rehearse(
     root regclass, kind text, person text, via text[], skip regclass[], ignore text[], same_person text[]
 ) RETURNS text SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
@@ -222,9 +266,9 @@ BEGIN
            ), E'\n' ORDER BY relation <> root, options IS NULL, relation::text)
     INTO report
     FROM unnest(survey.below) AS relation LEFT JOIN pgveil._ambiguous(survey.candidates) USING (relation);
-    RAISE SQLSTATE 'PV000';  -- Undoes the block.
-EXCEPTION WHEN SQLSTATE 'PV000' THEN
-    RETURN report;
+    RETURN concat_ws(E'\n', report, (
+        SELECT string_agg(format('%s: LEFT OUT: %s', relation, reason), E'\n' ORDER BY relation::text)
+        FROM pgveil._left_out(survey.below, skip)));
 END $$;
 
 CREATE OR REPLACE FUNCTION pgveil._warn_if_public(target regclass) RETURNS void LANGUAGE plpgsql AS $$
@@ -235,7 +279,8 @@ BEGIN
     END IF;
 END $$;
 
-CREATE OR REPLACE FUNCTION pgveil._report_protected(relations regclass[]) RETURNS void STABLE LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION pgveil._report_protected(relations regclass[], skip regclass[]) RETURNS void
+STABLE LANGUAGE plpgsql AS $$
 DECLARE
     listing text;
 BEGIN
@@ -245,8 +290,8 @@ BEGIN
     IF listing IS NOT NULL THEN
         RAISE NOTICE 'hidden keys to people: %', listing USING HINT = 'pgveil.show makes a column visible.';
     END IF;
-    SELECT string_agg(relation::text, ', ' ORDER BY relation::text) INTO listing
-    FROM (TABLE pgveil._personal EXCEPT SELECT relation FROM pgveil._declarations) AS left_out;
+    SELECT string_agg(format('%s (%s)', relation, reason), ', ' ORDER BY relation::text) INTO listing
+    FROM pgveil._left_out(relations, skip);
     IF listing IS NOT NULL THEN
         RAISE NOTICE 'left undeclared, though they hold or lead to people: %', listing;
     END IF;
@@ -296,12 +341,13 @@ BEGIN
                 pgveil._declare(link.relation, 'linked', link => link, picked => link = ANY (survey.picks));
     END LOOP;
     PERFORM pgveil._check_agrees(key) FROM unnest(agreeing) AS key;
-    PERFORM pgveil._let_reader_in(survey.below);
-    PERFORM pgveil._report_protected(survey.below);
+    PERFORM pgveil._let_reader_in(survey.below), pgveil._remember_keys(survey.below);
+    PERFORM pgveil._report_protected(survey.below, skip);
 
     RETURN QUERY
     SELECT t.relation, pgveil._count_ownerless(t.relation, t.population, t.person, t.path)
-    FROM pgveil._resolve() t WHERE t.relation = ANY (survey.below) AND NOT t.all_owned ORDER BY t.relation::text;
+    FROM pgveil._resolve() t
+    WHERE t.relation = ANY (survey.below) AND NOT t.all_owned ORDER BY t.relation::text;
 END $$;
 
 -- Reading a table can run its owner's code, so that is done as the reader and never as a SECURITY DEFINER.
@@ -322,12 +368,21 @@ CREATE OR REPLACE FUNCTION pgveil._protect_or_rehearse(
     root regclass, kind text, person text, via text[], skip regclass[], ignore text[], same_person text[],
     dry_run boolean
 ) RETURNS text SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+DECLARE
+    report text;
 BEGIN
     IF dry_run IS NULL THEN
         RAISE invalid_parameter_value USING MESSAGE = 'dry_run must not be NULL', HINT = 'Give true or false.';
     ELSIF dry_run THEN
-        RETURN pgveil._rehearse(root, kind, person, via, skip, ignore, same_person);
+        BEGIN
+            PERFORM pgveil._check_keys();
+            report := pgveil._rehearse(root, kind, person, via, skip, ignore, same_person);
+            RAISE SQLSTATE 'PV000';  -- Undoes the block.
+        EXCEPTION WHEN SQLSTATE 'PV000' THEN
+            RETURN report;
+        END;
     END IF;
+    PERFORM pgveil._check_keys();
     PERFORM pgveil._report_ownerless((SELECT reader FROM pgveil.settings), name, count_ownerless)
     FROM pgveil._protect(root, kind, person, via, skip, ignore, same_person);
     PERFORM pgveil._close_details();

@@ -59,18 +59,20 @@ BEGIN
     PERFORM pgveil._check_private(key.relation);
     PERFORM pgveil._declared_column(key.relation, name) FROM unnest(key.columns) AS name;
     PERFORM pgveil._warn_if_public(target), pgveil._set_role(key, NULL);
-    PERFORM pgveil._declare(target, 'details', link => pgveil._backward(key));
+    PERFORM pgveil._declare(target, 'details', link => pgveil._backward(key)), pgveil._remember_keys(ARRAY[target, key.relation]);
     PERFORM pgveil._let_reader_in(ARRAY[target]), pgveil._hide_public_keys(target);
-    PERFORM pgveil._report_protected(ARRAY[target]);
-    RETURN (SELECT pgveil._count_ownerless(relation, population, person, path) FROM pgveil._resolve()
-            WHERE relation = target AND population IS NOT NULL);
+    PERFORM pgveil._report_protected(ARRAY[target], skip => '{}');
+    RETURN (SELECT pgveil._count_ownerless(relation, population, person, path)
+            FROM pgveil._resolve() WHERE relation = target AND population IS NOT NULL);
 END $$;
 
 CREATE OR REPLACE FUNCTION pgveil.protect_details("table" regclass, via text DEFAULT NULL) RETURNS void
 SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
-    counting text := pgveil._protect_details("table", via);
+    counting text;
 BEGIN
+    PERFORM pgveil._check_keys();
+    counting := pgveil._protect_details("table", via);
     PERFORM pgveil._report_ownerless(reader, "table", counting) FROM pgveil.settings WHERE counting IS NOT NULL;
     PERFORM pgveil._close_details();
 END $$;

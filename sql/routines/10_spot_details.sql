@@ -87,10 +87,10 @@ STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql
 RETURN EXISTS (SELECT FROM pgveil._unique_keys WHERE relation = step.parent AND columns <@ step.referenced);
 
 -- The caller must undo this.
-CREATE OR REPLACE FUNCTION pgveil._lend_to_reader(route pgveil._route) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil._lend_to_reader(relations regclass[]) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
-    SELECT pgveil._let_reader_in(ARRAY(SELECT step.relation FROM unnest(route.path) AS step
-                                       WHERE (pgveil._obstacle(step.relation)).problem IS NULL))
+    SELECT pgveil._let_reader_in(ARRAY(SELECT relation FROM unnest(relations) AS relation
+                                       WHERE (pgveil._obstacle(relation)).problem IS NULL))
 $$;
 
 CREATE OR REPLACE FUNCTION pgveil._looks_like_details(route pgveil._route) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -100,7 +100,7 @@ BEGIN
     IF pgveil._is_one_to_one(route.path[1]) THEN
         RETURN true;
     END IF;
-    PERFORM pgveil._lend_to_reader(route);
+    PERFORM pgveil._lend_to_reader(ARRAY(SELECT step.relation FROM unnest(route.path) AS step));
     verdict := pgveil._has_a_row_per_person((SELECT reader FROM pgveil.settings), route.relation,
                                             pgveil._count_pointers(route));
     RAISE SQLSTATE 'PV000';  -- Undoes the block.
@@ -163,7 +163,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION pgveil._unjudged() RETURNS regclass[]
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql
-RETURN ARRAY(SELECT relation FROM pgveil._declarations WHERE kind = 'public' AND about IS NULL);
+RETURN ARRAY(SELECT relation FROM pgveil._declarations WHERE kind = 'public' AND about IS NULL AND NOT rebuilt);
 
 CREATE OR REPLACE FUNCTION pgveil._mark_as_details(target regclass) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql

@@ -24,6 +24,16 @@ CREATE OR REPLACE FUNCTION pgveil.declare_view(view regclass) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pgveil._begin_declaring(view), pgveil._check_table(view, as_view => true);
-    PERFORM pgveil._declare(view, 'view');
-    PERFORM pgveil._check_reads(view), pgveil._warn_of_closed();
+    IF EXISTS (SELECT FROM pgveil._declarations WHERE relation = view AND kind <> 'view') THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('%s was declared as a table', view),
+            HINT = 'A view has no person, filter or limits of its own. To give those up, call pgveil.undeclare first.';
+    END IF;
+    PERFORM pgveil._check_was_not_private(view), pgveil._declare(view, 'view');
+    IF (pgveil._declaration(view)).row_filter IS NOT NULL THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('a table called %s had a row filter', view),
+            HINT = format('A view has no filter of its own. To give it up, call pgveil.forget(%L) first.', view);
+    END IF;
+    PERFORM pgveil._check_reads(view), pgveil._record_view_texts(), pgveil._warn_of_closed();
 END $$;

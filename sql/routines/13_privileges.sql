@@ -16,6 +16,15 @@ EXCEPTION
             HINT = 'Connect as a database owner that has CREATEROLE.';
 END $$;
 
+-- Earlier releases recorded no owners and types.
+CREATE OR REPLACE FUNCTION pgveil._complete_declarations() RETURNS void LANGUAGE sql AS $$
+    UPDATE pgveil._declared_columns c SET type = pgveil._type_text(a) FROM pgveil._attributes a
+    WHERE (a.relation, a.name, a.number) = (c.relation, c.name, c.number)
+      AND c.relation IN (SELECT relation FROM pgveil._declarations WHERE owner IS NULL AND NOT rebuilt);
+    UPDATE pgveil._declarations SET owner = pg_get_userbyid(relowner) FROM pg_class
+    WHERE oid = relation AND owner IS NULL AND NOT rebuilt;
+$$;
+
 CREATE OR REPLACE FUNCTION pgveil._set_up_reader() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     reader text := (SELECT reader FROM pgveil._config);
@@ -39,10 +48,12 @@ BEGIN
             END;
         END IF;
     END LOOP;
-    PERFORM pgveil._forget_dropped_tables();
+    PERFORM pgveil._lock_config(), pgveil._renumber_restored(), pgveil._complete_declarations();
+    PERFORM pgveil._follow_names(), pgveil._admit_rebuilt();
+    PERFORM pgveil._remember_keys(ARRAY(SELECT relation FROM pgveil._declarations)), pgveil._record_view_texts();
     -- A dropped table is dumped as a bare OID, which may be another table's here: hence the name.
     PERFORM pgveil._grant_reading(relation) FROM pgveil._declarations
-    WHERE relation::text = declared_name AND (pgveil._obstacle(relation)).problem IS NULL;
+    WHERE relation::text = declared_name AND NOT rebuilt AND (pgveil._obstacle(relation)).problem IS NULL;
 END $$;
 
 -- New objects come with grants: EXECUTE for PUBLIC, and whatever ALTER DEFAULT PRIVILEGES says.
@@ -86,10 +97,18 @@ BEGIN
     END LOOP;
     -- The views call internal functions as their user. Those that are not SECURITY DEFINER confer nothing.
     GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA pgveil TO pgveil_admin, pg_database_owner;
-    GRANT EXECUTE ON FUNCTION pgveil.schema_version, pgveil.policy, pgveil.policy_version, pgveil.rho,
+    GRANT EXECUTE ON FUNCTION pgveil.schema_version, pgveil.policy, pgveil.policy_version, pgveil.policy_update,
+                              pgveil.rho,
                               pgveil.epsilon, pgveil.charge, pgveil.balance, pgveil.history, pgveil.recall,
                               pgveil.store_answer, pgveil.witness, pgveil.record_refusals, pgveil.check_alerts,
                               pgveil.held, pgveil.record_incident
+    TO pgveil_proxy;
+
+    -- Following rebuilds.
+    GRANT EXECUTE ON FUNCTION pgveil._has_moved, pgveil._follow_rebuilds, pgveil._take_stock, pgveil._reader,
+                              pgveil._due_keys, pgveil._check_key, pgveil._count_key, pgveil._record_count,
+                              pgveil._key_storage, pgveil._writes, pgveil._due_public_tables, pgveil._check_public_table,
+                              pgveil._pointer_counts, pgveil._has_a_row_per_person, pgveil._judge_public_table
     TO pgveil_proxy;
 
     -- What the console reads.

@@ -37,6 +37,9 @@ STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANG
         SELECT 3, columns[1], 'it is a unique key' FROM pgveil._unique_keys
         WHERE relation = target AND cardinality(columns) = 1
         UNION ALL
+        SELECT 3, columns[1], 'it is a unique key' FROM pgveil._checked_keys
+        WHERE relation = target AND cardinality(columns) = 1 AND is_unique
+        UNION ALL
         SELECT 4, attname, 'it numbers the rows' FROM pg_attribute WHERE attrelid = target AND attidentity <> ''
         UNION ALL
         SELECT 4, name, 'it numbers the rows' FROM defaults JOIN pg_class ON oid = refobjid WHERE relkind = 'S'

@@ -5,7 +5,7 @@ CREATE OR REPLACE FUNCTION pgveil._log_change() RETURNS trigger
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     internal CONSTANT text[] := '{only_row, reader, rho_limit, renews_from, renewed_earlier, declared_oid,
-                                  declared_name, number, filter_columns, verifier}';
+                                  declared_name, number, filter_columns, verifier, owner, type, rebuilt, edition}';
     before jsonb := coalesce(to_jsonb(OLD), '{}');
     after jsonb := coalesce(to_jsonb(NEW), '{}');
     subject jsonb := before || after;
@@ -14,7 +14,9 @@ DECLARE
                       ELSE 'changed' END;
     changes jsonb := (
         SELECT jsonb_object_agg(key, value) FROM jsonb_each(subject - internal - '{relation, name}'::text[])
-        WHERE value <> CASE WHEN TG_OP = 'UPDATE' THEN before -> key ELSE 'null' END);
+        WHERE value <> CASE WHEN TG_OP = 'UPDATE' THEN before -> key ELSE 'null' END
+          -- Only a rebuild updates it, and that has an event of its own.
+          AND NOT (TG_OP = 'UPDATE' AND key = 'parent'));
 BEGIN
     IF verb = 'changed' AND before ->> 'verifier' <> after ->> 'verifier' THEN
         changes := coalesce(changes, '{}') || '{"password": "replaced"}';

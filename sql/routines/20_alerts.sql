@@ -140,6 +140,8 @@ SELECT 'ledger_check', 'ledger', 0,
        format('the ledger failed its check: %s. Keep a copy of it as it is, and compare that row with a backup', problem)
 FROM pgveil._ledger_fault
 UNION ALL
+SELECT 'closed', name, 0, format('%s is closed to analysts: %s', name, reason) FROM pgveil._closures
+UNION ALL
 SELECT 'rollback', 'ledger', 0,
        'the ledger has gone backwards: private answers resume after SELECT pgveil.record_missing_spend()'
 WHERE EXISTS (SELECT FROM pgveil._rollbacks WHERE NOT recorded);

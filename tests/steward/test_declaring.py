@@ -104,7 +104,10 @@ def test_a_skipped_table_stays_out_with_those_that_need_it(clinic):
     clinic.run(f"{TRANSFERS}; CREATE TABLE fees (transfer int REFERENCES transfers (id))")
     clinic.run("SELECT pgveil.protect('people', 'id', skip => '{transfers}')")
     assert clinic.declared() == {"regions", "people", "visits", "drugs"}
-    assert clinic.notices[-1].endswith("lead to people: public.fees, public.transfers")
+    assert clinic.notices[-1].endswith(
+        "public.fees (its key (transfer) -> public.transfers leads to a table that is left out too), "
+        "public.transfers (it is in skip)"
+    )
     clinic.refused("55000", "SELECT pgveil.expose('fees')")
 
 

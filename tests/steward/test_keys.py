@@ -56,7 +56,9 @@ def test_a_link_to_people_closes_a_public_table_even_through_an_undeclared_one(w
     warehouse.change("SELECT pgveil.link('carts', 'buyer', 'people')")
     assert "closed to analysts: public.sales" in warehouse.notices[-1]
     warehouse.refused("55000", "SELECT pgveil.expose('carts')")
-    warehouse.change("DROP TABLE carts")
+    warehouse.change("DROP TABLE carts")  # It may be back after the next load.
+    assert warehouse.table("sales").problem
+    warehouse.change("SELECT pgveil.forget('public.carts')")
     assert warehouse.table("sales").problem is None
 
 
@@ -98,7 +100,6 @@ def test_a_link_uses_its_type_s_own_equality(steward):
         ("42703", "link('sales', 'nope', 'people')"),
         ("42703", "link('sales', 'buyer', 'people', 'nope')"),
         ("42830", "link('people', 'id', 'sales')"),
-        ("42830", "link('sales', 'org', 'people', 'org')"),
         ("42804", "link('sales', '{code, no}', 'people', '{org, no}')"),
         ("55000", "link('sales', 'buyer', 'pg_class')"),
         ("42704", "unlink('sales', 'buyer')"),

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pgveil.model.policy import Column, Name
+from pgveil.model.policy import Column, Name, read_update
 
 CASE_BLIND = "CREATE COLLATION blind (provider = icu, locale = 'und-u-ks-level2', deterministic = false)"
 
@@ -202,8 +202,8 @@ def test_a_table_whose_declaration_no_longer_holds_has_a_problem(clinic, change,
     assert after.version != before.version
 
 
-def test_a_renamed_table_is_followed_and_its_namesake_is_not(clinic):
-    clinic.run("ALTER TABLE people RENAME TO folk; CREATE TABLE people (id int); DROP TABLE drugs")
+def test_a_renamed_table_is_followed(clinic):
+    clinic.run("ALTER TABLE people RENAME TO folk; DROP TABLE drugs")
     assert clinic.declared() == {"regions", "folk", "visits"}
     assert clinic.table("visits").ownership.population == ("public", "folk")
 
@@ -222,8 +222,22 @@ def rich(clinic):
     return clinic
 
 
-def test_the_version_changes_whenever_the_policy_does(rich):
-    before = rich.policy()
+def update(client, known):
+    return read_update(client.value("SELECT pgveil.policy_update(%s)::text", list(known)), known)
+
+
+def test_an_update_brings_only_the_tables_that_changed(clinic):
+    before, known = update(clinic, {})
+    clinic.run("SELECT pgveil.hide('people', 'phone')")
+    after, _ = update(clinic, known)
+    assert [name for name, table in after.tables.items() if table is not before.tables[name]] == [
+        ("public", "people")
+    ]
+
+
+def test_the_version_and_an_update_follow_every_change_of_the_policy(rich):
+    before, known = update(rich, {})
+    assert before == rich.policy()
     for change in [
         "SELECT pgveil.hide('people', 'phone')",
         "SELECT pgveil.undeclare('drugs')",
@@ -255,6 +269,7 @@ def test_the_version_changes_whenever_the_policy_does(rich):
         with rich.connection.transaction(force_rollback=True):
             rich.run(change)
             after = rich.policy()
+            assert update(rich, known)[0] == after, change
         assert replace(after, version=before.version) != before, change
         assert after.version != before.version, change
 

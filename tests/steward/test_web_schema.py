@@ -52,9 +52,11 @@ def test_a_dry_run_shows_every_path_and_every_doubt_at_once(site):
 
 
 def test_a_settled_dry_run_shows_the_paths_that_protect_then_declares(site):
-    root, *paths = dry_run(site, f"protect_rows('users', {SETTLED}")
+    root, *lines = dry_run(site, f"protect_rows('users', {SETTLED}")
+    paths, left_out = lines[:5], lines[5:]
+    assert [line.partition(": LEFT OUT: ")[0] for line in left_out] == ["tags", "teams"]
     site.run(f"SELECT pgveil.protect_rows('users', {SETTLED})")
-    assert (root, len(paths)) == ("users: a person per row", 5)
+    assert root == "users: a person per row"
     assert paths == [path for (path,) in site.rows("SELECT path FROM pgveil.tables WHERE path IS NOT NULL")]
 
 
