@@ -7,7 +7,7 @@ import asyncio
 
 from pgveil.accountant.estimates.notice import describe_cost, describe_stored, findings
 from pgveil.accountant.estimates.rows import noisy_rows
-from pgveil.accountant.ledger.client import Receipt, StoredAnswer
+from pgveil.accountant.ledger.records import NewAnswer, Purchase, Receipt, StoredAnswer
 from pgveil.accountant.mechanisms.calibration import calibrate, can_use_known_keys
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.release import release
@@ -89,7 +89,8 @@ class _PrivateAnswer:
                     await self._derive(input_id, fresh)
             # 5. Store, before the analyst sees anything.
             await self._watch.wait_for_reports()
-            await ledger.store(receipt, key, self._cache.pack(fresh), clock_lag)
+            stored = NewAnswer(key, self._cache.pack(fresh), clock_lag=clock_lag, is_shared=True)
+            await ledger.settle(receipt, receipt.cost, Purchase(), stored)
         return describe_cost(statement.epsilon, receipt.balance)
 
     async def _release(
@@ -164,5 +165,7 @@ class _PrivateAnswer:
             rows = await self._inputs.derive(input_id)
             if isinstance(step.origin, Staged) and rows_digest(rows) not in kept.staged:
                 return None
+        if not paid_now:
+            self._source.ledger.uses.note(self._statement.analyst, self._cache.key)
         cost = self._statement.epsilon if paid_now else None
         return describe_stored(stored, cost)

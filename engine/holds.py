@@ -15,7 +15,8 @@ from typing import NoReturn, TypeVar
 
 import asyncpg
 
-from pgveil.accountant.ledger.client import Ledger, OnHold, Receipt
+from pgveil.accountant.ledger.client import Ledger, OnHold
+from pgveil.accountant.ledger.records import Receipt
 from pgveil.engine.address import Address
 from pgveil.engine.pool import Pool
 from pgveil.engine.readers import DRIVER_ERRORS, Confirm, Reader

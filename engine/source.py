@@ -112,6 +112,7 @@ class Source:
         await self.readers.note_position(self._pool)
         if refusals := self.refusals.take():
             await self._pool.fetch("SELECT pgveil.record_refusals($1)", json.dumps(refusals))
+        await self.ledger.uses.record()
 
     async def read_own(self, view: Table, analyst: str, rho: Decimal) -> list[tuple[Any, ...]]:
         # JSON spells a time in one way, whatever the database's DateStyle.

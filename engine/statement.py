@@ -11,7 +11,7 @@ from time import time
 from cachetools import LRUCache
 
 from pgveil.accountant.cost import Cost
-from pgveil.accountant.ledger.client import Charge
+from pgveil.accountant.ledger.records import Charge
 from pgveil.accountant.mechanisms.calibration import mechanism_names, noise_level
 from pgveil.engine.readers import Reader
 from pgveil.engine.source import Source

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pgveil.accountant.estimates.coverage import Coverage, percent
 from pgveil.accountant.estimates.outputs import Shown
-from pgveil.accountant.ledger.client import Balance, StoredAnswer
+from pgveil.accountant.ledger.records import Balance, StoredAnswer
 from pgveil.accountant.measurements import NoisyRelease
 from pgveil.model.release import WEIGHT, Count, Mean, ReleaseSpec, Sum
 

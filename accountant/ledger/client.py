@@ -3,9 +3,9 @@
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from datetime import datetime, timedelta
-from decimal import Decimal
+from dataclasses import replace
+from datetime import timedelta
+from decimal import ROUND_CEILING, Context, Decimal
 from fractions import Fraction
 from functools import partial
 from itertools import chain, count
@@ -16,65 +16,40 @@ import asyncpg
 from pgveil.accountant.cost import Cost
 from pgveil.accountant.ledger.batches import Batches
 from pgveil.accountant.ledger.database import Pool
+from pgveil.accountant.ledger.records import (
+    Balance,
+    Charge,
+    Holdings,
+    NewAnswer,
+    Purchase,
+    Receipt,
+    StoredAnswer,
+)
+from pgveil.accountant.ledger.store import MeasurementCache, Uses, describe
 from pgveil.model.errors import BudgetExhausted, ClientError
 
 _REMEMBERED_PRICES = 1000
 _FOR_THE_ANALYST = ("28000", "42501", "53400", "55000")  # With a hint, these are the ledger's own words.
 _ON_HOLD = "PV001"
+_UPWARD = Context(prec=12, rounding=ROUND_CEILING)
+
+_Calls = Batches[Sequence[Any], asyncpg.Record]
 
 
 class OnHold(Exception):
     """The ledger gives this analyst no private answer. It is not for showing: see engine/holds.py."""
 
 
-@dataclass(frozen=True, slots=True)
-class Balance:
-    epsilon_limit: Decimal
-    epsilon_spent: Decimal
-    queries_left: int
-
-
-@dataclass(frozen=True, slots=True)
-class Charge:
-    """What the ledger records of a statement."""
-
-    analyst: str
-    query: str
-    rho: Decimal
-    thresholds: bool
-    epsilon: Decimal
-    kind: str
-    address: str
-    tables: Sequence[str]
-    mechanisms: Sequence[str]
-
-
-@dataclass(frozen=True, slots=True)
-class StoredAnswer:
-    at: datetime
-    body: bytes
-    balance: Balance
-    is_current: bool = True  # From the analyst's running refresh period.
-
-
-@dataclass(frozen=True, slots=True)
-class Receipt:
-    id: int
-    analyst: str
-    cost: Cost
-    balance: Balance
-    stored: StoredAnswer | None  # Someone else's answer, which the charge bought in place of a fresh one.
-
-
 class Ledger:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._charges = Batches[Sequence[Any], asyncpg.Record](partial(self._call_for_each, "charge"))
-        self._stores = Batches[tuple[bytes, str, int, bytes, timedelta], None](self._store_all)
+        self._charges, self._reservations = self._batches("charge"), self._batches("reserve")
+        self._settlements, self._keeps = self._batches("settle"), self._batches("keep")
+        self._measurements, self.uses = MeasurementCache(pool), Uses(pool)
         self._prices: dict[tuple[Decimal, Decimal], Decimal] = {}
         # How far the ledger had come, and each analyst's lifetime ρ, so that going backwards shows.
         self._mark: Mapping[str, Any] = {"charges": 0}
-        self._lifetimes: dict[str, Decimal] = {}
+        self._lifetimes: dict[str, tuple[int, str]] = {}  # Each with the row at which it was so.
 
     async def price(self, epsilon: Decimal, delta: Decimal) -> Decimal:
         """The ρ of a statement that is (epsilon, delta)-DP when taken alone."""
@@ -86,40 +61,65 @@ class Ledger:
 
     async def charge(self, charge: Charge, question: bytes | None, zone: str) -> Receipt:
         """Ensures: the cost is durably in the ledger when this returns. A question allows a stored answer."""
-        arguments = (
-            *(
-                charge.analyst,
-                charge.query,
-                charge.rho,
-                charge.thresholds,
-                charge.epsilon,
-                charge.kind,
-                charge.address,
-            ),
-            *(charge.tables, charge.mechanisms, question, zone, json.dumps(self._mark)),
-        )
-        with _passing_on_refusals():
-            delta, limit, spent, left, mark, answered_at, body, _ = await self._charges.submit(arguments)
-        mark, balance = json.loads(mark), Balance(limit, spent, left)
-        self._remember(mark)
-        stored = StoredAnswer(answered_at, body, balance) if answered_at else None
-        return Receipt(
-            mark["charges"], charge.analyst, Cost(Fraction(charge.rho), Fraction(delta)), balance, stored
-        )
+        row = await self._pay(self._charges, charge, question, zone)
+        stored = StoredAnswer(row["answered_at"], row["body"], _balance(row)) if row["answered_at"] else None
+        return replace(_receipt(charge, charge.rho, row), stored=stored)
+
+    async def reserve(self, charge: Charge, recipe: bytes | None, zone: str) -> Receipt:
+        """Charge a ceiling of at most `charge.rho`. A recipe allows adopting someone else's purchase.
+
+        Ensures: the receipt's cost is durably in the ledger when this returns, and stays unless settled.
+        """
+        row = await self._pay(self._reservations, charge, recipe, zone)
+        return replace(_receipt(charge, row["charged_rho"], row), is_adopted=row["is_adopted"])
+
+    async def settle(
+        self, receipt: Receipt, used: Cost, purchase: Purchase, answer: NewAnswer | None
+    ) -> Balance:
+        """Release what a reservation did not use, and store what it bought. An exact charge stays whole.
+
+        Requires: `used` covers all that was measured, and the timing delay is over.
+        """
+        if used.rho > receipt.cost.rho or used.delta > receipt.cost.delta:
+            raise ValueError("a statement used more than it was charged")
+        amounts = (None, None) if used == receipt.cost else (_rounded_up(used.rho), _rounded_up(used.delta))
+        arguments: list[Any] = [receipt.id, *amounts, receipt.head, receipt.wanted]
+        arguments += [describe(purchase), [each.body for each in purchase.measurements]]
+        if answer:
+            arguments += [answer.question, answer.body, answer.at, answer.clock_lag, answer.is_shared]
+        return _balance(await self._write(self._settlements, arguments))
+
+    async def keep(self, analyst: str, answer: NewAnswer) -> None:
+        """Store an answer that was derived for free. It is never shared."""
+        await self._write(self._keeps, (analyst, answer.question, answer.body, answer.at, answer.clock_lag))
 
     async def recall(
         self, analyst: str, rho: Decimal, question: bytes, zone: str, clock_lag: timedelta
     ) -> StoredAnswer | None:
         """The newest answer that the analyst has paid for."""
-        found = await self._call("recall", analyst, rho, question, zone, json.dumps(self._mark), clock_lag)
-        for limit, spent, left, answered_at, body, is_current, _ in found:
-            return StoredAnswer(answered_at, body, Balance(limit, spent, left), is_current)
+        for row in await self._call(
+            "recall", analyst, rho, question, zone, json.dumps(self._mark), clock_lag
+        ):
+            return StoredAnswer(row["answered_at"], row["body"], _balance(row), row["is_current"])
         return None
 
-    async def store(self, receipt: Receipt, question: bytes, body: bytes, clock_lag: timedelta) -> None:
-        """`clock_lag` is how long before the charge the question read the clock."""
-        with _passing_on_refusals():
-            await self._stores.submit((question, receipt.analyst, receipt.id, body, clock_lag))
+    async def holdings(
+        self,
+        analyst: str,
+        rho: Decimal,
+        topics: Sequence[bytes],
+        filters: Sequence[bytes],
+        zone: str,
+        *,
+        kind: str | None = None,
+    ) -> Holdings:
+        """The analyst's current measurements on these topics that teach, or have no filters but these.
+
+        Given the statement's kind, the ceiling heeds that kind's share.
+        """
+        seen = json.dumps(self._mark)
+        (row,) = await self._call("holdings", analyst, rho, list(topics), list(filters), zone, seen, kind)
+        return Holdings(Fraction(row["ceiling"]), _balance(row), await self._measurements.load(row["keys"]))
 
     async def held(self, analysts: Collection[str]) -> list[str]:
         """Those of them who are on hold."""
@@ -133,30 +133,41 @@ class Ledger:
     async def witness(self) -> None:
         """Learn of other proxies' charges. If the ledger has lost some, tell it what they came to."""
         sent = self._mark
-        seen = json.dumps({**sent, "analysts": self._lifetimes}, default=str)
-        ((mark, _),) = await self._call("witness", seen)
+        lifetimes = {analyst: rho for analyst, (_, rho) in self._lifetimes.items()}
+        ((mark, _),) = await self._call("witness", json.dumps({**sent, "analysts": lifetimes}))
         if self._mark is sent:  # After a restore, the new mark can be the lower one.
             self._mark = {"charges": -1}
+            self._lifetimes = {analyst: (-1, rho) for analyst, (_, rho) in self._lifetimes.items()}
         self._remember(json.loads(mark))
 
     def _remember(self, mark: Mapping[str, Any]) -> None:
+        """Replies come in any order, and a settlement lowers a total: the later row counts."""
         for analyst, rho in mark["analysts"].items():
-            self._lifetimes[analyst] = max(Decimal(rho), self._lifetimes.get(analyst, Decimal()))
+            if analyst not in self._lifetimes or mark["charges"] > self._lifetimes[analyst][0]:
+                self._lifetimes[analyst] = mark["charges"], rho
         if mark["charges"] > self._mark["charges"]:
             self._mark = {**mark, "analysts": {}}
+
+    def _batches(self, function: str) -> _Calls:
+        return Batches(partial(self._call_for_each, function))
+
+    async def _pay(self, calls: _Calls, charge: Charge, key: bytes | None, zone: str) -> asyncpg.Record:
+        arguments = (
+            *(charge.analyst, charge.query, charge.rho, charge.thresholds, charge.epsilon, charge.kind),
+            *(charge.address, charge.tables, charge.mechanisms, key, zone, json.dumps(self._mark)),
+        )
+        return await self._write(calls, arguments)
+
+    async def _write(self, calls: _Calls, arguments: Sequence[Any]) -> asyncpg.Record:
+        with _passing_on_refusals():
+            row = await calls.submit(arguments)
+        if mark := row.get("mark"):
+            self._remember(json.loads(mark))
+        return row
 
     async def _call(self, function: str, *arguments: object) -> list[asyncpg.Record]:
         with _passing_on_refusals():
             return await self._pool.fetch(*_statement(function, [arguments]))
-
-    async def _store_all(
-        self, answers: Sequence[tuple[bytes, str, int, bytes, timedelta]]
-    ) -> list[Exception | None]:
-        """In the order of the rows that they lock, so that two proxies do not deadlock."""
-        ordered = [(charge, question, *rest) for question, _, charge, *rest in sorted(answers)]
-        results = zip(ordered, await self._call_for_each("store_answer", ordered), strict=True)
-        failures = {charge: result for (charge, *_), result in results if isinstance(result, Exception)}
-        return [failures.get(charge) for _, _, charge, *_ in answers]
 
     async def _call_for_each(
         self, function: str, calls: Sequence[Sequence[Any]]
@@ -174,6 +185,23 @@ class Ledger:
                 except Exception as error:
                     results.append(error)
         return results
+
+
+def _balance(row: asyncpg.Record) -> Balance:
+    return Balance(
+        row["epsilon_limit"], row["epsilon_spent"], row["queries_left"], row["rho_limit"], row["rho_left"]
+    )
+
+
+def _receipt(charge: Charge, rho: Decimal, row: asyncpg.Record) -> Receipt:
+    mark, cost = json.loads(row["mark"]), Cost(Fraction(rho), Fraction(row["delta"]))
+    return Receipt(
+        mark["charges"], charge.analyst, cost, _balance(row), bytes.fromhex(mark["head"]), charge.rho
+    )
+
+
+def _rounded_up(amount: Fraction) -> Decimal:
+    return _UPWARD.divide(amount.numerator, amount.denominator)
 
 
 def _statement(function: str, calls: Sequence[Sequence[Any]]) -> list[Any]:

@@ -18,9 +18,21 @@ ALTER TABLE pgveil.events ENABLE ALWAYS TRIGGER append_only;
 -- A stored format: every ledger holds these hashes and auditors keep them, so the bytes that are hashed must never
 -- change, even if the ledger gains a column. No setting changes how these values are spelt.
 CREATE OR REPLACE FUNCTION pgveil._chained(previous bytea, entry pgveil.ledger) RETURNS bytea STABLE LANGUAGE sql
-RETURN sha256(previous || convert_to(jsonb_build_array(
+RETURN sha256(previous || convert_to((jsonb_build_array(
     entry.id, extract(epoch FROM entry.at), entry.analyst, entry.query, entry.rho, entry.delta, entry.epsilon,
-    entry.kind, entry.address, entry.tables, entry.mechanisms, entry.reused_from)::text, 'UTF8'));
+    entry.kind, entry.address, entry.tables, entry.mechanisms, entry.reused_from)
+    || CASE WHEN entry.settles IS NULL THEN '[]' ELSE jsonb_build_array(entry.settles) END)::text, 'UTF8'));
+
+-- One row for each charge, at its net cost. `epsilon` is that of its ceiling: what a statement settles for depends on
+-- its noisy figures, so that is no guarantee for the statement taken alone.
+CREATE OR REPLACE VIEW pgveil.statements AS
+SELECT c.id, c.at, c.analyst, c.query, c.rho + coalesce(s.rho, 0) AS rho, c.delta + coalesce(s.delta, 0) AS delta,
+       c.epsilon, c.kind, c.address, c.tables, c.mechanisms, c.reused_from,
+       coalesce(original.rho, c.rho) AS ceiling_rho, s.id AS settled_by
+FROM pgveil.ledger c
+LEFT JOIN pgveil.ledger s ON s.settles = c.id
+LEFT JOIN pgveil.ledger original ON original.id = c.reused_from
+WHERE c.settles IS NULL;
 
 -- `first_bad_id` and `problem` are NULL if the ledger is whole.
 CREATE OR REPLACE FUNCTION pgveil.verify_ledger()

@@ -201,6 +201,17 @@ BEGIN
     UPDATE pgveil._analysts SET rho_limit = pgveil.rho(epsilon_limit, wanted);
 END $$;
 
+CREATE OR REPLACE FUNCTION pgveil._store_size(value text) RETURNS bigint IMMUTABLE LANGUAGE plpgsql AS $$
+DECLARE
+    bytes bigint := CASE WHEN value ~* '^ *[0-9]+([.][0-9]+)? *(bytes|[kmgt]b)? *$' THEN pg_size_bytes(value) END;
+BEGIN
+    IF (bytes >= 1048576) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'store_size must be a size of at least 1MB', HINT = 'For example ''500MB''. The default is 1GB.';
+    END IF;
+    RETURN bytes;
+END $$;
+
 CREATE OR REPLACE FUNCTION pgveil.configure(name text, value text) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
@@ -220,10 +231,12 @@ BEGIN
         PERFORM pgveil._check_cap(is_reserving => false);
     WHEN 'delta' THEN
         PERFORM pgveil._set_delta(number);
+    WHEN 'store_size' THEN
+        UPDATE pgveil._config SET store_size = pgveil._store_size(value);
     ELSE
         RAISE undefined_object USING
             MESSAGE = format('there is no setting called %L', name),
-            HINT = 'The settings are min_group_size, total_epsilon and delta.';
+            HINT = 'The settings are min_group_size, total_epsilon, delta and store_size.';
     END CASE;
 END $$;
 

@@ -100,7 +100,8 @@ BEGIN
     GRANT EXECUTE ON FUNCTION pgveil.schema_version, pgveil.policy, pgveil.policy_version, pgveil.policy_update,
                               pgveil.rho,
                               pgveil.epsilon, pgveil.charge, pgveil.balance, pgveil.history, pgveil.recall,
-                              pgveil.store_answer, pgveil.witness, pgveil.record_refusals, pgveil.check_alerts,
+                              pgveil.reserve, pgveil.settle, pgveil.keep, pgveil.holdings, pgveil.measurements,
+                              pgveil.record_uses, pgveil.witness, pgveil.record_refusals, pgveil.check_alerts,
                               pgveil.held, pgveil.record_incident
     TO pgveil_proxy;
 
@@ -112,6 +113,8 @@ BEGIN
     TO pgveil_proxy;
 
     -- What the console reads.
+    GRANT SELECT ON pgveil.statements, pgveil.store, pgveil.free_answers TO pgveil_proxy;
+    GRANT EXECUTE ON FUNCTION pgveil._size TO pgveil_proxy;
     GRANT SELECT ON pgveil._charges, pgveil._costs, pgveil._spend, pgveil.alerts, pgveil.events, pgveil.publications
     TO pgveil_admin, pg_database_owner, pgveil_proxy;
     GRANT EXECUTE ON FUNCTION pgveil._now, pgveil._current_troubles, pgveil._read_budgets, pgveil._read_settings,

@@ -81,7 +81,7 @@ FROM pgveil._all_accounts();
 CREATE OR REPLACE VIEW pgveil.settings AS
 SELECT c.min_group_size, c.total_epsilon, c.delta,
        pgveil._epsilon_spent(t.rho, c.rho_limit, c.total_epsilon, c.delta) AS epsilon_spent,
-       c.rho_limit, t.rho AS rho_spent, t.delta AS delta_spent, c.reader
+       c.rho_limit, t.rho AS rho_spent, t.delta AS delta_spent, c.reader, c.store_size
 FROM pgveil._config c, pgveil._total_spend t;
 
 CREATE OR REPLACE FUNCTION pgveil._account(name text, rho numeric) RETURNS pgveil._accounts
@@ -120,6 +120,19 @@ RETURN CASE WHEN account.suspended OR account.expires <= pgveil._now() THEN 0 EL
 
 CREATE OR REPLACE FUNCTION pgveil._how_many_fit(rho numeric, rho_left numeric) RETURNS bigint IMMUTABLE LANGUAGE sql
 RETURN least(div(rho_left, rho), 9223372036854775807);
+
+-- What a notice says of the budget.
+CREATE OR REPLACE FUNCTION pgveil._balance(
+    account pgveil._accounts, rho numeric,
+    OUT epsilon_limit numeric, OUT epsilon_spent numeric, OUT queries_left bigint, OUT rho_limit numeric, OUT rho_left numeric
+) STABLE LANGUAGE plpgsql AS $$
+BEGIN
+    epsilon_limit := account.epsilon_limit;
+    epsilon_spent := pgveil._epsilon_spent(account.rho_spent, account.rho_limit, epsilon_limit, account.delta);
+    rho_limit := account.rho_limit;
+    rho_left := pgveil._rho_left(account);
+    queries_left := pgveil._how_many_fit(rho, rho_left);
+END $$;
 
 -- The largest epsilon of three digits that costs at most `rho_left`, if an analyst may set one so small.
 CREATE OR REPLACE FUNCTION pgveil._largest_epsilon(rho_left numeric, delta numeric) RETURNS numeric
@@ -163,5 +176,5 @@ CREATE OR REPLACE FUNCTION pgveil.history(analyst text, most int)
 RETURNS TABLE (at timestamptz, query text, epsilon numeric, rho numeric, kind text, tables text, reused boolean)
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
 SELECT at, left(query, 10000), epsilon, rho, kind, array_to_string(tables, ', '), reused_from IS NOT NULL
-FROM pgveil.ledger WHERE analyst = history.analyst ORDER BY id DESC LIMIT most
+FROM pgveil.statements WHERE analyst = history.analyst ORDER BY id DESC LIMIT most
 $$;

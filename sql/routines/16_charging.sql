@@ -1,4 +1,4 @@
--- The charge, and the answers that have been paid for.
+-- The charge: what every statement must pass, and the exact cost of one that has no target.
 
 -- Whether the ledger still has a row that a proxy saw, or the steward has made up for its loss.
 CREATE OR REPLACE FUNCTION pgveil._remembers(seen jsonb) RETURNS boolean STABLE LANGUAGE plpgsql AS $$
@@ -15,6 +15,13 @@ END $$;
 CREATE OR REPLACE FUNCTION pgveil._in_utc(moment timestamptz) RETURNS text STABLE LANGUAGE sql
 RETURN to_char(moment AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS "UTC"');
 
+CREATE OR REPLACE FUNCTION pgveil._refuse_backwards() RETURNS void STABLE LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE object_not_in_prerequisite_state USING
+        MESSAGE = 'the ledger has gone backwards, as it does when a backup is restored',
+        HINT = 'Private answers resume once the steward runs SELECT pgveil.record_missing_spend().';
+END $$;
+
 -- Whether the analyst may have any private answer, even a stored one.
 CREATE OR REPLACE FUNCTION pgveil._check_standing(account pgveil._accounts, seen jsonb) RETURNS void
 STABLE LANGUAGE plpgsql AS $$
@@ -29,9 +36,7 @@ BEGIN
                              account.analyst, pgveil._in_utc(account.expires)),
             HINT = 'The steward can extend it.';
     ELSIF EXISTS (SELECT FROM pgveil._rollbacks WHERE NOT recorded) OR NOT pgveil._remembers(seen) THEN
-        RAISE object_not_in_prerequisite_state USING
-            MESSAGE = 'the ledger has gone backwards, as it does when a backup is restored',
-            HINT = 'Private answers resume once the steward runs SELECT pgveil.record_missing_spend().';
+        PERFORM pgveil._refuse_backwards();
     END IF;
 END $$;
 
@@ -77,6 +82,17 @@ BEGIN
     IF current_setting('synchronous_commit') <> 'remote_apply' THEN
         SET LOCAL synchronous_commit = on;
     END IF;
+    SET LOCAL pgveil.is_durable = on;
+END $$;
+
+-- Calls can share a transaction. It is durable if any of them needs that, whatever their order.
+CREATE OR REPLACE FUNCTION pgveil._commit_lazily() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('pgveil.is_durable', true) IS DISTINCT FROM 'on'
+        AND current_setting('synchronous_commit') <> 'remote_apply'
+    THEN
+        SET LOCAL synchronous_commit = off;
+    END IF;
 END $$;
 
 -- Locks the running totals until the transaction ends, and makes its commit durable.
@@ -116,6 +132,18 @@ BEGIN
     RETURN total;
 END $$;
 
+-- An account's totals of rho once `entry` is appended, without reading them again.
+CREATE OR REPLACE FUNCTION pgveil._after(account pgveil._accounts, entry pgveil.ledger) RETURNS pgveil._accounts
+IMMUTABLE LANGUAGE plpgsql AS $$
+BEGIN
+    account.rho_spent := account.rho_spent + entry.rho;
+    account.lifetime_rho := account.lifetime_rho + entry.rho;
+    IF entry.reused_from IS NULL THEN
+        account.database_rho_left := account.database_rho_left - entry.rho;
+    END IF;
+    RETURN account;
+END $$;
+
 -- How far the ledger has come, for a proxy to remember.
 CREATE OR REPLACE FUNCTION pgveil._mark(total pgveil._total_spend, lifetimes jsonb) RETURNS jsonb STABLE LANGUAGE sql
 RETURN jsonb_build_object('charges', total.charges, 'at', total.charged_at, 'head', encode(total.head, 'hex'),
@@ -126,20 +154,11 @@ CREATE OR REPLACE FUNCTION pgveil._is_current(answered timestamptz, refresh inte
 STABLE LANGUAGE sql
 RETURN answered AT TIME ZONE zone >= date_bin(refresh, pgveil._now() AT TIME ZONE zone, '2001-01-01');
 
-CREATE OR REPLACE FUNCTION pgveil._give_receipt(question bytea, analyst text, answer bigint) RETURNS void
-LANGUAGE plpgsql AS $$
-#variable_conflict use_column
-DECLARE
-    superseded bigint := (SELECT answer FROM pgveil._receipts
-                          WHERE question = _give_receipt.question AND analyst = _give_receipt.analyst);
+CREATE OR REPLACE FUNCTION pgveil._check_charge(query text, thresholds boolean, kind text) RETURNS void
+IMMUTABLE LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO pgveil._receipts AS r VALUES (_give_receipt.question, _give_receipt.analyst, _give_receipt.answer)
-    ON CONFLICT (question, analyst) DO UPDATE SET answer = excluded.answer;
-    IF superseded IS NOT NULL THEN
-        DELETE FROM pgveil._answers WHERE charge = (
-            SELECT charge FROM pgveil._answers
-            WHERE charge = superseded AND NOT EXISTS (SELECT FROM pgveil._receipts WHERE answer = superseded)
-            FOR UPDATE SKIP LOCKED);  -- Someone may be paying for it right now.
+    IF query IS NULL OR thresholds IS NULL OR (kind = ANY (pgveil._kinds())) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'a charge needs a query, a kind, and thresholds or none';
     END IF;
 END $$;
 
@@ -152,17 +171,15 @@ CREATE OR REPLACE FUNCTION pgveil.charge(
     tables text[] DEFAULT '{}', mechanisms text[] DEFAULT '{}',
     question bytea DEFAULT NULL, zone text DEFAULT 'UTC', seen jsonb DEFAULT NULL
 ) RETURNS TABLE (delta numeric, epsilon_limit numeric, epsilon_spent numeric, queries_left bigint,
-                 mark jsonb, answered_at timestamptz, body bytea)
+                 mark jsonb, answered_at timestamptz, body bytea, rho_limit numeric, rho_left numeric)
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
 DECLARE
     total pgveil._total_spend := pgveil._lock_spend();
     account pgveil._accounts := pgveil._account(analyst, rho);
     stored pgveil._answers;
+    entry pgveil.ledger;
 BEGIN
-    IF query IS NULL OR thresholds IS NULL OR (kind = ANY (pgveil._kinds())) IS NOT TRUE THEN
-        RAISE invalid_parameter_value USING MESSAGE = 'a charge needs a query, a kind, and thresholds or none';
-    END IF;
-    PERFORM pgveil._check_standing(account, seen);
+    PERFORM pgveil._check_charge(query, thresholds, kind), pgveil._check_standing(account, seen);
     IF account.max_epsilon IS NOT NULL AND rho > pgveil.rho(account.max_epsilon, account.delta) THEN
         RAISE configuration_limit_exceeded USING
             MESSAGE = format('analyst "%s" may spend at most epsilon %s on one statement', analyst, account.max_epsilon),
@@ -171,9 +188,9 @@ BEGIN
     IF question IS NOT NULL THEN
         -- An answer from a clock that stood still counts later rows than that time had. It stays its buyer's.
         SELECT * INTO stored FROM pgveil._answers a
-        WHERE a.question = charge.question AND a.clock_lag < interval '1 second'
+        WHERE a.question = charge.question AND a.is_shared AND a.clock_lag < interval '1 second'
           AND pgveil._is_current(a.at - a.clock_lag, account.refresh, zone)
-        ORDER BY a.charge DESC LIMIT 1 FOR KEY SHARE;
+        ORDER BY a.charge DESC LIMIT 1;
     END IF;
     IF rho > least(pgveil._left_of_budget(account), pgveil._left_of_share(account, kind),
                    CASE WHEN stored.charge IS NULL THEN pgveil._left_of_cap(account) END) THEN
@@ -181,67 +198,19 @@ BEGIN
     END IF;
 
     delta := coalesce(stored.delta, CASE WHEN thresholds THEN pgveil._delta_for(account, rho) ELSE 0 END);
-    total := pgveil._append(
-        ROW(NULL, NULL, analyst, query, rho, delta, epsilon, kind, address, tables, mechanisms, stored.charge, NULL),
-        total, account);
-    IF stored.charge IS NOT NULL THEN
-        PERFORM pgveil._give_receipt(question, analyst, stored.charge);
+    entry := ROW(NULL, NULL, analyst, query, rho, delta, epsilon, kind, address, tables, mechanisms, stored.charge,
+                 NULL, NULL);
+    total := pgveil._append(entry, total, account);
+    IF stored.charge IS NULL THEN
+        INSERT INTO pgveil._unsettled VALUES (total.charges, false);
+    ELSE
+        PERFORM pgveil._give_receipt(question, account, stored.id);
     END IF;
 
-    account.rho_spent := account.rho_spent + rho;
-    account.database_rho_left := account.database_rho_left - rho * (stored.charge IS NULL)::int;
-    epsilon_limit := account.epsilon_limit;
-    epsilon_spent := pgveil._epsilon_spent(account.rho_spent, account.rho_limit, epsilon_limit, account.delta);
-    queries_left := pgveil._how_many_fit(rho, pgveil._rho_left(account));
-    mark := pgveil._mark(total, jsonb_build_object(analyst, (account.lifetime_rho + rho)::text));
+    account := pgveil._after(account, entry);
+    mark := pgveil._mark(total, jsonb_build_object(analyst, account.lifetime_rho::text));
+    SELECT * INTO epsilon_limit, epsilon_spent, queries_left, rho_limit, rho_left FROM pgveil._balance(account, rho);
     answered_at := stored.at - stored.clock_lag;
     body := stored.body;
     RETURN NEXT;
 END $$;
-
-CREATE OR REPLACE FUNCTION pgveil.store_answer(charge bigint, question bytea, body bytea,
-                                               clock_lag interval DEFAULT '0') RETURNS void
-SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
-DECLARE
-    entry pgveil.ledger;
-BEGIN
-    SET LOCAL synchronous_commit = off;  -- Losing it would cost budget, not privacy.
-    SELECT * INTO STRICT entry FROM pgveil.ledger WHERE id = charge;
-    PERFORM pgveil._check_hold(entry.analyst);
-    INSERT INTO pgveil._answers VALUES (entry.id, question, entry.at, entry.delta, body, clock_lag);
-    PERFORM pgveil._give_receipt(question, entry.analyst, entry.id);
-END $$;
-
--- The newest answer that the analyst has paid for, if any.
-CREATE OR REPLACE FUNCTION pgveil.recall(analyst text, rho numeric, question bytea, zone text, seen jsonb,
-                                         clock_lag interval DEFAULT '0')
-RETURNS TABLE (epsilon_limit numeric, epsilon_spent numeric, queries_left bigint,
-               answered_at timestamptz, body bytea, is_current boolean)
-STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
-DECLARE
-    account pgveil._accounts;
-    charged_at timestamptz;
-BEGIN
-    SELECT a.at, a.at - a.clock_lag, a.body INTO charged_at, answered_at, body
-    FROM pgveil._receipts r JOIN pgveil._answers a ON a.charge = r.answer
-    WHERE r.question = recall.question AND r.analyst = recall.analyst;
-    IF FOUND THEN
-        account := pgveil._account(analyst, rho);
-        PERFORM pgveil._check_standing(account, seen);
-        epsilon_limit := account.epsilon_limit;
-        epsilon_spent := pgveil._epsilon_spent(account.rho_spent, account.rho_limit, epsilon_limit, account.delta);
-        queries_left := pgveil._how_many_fit(rho, pgveil._rho_left(account));
-        -- A clock from an earlier period serves only a caller whose own clock is still there.
-        is_current := pgveil._is_current(charged_at, account.refresh, zone)
-                      AND (pgveil._is_current(answered_at, account.refresh, zone)
-                           OR NOT pgveil._is_current(pgveil._now() - clock_lag, account.refresh, zone));
-        RETURN NEXT;
-    END IF;
-END $$;
-
--- Returns how many it removed. Asking those questions again costs again.
-CREATE OR REPLACE FUNCTION pgveil.forget_answers(older_than interval DEFAULT '0') RETURNS bigint
-SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
-SELECT pgveil._lock_spend();  -- Or it could deadlock with charges that reuse several answers.
-WITH gone AS (DELETE FROM pgveil._answers WHERE at <= pgveil._now() - older_than RETURNING 1) SELECT count(*) FROM gone
-$$;

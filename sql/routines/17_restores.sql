@@ -24,7 +24,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION pgveil._enter_spend(name text, rho numeric, delta numeric, note text) RETURNS void
 LANGUAGE sql AS $$
-SELECT pgveil._append(ROW(NULL, NULL, name, note, rho, delta, NULL, 'recorded', NULL, '{}', '{}', NULL, NULL),
+SELECT pgveil._append(ROW(NULL, NULL, name, note, rho, delta, NULL, 'recorded', NULL, '{}', '{}', NULL, NULL, NULL),
                       pgveil._lock_spend(), (SELECT a FROM pgveil._accounts a WHERE analyst = name))
 $$;
 
@@ -64,9 +64,10 @@ BEGIN
             rest.delta := 0;
             RETURN NEXT;
         END LOOP;
-        IF rest.rho > 0 THEN
+        -- A reservation whose settlement was lost can make up for all of the lost rho, and for none of the delta.
+        IF rest.rho > 0 OR rest.delta > 0 THEN
             analyst := 'pgveil_unknown';
-            rho := rest.rho;
+            rho := greatest(0, rest.rho);
             PERFORM pgveil._enter_spend(analyst, rho, rest.delta, pgveil._lost_note());
             RETURN NEXT;
         END IF;

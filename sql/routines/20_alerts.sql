@@ -2,15 +2,20 @@
 
 -- The ledger in the summary's shape. A cost or a time that no charge can have comes from an altered row. It must
 -- not stop the pages and reports that tell of the damage.
+-- A settlement counts at its charge's time, so that no minute's sum is negative.
 CREATE OR REPLACE VIEW pgveil._costs AS
-SELECT id, at, analyst, tables, 1::bigint AS charges, rho,
+SELECT id, at, analyst, tables, charges, rho,
        CASE WHEN reused_from IS NULL THEN rho ELSE 0 END AS cap_rho,
        CASE WHEN reused_from IS NULL THEN delta ELSE 0 END AS cap_delta,
        kind = 'recorded' AS is_recorded
-FROM (SELECT id, least(greatest(at, '1970-01-01Z'), '9000-01-01Z') AS at, analyst, tables, kind, reused_from,
-             CASE WHEN rho BETWEEN 1e-250 AND 1e200 THEN rho ELSE 0 END AS rho,
-             CASE WHEN delta BETWEEN 0 AND 1 THEN delta ELSE 0 END AS delta
-      FROM pgveil.ledger) AS possible;
+FROM (SELECT l.id, least(greatest(coalesce(c.at, l.at), '1970-01-01Z'), '9000-01-01Z') AS at,
+             coalesce(c.analyst, l.analyst) AS analyst, coalesce(c.tables, l.tables) AS tables, l.kind,
+             coalesce(c.reused_from, l.reused_from) AS reused_from, (l.settles IS NULL)::int::bigint AS charges,
+             CASE WHEN l.rho BETWEEN 1e-250 AND 1e200 OR c.rho <= 1e200 AND c.rho + l.rho BETWEEN 1e-250 AND c.rho
+                  THEN l.rho ELSE 0 END AS rho,
+             CASE WHEN l.delta BETWEEN 0 AND 1 OR c.delta <= 1 AND c.delta + l.delta BETWEEN 0 AND c.delta
+                  THEN l.delta ELSE 0 END AS delta
+      FROM pgveil.ledger l LEFT JOIN pgveil.ledger c ON c.id = l.settles) AS possible;
 
 -- All that was spent, however far behind the summary is. The upper bound keeps the planner on the index.
 CREATE OR REPLACE VIEW pgveil._spend AS

@@ -8,7 +8,8 @@ import asyncpg
 import pytest
 
 from pgveil.accountant.ledger.batches import Batches
-from pgveil.accountant.ledger.client import Charge, Ledger
+from pgveil.accountant.ledger.client import Ledger
+from pgveil.accountant.ledger.records import Charge, NewAnswer, Purchase
 from pgveil.model.errors import BudgetExhausted
 from support.proxy import eventually
 
@@ -148,7 +149,9 @@ def test_answers_stored_at_once_each_keep_their_question(deployment):
 
     async def store_and_recall(ledger, receipts):
         pairs = zip(receipts, questions, strict=True)
-        await asyncio.gather(*(ledger.store(receipt, each, each * 2, timedelta()) for receipt, each in pairs))
+        await asyncio.gather(
+            *(ledger.settle(paid, paid.cost, Purchase(), NewAnswer(each, each * 2)) for paid, each in pairs)
+        )
         return [(await ledger.recall(analyst, RHO, each, "UTC", timedelta())).body for each in questions]
 
     assert charge_at_once(deployment, [analyst] * 3, store_and_recall) == [b"cc", b"aa", b"bb"]

@@ -96,7 +96,7 @@ def history(server):
         for day in range(10, 0, -1):
             set_clock(deployed.steward, NOW - timedelta(days=day))
             run(CHARGE, ["ana", f"SELECT {day} AS days_ago", None])
-        run("SELECT pgveil.store_answer(10, 'q', 'body')")
+        run("SELECT pgveil.settle(10, question => 'q', body => 'body', is_shared => true)")
         run(CHARGE, [NAMES[0], "SELECT 'reused'", b"q"])
         set_clock(deployed.steward, NOW)
         for name, query in zip(NAMES[1:], ["@SUM(1)", "-- 100%\nSELECT 1", " +1", MARKUP, "=2"], strict=True):
