@@ -16,6 +16,7 @@ from pgveil.publisher.sheets import Row, read_sheet
 _INVISIBLE = re.compile("[\xad\u200b\u200e\u200f\u2060\ufeff]")
 _BRACKET = re.compile("[][(){}“”„]")
 _FAILED_FORMULA = re.compile(r"#(N/A|NV|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|BEZUG!|WERT!)")
+_FILL = "repeat the label on every line, or keep merged cells and save the file as .xlsx"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,8 @@ class Line:
         for place, label in enumerate(self.labels, 1):
             if _FAILED_FORMULA.fullmatch(label):
                 return f'"{label}" is a formula that failed'
+            if any(unicodedata.category(each) == "Cc" for each in label):
+                return f"the label {label!r} has a control character"
             if label == ANYTHING and set(self.labels[place:]) - {ANYTHING}:
                 return f"{_listed(self.labels[place:])} comes after *, which is the last label"
             if re.search(r"^\*\s*[;,|]|[;,|]\s*\*[;,|\s]*$", label):
@@ -58,9 +61,6 @@ class Hierarchy:
     sheet: str | None
     lines: tuple[Line, ...]
     is_windows_1252: bool
-
-
-_FILL = "repeat the label on every line, or keep merged cells and save the file as .xlsx"
 
 
 def read_hierarchy(path: Path, sheet: str | None = None) -> Hierarchy:

@@ -247,7 +247,7 @@ def _check_tree(hierarchy: Hierarchy, found: Lines, height: int) -> None:
                 if spelt != parent:
                     raise CannotPublish(
                         f'{hierarchy.path}: "{spelt}" on line {where} and "{parent}" on line {line.number} '
-                        "differ only in case, spacing or dashes: spell them alike, or more differently"
+                        "differ only in case, spacing or punctuation: spell them alike, or more differently"
                     )
             known, where = parents.setdefault((level, child), (parent, line.number))
             if known != parent:
@@ -258,7 +258,7 @@ def _check_tree(hierarchy: Hierarchy, found: Lines, height: int) -> None:
 
 
 def _folded(label: str) -> str:
-    plain = unicodedata.normalize("NFKC", label).casefold().replace("\u2019", "'")
+    plain = unicodedata.normalize("NFKC", label).casefold().replace("\u2019", "'").rstrip(".,;:!? ")
     return "".join(
         "-" if unicodedata.category(each) == "Pd" else each for each in plain if not each.isspace()
     )

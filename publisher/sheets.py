@@ -91,14 +91,21 @@ def _excel_rows(path: Path, content: bytes, name: str | None) -> list[Row]:
         raise CannotPublish(f"{path} is not an .xlsx file, or is damaged: save it as .xlsx or CSV") from None
     sheets = {sheet.title: _rows_of(sheet) for sheet in book.worksheets}
     shown = [
-        sheet.title for sheet in book.worksheets if sheets[sheet.title] and sheet.sheet_state == "visible"
+        sheet.title
+        for sheet in book.worksheets
+        if sheet.sheet_state == "visible" and any(map(_has_several_cells, sheets[sheet.title]))
     ]
     listing = ", ".join(f'"{title}"' for title in shown)
     if name and name not in sheets:
         raise CannotPublish(f'{path} has no sheet "{name}": it has {listing}')
     if not name and len(shown) > 1:
-        raise CannotPublish(f'{path} has the sheets {listing}: beside hierarchy, add sheet = "{shown[0]}"')
+        raise CannotPublish(f'{path} has the sheets {listing}: beside hierarchy, name one with sheet = "..."')
     return sheets[name or shown[0]] if name or shown else []
+
+
+def _has_several_cells(row: Row) -> bool:
+    """A sheet of notes has no such row."""
+    return len(set(filter(None, row.cells))) > 1
 
 
 def _rows_of(sheet: Any) -> list[Row]:

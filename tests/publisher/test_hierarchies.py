@@ -87,6 +87,8 @@ FAULTS = {
     "merged upper cells": ("apple;a;tree\npear;b;\naçaí;c;palm", 'line 2: "pear" lacks labels'),
     "a label's case": (PLAIN.replace("tree", "Tree", 1), '"Tree" on line 1 and "tree" on line 2 differ only'),
     "a label's spacing": ("apple;1-5;*\npear;1 \u2013 5;*\naçaí;x;*", "on line 2 differ only"),
+    "a label's full stop": (PLAIN.replace("tree", "tree.", 1), "on line 2 differ only"),
+    "a control character": (PLAIN.replace("palm", "\x1b[1mpalm"), "line 3: .* control character"),
     "an open quote at the end": (PLAIN.replace(";palm;*\n", ';"palm'), "line 3: a quote"),
     "an open quote": (PLAIN.replace("pear;", 'pear;"'), "line 2: a quote"),
     "a cut interval": ("apple,[1, 2[,*\npear,[1, 2[,*\naçaí,[2, 3[,*", "line 1: a separator seems to cut"),
@@ -209,7 +211,7 @@ def test_a_workbook_s_merged_cells_hold_their_label_on_every_row(find):
     )
     for block in ("A1:D1", "B3:B4", "C3:C4", "D3:D5"):
         book.active.merge_cells(block)
-    book.create_sheet("Empty")
+    book.create_sheet("Read me", 0).append(["Kept by the kitchen."])
     assert find(book).ancestors == LABELS
 
 
