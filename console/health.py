@@ -1,6 +1,7 @@
-"""Whether the proxy can answer: its processes say so, and the source takes connections and writes."""
+"""Whether the proxy can answer: its processes say so, and the source can record a charge."""
 
 import threading
+from typing import NamedTuple
 
 import psycopg
 from cachetools import TTLCache
@@ -8,34 +9,42 @@ from cachetools import TTLCache
 from pgveil.model.status import StatusBoard
 
 _PATIENCE_SECONDS = 3
-# A standby, or a database that is set to read only, can record no charge.
-_CAN_CHARGE = "SELECT NOT current_setting('transaction_read_only')::bool FROM pgveil._read_settings()"
+_SOURCE = """
+SELECT NOT current_setting('transaction_read_only')::bool,
+       EXISTS (SELECT FROM pgveil.alerts WHERE active AND kind = 'rollback')
+FROM pgveil._read_settings()
+"""
+
+
+class SourceState(NamedTuple):
+    is_up: bool = False  # It takes connections and writes. A standby can record no charge.
+    is_rolled_back: bool = False  # Its ledger went backwards, so every private answer is refused.
 
 
 class Health:
     def __init__(self, dsn: str, board: StatusBoard) -> None:
         self._dsn, self._board = dsn, board
-        self._source_is_up: TTLCache[None, bool] = TTLCache(1, ttl=1)
+        self._source: TTLCache[None, SourceState] = TTLCache(1, ttl=1)
         self._checking = threading.Lock()
 
     def is_up(self) -> bool:
-        return self._board.can_answer() and self.source_is_up()
+        return self._board.can_answer() and (source := self.source()).is_up and not source.is_rolled_back
 
-    def source_is_up(self) -> bool:
+    def source(self) -> SourceState:
         """Anyone may ask, so the database is asked at most once a second."""
         if not self._checking.acquire(timeout=_PATIENCE_SECONDS):
-            return False
+            return SourceState()
         try:
-            if (is_up := self._source_is_up.get(None)) is None:
-                is_up = self._source_is_up[None] = self._ask_source()
-            return is_up
+            if (state := self._source.get(None)) is None:
+                state = self._source[None] = self._ask_source()
+            return state
         finally:
             self._checking.release()
 
-    def _ask_source(self) -> bool:
+    def _ask_source(self) -> SourceState:
         try:
             with psycopg.connect(self._dsn, connect_timeout=_PATIENCE_SECONDS) as connection:
                 connection.execute(f"SET LOCAL statement_timeout = '{_PATIENCE_SECONDS}s'")
-                return connection.execute(_CAN_CHARGE, prepare=False).fetchone() == (True,)
+                return SourceState(*connection.execute(_SOURCE, prepare=False).fetchone() or ())
         except psycopg.Error:
-            return False
+            return SourceState()

@@ -46,7 +46,7 @@ class _Collected(Collector):
 def render(dsn: str, board: StatusBoard, health: Health) -> bytes:
     """The proxy's own metrics matter most while the database is down, so that does not fail the scrape."""
     of_ledger: list[Metric] = []
-    if source_is_up := health.source_is_up():
+    if source_is_up := health.source().is_up:
         try:
             with open_snapshot(dsn) as snapshot:
                 snapshot.connection.execute(f"SET LOCAL statement_timeout = '{_PATIENCE_SECONDS}s'")

@@ -2,7 +2,9 @@
 
 import itertools
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import psycopg
 import pytest
@@ -42,6 +44,12 @@ def outcome(deployment, name):
     return "answered"
 
 
+def health(console):
+    with closing(HTTPConnection(console.netloc, timeout=60)) as connection:
+        connection.request("GET", "/health")
+        return connection.getresponse().read()
+
+
 def has_noticed(deployment):
     return deployment.steward.execute("SELECT 1 FROM pgveil.events WHERE kind = 'rollback'").fetchone()
 
@@ -66,12 +74,15 @@ def test_an_old_dump_in_a_new_database_refunds_nothing_even_after_a_restart(serv
             eventually(lambda: has_noticed(deployment))
             eventually(lambda: outcome(deployment, name) == "backwards")
         steward = deployment.steward
-        with deployment.serving():
+        with deployment.serving("--console", "127.0.0.1:0"):
+            console = urlsplit(deployment.proxy.process.stdout.readline().split()[-1])
             assert outcome(deployment, name) == "backwards"
+            eventually(lambda: health(console) == b"down\n")
             assert steward.execute("SELECT analyst FROM pgveil.record_missing_spend()").fetchall() == [
                 (name,)
             ]
             assert steward.execute(SPENT).fetchone() == spent
+            eventually(lambda: health(console) == b"up\n")
             with deployment.connect(name, **reusing) as analyst:
                 assert analyst.execute(stored).fetchall() == answer
             assert steward.execute(SPENT).fetchone() == spent
