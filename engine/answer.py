@@ -32,7 +32,8 @@ async def answer(
     inputs = Inputs(statement, plan, source, stage)
     await inputs.read_public()
     if plan.private:
-        cost = await _PrivateAnswer(statement, plan, source, inputs, watch).answer()
+        private = await inputs.work_on_rows(_PrivateAnswer, statement, plan, source, inputs, watch)
+        cost = await private.answer()
         await inputs.reconcile()
         return inputs, cost
     for input_id in inputs.pending:
@@ -112,9 +113,10 @@ class _PrivateAnswer:
         mechanisms = calibrate(bounded.spec, cost, domain)
         if len(self._inputs.rows) > len(self._inputs.public):  # It may join to earlier answers.
             await guard.weigh(self._inputs.rows)
+        sql = await self._inputs.work_on_rows(bounded.sql, self._inputs.rows)
         with self._watch.reading(reader, receipt):
             # 2. Read. These exact records go to the accountant, and nowhere else.
-            records = await guard.read(bounded.sql(self._inputs.rows), by_shard=bounded.sharded)
+            records = await guard.read(sql, by_shard=bounded.sharded)
             # 3. Add noise.
             noisy = await self._watch.compute(
                 reader, receipt, lambda: release(bounded.spec, mechanisms, bounded.totals(records), odometer)

@@ -1,16 +1,22 @@
 """The rows of a query's inputs, as they become known."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from pgveil.accountant.estimates.agreement import Member, reconciled
 from pgveil.accountant.estimates.notice import Findings
+from pgveil.engine.input_size import MAX_INPUT_BYTES, taken_apart, within_bytes
 from pgveil.engine.source import Source
 from pgveil.engine.stage_session import StageSession
 from pgveil.engine.statement import MAX_INPUT_ROWS, ExecutionPlan, PrivateStatement
+from pgveil.engine.turns import in_turn
 from pgveil.model.errors import TooLarge
 from pgveil.model.release import Row
 from pgveil.rewriter.plan import OwnView, Release, Staged
+
+_T = TypeVar("_T")
+_FEW_ROWS, _FEW_BYTES, _MANY_BYTES = 1000, 100_000, 4_000_000
 
 
 class Inputs:
@@ -23,16 +29,37 @@ class Inputs:
         self.noisy: dict[int, Sequence[Row]] = {}  # Each release's rows, in full.
         self.findings: dict[int, Findings] = {}
         self.pending = dict(statement.query.inputs)  # In order: releases, and what waits for them.
+        self._room = MAX_INPUT_BYTES
+
+    async def work_on_rows(self, work: Callable[..., _T], *arguments: object) -> _T:
+        """In the analyst's thread if the rows are many or long, so that nobody else waits for it."""
+        if sum(map(len, self.rows.values())) > _FEW_ROWS or MAX_INPUT_BYTES - self._room > _FEW_BYTES:
+            return await in_turn(self._statement.analyst, work, *arguments)
+        return work(*arguments)
+
+    async def _count_bytes(self, records: list[Any]) -> list[Row]:
+        if len(records) > _FEW_ROWS:
+            rows, size = await in_turn(self._statement.analyst, taken_apart, records, self._room)
+        else:
+            rows, size = taken_apart(records, self._room)
+        self._room -= size
+        return rows
 
     async def read_public(self) -> None:
         """Everything that needs no charge."""
         if self._plan.public:
             async with self._statement.public_reader(self._source) as reader:
                 for input_id, sql in self._plan.public.items():
-                    self._keep(input_id, await reader.read_public(sql))
+                    width = len(self._statement.query.inputs[input_id].types)
+                    bounded = within_bytes(sql, width, self._room, is_printed=True)
+                    self._keep(input_id, await self._count_bytes(await reader.read_public(bounded)))
         for input_id, step in self.pending.items():
             if isinstance(step.origin, Staged) and step.origin.query.holes <= self.rows.keys():
                 await self.derive(input_id)
+        if self._plan.private and MAX_INPUT_BYTES - self._room > _MANY_BYTES:
+            # If the stage has no room for them, that shows now, for free.
+            query = self._statement.query
+            await self._stage.rehearse(await self.work_on_rows(query.fill, query.outer, self.rows), ())
         self.public = dict(self.rows)
         self.pending = {
             input_id: step for input_id, step in self.pending.items() if input_id not in self.public
@@ -42,8 +69,10 @@ class Inputs:
         """An input that is not a release. Requires: those before it are known."""
         step, rows = self._statement.query.inputs[input_id], list[Row]()
         if isinstance(step.origin, Staged):
-            sql = self._statement.query.fill(step.origin.query, self.rows)
-            rows += await self._stage.evaluate(sql, len(step.types), MAX_INPUT_ROWS + 1)
+            sql = await self.work_on_rows(self._statement.query.fill, step.origin.query, self.rows)
+            bounded = within_bytes(sql, len(step.types), self._room, is_printed=False)
+            records = list(await self._stage.evaluate(bounded, 1 + len(step.types), MAX_INPUT_ROWS + 1))
+            rows += await self._count_bytes(records)
         elif isinstance(step.origin, OwnView):
             rows += await self._source.read_own(step.origin.table, self._statement.analyst, self._plan.rho)
         self._keep(input_id, rows)

@@ -85,13 +85,13 @@ class Presentation:
             gaps=fills_gaps and not _is_noise_negligible(self._plan),
         )
         if statement.shows_rough or not (rough or unknowns.gaps):
-            return query.fill(query.outer, rows)
+            return await self._inputs.work_on_rows(query.fill, query.outer, rows)
         flow = await in_turn(statement.analyst, Flow, query.inputs, query.outer)
         blanker = Blanker(flow, unknowns)
         doubts = await self._doubts(flow, blanker)
         outer = await in_turn(statement.analyst, blanker.outer)
         await self._stage.rehearse(fill(flow, outer, {}, {}), ())
-        return fill(flow, outer, rows, doubts)
+        return await self._inputs.work_on_rows(fill, flow, outer, rows, doubts)
 
     async def _doubts(self, flow: Flow, blanker: Blanker) -> Mapping[int, Sequence[Row]]:
         """We cannot follow a rough figure through the source, so a release that used one is all in doubt."""
@@ -108,7 +108,7 @@ class Presentation:
                 ]
             elif isinstance(step.origin, Staged) and any(flow.figures[input_id]):
                 template = await in_turn(self._statement.analyst, blanker.staged, input_id)
-                sql = fill(flow, template, self._inputs.rows, doubts)
+                sql = await self._inputs.work_on_rows(fill, flow, template, self._inputs.rows, doubts)
                 (row,) = await self._stage.evaluate(sql, len(step.types), 1)
                 rough_columns |= {(input_id, position) for position, flag in enumerate(row) if flag == b"t"}
         return doubts

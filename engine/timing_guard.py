@@ -32,7 +32,9 @@ class TimingGuard:
 
     async def weigh(self, inputs: Mapping[int, Sequence[Row]]) -> None:
         """It reads only public and noisy rows, so it can refuse before the charge."""
-        if trial := injected_trial(self._release, inputs):
+        if inputs and (
+            trial := await in_turn(self._statement.analyst, injected_trial, self._release, inputs)
+        ):
             await self._reader.read_public(trial)
         statement, sizes = self._statement, PublicSizes(self._statement.values, inputs)
         while True:

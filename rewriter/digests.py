@@ -18,7 +18,13 @@ def digest(*parts: object) -> str:
 
 def rows_digest(rows: Iterable[Row]) -> str:
     """The same for any order of the rows."""
-    return digest(sorted(json.dumps(row, default=_encoded) for row in map(tuple, rows)))
+    # As `digest` of the sorted list, but row by row: one long call would stop every other thread.
+    running, separator = sha256(b"[["), ""
+    for text in sorted(json.dumps(row, default=_encoded) for row in map(tuple, rows)):
+        running.update(f"{separator}{json.dumps(text)}".encode())
+        separator = ", "
+    running.update(b"]]")
+    return running.hexdigest()
 
 
 def _encoded(value: object) -> object:

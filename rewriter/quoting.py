@@ -16,13 +16,20 @@ def literal(value: str | Value) -> str:
     """A string constant. It reads the same whatever standard_conforming_strings is."""
     if value is None:
         return "NULL"
+    return f"E'{_escaped(value)}'"
+
+
+def _escaped(value: str | bytes) -> str:
     text = value.decode("ascii", "surrogateescape") if isinstance(value, bytes) else value
-    return f"E'{text.translate(_ESCAPES)}'"
+    if text.isascii():
+        return text.replace("\\", "\\\\").replace("'", "''")  # The same, and many times quicker.
+    return text.translate(_ESCAPES)
 
 
 def array_literal(values: Iterable[Value]) -> str:
+    """Escaped value by value, since one long call would stop every other thread."""
     elements = (
         b"NULL" if value is None else b'"' + value.replace(b"\\", b"\\\\").replace(b'"', b'\\"') + b'"'
         for value in values
     )
-    return literal(b"{" + b",".join(elements) + b"}")
+    return f"E'{{{','.join(map(_escaped, elements))}}}'"

@@ -148,3 +148,18 @@ def test_the_source_stops_working_when_the_analyst_stops_waiting(server, firm, e
         eventually(lambda: not waiting())
         with in_transaction(server, firm, "SET LOCAL lock_timeout = '20s'; LOCK staff"):
             pass
+
+
+def test_too_many_bytes_are_refused_before_the_charge(firm):
+    long_rows = "SELECT n, repeat('x', 1000000) AS body FROM generate_series(1, 100) n"
+    firm.steward.execute(f"CREATE TABLE notes AS {long_rows}; SELECT pgveil.expose('notes')")
+    with firm.connect() as ana:
+        for sql in (
+            f"SELECT length(body), count FROM notes, ({COUNT}) q",
+            f"SELECT count(*) FROM staff JOIN ({long_rows}) q ON id = length(body)",
+        ):
+            start(ana, sql)
+            assert "more than 64 MB" in outcome(ana)
+        assert firm.charges(ana) == 0
+        narrowed = f"SELECT length(body), count FROM (SELECT body FROM notes WHERE n < 3) few, ({COUNT}) q"
+        assert ana.execute(narrowed).fetchall() == [(1_000_000, 1000)] * 2
