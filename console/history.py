@@ -20,7 +20,7 @@ _ROW_EVENT = re.compile(
     r"(added|changed|removed) (settings|analyst|table|columns|column|the role of a key|a link)\b"
 )
 _NAME_EVENT = re.compile(
-    r" (?P<what>was replaced|is gone|has its policy back|was forgotten|was renamed to)(?: (?P<name>.+))?"
+    r" (?P<what>was replaced|is gone|has its policy back|was renamed to)(?: (?P<name>.+))?"
 )
 
 
@@ -159,8 +159,6 @@ def _moved(state: State, what: str, current_name: str, declared_name: str) -> St
             return replace(state, absence="replaced")
         case "is gone":
             return replace(state, absence="gone")
-        case "was forgotten":
-            return State()
     renamed_to = None if current_name == declared_name else current_name
     return replace(state, absence=state.absence if what == "was renamed to" else None, renamed_to=renamed_to)
 
@@ -172,4 +170,6 @@ def _keys(row: Fields | None) -> set[Key]:
 def _notes(what: str, message: str) -> tuple[str, ...]:
     if what == "analyst" and re.search(r"[:,] password = replaced(,|$)", message):
         return ("the password was replaced",)
+    if not what and message.endswith(" was forgotten"):
+        return ("the rules that were kept for its name were forgotten",)
     return () if what else (message,)

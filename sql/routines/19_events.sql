@@ -1,13 +1,21 @@
 -- What goes into pgveil.events: changes of policy, and refusals.
 
+-- A name without a table is stored as a number, which would tell a reader of the record nothing.
+CREATE OR REPLACE FUNCTION pgveil._with_names(fields jsonb) RETURNS jsonb STABLE LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN coalesce(fields, '{}') || (
+        SELECT coalesce(jsonb_object_agg(key, pgveil._label((fields ->> key)::regclass)), '{}')
+        FROM unnest('{relation, parent}'::text[]) AS key WHERE fields ->> key ~ '^[0-9]+$');
+END $$;
+
 -- Triggers, so that no way of changing the policy escapes the record. The argument says what a row is.
 CREATE OR REPLACE FUNCTION pgveil._log_change() RETURNS trigger
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     internal CONSTANT text[] := '{only_row, reader, rho_limit, renews_from, renewed_earlier, declared_oid,
                                   declared_name, number, filter_columns, verifier, owner, type, rebuilt, edition}';
-    before jsonb := coalesce(to_jsonb(OLD), '{}');
-    after jsonb := coalesce(to_jsonb(NEW), '{}');
+    before jsonb := pgveil._with_names(to_jsonb(OLD));
+    after jsonb := pgveil._with_names(to_jsonb(NEW));
     subject jsonb := before || after;
     verb text := CASE WHEN TG_OP = 'DELETE' OR after -> 'verifier' = 'null' AND before ->> 'verifier' IS NOT NULL THEN 'removed'
                       WHEN TG_OP = 'INSERT' OR before -> 'verifier' = 'null' AND after ->> 'verifier' IS NOT NULL THEN 'added'

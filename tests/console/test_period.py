@@ -204,3 +204,44 @@ def test_no_alteration_of_the_ledger_stops_the_report(clinic):
     ):
         clinic.steward.execute(alteration)
         assert read(clinic)["In short"].startswith("In short Damaged"), alteration
+
+
+def test_tables_that_come_back_or_stay_closed_after_a_rebuild_are_told_of_in_words(clinic):
+    def rebuild(day, table, change="SELECT"):
+        clinic.on(day)
+        clinic.steward.execute(f"CREATE TABLE next (LIKE {table}); DROP TABLE {table}; {change}")
+        clinic.steward.execute(f"ALTER TABLE next RENAME TO {table}")
+        clinic.on(day, "recheck()", "check_alerts()")
+
+    clinic.steward.execute("ALTER TABLE staff ADD pay int")
+    clinic.on(1, "protect('staff', 'id')", "hide('staff', 'pay')", "expose('towns')", "expose('notes')")
+    rebuild(2, "staff")
+    rebuild(3, "staff")
+    rebuild(3, "towns")
+    clinic.on(5, "allow_rebuilds('towns')", "recheck()", "check_alerts()")
+    clinic.steward.execute("ALTER TABLE staff RENAME TO crew; DROP TABLE notes")
+    clinic.on(6, "recheck()", "show('crew', 'pay')")
+    clinic.on(8, "forget('public.notes')", "recheck()", "check_alerts()")
+    clinic.on(10)
+
+    early, late = read(clinic, 2, 4), read(clinic, 5, 7)
+    changed, since = early["Changes of policy in the period"], early["Changes of policy since"]
+    assert "open again within minutes under the same rules: public.staff (2 times)." in changed
+    assert "Table public.staff" not in changed
+    assert "Table public.towns A new table took its name. It is closed" in changed
+    assert "public.towns Closed it is public and was replaced" in early["Declared tables"]
+    assert "public.staff Private The person in column id Hidden: pay" in early["Declared tables"]
+    for words in (
+        "Table public.towns Open to analysts again after its rebuild. A table that replaces it will be public",
+        "Table public.staff Renamed to public.crew",
+        "Table public.staff Column pay is shown",
+        "Table public.notes The table was dropped",
+        "Table public.notes The rules that were kept for its name were forgotten. Withdrawn",
+    ):
+        assert words in since
+    assert "had been dropped" not in since
+    assert "not recorded" not in since
+    assert "public.crew Declared as public.staff Private" in late["Declared tables"]
+    assert "public.notes Closed no table had that name" in late["Declared tables"]
+    assert "public.towns Public" in late["Declared tables"]
+    assert "public.staff" not in read(clinic, 9)["Declared tables"].replace("Declared as public.staff", "")
