@@ -99,7 +99,7 @@ def _block(snapshot: Snapshot, budget: Row, refusal: Row | None) -> Cell | None:
     has_renewed = budget.renews_at and not budget.rho_spent
     if refusal and refusal.stands and not has_renewed:
         return Cell(
-            "Asks too much", "warn", note="Their default ε would fit, but their last statement did not."
+            "Asks too much", "warn", note="A cheaper statement would fit, but their last one did not."
         )
     return None
 
@@ -158,7 +158,7 @@ def sections(snapshot: Snapshot) -> list[Section]:
     listed = table(columns, rows, empty="There are no analysts yet. pgveil.create_analyst makes one.")
     note = (
         "Used is the share of ρ, which adds up from one statement to the next. ε grows more slowly. "
-        "Dates assume the pace of the last week."
+        "It is a gauge: the guarantee is each budget's limit. Dates assume the pace of the last week."
     )
     return [
         Section("The whole database", [Tiles(tiles)]),

@@ -16,7 +16,7 @@ _KEEP_THE_HASH = (
     "Ledger page will no longer find it."
 )
 _STEPS = (
-    "Keep the evidence: download the ledger as CSV, or dump schema pgveil, before anything is changed.",
+    "Keep the evidence: dump schema pgveil with pg_dump before anything is changed.",
     "Compare the row with a backup or an earlier CSV. Look up the hash from the last good report, to see "
     "how far the ledger is as it was.",
     "Find out who did it. It takes the owner of schema pgveil, a superuser or a fault in storage, so read "

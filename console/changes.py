@@ -22,6 +22,9 @@ def _shares(shares: Fields) -> str:
 
 # For each field, what it means to have a value, and to have none.
 Wording = dict[str, tuple[Callable[[Any], str], str]]
+_OF_THE_STORE: Wording = {
+    "store_size": (lambda size: f"stored answers may take up {size:,} bytes", "no answers are stored")
+}
 _OF_AN_ANALYST: Wording = {
     "renews": (lambda every: f"the budget renews every {every}", "the budget no longer renews"),
     "expires": (
@@ -181,7 +184,7 @@ def _of_the_settings(before: Fields, after: Fields) -> Iterator[str]:
     for key, (name, unit) in names.items():
         if before[key] != after[key]:
             yield f"{name} {_moved(before[key], after[key], unit)}"
-    yield from _worded(before, after, {}, told=tuple(names))
+    yield from _worded(before, after, _OF_THE_STORE, told=tuple(names))
 
 
 def _of_an_analyst(before: Fields, after: Fields) -> Iterator[str]:

@@ -53,14 +53,14 @@ class Account:
     spent: Decimal = Decimal()  # Since the last renewal.
     widest: Decimal = Decimal()  # The largest limit under which anything was charged.
     peak: tuple[float, Terms] | None = None  # The most that was used in the period, and of what.
-    breach: Row | None = None  # The period's first charge that went past the limit.
+    breach: Row | None = None  # The period's first charge whose ceiling went past the limit.
     _schedule: Schedule | None = None
     _renews_at: datetime = END
 
     def charge(self, row: Row, rho: Decimal, period: Period) -> None:
         self._renew(row.at)
-        self.spent += rho
-        if not rho or not (terms := self._terms(row)):
+        reserved, self.spent = self.spent + row.ceiling, self.spent + rho
+        if not rho or not (terms := self._terms(row, reserved)):
             return
         self.widest = max(self.widest, terms.rho)
         if row.at < period.since:
@@ -68,7 +68,7 @@ class Account:
         share = float(self.spent) / float(terms.rho)
         if self.peak is None or share > self.peak[0]:
             self.peak = share, terms
-        if self.spent > terms.rho:
+        if reserved > terms.rho:
             self.breach = self.breach or row
 
     def _renew(self, moment: datetime) -> None:
@@ -82,7 +82,7 @@ class Account:
         if self._schedule and self._renews_at <= moment:
             self.spent, self._renews_at = Decimal(), self._schedule.renewal_after(moment)
 
-    def _terms(self, row: Row) -> Terms | None:
+    def _terms(self, row: Row, reserved: Decimal) -> Terms | None:
         def around(lag: timedelta) -> list[Terms]:
             first = bisect_left(self.terms, row.at - lag, key=lambda terms: terms.since)
             last = bisect_right(self.terms, row.at + lag, key=lambda terms: terms.since)
@@ -90,7 +90,7 @@ class Account:
 
         if not (held := around(timedelta())):
             return None
-        if self.spent <= held[-1].rho:
+        if reserved <= held[-1].rho:
             return held[-1]
         # No limit was checked for spend that the steward entered, so none can have been a moment out of date.
         return max(held if row.is_recorded else around(_COMMIT_LAG), key=lambda terms: terms.rho)

@@ -76,7 +76,7 @@ def _of_workers(board: StatusBoard) -> Iterator[Metric]:
 
 def _of_ledger(snapshot: Snapshot) -> Iterator[Metric]:
     settings = snapshot.settings
-    yield CounterMetricFamily("pgveil_charges", "Rows in the ledger.", snapshot.charges)
+    yield CounterMetricFamily("pgveil_charges", "Charges in the ledger.", snapshot.charges)
     for column, (name, meaning) in _OF_THE_DATABASE.items():
         yield GaugeMetricFamily(f"pgveil_{name}", meaning, float(getattr(settings, column)))
     for column, meaning in _OF_AN_ANALYST.items():

@@ -14,7 +14,19 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from pgveil.console import audit, budgets, chain, html, loss, metrics, policy, publications, records, spending
+from pgveil.console import (
+    audit,
+    bought,
+    budgets,
+    chain,
+    html,
+    loss,
+    metrics,
+    policy,
+    publications,
+    records,
+    spending,
+)
 from pgveil.console.blocks import Section, table
 from pgveil.console.gate import Gate
 from pgveil.console.health import Health
@@ -33,6 +45,7 @@ def application(dsn: str, token: str, port: int, board: StatusBoard) -> Starlett
     pages = _Pages(dsn, board)
     routes = [
         Route("/", pages.overview),
+        Route("/costs", pages.costs),
         Route("/policy", pages.policy),
         Route("/alerts", pages.alerts),
         Route("/ledger/check", pages.check),
@@ -56,11 +69,8 @@ class _Pages:
         self._dsn, self._board, self._health = dsn, board, Health(dsn, board)
 
     def overview(self, request: Request) -> Response:
-        if (days := request.query_params.get("days", "30")) not in _SPANS:
-            raise HTTPException(400, f"days must be one of {', '.join(_SPANS)}.")
         with open_snapshot(self._dsn) as snapshot:
-            cap = snapshot.settings
-            first = None if days == "all" else cap.now.date() - timedelta(days=int(days) - 1)
+            cap, (days, period) = snapshot.settings, _span(request, snapshot)
             return _page(
                 snapshot,
                 "overview",
@@ -68,13 +78,20 @@ class _Pages:
                 budgets.sections(snapshot),
                 spans=_SPANS,
                 days=days,
-                spending=spending.sections(snapshot, Period.of_days(first, None)),
+                spending=spending.sections(snapshot, period),
                 loss=[
                     loss.heat_map(snapshot, cap.rho_spent, cap.delta_spent),
                     loss.household(
                         snapshot, cap.rho_spent, cap.delta_spent, max(cap.rho_limit, cap.rho_spent)
                     ),
                 ],
+            )
+
+    def costs(self, request: Request) -> Response:
+        with open_snapshot(self._dsn) as snapshot:
+            days, period = _span(request, snapshot)
+            return _page(
+                snapshot, "costs", "Costs", bought.sections(snapshot, period), spans=_SPANS, days=days
             )
 
     def policy(self, _: Request) -> Response:
@@ -152,6 +169,13 @@ def _page(
         "alerts": audit.headlines(snapshot),
     }
     return HTMLResponse(html.render(template, title=title, sections=sections, **common, **values))
+
+
+def _span(request: Request, snapshot: Snapshot) -> tuple[str, Period]:
+    if (days := request.query_params.get("days", "30")) not in _SPANS:
+        raise HTTPException(400, f"days must be one of {', '.join(_SPANS)}.")
+    first = None if days == "all" else snapshot.now.date() - timedelta(days=int(days) - 1)
+    return days, Period.of_days(first, None)
 
 
 def _search(request: Request) -> records.RecordSearch:

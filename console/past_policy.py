@@ -34,6 +34,7 @@ class _Table:
     belongs_to_person: list[str]
     sensitive: dict[str, Any]
     about_nobody: bool
+    allow_rebuilds: bool
     row_filter: str | None
     row_limit: int | None
 
@@ -46,6 +47,7 @@ class _Analyst:
     epsilon_limit: Decimal
     default_epsilon: Decimal
     max_epsilon: Decimal | None
+    target_error: str | None
     renews: str | None
     refresh: str
     suspended: bool
@@ -111,7 +113,8 @@ def _last(states: list[State]) -> State:
 def _analyst(fields: Fields) -> _Analyst:
     expires = fields["expires"] and datetime.fromisoformat(fields["expires"])
     same = _Analyst.__annotations__.keys() - {"analyst", "expires"}
-    return _Analyst(analyst=fields["name"], expires=expires, **{name: fields[name] for name in same})
+    terms: Fields = {name: fields.get(name) for name in same}  # An older release had fewer.
+    return _Analyst(analyst=fields["name"], expires=expires, **terms)
 
 
 def _marks(state: State, mark: str) -> dict[str, Any]:
@@ -187,6 +190,7 @@ class _Tables:
             belongs_to_person=list(_marks(state, "belongs_to_person")),
             sensitive=_marks(state, "diversity"),
             about_nobody=fields.get("about") == "nobody",
+            allow_rebuilds=fields.get("allow_rebuilds", False),
             row_filter=fields["row_filter"],
             row_limit=fields["row_limit"],
         )

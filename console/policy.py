@@ -1,6 +1,7 @@
 """The steward's policy: the settings, the tables and the analysts."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 
 from pgveil.console.blocks import Cell, Section, Tiles, table
 from pgveil.console.snapshot import Limits, Row, Snapshot
@@ -48,7 +49,7 @@ def analyst_section(budgets: Sequence[Row], remarks: Mapping[str, str]) -> Secti
         ]
         for budget in sorted(budgets, key=lambda budget: budget.analyst)
     ]
-    columns = ["Analyst", "Budget ε", "ε a statement", "Renews", "Answers refresh", "Terms"]
+    columns = ["Analyst", "Budget ε", "Ceiling ε", "Renews", "Answers refresh", "Terms"]
     return Section("Analysts", [table(columns, rows)])
 
 
@@ -84,6 +85,8 @@ def _rules(row: Row) -> Iterator[str]:
     yield from (f"{label}: {', '.join(items)}" for label, items in lists.items() if items)
     if row.about_nobody:
         yield "Declared to be about nobody"
+    if row.allow_rebuilds:
+        yield "Stays public when it is rebuilt"
     if row.row_filter:
         yield f"Only rows where {row.row_filter}"
     if row.row_limit:
@@ -106,9 +109,13 @@ def _terms(budget: Row) -> Iterator[str]:
     yield from (flag for flag, is_set in flags.items() if is_set)
     if budget.expires:
         yield f"Expires {moment(budget.expires)}"
+    if budget.target_error == "off":
+        yield "Each statement spends its whole ceiling"
+    elif budget.target_error:
+        yield f"Aims for a margin of {exact(100 * Decimal(budget.target_error))}%"
     if budget.max_epsilon:
         yield f"At most ε = {setting(budget.max_epsilon)} a statement"
     if budget.shares:
         yield "Shares: " + ", ".join(
-            f"{kind} {percent(float(share))}" for kind, share in budget.shares.items()
+            f"{kind} {percent(float(share))}" for kind, share in budget.shares.items() if share
         )

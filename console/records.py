@@ -20,6 +20,13 @@ EXPORTED_ROWS = 5000  # At a time.
 _LAST_ID = 2**63 - 1
 _SHOWN_CHARACTERS = 600
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")  # With their full-width forms.
+# An altered row may have a time that Python cannot hold.
+_TIME = "least(greatest(at, '1970-01-01Z'), '9000-01-01Z') AS at"
+_LEDGER_ROWS = f"""
+    SELECT id, {_TIME}, analyst, address, query, tables, kind, mechanisms, epsilon, rho, delta, reused_from,
+           encode(hash, 'hex') AS hash, settles,
+           (SELECT id FROM pgveil._charges s WHERE s.settles = l.id) AS settled_by
+    FROM pgveil._charges l"""
 # A table is given by its name, with or without its schema.
 _NAMES_TABLE = """EXISTS (SELECT FROM unnest(tables) AS name
                           WHERE %(table)s IN (name, substr(name, strpos(name, '.') + 1)))"""
@@ -29,6 +36,7 @@ _NAMES_TABLE = """EXISTS (SELECT FROM unnest(tables) AS name
 class Record:
     name: str
     heading: str
+    note: str
     source: str  # It has the columns id, at, kind and tables.
     who: str
     text: str  # What a search for text looks through.
@@ -58,7 +66,7 @@ class Page:
         return self.newer + len(self.rows) < self.matches
 
 
-def _statement(query: str, note: str = "") -> Cell:
+def statement(query: str, note: str = "") -> Cell:
     if (more := len(query) - _SHOWN_CHARACTERS) > 0:
         note = f"{count(more, 'more character')} in the CSV. {note}"
     return Cell(query[:_SHOWN_CHARACTERS], "code", note=note)
@@ -75,8 +83,8 @@ def _charge(row: Row) -> list[Cell]:
         Cell(str(row.id), "number", link=f"/ledger/{row.id}"),
         Cell(moment(row.at), "time"),
         Cell(row.analyst, note=row.address or ""),
-        _statement(row.query, " · ".join(filter(None, facts))),
-        Cell(number(row.epsilon) if row.epsilon else "", "number"),
+        statement(row.query, " · ".join(filter(None, facts))),
+        Cell(number(row.ceiling_rho), "number", note=f"ε = {number(row.epsilon)}" if row.epsilon else ""),
         Cell(number(row.rho), "number"),
     ]
 
@@ -89,13 +97,19 @@ def particulars(row: Row) -> dict[str, Cell]:
         "Statement": Cell(row.query, "code"),
         "Tables": Cell(_names(row.tables)),
         "Kind": Cell(row.kind, note=_names(row.mechanisms)),
-        "ε": Cell(setting(row.epsilon) if row.epsilon else ""),
+        "ε": Cell(setting(row.epsilon) if row.epsilon else "", note="The most that it was allowed."),
         "ρ": Cell(setting(row.rho)),
         "δ": Cell(setting(row.delta)),
-        "Reuses charge": Cell(str(row.reused_from or ""), link=f"/ledger/{row.reused_from}"),
+        "Settled by": _other_row(row.settled_by, "That row gives back what this one did not use."),
+        "Settles": _other_row(row.settles, "This row gives back what that one did not use."),
+        "Reuses": _other_row(row.reused_from, "So it counts for the analyst, and not for the database."),
         "Hash": Cell(row.hash, "code"),
     }
     return {label: cell for label, cell in facts.items() if cell.text}
+
+
+def _other_row(number: int | None, meaning: str) -> Cell:
+    return Cell(f"Row {number}" if number else "", note=meaning, link=f"/ledger/{number}")
 
 
 def _in_plain_words(event: Row) -> Cell:
@@ -111,26 +125,29 @@ def _event(row: Row) -> list[Cell]:
         Cell(row.kind, "warn" if is_trouble else "text", note=row.sqlstate or ""),
         Cell(row.actor, note=row.address or ""),
         _in_plain_words(row) if row.kind == "policy" else Cell(row.message),
-        _statement(row.query or ""),
+        statement(row.query or ""),
     ]
 
 
 LEDGER = Record(
     "ledger",
     "The ledger: one row for each charge",
-    # The limits on the time are for a row that was altered to one that Python cannot hold.
-    """SELECT id, least(greatest(at, '1970-01-01Z'), '9000-01-01Z') AS at, analyst, address, query, tables,
-              kind, mechanisms, epsilon, rho, delta, reused_from, encode(hash, 'hex') AS hash
-       FROM pgveil._charges""",
+    "A statement reserves a ceiling before it reads, and a later row of the ledger gives back what it did "
+    "not use. Its cost depends on its noisy figures, so only the ceiling is a guarantee for it alone.",
+    f"""SELECT id, {_TIME}, analyst, address, query, tables, kind, mechanisms, epsilon, rho, delta,
+               reused_from, (SELECT encode(hash, 'hex') FROM pgveil._charges c WHERE c.id = s.id) AS hash,
+               ceiling_rho, settled_by
+        FROM pgveil.statements s""",
     "analyst",
     "concat_ws(' ', query, analyst, address, kind)",
     ("counts", "sums", "quantiles", "vectors", "recorded"),
-    ("Row", "When", "Analyst", "Statement", "ε", "ρ"),
+    ("Row", "When", "Analyst", "Statement", "Ceiling, ρ", "Cost, ρ"),
     _charge,
 )
 EVENTS = Record(
     "events",
     "Refusals, changes of policy and publications",
+    "",
     """SELECT id, at, kind, actor, address, message, detail ->> 'sqlstate' AS sqlstate,
               detail ->> 'query' AS query, detail ->> 'times' AS times,
               pgveil._event_tables(kind, detail) AS tables, detail FROM pgveil.events""",
@@ -143,11 +160,11 @@ EVENTS = Record(
 
 
 def ledger_row(snapshot: Snapshot, number: int) -> Row | None:
-    return next(iter(snapshot.rows(f"{LEDGER.source} WHERE id = %(id)s", id=number)), None)
+    return next(iter(snapshot.rows(f"{_LEDGER_ROWS} WHERE id = %(id)s", id=number)), None)
 
 
 def hashed_row(snapshot: Snapshot, digits: str) -> Row | None:
-    query = f"{LEDGER.source} WHERE starts_with(encode(hash, 'hex'), %(digits)s) LIMIT 1"
+    query = f"{_LEDGER_ROWS} WHERE starts_with(encode(hash, 'hex'), %(digits)s) LIMIT 1"
     return next(iter(snapshot.rows(query, digits=digits)), None)
 
 

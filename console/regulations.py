@@ -13,13 +13,13 @@ _GDPR = [
     (
         "Art. 5(1)(f)",
         "Keep personal data secure against unauthorised processing.",
-        "The guarantee, and the total (ε, δ).",
+        "The guarantee, and whether budgets were kept.",
         "Every way to the data that does not pass through pgveil.",
     ),
     (
         "Art. 5(2)",
         "Be able to demonstrate that the principles are kept.",
-        "The ledger check, changes of policy, and spend by analyst.",
+        "Whether budgets were kept, the ledger check, and changes of policy.",
         "Lawfulness, purpose, accuracy and how long data is kept.",
     ),
     (
@@ -58,7 +58,8 @@ _MLPS = [
         "8.1.4.3 a)",
         "Audit every user's important actions, and security events.",
         "The ledger has each charge. The event log has refusals and changes of policy.",
-        "Logins, free statements and direct access to the database are not recorded.",
+        "Logins and free statements are only in the proxy's log. Direct access to the database is not "
+        "recorded.",
     ),
     (
         "8.1.4.3 b)",

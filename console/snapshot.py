@@ -25,6 +25,10 @@ _SPEND_BY = {
     # An answer that is handed out again tells nothing new about a table.
     "table": "SELECT unnest(tables) AS name, at, charges, cap_rho AS rho FROM binned",
 }
+# At what they settled for. A cost that no charge can have is from an altered row.
+_STATEMENTS = """
+    SELECT * FROM pgveil.statements
+    WHERE at >= %(since)s AND at < %(until)s AND kind <> 'recorded' AND rho BETWEEN 1e-250 AND 1e200"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,7 +121,7 @@ class Snapshot:
 
     @cached_property
     def charges(self) -> int:
-        return int(self.rows("SELECT coalesce(max(id), 0) AS id FROM pgveil._charges")[0].id)
+        return int(self.total(Period()).charges)
 
     def names(self) -> Row:
         """The analysts and tables that have been charged for, to suggest in a search."""
@@ -223,11 +227,45 @@ class Snapshot:
         return self.rows(query, since=period.since, until=period.until)[0]
 
     def costs(self, until: datetime) -> Iterator[Row]:
-        """Each row of the ledger, in order."""
+        """Each charge, in order: what it settled for, and the `ceiling` that had to fit first."""
         query = """
-            SELECT id, at, analyst, rho, cap_rho, is_recorded FROM pgveil._costs
-            WHERE at < %(until)s ORDER BY id"""
+            SELECT charge AS id, min(at) AS at, min(analyst) AS analyst, bool_or(is_recorded) AS is_recorded,
+                   sum(rho) AS rho, sum(cap_rho) AS cap_rho, max(rho) AS ceiling
+            FROM pgveil._costs WHERE at < %(until)s GROUP BY charge ORDER BY charge"""
         return self._stream(query, until=until)
+
+    def answers(self, period: Period) -> list[Row]:
+        """By analyst, how many were free, bought from what another had paid for, and newly measured."""
+        query = """
+            WITH paid AS (
+                SELECT analyst, count(reused_from) AS shared, count(*) - count(reused_from) AS measured
+                FROM pgveil._charges
+                WHERE at >= %(since)s AND at < %(until)s AND settles IS NULL AND kind <> 'recorded' GROUP BY 1
+            ), free AS (
+                SELECT analyst, sum(statements)::bigint AS free FROM pgveil.free_answers
+                WHERE day >= %(since)s AND day < %(until)s GROUP BY 1)
+            SELECT analyst, coalesce(free, 0) AS free, coalesce(shared, 0) AS shared,
+                   coalesce(measured, 0) AS measured
+            FROM paid FULL JOIN free USING (analyst) ORDER BY analyst"""
+        return self.rows(query, since=period.since, until=period.until)
+
+    def dearest_statements(self, period: Period, most: int) -> list[Row]:
+        """By their text, with the first charge of each."""
+        query = f"""
+            SELECT query, min(id) AS first, count(*) AS charges, array_agg(DISTINCT analyst) AS analysts,
+                   sum(rho) AS rho, sum(sum(rho)) OVER () AS all_rho
+            FROM ({_STATEMENTS}) AS paid GROUP BY query ORDER BY rho DESC, first LIMIT %(most)s"""
+        return self.rows(query, since=period.since, until=period.until, most=most)
+
+    def repeats(self, period: Period) -> list[Row]:
+        """By analyst, what the same statements cost on later days. Parameters may differ, so not those."""
+        query = f"""
+            SELECT analyst, sum(charges)::bigint AS charges, sum(rho) AS rho FROM (
+                SELECT analyst, count(*) AS charges, sum(rho) AS rho,
+                       at::date > min(at::date) OVER (PARTITION BY analyst, query) AS is_repeat
+                FROM ({_STATEMENTS}) AS paid WHERE query !~ '[$][0-9]' GROUP BY analyst, query, at::date
+            ) AS days WHERE is_repeat GROUP BY analyst"""
+        return self.rows(query, since=period.since, until=period.until)
 
     def spend(self, by: Literal["analyst", "table"], period: Period, step: timedelta) -> list[Row]:
         query = f"""
@@ -257,11 +295,13 @@ class Snapshot:
         return [row.rho for row in self.rows(query, epsilons=list(epsilons), delta=delta)]
 
 
+def _connect(dsn: str) -> psycopg.Connection[Row]:
+    return psycopg.connect(dsn, row_factory=namedtuple_row, client_encoding="utf8", prepare_threshold=None)
+
+
 @contextmanager
 def open_snapshot(dsn: str, *, from_ledger: bool = False) -> Iterator[Snapshot]:
-    with psycopg.connect(
-        dsn, row_factory=namedtuple_row, client_encoding="utf8", prepare_threshold=None
-    ) as connection:
+    with _connect(dsn) as connection:
         connection.read_only, connection.isolation_level = True, psycopg.IsolationLevel.REPEATABLE_READ
         connection.adapters.register_loader("interval", TextLoader)  # A month is no number of days.
         set_json_loads(partial(json.loads, parse_float=Decimal), connection)
@@ -273,8 +313,6 @@ def open_snapshot(dsn: str, *, from_ledger: bool = False) -> Iterator[Snapshot]:
 
 def check_ledger(dsn: str) -> Row:
     """The console's only write: the result raises or clears the alert."""
-    with psycopg.connect(
-        dsn, row_factory=namedtuple_row, client_encoding="utf8", prepare_threshold=None
-    ) as connection:
+    with _connect(dsn) as connection:
         connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
         return connection.execute("SELECT * FROM pgveil.check_ledger()").fetchone()

@@ -63,7 +63,9 @@ def _section(
     blocks = [
         Chart(charts.lines(drawn), f"ε spent over time, by {by}"),
         table([by.title(), "Charges", "ρ", "ε"], legend),
-        Paragraph(f"Counted from the period's start. {_NOTES[by]}", "quiet"),
+        Paragraph(
+            f"Counted from the period's start. ε is a gauge here, and no guarantee. {_NOTES[by]}", "quiet"
+        ),
     ]
     return Section(title, blocks, half=True)
 

@@ -136,7 +136,7 @@ def figures(snapshot: Snapshot, period: Period, check: Row) -> Section:
             number(min(epsilon, limits.total_epsilon) if share <= 1 else epsilon),
             note=f"at δ = {setting(limits.delta)}, from the first charge to the period's end",
         ),
-        "In this period": Cell(number(epsilon_within), note="ε of its charges, taken alone"),
+        "In this period": Cell(number(epsilon_within), note="ε of its charges, as a gauge"),
         "Charges": Cell(
             f"{within.charges:,}", note=f"and {sum(snapshot.refusals(period).values()):,} refused"
         ),
@@ -154,6 +154,12 @@ def figures(snapshot: Snapshot, period: Period, check: Row) -> Section:
             "to the total."
         )
     blocks: list[Block] = [Tiles(tiles), Paragraph(text)]
+    if free := sum(row.free for row in snapshot.answers(period)):
+        reused = (
+            f"Another {count(free, 'answer')} cost nothing, as {'it was' if free == 1 else 'they were'} "
+            "made from what the same analyst had already paid for."
+        )
+        blocks.append(Paragraph(reused))
     if within.shared:
         shared = (
             f"The analysts' own totals come to more than the database's. {count(within.shared, 'charge')} "
@@ -182,9 +188,9 @@ def budgets(keeping: Keeping, check: Row) -> Section:
         ["Analyst", "Budget ε then", "Most used", "Kept"], rows, "Nothing was charged in this period."
     )
     note = (
-        "Each charge was checked against the budgets of its own moment. Most used is the fullest that a "
-        "budget was after a charge in this period, and counts earlier charges back to the budget's last "
-        "renewal."
+        "The most that each answer could cost was checked against the budgets of its own moment. Most used "
+        "is the fullest that a budget was after a charge in this period, and counts earlier charges back "
+        "to the budget's last renewal."
     )
     return Section("Were budgets kept?", [listed, Paragraph(note, "quiet")] if rows else [listed])
 
@@ -197,7 +203,8 @@ def guarantee(snapshot: Snapshot, promise: Decimal, least_groups: list[int]) -> 
         floor += f" (k was {listing(f'{k:,}' for k in others)} for part of the period)"
     paragraphs = [
         "Analysts never see rows of a private table. They get counts, sums and other aggregates about many "
-        f"people, with noise. Each answer is paid for before the data is read, and {floor}.",
+        f"people, with noise, and {floor}. The most that an answer can cost is charged before the data is "
+        "read, and what it did not need is given back.",
         f"The guarantee is differential privacy for each person, with ε = {setting(promise)} and δ = "
         f"{setting(snapshot.limits.delta)}. It holds whatever else analysts know. It is the limit that was "
         "set, not the amount that was spent: what is asked next, and what that costs, can depend on "

@@ -4,7 +4,7 @@
 CREATE OR REPLACE FUNCTION pgveil._with_names(fields jsonb) RETURNS jsonb STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN coalesce(fields, '{}') || (
-        SELECT coalesce(jsonb_object_agg(key, pgveil._label((fields ->> key)::regclass)), '{}')
+        SELECT coalesce(jsonb_object_agg(key, pgveil._label((fields ->> key)::oid)), '{}')
         FROM unnest('{relation, parent}'::text[]) AS key WHERE fields ->> key ~ '^[0-9]+$');
 END $$;
 

@@ -7,8 +7,9 @@ CREATE OR REPLACE VIEW pgveil._costs AS
 SELECT id, at, analyst, tables, charges, rho,
        CASE WHEN reused_from IS NULL THEN rho ELSE 0 END AS cap_rho,
        CASE WHEN reused_from IS NULL THEN delta ELSE 0 END AS cap_delta,
-       kind = 'recorded' AS is_recorded
-FROM (SELECT l.id, least(greatest(coalesce(c.at, l.at), '1970-01-01Z'), '9000-01-01Z') AS at,
+       kind = 'recorded' AS is_recorded, charge
+FROM (SELECT l.id, coalesce(c.id, l.id) AS charge,
+             least(greatest(coalesce(c.at, l.at), '1970-01-01Z'), '9000-01-01Z') AS at,
              coalesce(c.analyst, l.analyst) AS analyst, coalesce(c.tables, l.tables) AS tables, l.kind,
              coalesce(c.reused_from, l.reused_from) AS reused_from, (l.settles IS NULL)::int::bigint AS charges,
              CASE WHEN l.rho BETWEEN 1e-250 AND 1e200 OR c.rho <= 1e200 AND c.rho + l.rho BETWEEN 1e-250 AND c.rho
@@ -49,19 +50,25 @@ BEGIN
     UPDATE pgveil._summarised SET last_id = last WHERE last_id < last;
 END $$;
 
--- The analysts who cannot pay for a statement at their default epsilon, by the limit that is hardest to lift.
+-- The analysts who cannot pay for a statement, by the limit that is hardest to lift. With a target, the least cost is
+-- enough, unless a refusal shows that they ask for more.
 -- A share of nothing is the steward's choice, so it counts only once the analyst has run into it.
-CREATE OR REPLACE VIEW pgveil._blocks (analyst, reason, explanation) AS
-WITH share_refusals AS MATERIALIZED (
-    SELECT DISTINCT actor, substring(message FROM '^the share of .* that is for (\w+) is too small') AS kind
+CREATE OR REPLACE VIEW pgveil._blocks (analyst, reason, explanation, was_refused) AS
+WITH refusals AS MATERIALIZED (
+    SELECT actor AS analyst, max(at) AS last,
+           array_agg(DISTINCT substring(message FROM '^the share of .* that is for (\w+) is too small')) AS kinds
     FROM pgveil.events
     WHERE kind = 'refusal' AND at > pgveil._now() - interval '24 hours' AND detail ->> 'sqlstate' = '53400'
+    GROUP BY actor
 ), limits AS (
     SELECT a.*, needed, pgveil._left_of_cap(a) AS cap_left, pgveil._left_of_budget(a) AS budget_left,
+           r.last IS NOT NULL AS was_refused,
            (SELECT string_agg(key, ' and ' ORDER BY key) FROM jsonb_each(a.shares)
-            WHERE pgveil._left_of_share(a, key) < needed
-              AND (value::numeric > 0 OR (a.analyst, key) IN (TABLE share_refusals))) AS spent_kinds
-    FROM pgveil._accounts a, pgveil.rho(a.default_epsilon, a.delta) AS needed
+            WHERE pgveil._left_of_share(a, key) < needed AND (value::numeric > 0 OR key = ANY (r.kinds))) AS spent_kinds
+    FROM pgveil._accounts a LEFT JOIN refusals r USING (analyst) LEFT JOIN pgveil._analyst_spend s USING (analyst),
+    pgveil.rho(a.default_epsilon, a.delta) AS ceiling,
+    LATERAL (SELECT CASE WHEN a.target_error = 'off' OR r.last >= coalesce(s.charged_at, r.last) THEN ceiling
+                         ELSE pgveil._least_cost(ceiling) END) AS statement (needed)
     WHERE NOT suspended AND (expires <= pgveil._now()) IS NOT TRUE
 )
 SELECT analyst, reason, CASE reason
@@ -72,10 +79,10 @@ SELECT analyst, reason, CASE reason
         'It renews at ' || pgveil._in_utc(pgveil._renewal(renews_from, renews, 1)) || ', or raise',
         'It does not renew: raise') || ' it with pgveil.set_budget'
     ELSE format('too little of their share for %s is left. Move some to it with pgveil.rebalance or pgveil.set_shares',
-                spent_kinds) END
+                spent_kinds) END, was_refused
 FROM limits,
 LATERAL (SELECT CASE WHEN database_rho_left < needed THEN 'cap' WHEN cap_left < needed THEN 'reserved'
-                     WHEN budget_left < needed THEN 'budget' WHEN spent_kinds IS NOT NULL THEN 'share' END) AS r (reason)
+                     WHEN budget_left < needed THEN 'budget' WHEN spent_kinds IS NOT NULL THEN 'share' END) AS why (reason)
 WHERE reason IS NOT NULL;
 
 -- `verify_ledger`, which also raises or clears the alert. Every proxy calls it from time to time.
@@ -118,9 +125,7 @@ FROM pgveil.settings WHERE rho_spent >= 0.8 * rho_limit AND rho_limit > 0
 UNION ALL
 -- The cap has its own alert, which one for each analyst would bury.
 SELECT 'blocked', analyst, 0, format('analyst "%s" is blocked: %s', analyst, explanation) FROM pgveil._blocks
-WHERE reason <> 'cap' OR analyst IN (
-    SELECT actor FROM pgveil.events
-    WHERE kind = 'refusal' AND at > pgveil._now() - interval '24 hours' AND detail ->> 'sqlstate' = '53400')
+WHERE reason <> 'cap' OR was_refused
 UNION ALL
 SELECT 'fast_spending', analyst, last_hour / rho_limit,
        format('analyst "%s" used %s%% of their budget within an hour', analyst, floor(100 * last_hour / rho_limit))

@@ -48,6 +48,10 @@ TROUBLE = """
     ALTER TABLE pgveil.ledger DISABLE TRIGGER append_only;
     UPDATE pgveil.ledger SET rho = -5, epsilon = 'NaN', at = 'infinity' WHERE id = 3
 """
+RESERVE = """
+    SELECT pgveil.settle(id, %(rho)s::numeric)
+    FROM pgveil.reserve(%(analyst)s, %(query)s, pgveil.rho(0.5, 1e-6), false, 0.5, tables => '{public.staff}')
+"""
 
 
 class Site:
@@ -123,4 +127,23 @@ def troubled(server):
         deployed.steward.execute(TROUBLE)
         with _serve(deployed.dsn) as served:
             served.steward = deployed.steward
+            yield served
+
+
+@pytest.fixture(scope="session")
+def thrifty(server):
+    """Statements that settled for less than their ceiling, and answers that were free."""
+    with deploy(server, total_epsilon="10") as deployed:
+        run = deployed.steward.execute
+        set_clock(deployed.steward, NOW - timedelta(days=1))
+        run("SELECT pgveil.create_analyst('ana', 'pw', 0.8)")
+        run(RESERVE, {"analyst": "ana", "query": "SELECT daily", "rho": "0.001"})
+        set_clock(deployed.steward, NOW)
+        run(RESERVE, {"analyst": "ana", "query": "SELECT daily", "rho": "0.002"})
+        run(RESERVE, {"analyst": "ana", "query": "SELECT once", "rho": "0.001"})
+        run("""SELECT pgveil.record_uses('{"ana": 9}', '[]', '{}')""")
+        role = f"console_of_{deployed.database}"
+        run(f"CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}' IN ROLE pgveil_proxy")
+        with _serve(server.url(deployed.database, role)) as served:
+            served.dsn = deployed.dsn
             yield served

@@ -162,6 +162,26 @@ def test_a_number_or_a_saved_hash_is_looked_up(chromium, troubled):
         click(chromium, "main button", until=answer)
 
 
+def test_the_costs_page_shows_what_budget_bought(chromium, thrifty):
+    chromium.get(thrifty.url)
+    assert re.search(r"Charges\s+3\s", text(chromium))
+    click(chromium, "a[href='/costs']", until="Where answers came from")
+    page = " ".join(text(chromium).split())
+    assert "Private answers 12 From the store, free 75% 9 answers" in page
+    assert "SELECT daily ana 2 0.003 75% SELECT once ana 1 0.001 25%" in page
+    assert "pgveil.configure_analyst('ana', 'refresh', '30 days') 1 0.002 50%" in page
+    click(chromium, "a[href^='?days=1#']", until="Nothing was spent that a declaration")
+
+
+def test_the_ledger_shows_a_charge_at_its_settled_cost_and_its_epsilon_only_as_a_ceiling(chromium, thrifty):
+    chromium.get(thrifty.url)
+    page = " ".join(visit(chromium, thrifty, "ledger").split())
+    assert "1 to 3 of 3 matches Row When Analyst Statement Ceiling, ρ Cost, ρ" in page
+    assert "SELECT once public.staff · counts 0.00623 ε = 0.5 0.001" in page
+    click(chromium, "a[href='/ledger/5']", until="gives back what this one did not use")
+    click(chromium, "a[href='/ledger/6']", until="gives back what that one did not use")
+
+
 def test_the_pages_and_their_charts_follow_a_dark_theme(browser, site):
     for scheme in ("dark", "light"):
         features = [{"name": "prefers-color-scheme", "value": scheme}]
@@ -184,6 +204,7 @@ def test_the_pages_and_their_charts_follow_a_dark_theme(browser, site):
         ("ledger", "<script>document.title = 'ran'</script><img src=x> \\u202e */"),
         ("ledger/15", "<script>"),
         ("events", "<script>"),
+        ("costs?days=1", "<script>"),
         ("policy", "Hidden: phone"),
         ("alerts", "Run of refusals"),
     ],

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.proxy import eventually, sqlstate
 
-PAGES = ("/", "/ledger", "/ledger/check", "/ledger/1", "/events", "/policy", "/alerts")
+PAGES = ("/", "/costs", "/ledger", "/ledger/check", "/ledger/1", "/events", "/policy", "/alerts")
 PRIVATE = (*PAGES, "/ledger.csv", "/events.csv", "/metrics")
 
 

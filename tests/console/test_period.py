@@ -4,6 +4,7 @@ import random
 import re
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 
 import psycopg
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from pgveil.console import changes, html, keeping, past_policy, policy, report
 from pgveil.console.history import History
 from pgveil.console.snapshot import Period, open_snapshot
+from pgveil.console.wording import percent
 from support.clock import set_clock
 from support.proxy import deploy
 
@@ -180,6 +182,17 @@ def test_the_check_of_budgets_follows_renewals_and_new_terms_as_charges_do(clini
             assert (account.spent, account.breach) == (snapshot.budgets[0].rho_spent, None)
 
 
+def test_a_report_counts_what_was_settled_and_promises_only_the_limit(thrifty):
+    found = read(thrifty)
+    with open_snapshot(thrifty.dsn) as snapshot:
+        share = percent(float(Decimal("0.004") / snapshot.budgets[0].rho_limit))
+    assert "1 analyst paid for 3 answers" in found["In short"]
+    assert f"ana 0.8 {share} Yes" in found["Were budgets kept?"]
+    assert "that of ρ: 0.004 of" in found["What was spent"]
+    assert "Another 9 answers cost nothing" in found["What was spent"]
+    assert "with ε = 10 and δ = 1e-6" in found["The guarantee"]
+
+
 def test_a_report_says_who_was_refused_and_why(clinic):
     clinic.on(1, "protect('people', 'id', via => '{visits.person}')", "hide('people', 'phone')")
     clinic.steward.execute("""SELECT pgveil.record_refusals('[
@@ -232,7 +245,7 @@ def test_tables_that_come_back_or_stay_closed_after_a_rebuild_are_told_of_in_wor
     assert "public.towns Closed it is public and was replaced" in early["Declared tables"]
     assert "public.staff Private The person in column id Hidden: pay" in early["Declared tables"]
     for words in (
-        "Table public.towns Open to analysts again after its rebuild. A table that replaces it will be public",
+        "Table public.towns Open to analysts again after its rebuild. A table that replaces it will be",
         "Table public.staff Renamed to public.crew",
         "Table public.staff Column pay is shown",
         "Table public.notes The table was dropped",

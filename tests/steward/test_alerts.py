@@ -74,6 +74,18 @@ def test_an_analyst_who_cannot_pay_is_blocked_until_the_budget_renews(ledger):
     assert not active(ledger, "blocked")
 
 
+def test_with_a_target_a_little_is_enough_unless_the_analyst_asks_for_more(ledger):
+    spend(ledger, 0.995)
+    assert not active(ledger, "blocked")
+    with ledger.connection.transaction(force_rollback=True):
+        ledger.run("SELECT pgveil.configure_analyst('ana', 'target_error', 'off')")
+        assert active(ledger, "blocked")
+    ledger.run(
+        """SELECT pgveil.record_refusals('[{"analyst": "ana", "message": "no", "sqlstate": "53400"}]')"""
+    )
+    assert active(ledger, "blocked")
+
+
 def test_a_share_of_nothing_blocks_only_someone_who_asks_for_it(ledger):
     ledger.run("SELECT pgveil.set_shares('ana', counts => 1)")
     assert not active(ledger, "blocked")
