@@ -1,7 +1,7 @@
 """Whether the proxy can answer: its processes say so, and the source can record a charge."""
 
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psycopg
 from cachetools import TTLCache
@@ -9,6 +9,13 @@ from cachetools import TTLCache
 from pgveil.model.status import StatusBoard
 
 _PATIENCE_SECONDS = 3
+# A check that hung on a silent network would keep us down after the source was back.
+_IMPATIENT: dict[str, Any] = {
+    "connect_timeout": _PATIENCE_SECONDS,
+    "keepalives_idle": _PATIENCE_SECONDS,
+    "keepalives_interval": 1,
+    "tcp_user_timeout": 2000 * _PATIENCE_SECONDS,  # In milliseconds.
+}
 _SOURCE = """
 SELECT NOT current_setting('transaction_read_only')::bool,
        EXISTS (SELECT FROM pgveil.alerts WHERE active AND kind = 'rollback')
@@ -43,7 +50,7 @@ class Health:
 
     def _ask_source(self) -> SourceState:
         try:
-            with psycopg.connect(self._dsn, connect_timeout=_PATIENCE_SECONDS) as connection:
+            with psycopg.connect(self._dsn, **_IMPATIENT) as connection:
                 connection.execute(f"SET LOCAL statement_timeout = '{_PATIENCE_SECONDS}s'")
                 return SourceState(*connection.execute(_SOURCE, prepare=False).fetchone() or ())
         except psycopg.Error:

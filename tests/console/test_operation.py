@@ -303,6 +303,7 @@ def test_sigterm_lets_every_worker_s_statements_finish(deployment, serving):
     """The answers are paid for, and wait on the stage while the signal comes."""
     with serving("--workers", 2) as site, ExitStack() as stack, ThreadPoolExecutor() as pool:
         busy = on_each_worker(deployment, stack, 2)
+        assert health(site) == (200, "up\n")
         idle, fetching, cancelled = (stack.enter_context(closing(deployment.connect())) for _ in range(3))
         children = psutil.Process(site.proxy.process.pid).children(recursive=True)
         answers = [pool.submit(each.execute, "SELECT count(*), pg_sleep(3) FROM staff") for each in busy]
