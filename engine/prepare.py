@@ -26,7 +26,7 @@ from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.row_filters import check_filters, filters_in
 from pgveil.rewriter.syntax.statements import Statement
 from pgveil.rewriter.time_limits import round_time_limits
-from pgveil.rewriter.types import CATEGORIES, STRINGS, TEXT, Type, parameter_type
+from pgveil.rewriter.types import STRINGS, TEXT, Type, is_known, parameter_type
 
 _STYLES = ("DateStyle", "IntervalStyle")
 # These decide what names and literals mean.
@@ -137,7 +137,7 @@ async def _compile(request: Request, context: Context, caller: Caller) -> Query:
 async def _describe(subquery: str, catalog: Catalog, stage: StageSession) -> list[tuple[str, Type]]:
     columns = await stage.columns_of(subquery)
     types = [_type_of(column, catalog) for column in columns]
-    if strings := [position for position, kind in enumerate(types) if kind.kind in STRINGS]:
+    if strings := [position for position, kind in enumerate(types) if kind.element.kind in STRINGS]:
         collations = await _collations(subquery, len(types), strings, stage)
         for position, collation in zip(strings, collations, strict=True):
             types[position] = replace(types[position], collation=collation)
@@ -147,7 +147,7 @@ async def _describe(subquery: str, catalog: Catalog, stage: StageSession) -> lis
 def _type_of(column: ResultColumn, catalog: Catalog) -> Type:
     enum = catalog.enums.get(column.enum) if column.enum else None
     kind = enum or parameter_type(column.type_oid, column.typmod)
-    return kind if kind.kind in CATEGORIES else replace(TEXT, opaque=True)
+    return kind if is_known(kind) else replace(TEXT, opaque=True)
 
 
 async def _collations(

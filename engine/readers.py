@@ -44,6 +44,8 @@ _READER_SETTINGS = {
     "IntervalStyle": "postgres",
     "extra_float_digits": "3",
     "array_nulls": "on",
+    "bytea_output": "hex",
+    "lc_monetary": "C",
     "timezone_abbreviations": "Default",
     # The per-person step moves and hashes many narrow rows, and compiling its expressions rarely pays.
     "parallel_tuple_cost": "0.001",

@@ -40,13 +40,14 @@ class Database:
     encoding: str
     settings: Mapping[str, str]
     time_zones: frozenset[str]
+    money_decimals: int = 2  # Under its lc_monetary.
 
 
 _DATABASE = """
 SELECT datname, to_json(d), pg_encoding_to_char(encoding),
        (SELECT json_object_agg(name, current_setting(name))
-        FROM unnest(ARRAY['TimeZone', 'DateStyle', 'IntervalStyle', 'search_path']) name),
-       ARRAY(SELECT lower(name) FROM pg_timezone_names)
+        FROM unnest(ARRAY['TimeZone', 'DateStyle', 'IntervalStyle', 'search_path', 'lc_monetary']) name),
+       ARRAY(SELECT lower(name) FROM pg_timezone_names), scale(0::money::numeric)
 FROM pg_database d WHERE datname = current_database()
 """
 
@@ -155,12 +156,12 @@ async def open_source(
             await _check_schema(pool)
             role = await pool.fetchval("SELECT pgveil._reader()")
             readers = await opened.enter_async_context(Readers(primary, standbys, role, max_readers))
-            ((name, row, encoding, settings, zones),) = await pool.fetch(_DATABASE)
+            ((name, row, encoding, settings, zones, decimals),) = await pool.fetch(_DATABASE)
         except (*DRIVER_ERRORS, ValueError) as error:
             raise SetupError(
                 f"cannot use the database: {str(error) or 'it did not answer in time'}"
             ) from None
-        database = Database(name, json.loads(row), encoding, json.loads(settings), frozenset(zones))
+        database = Database(name, json.loads(row), encoding, json.loads(settings), frozenset(zones), decimals)
         source = Source(primary, pools, readers, database)
         opened.push_async_callback(source.holds.close)
         yield source

@@ -5,18 +5,25 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from pgveil.model.errors import ClientError, TooLarge, Unsupported
 from pgveil.model.release import Row
+from pgveil.rewriter.function import Form
 from pgveil.rewriter.plan import Call, Constant, Injected, Node, Origin, Values
 from pgveil.rewriter.render import Renderer, column_array
+from pgveil.rewriter.scalar.citext import MAX_SOUGHT_BYTES, OVERLOADED, searches_by_regex
+from pgveil.rewriter.scalar.formats import ALWAYS_READ, guarded_template
 from pgveil.rewriter.scalar.guards import (
     MAX_FIXED_BYTES,
     MAX_PADDED_LENGTH,
     MAX_STRING_BYTES,
     MAX_VALUE_BYTES,
 )
+from pgveil.rewriter.scalar.json_functions import JSON_REGEXES
+from pgveil.rewriter.scalar.offsets import FRAME_OFFSET, check_offset
 from pgveil.rewriter.scalar.patterns import check_regex
+from pgveil.rewriter.scalar.regex_functions import check_call, takes_regex
+from pgveil.rewriter.scalar.signatures import BY_FORMAT
 from pgveil.rewriter.scalar.text_functions import PADS, PATTERN_MATCHES, REGEX_MATCHES
 from pgveil.rewriter.trees import nodes
-from pgveil.rewriter.types import MOMENTS, NUMBERS, STRINGS
+from pgveil.rewriter.types import BOOL, MOMENTS, NUMBERS, STRINGS, Type
 
 MAX_REGEXES = 16  # PostgreSQL keeps 32 compiled, ours among them. With more it compiles for every row.
 
@@ -33,6 +40,8 @@ _SETTINGS = {
     "DateStyle": (rb"ISO.*", "ISO"),
     "IntervalStyle": (rb"postgres", "postgres"),
     "extra_float_digits": (rb"[123]", "1"),
+    "bytea_output": (rb"hex", "hex"),
+    "lc_monetary": (rb"POSIX|(C|en_US)([.].*)?", "'C'"),
 }
 # Other formats fail on some values, or depend on the session's locale.
 _NUMBER_FORMAT = rb"(?i)(FM)?[-+$%90, ]*(\.[-+$%90, ]*)?(MI|PR)?"
@@ -44,7 +53,25 @@ _FORMATS = {
 
 
 def constants(origins: Iterable[Origin | Node]) -> list[Constant]:
-    return list(dict.fromkeys(node for node in nodes(tuple(origins)) if isinstance(node, Constant)))
+    roots = tuple(origins)
+    found = (node for node in nodes(roots) if isinstance(node, Constant))
+    return list(dict.fromkeys([*found, *map(_ignores_case, _compared_citext(roots))]))
+
+
+def _compared_citext(root: object) -> set[Type]:
+    """Where the analyst's search_path decides whether case is ignored. It does not in a steward's filter."""
+    calls = [node for node in nodes(root) if isinstance(node, Call)]
+    uses = [
+        call for call in calls if call.function.name in OVERLOADED and "citext" in call.function.parameters
+    ]
+    filters = [call for call in calls if call.function.name is Form.ROW_FILTER] if uses else []
+    in_filters = set(map(id, nodes(tuple(filters))))
+    arguments = (each for call in uses if id(call) not in in_filters for each in call.arguments)
+    return {each.type.bare for each in arguments if each.type.kind == "citext"}
+
+
+def _ignores_case(citext: Type) -> Constant:
+    return Constant(f"'a'::{citext.sql} = 'A'::{citext.sql}", BOOL)
 
 
 def reads_clock(constant: Constant) -> bool:
@@ -61,21 +88,28 @@ def trials(origins: Iterable[Origin], values: Values) -> str | None:
 
     Otherwise that would fail after the charge, and perhaps only once a row reached it.
     """
-    render, parts = Renderer(values, guarded=False), list(nodes(tuple(origins)))
+    roots = tuple(origins)
+    render, parts = Renderer(values, guarded=False), list(nodes(roots))
     _check_sizes(parts, values)
+    _check_search_path(roots, values)
     tried = [render.expression(node) for node in parts if isinstance(node, Constant)]
     for call in parts:
         # A server in FIPS mode has no md5.
         if isinstance(call, Call) and (call.function.fixed or call.function.name == "md5"):
             _check_fixed_arguments(call, values)
             samples = [
-                render.expression(argument)
-                if at in call.function.fixed
-                else f"'{_SAMPLES.get(argument.type.kind, 0)}'::{argument.type.kind}"
+                render.expression(argument) if at in call.function.fixed else _sample(argument.type)
                 for at, argument in enumerate(call.arguments)
             ]
+            if call.function.total == BY_FORMAT:  # Its guard is made from the format, so is tried too.
+                samples[0] = ALWAYS_READ[call.function.name]
+                tried.append((guarded_template(call, values) or "").format(*samples))
             tried.append(call.function.sql.format(*samples))
     return _trial(tried)
+
+
+def _sample(kind: Type) -> str:
+    return f"'{_SAMPLES.get(kind.kind, 0)}'::{kind.bare.sql}"
 
 
 def injected_trial(origin: Origin, inputs: Mapping[int, Sequence[Row]]) -> str | None:
@@ -89,7 +123,9 @@ def injected_trial(origin: Origin, inputs: Mapping[int, Sequence[Row]]) -> str |
                 hint="Shorten it, or leave it out of its subquery.",
             )
         for at, kind in enumerate(injected.types):
-            if rows and kind.kind not in (*STRINGS, "opaque"):  # Any text is read as it is.
+            if rows and kind.is_array:
+                tried.append(f"(SELECT count(v::{kind.sql}) FROM unnest({column_array(kind, at, rows)}) v)")
+            elif rows and kind.kind not in (*STRINGS, "opaque"):  # Any text is read as it is.
                 tried.append(column_array(kind, at, rows))
     return _trial(tried)
 
@@ -103,15 +139,33 @@ def _check_sizes(parts: list[Node], values: Values) -> None:
     documents = (values[node] for node in parts if isinstance(node, Constant) and node.type.name == "jsonb")
     if any(len(document or b"") > MAX_STRING_BYTES for document in documents):
         raise TooLarge(f"a jsonb constant is longer than {MAX_STRING_BYTES:,} bytes", hint="Shorten it.")
-    regexes = {
-        ("*" in node.function.name, node.arguments[0].type.collation, node.arguments[1])
-        for node in parts
-        if isinstance(node, Call) and node.function.name in REGEX_MATCHES
-    }
+    regexes = {each for node in parts if isinstance(node, Call) for each in _regexes(node)}
     if len(regexes) > MAX_REGEXES:
         raise TooLarge(
             f"the query has more than {MAX_REGEXES} regular expressions", hint="Combine some, or use LIKE."
         )
+
+
+def _regexes(call: Call) -> list[object]:
+    """What tells apart the regular expressions that it has PostgreSQL compile."""
+    function = call.function
+    if function.parameters[:1] == ("json",):
+        return [("json", at) for at in range(JSON_REGEXES)]
+    if function.name in REGEX_MATCHES:
+        return [("*" in function.name, call.arguments[0].type.collation, call.arguments[1])]
+    if takes_regex(function) or function.total == BY_FORMAT or searches_by_regex(function):
+        return [(function.name, call.arguments[0].type, *(call.arguments[at] for at in function.fixed))]
+    return []
+
+
+def _check_search_path(root: object, values: Values) -> None:
+    for citext in _compared_citext(root):
+        if values[_ignores_case(citext)] != b"t":
+            raise Unsupported(
+                "this session would compare citext as plain text",
+                hint=f'Add schema "{citext.enum_schema}" to search_path, or cast the column to text. '
+                "The PostgreSQL beside the proxy needs the citext extension too.",
+            )
 
 
 def _check_fixed_arguments(call: Call, values: Values) -> None:
@@ -120,6 +174,15 @@ def _check_fixed_arguments(call: Call, values: Values) -> None:
         argument = call.arguments[at]
         if isinstance(argument, Constant) and (value := values[argument]) is not None:
             _check_argument(call.function.name, call.function.parameters[0], value)
+    given = [values[each] if isinstance(each, Constant) else None for each in call.arguments]
+    if call.function.name == FRAME_OFFSET:
+        check_offset(given[0], call.type.kind)
+    elif takes_regex(call.function) and None not in given[1:]:
+        check_call(call.function, [each or b"" for each in given[1:]])
+    elif searches_by_regex(call.function) and len(given[1] or b"") > MAX_SOUGHT_BYTES:
+        raise TooLarge(
+            f"{call.function.name} of citext can look for {MAX_SOUGHT_BYTES} bytes", hint="Cast it to text."
+        )
 
 
 def _check_argument(name: str, first_kind: str, value: bytes) -> None:

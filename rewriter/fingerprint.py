@@ -42,6 +42,7 @@ from pgveil.rewriter.plan import (
     Sort,
     Staged,
     Subquery,
+    Unnested,
     UpFront,
     Values,
 )
@@ -57,6 +58,7 @@ _TAGS: dict[type, str] = {
     Derived: "subquery",
     Injected: "injected",
     UpFront: "up front",
+    Unnested: "unnested",
     Join: "join",
     Select: "select",
     SetOperation: "set operation",
@@ -143,7 +145,7 @@ class Fingerprints:
                 tables, conditions = _flatten(part)
                 tests = {self._of(each) for each in conditions if not is_call(each, Form.HAS_OWNER)}
                 return digest("rows", sorted(map(self._of, tables)), sorted(tests))
-            case Scan(number) | Derived(number):
+            case Scan(number) | Derived(number) | Unnested(number):
                 return digest(self._labels[number], self._fields(replace(part, number=0)))
             case Injected(number, at, types):
                 return digest(self._labels[number], self._input(at), types)

@@ -66,6 +66,7 @@ class Over(Node):
     order: tuple[Sort, ...]
     frame: str
     rows_reread: int | None = 0  # For each row, because the frame's start moves. None: the whole partition.
+    offsets: tuple["Expr", ...] = ()  # Of a RANGE frame, which has them as {0} and {1}.
 
 
 class Ties(Enum):
@@ -87,6 +88,7 @@ class ExactAggregate(Node):
     ties: Ties
     block: int = 0  # The query block whose rows it reads.
     over: Over | None = None
+    gathers: bool = False  # It keeps all of its values. Its first argument says which rows to take.
     size: ClassVar[int] = 1
 
 
@@ -136,6 +138,14 @@ class UpFront(Node):
 
 
 @dataclass(frozen=True, slots=True)
+class Unnested(Node):
+    """An array's elements as c0, and their places as c1. It is alone in the FROM of a LATERAL subquery."""
+
+    number: int
+    array: Expr
+
+
+@dataclass(frozen=True, slots=True)
 class Filter(Node):
     input: "Relation"
     condition: Expr
@@ -155,7 +165,7 @@ class Join(Node):
     kind: JoinKind = JoinKind.INNER
 
 
-FromItem = Scan | Derived | Injected | UpFront
+FromItem = Scan | Derived | Injected | UpFront | Unnested
 Relation = FromItem | Filter | Join
 
 

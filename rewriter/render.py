@@ -23,17 +23,22 @@ from pgveil.rewriter.plan import (
     Select,
     SetOperation,
     Subquery,
+    Unnested,
     UpFront,
     Values,
 )
 from pgveil.rewriter.quoting import array_literal, identifier, literal
+from pgveil.rewriter.scalar.formats import guarded_template
 from pgveil.rewriter.scalar.guards import MAX_NUMERIC_DIGITS, MAX_STRING_BYTES, when
+from pgveil.rewriter.scalar.money_functions import SESSION_DECIMALS
 from pgveil.rewriter.scalar.precision import precision
 from pgveil.rewriter.trees import nodes
 from pgveil.rewriter.types import MOMENTS, STRINGS, TEXT, Type
 
 # A guard repeats its arguments, so nested guards would grow exponentially. Longer ones are named once.
 _LONGEST_REPEATED = 600
+# These travel as text: arrays do not nest, and a session could misread money.
+_READ_LATER = ("opaque", "array", "money")
 
 
 def printed(sql: str) -> str:
@@ -41,15 +46,22 @@ def printed(sql: str) -> str:
     return when(f"num_nonnulls({sql}) = 1", f"convert_to(concat({sql}), getdatabaseencoding())")
 
 
+def read_value(text: str, kind: Type) -> str:
+    """An element of a `column_array`, as its type. Money comes as the C locale prints it."""
+    if kind.kind == "money":
+        return f"(pg_catalog.translate({text}, '$,.', '')::numeric * 0.1 ^ ({SESSION_DECIMALS.sql}))::money"
+    return f"{text}::{kind.sql}"
+
+
 def column_array(kind: Type, at: int, rows: Sequence[Row]) -> str:
     """A literal of the column's own type, so a bad value fails at parsing, and not once a row reaches it."""
-    element = TEXT if kind.kind == "opaque" else kind
+    element = TEXT if kind.kind in _READ_LATER else kind
     return f"{array_literal(row[at] for row in rows)}::{element.array.sql}"
 
 
 def constant_rows(types: Sequence[Type], rows: Sequence[Row]) -> str:
     """A query that yields these rows, as c0, c1 and so on."""
-    columns = [f"c{at}::{kind.sql}{kind.collate} AS c{at}" for at, kind in enumerate(types)]
+    columns = [f"{read_value(f'c{at}', kind)}{kind.collate} AS c{at}" for at, kind in enumerate(types)]
     arrays = [f"pg_catalog.unnest({column_array(kind, at, rows)})" for at, kind in enumerate(types)]
     functions = ", ".join([f"pg_catalog.generate_series(1, {len(rows)})", *arrays])
     names = ", ".join(["n", *(f"c{at}" for at in range(len(types)))])
@@ -85,7 +97,7 @@ class Renderer:
                 # A domain over an enum has no operators of its own.
                 return f"({column}::{kind.sql})" if kind.enum_schema else column
             case Constant(_, kind):
-                if kind.kind in STRINGS and len(self.values[expr] or b"") > MAX_STRING_BYTES:
+                if kind.kind in (*STRINGS, "citext") and len(self.values[expr] or b"") > MAX_STRING_BYTES:
                     raise TooLarge(f"a string is longer than {MAX_STRING_BYTES:,} bytes", hint="Shorten it.")
                 return f"({literal(self.values[expr])}::{kind.sql})"
             case Call():
@@ -99,7 +111,7 @@ class Renderer:
 
     def _call(self, call: Call) -> str:
         needs_guard = self.guarded and not (self._cannot_overflow(call) or _stays_in_calendar(call))
-        template = call.function.total if needs_guard else call.function.sql
+        template = guarded_template(call, self.values) if needs_guard else call.function.sql
         assert template is not None, "a function for constants only was given a column"
         arguments, named = [self.expression(argument) for argument in call.arguments], []
         for at, sql in enumerate(arguments):
@@ -120,9 +132,8 @@ class Renderer:
             return ""
         partition = ", ".join(map(self.expression, over.partition))
         order = ", ".join(f"{self.expression(sort.value)} {sort.direction}" for sort in over.order)
-        return (
-            f" OVER ({partition and 'PARTITION BY '}{partition}{order and ' ORDER BY '}{order} {over.frame})"
-        )
+        frame = over.frame.format(*map(self.expression, over.offsets))
+        return f" OVER ({partition and 'PARTITION BY '}{partition}{order and ' ORDER BY '}{order} {frame})"
 
     def query(self, query: Select | SetOperation) -> str:
         if isinstance(query, SetOperation):
@@ -169,6 +180,8 @@ class Renderer:
                 )
             case Injected(number, at, types):
                 return f"({constant_rows(types, self.inputs.get(at, ()))}) t{number}"
+            case Unnested(number, array):
+                return f"unnest({self.expression(array)}) WITH ORDINALITY t{number}(c0, c1)"
             case Join(left, right, condition, kind):
                 on = self.expression(condition) if condition else "true"
                 return f"({self._tables(left)} {kind} JOIN {self._tables(right)} ON {on})"

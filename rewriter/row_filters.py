@@ -76,6 +76,12 @@ def bind_in_database_zone(node: pb.Node, scope: Scope) -> Expr | None:
     return Constant(f"pgveil.shifted({spelt['timestamptz']}, {span})", result.type)
 
 
+def refuse_money(test: Expr) -> None:
+    """The analyst's lc_monetary would say how much an amount is."""
+    if any(isinstance(node, Constant) and "::money" in node.sql for node in nodes(test)):
+        raise Unsupported("it has an amount of money, or a cast to or from money")
+
+
 def filters_in(inputs: Iterable[Input]) -> tuple[Node, ...]:
     return tuple(node for each in inputs for node in nodes(each.origin) if is_call(node, Form.ROW_FILTER))
 

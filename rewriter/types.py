@@ -1,7 +1,7 @@
 """PostgreSQL's types, as far as expressions on private rows need them, and its rules for mixing them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pgveil.model.errors import Unsupported
 from pgveil.model.policy import Column, Name
@@ -12,13 +12,19 @@ FLOATS = ("float4", "float8")
 NUMBERS = (*INTEGERS, "numeric", *FLOATS)
 STRINGS = ("text", "varchar", "bpchar")
 MOMENTS = ("date", "timestamp", "timestamptz")
+NETWORKS = ("inet", "cidr")
+# What an array can hold. One of anything else is opaque.
+ELEMENTS = (*NUMBERS, *STRINGS, *MOMENTS, "time", "interval", "bool", "uuid", "enum", "inet")
+# One value of these can have any length.
+UNBOUNDED = (*STRINGS, "citext", "jsonb", "json", "bytea", "array")
 
-PREFERRED = frozenset({"float8", "text", "timestamptz", "interval", "bool"})
+PREFERRED = frozenset({"float8", "text", "timestamptz", "interval", "bool", "inet"})
 CATEGORIES = {
     **dict.fromkeys(NUMBERS, "number"),
-    **dict.fromkeys(STRINGS, "string"),
+    **dict.fromkeys((*STRINGS, "citext"), "string"),
     **dict.fromkeys((*MOMENTS, "time"), "moment"),
-    **{kind: kind for kind in ("bool", "interval", "uuid", "enum", "jsonb")},
+    **dict.fromkeys(NETWORKS, "network"),
+    **{kind: kind for kind in ("bool", "interval", "uuid", "enum", "jsonb", "json", "bytea", "money")},
 }
 
 _IMPLICIT = {
@@ -26,6 +32,9 @@ _IMPLICIT = {
     *((narrow, wide) for at, narrow in enumerate(MOMENTS) for wide in MOMENTS[at:]),
     *((one, other) for one in STRINGS for other in STRINGS),
     ("time", "interval"),
+    ("citext", "text"),
+    ("citext", "varchar"),
+    ("cidr", "inet"),
 }
 
 # The OIDs of each built-in type and of its array, which PostgreSQL never changes.
@@ -34,7 +43,8 @@ _OIDS = {
     **{"numeric": (1700, 1231), "float4": (700, 1021), "float8": (701, 1022), "uuid": (2950, 2951)},
     **{"text": (25, 1009), "varchar": (1043, 1015), "bpchar": (1042, 1014), "interval": (1186, 1187)},
     **{"date": (1082, 1182), "time": (1083, 1183), "timestamp": (1114, 1115), "timestamptz": (1184, 1185)},
-    "jsonb": (3802, 3807),
+    **{"jsonb": (3802, 3807), "json": (114, 199), "bytea": (17, 1001), "money": (790, 791)},
+    **{"inet": (869, 1041), "cidr": (650, 651)},
 }
 _FIRST_USER_OID = 16384
 _HEADER = 4  # PostgreSQL adds this to the modifier of variable-length types.
@@ -45,14 +55,23 @@ class Type:
     name: str
     modifiers: tuple[int, ...] = ()
     collation: Name | None = None
-    enum_schema: str | None = None
-    is_array: bool = False  # Only a constant can be one.
+    enum_schema: str | None = None  # Also of citext, the only other type that is not built in.
+    is_array: bool = False
     opaque: bool = False  # Its values can be shown but not computed with: that might run anyone's code.
+    real_name: str = field(default="", compare=False)  # Of one that only shows as text.
 
     @property
     def kind(self) -> str:
         """Which rules apply to its values."""
-        return "opaque" if self.opaque or self.is_array else "enum" if self.enum_schema else self.name
+        if self.opaque or self.is_array:
+            return "opaque" if self.opaque else "array"
+        return "enum" if self.enum_schema and self.name != "citext" else self.name
+
+    @property
+    def label(self) -> str:
+        """What a message calls it."""
+        name = f"{self.name[1:]}[]" if self.opaque and self.name.startswith("_") else self.name
+        return self.real_name or (f"{name}[]" if self.is_array else name)
 
     @property
     def signature(self) -> str:
@@ -89,18 +108,25 @@ UNKNOWN, BOOL, TEXT, INT4, INT8, NUMERIC, FLOAT8 = map(
 
 
 def column_type(column: Column) -> Type:
-    """A column's type on the stage, where a type from an extension shows as text."""
-    schema, name = column.type
-    if column.labels is not None:
-        return Type(name, enum_schema=schema)
+    """A column's type on the stage, where a type from an extension other than citext shows as text."""
+    (schema, name), collation = column.type, column.collation
+    element = name.removeprefix("_")
+    real_name = name if name == element else f"{element}[]"
     # A collation of the steward's own may be non-deterministic, or missing on the stage.
-    if (
-        schema != "pg_catalog"
-        or not column.deterministic
-        or (column.collation and column.collation.schema != "pg_catalog")
-    ):
-        return replace(TEXT, opaque=True)
-    return Type(name, _modifiers(name, column.typmod), column.collation, opaque=name not in CATEGORIES)
+    if collation and (collation.schema != "pg_catalog" or not column.deterministic):
+        return replace(TEXT, opaque=True, real_name=f"{real_name} COLLATE {collation.name}")
+    if (column.labels is not None) != (name == "citext"):
+        return Type(name, collation=collation, enum_schema=schema)
+    if schema != "pg_catalog" or not column.deterministic:
+        return replace(TEXT, opaque=True, real_name=real_name)
+    if name != element and element in ELEMENTS:
+        return Type(element, _modifiers(name, column.typmod), collation, is_array=True)
+    return Type(name, _modifiers(name, column.typmod), collation, opaque=name not in CATEGORIES)
+
+
+def is_known(kind: Type) -> bool:
+    """Whether expressions on private rows can compute with it."""
+    return kind.element.kind in (ELEMENTS if kind.is_array else CATEGORIES)
 
 
 def _modifiers(name: str, typmod: int) -> tuple[int, ...]:
@@ -134,6 +160,9 @@ def common_type(types: Sequence[Type]) -> Type | None:
     """The type of a CASE, COALESCE or IN list (see "Type Conversion" in PostgreSQL's manual)."""
     known = [each for each in types if each != UNKNOWN] or [TEXT]
     chosen = known[0]
+    if chosen.is_array and all(each.is_array for each in known):
+        element = common_type([each.element for each in known])
+        return element.array if element and element.kind in ELEMENTS else None
     for each in known:
         if each.kind not in CATEGORIES or CATEGORIES[each.kind] != CATEGORIES[chosen.kind]:
             return None
@@ -156,4 +185,5 @@ def common_collation(types: Iterable[Type]) -> Name | None:
 
 def collated(result: Type, arguments: Iterable[Type]) -> Type:
     """A string takes its collation from what it is made of."""
-    return replace(result, collation=common_collation(arguments)) if result.kind in STRINGS else result
+    is_string = result.element.kind in (*STRINGS, "citext")
+    return replace(result, collation=common_collation(arguments)) if is_string else result

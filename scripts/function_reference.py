@@ -6,23 +6,36 @@ from collections.abc import Iterable, Iterator
 
 from pgveil.rewriter.constants import MAX_REGEXES
 from pgveil.rewriter.function import Function
+from pgveil.rewriter.safety.gathered import MAX_MULTIPLYING_UNNESTS
 from pgveil.rewriter.scalar.functions import CASTS, FUNCTIONS
 from pgveil.rewriter.scalar.guards import (
+    MAX_ARRAY_ELEMENTS,
     MAX_CAST_BYTES,
     MAX_EXACT_DIGITS,
     MAX_FIXED_BYTES,
+    MAX_JSON_CONTAINERS,
     MAX_NUMERIC_DIGITS,
     MAX_PADDED_LENGTH,
     MAX_STRING_BYTES,
     MAX_TEXT_BYTES,
 )
 from pgveil.rewriter.scalar.patterns import MAX_ANCHORS, MAX_ATOMS
-from pgveil.rewriter.types import FLOATS, INTEGERS, MOMENTS, NUMBERS, STRINGS
+from pgveil.rewriter.types import ELEMENTS, FLOATS, INTEGERS, MOMENTS, NUMBERS, STRINGS
 
-FAMILIES = {"number": NUMBERS, "integer": INTEGERS, "float": FLOATS, "string": STRINGS, "moment": MOMENTS}
+FAMILIES = {
+    "array": tuple(f"{kind}[]" for kind in ELEMENTS),
+    "number": NUMBERS,
+    "integer": INTEGERS,
+    "float": FLOATS,
+    "string": STRINGS,
+    "moment": MOMENTS,
+}
 LONG = "The text is long."
 SEARCH = "The search is large."
 FAR = "The moment is far off."
+OVER = f"The text is over {MAX_STRING_BYTES:,} bytes."
+LARGE = "The array is large."
+UNREADABLE = "The json is unreadable."
 
 # Each row: names that take the same types, and when their result is NULL.
 TOPICS = {
@@ -46,22 +59,29 @@ TOPICS = {
         ("width_bucket", "The number is NaN, in the form with bounds."),
     ],
     "Text": [
-        ("length char_length character_length octet_length", ""),
-        ("lower upper initcap reverse md5", LONG),
+        ("length octet_length", ""),
+        ("char_length character_length", ""),
+        ("lower upper initcap reverse", LONG),
+        ("md5", LONG),
         ("||", LONG),
         ("left right", ""),
-        ("substr substring", "The length is negative."),
+        ("substr", "The length is negative."),
+        ("substring", f"The length is negative. With a regular expression: {OVER.lower()}"),
         ("btrim ltrim rtrim", f"{LONG} {SEARCH}"),
         ("lpad rpad", LONG),
         ("starts_with", ""),
-        ("position strpos", SEARCH),
+        ("position", SEARCH),
+        ("strpos", SEARCH),
         ("split_part", f"The position is 0. {SEARCH}"),
         ("replace", f"{SEARCH} It adds too much."),
         ("translate", SEARCH),
         ("ascii", "The character takes several bytes, and the encoding is not UTF8."),
         ("~~ !~~", ""),
         ("~~* !~~*", LONG),
-        ("~ !~ ~* !~*", f"The text is over {MAX_STRING_BYTES:,} bytes."),
+        ("~ !~ ~* !~*", OVER),
+        ("regexp_like regexp_match", OVER),
+        ("regexp_replace", f"{OVER} It adds too much."),
+        ("to_number", "The text does not fit [the format](#formats)."),
     ],
     "Dates and times": [
         ("extract", ""),
@@ -73,19 +93,42 @@ TOPICS = {
         ("isfinite", ""),
         ("justify_days justify_hours justify_interval", "It overflows."),
         ("make_date", "There is no such day."),
-        ("to_timestamp", "The number is NaN or out of range."),
+        ("to_date", "The text does not fit [the format](#formats)."),
+        ("to_timestamp", "The number is NaN or out of range. The text does not fit the format."),
         ("to_char", FAR),
     ],
-    "jsonb": [
-        ("->", ""),
-        ("#>", ""),
-        ("->>", "The result is a large array or object."),
-        ("#>>", "The result is a large array or object."),
+    "json and jsonb": [
+        ("->", UNREADABLE),
+        ("#>", UNREADABLE),
+        ("->>", f"{UNREADABLE} The result is a large jsonb."),
+        ("#>>", f"{UNREADABLE} The result is a large jsonb."),
         ("?", ""),
         ("?| ?&", ""),
-        ("@>", ""),
         ("jsonb_typeof", ""),
         ("jsonb_array_length", "The value is not an array."),
+        ("json_typeof", LONG),
+        ("json_array_length", f"The value is not an array. {UNREADABLE}"),
+    ],
+    "Arrays": [
+        ("cardinality array_ndims", ""),
+        ("array_length array_lower array_upper", ""),
+        ("&&", f"{LARGE} {SEARCH}"),
+        ("@>", f"{LARGE} {SEARCH}"),
+        ("<@", f"{LARGE} {SEARCH}"),
+        ("array_position array_remove", f"{LARGE} It has several dimensions. {SEARCH}"),
+        ("array_to_string", f"{LARGE} Its separators are long text."),
+        ("string_to_array", f"{OVER} {SEARCH}"),
+    ],
+    "inet and cidr": [
+        ("<< <<= >> >>= inet_same_family", ""),
+        ("family masklen host network broadcast netmask hostmask", ""),
+        ("abbrev", ""),
+        ("set_masklen", "The length is out of range."),
+    ],
+    "bytea": [
+        ("get_byte", "The position is out of range."),
+        ("encode", "It is long."),
+        ("sha256", "It is long."),
     ],
 }
 
@@ -104,7 +147,9 @@ and costs no budget.
 In the tables, an argument in *italics* must be a constant or a parameter. PostgreSQL's implicit
 conversions apply, so `text` also takes `varchar` and `numeric` also takes an integer. `integer` is `int2`,
 `int4` or `int8`, `float` is `float4` or `float8`, and `number` is any of those or `numeric`. `string` is
-`text`, `varchar` or `bpchar`, and `moment` is `date`, `timestamp` or `timestamptz`.
+`text`, `varchar` or `bpchar`, and `moment` is `date`, `timestamp` or `timestamptz`. `inet` also takes `cidr`.
+An `array` holds `element`s: numbers, strings, moments, `time`, `interval`, `bool`, `uuid`, `inet` or an enum.
+A name is listed once, with all the types that it takes.
 
 ## Constructs
 
@@ -112,7 +157,10 @@ conversions apply, so `text` also takes `varchar` and `numeric` also takes an in
 | --- | --- |
 | `AND`, `OR`, `NOT`, `IS NULL`, `IS TRUE`, `IS DISTINCT FROM`, `BETWEEN` | Also negated. |
 | `CASE`, `COALESCE`, `NULLIF`, `GREATEST`, `LEAST` | |
-| `IN (...)`, `= ANY (array)`, `< ALL (array)` | Any comparison. The array is a constant. |
+| `IN (...)`, `= ANY (array)`, `< ALL (array)` | Any comparison. NULL if an array column is large. |
+| `tags[1]`, `tags[2:3]`, `ARRAY[a, b]` | `ARRAY` takes up to 100 columns. NULL if they are long text. |
+| `unnest(tags)` | In `FROM`, also `WITH ORDINALITY`, or as a column. A large array gives no rows. |
+| `json_extract_path`, `json_extract_path_text` | The operators `#>` and `#>>`. Also for `jsonb`. |
 | `(a, b) < (c, d)`, `(a, b) IN ((1, 2), (3, 4))` | Any comparison. |
 | `LIKE`, `ILIKE`, `SIMILAR TO` | The operators `~~`, `~~*` and `~`. Also with `ESCAPE`. |
 | `LIKE ANY (ARRAY[...])` | Also `ILIKE`, `~` and `ALL`. The array is written out. |
@@ -126,6 +174,8 @@ CAST_NOTES = f"""\
 A cast to `varchar(n)`, `numeric(p, s)` or `char(n)` is allowed too, the last up to {MAX_PADDED_LENGTH:,}
 characters. A value that does not fit or cannot be read gives NULL.
 So does text over {MAX_CAST_BYTES:,} bytes.
+
+An integer casts to `money` too. Text is read as `inet` in the usual forms of IPv4 and IPv6.
 
 A number is read as PostgreSQL reads it, unless it has an exponent over 999 or is a hexadecimal float.
 A moment is `infinity`, `epoch`, or made of the parts below.
@@ -141,7 +191,45 @@ Other forms, such as `today` or `44 BC`, are NULL.
 For a zone such as `Europe/Paris`, cast to `timestamp` without it and use `AT TIME ZONE`.
 
 A cast to text is refused unless the session prints that type as PostgreSQL does by default: `DateStyle` ISO
-for a moment, `IntervalStyle` postgres for an interval, and `extra_float_digits` above 0 for a float.
+for a moment, `IntervalStyle` postgres for an interval, `extra_float_digits` above 0 for a float,
+`bytea_output` hex, and `lc_monetary` C or en_US.
+"""
+
+NOTES = f"""\
+## citext
+
+Comparisons, `LIKE`, `~`, `min`, `max`, `GROUP BY`, `strpos`, `split_part`, `replace`, `translate`,
+`regexp_match` and `regexp_replace` ignore case, as the extension's do. Anything else takes citext as text.
+Its `split_part` and `replace` look for a constant, in up to {MAX_STRING_BYTES:,} bytes.
+
+A group's key is shown in lower case, since any other spelling would be some member's own. A long value counts
+as NULL. The extension's schema must be in your `search_path`, or the query is refused.
+
+## Regular expressions
+
+`~`, `SIMILAR TO` and `regexp_like` take one pass over the text. `substring`, `regexp_match` and
+`regexp_replace` must also find the match, which for some patterns takes PostgreSQL quadratic time. They are
+allowed where pgveil can prove that the time is linear. Their flags are `g` and `i`.
+
+| Refused | Why | Allowed |
+| --- | --- | --- |
+| `^(.*)@`, `^(.*?)@` | The next character does not decide where a group ends | `^([^@]*)@` |
+| `(,\\w+)+` | A group that captures is repeated | `((?:,\\w+)+)` |
+| `\\w+@\\w+\\.com` | Each letter could start a match that fails late | `@\\w+\\.com`, or `^` first |
+
+The first two rules do not apply to `regexp_replace` unless its replacement uses a group.
+
+## Formats
+
+- `to_date` and `to_timestamp` take `YYYY`, `YY`, `MM`, `Mon`, `Month`, `DD`, `Dy`, `Day`, `HH24`, `HH12`,
+  `MI`, `SS`, `MS`, `US`, `FF1` to `FF6`, `AM`, `TZH` and `TZM`, each once, and `FM`. Between them stand
+  separators, or quoted letters such as `"T"`.
+- `to_number` takes `FM`, a leading `$`, `9`, `0`, commas, one point, `S`, `MI` and `PR`.
+
+As in PostgreSQL, leading zeros and the last fields may be missing, any separator stands for any other, and
+text after the last field is ignored. PostgreSQL also reads some text that gives NULL here: an empty string,
+a field with a sign or too many digits, and a number that
+starts only after more characters than its format has.
 """
 
 LIMITS = f"""\
@@ -152,9 +240,12 @@ These keep one person's values from causing an error or a delay. Past them, the 
 | Term | Limit |
 | --- | --- |
 | Long text | Over {MAX_TEXT_BYTES:,} bytes. |
-| Large search | The text's length in bytes, times another argument's, is over about {MAX_TEXT_BYTES:,}. |
-| Added text | Over {MAX_STRING_BYTES:,} bytes, from `replace` or the separators of `concat_ws`. |
-| Large array or object | Over {MAX_STRING_BYTES:,} bytes of jsonb. It also applies to a cast to text. |
+| Large search | The lengths of two texts or two arrays, multiplied, are over about {MAX_TEXT_BYTES:,}. |
+| Added text | Over {MAX_STRING_BYTES:,} bytes, from a replacement or the separators of `concat_ws`. |
+| Large jsonb | An array or object of over {MAX_STRING_BYTES:,} bytes. It also applies to a cast to text. |
+| Unreadable json | Long text, over {MAX_JSON_CONTAINERS:,} arrays and objects, or an escape like `\\u0000`. |
+| Large array | Over {MAX_ARRAY_ELEMENTS:,} elements or {MAX_TEXT_BYTES:,} bytes. |
+| `string_agg`, `array_agg` | As a large array, counting repeats. Over a window, 64 MB for all rows. |
 | Far-off moment | Before 3990 BC or after the year 280000. |
 | Overflow of a numeric | From 1e{MAX_NUMERIC_DIGITS}, in arithmetic, rounding, buckets and `to_char`. |
 | Overflow of a float | From 8.98e307 in a sum or difference. `exp` and `power` underflow at 3.3e-308. |
@@ -173,7 +264,9 @@ These are refused before the charge:
 - Padding to more than {MAX_PADDED_LENGTH:,} characters.
 - A regular expression with back-references, lookaround, a repeated anchor or an option other than `(?i)`.
   With its bounds written out it may have {MAX_ATOMS} characters and {MAX_ANCHORS} anchors,
-  where `|` or a repeat counts as three characters. A query may have {MAX_REGEXES} regular expressions.
+  where `|` or a repeat counts as three characters.
+  A query may have {MAX_REGEXES} regular expressions and formats.
+- More than {MAX_MULTIPLYING_UNNESTS} `unnest`s that multiply each other's rows.
 - `to_char` of a number with other patterns than `FM`, `9`, `0`, the point, the comma, `MI` and `PR`.
 - `to_char` of an interval with other patterns than `FM`, `YYYY`, `MM`, `DD`, `HH24`, `HH12`, `MI`, `SS`,
   `MS` and `US`.
@@ -195,6 +288,11 @@ def signatures(functions: Iterable[Function]) -> str:
         for each in functions
         if each.total
     ]
+    for pair in (("{}[]", "{}[]"), ("{}[]", "{}")):
+        each_element = [tuple(part.format(kind) for part in pair) for kind in ELEMENTS]
+        if {*each_element} <= {*rows}:
+            rows = [row for row in rows if row not in each_element]
+            rows.append(("array", "array" if pair[1].endswith("[]") else "element"))
     for at in range(max(map(len, rows))):
         alike = defaultdict(list)
         for row in rows:
@@ -244,7 +342,7 @@ def page() -> str:
     if listed != allowed:
         sys.exit(f"TOPICS and the allow-list differ in: {' '.join(sorted(listed ^ allowed))}")
     topics = (line for title in TOPICS for line in topic(title))
-    return "\n".join([INTRODUCTION, *topics, *casts(), *constants_only(), LIMITS])
+    return "\n".join([INTRODUCTION, *topics, *casts(), NOTES, *constants_only(), LIMITS])
 
 
 if __name__ == "__main__":

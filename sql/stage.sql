@@ -40,7 +40,8 @@ RETURN (SELECT json_build_array(statement, parameter_types::text[]) FROM pg_prep
 
 -- A constant as the source will read it, whatever the session's formats and encoding.
 CREATE FUNCTION pgveil.printed(value anyelement) RETURNS text LANGUAGE plpgsql STRICT
-SET DateStyle = 'ISO, YMD' SET IntervalStyle = postgres SET extra_float_digits = 3 AS $$
+SET DateStyle = 'ISO, YMD' SET IntervalStyle = postgres SET extra_float_digits = 3
+SET bytea_output = hex SET lc_monetary = 'C' AS $$
 BEGIN
     RETURN encode(convert_to(concat(value), getdatabaseencoding()), 'hex');
 END $$;

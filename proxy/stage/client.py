@@ -17,7 +17,7 @@ from pgveil.proxy.wire.channel import Channel
 from pgveil.rewriter.catalog import Catalog
 
 _ENUMS = """SELECT t.oid, nspname, typname FROM pg_type t JOIN pg_namespace n ON n.oid = typnamespace
-            WHERE typtype = 'e'"""
+            WHERE typtype = 'e' OR typname = 'citext'"""
 
 _SESSIONS = """SELECT count(*) FILTER (WHERE usename = $1), count(*) FROM pg_stat_activity
                WHERE backend_type = 'client backend' AND usename <> current_user"""

@@ -9,7 +9,7 @@ from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.types import column_type
 
 _NAME_BYTES = 64
-_BUILT_IN_SCHEMAS = ("public", "pgveil")
+_BUILT_IN_SCHEMAS = ("public", "pgveil", "pg_catalog")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +27,7 @@ def stage_objects(
     """In the order of creation."""
     columns = [column for table in tables.values() for column in typed_columns(table)]
     enums = {column.type: _enum(column) for column in columns if column.labels is not None}
+    enums |= {column.type: _citext(column) for column in columns if column_type(column).kind == "citext"}
     schemas = sorted({name.schema for name in (*tables, *enums)}.difference(_BUILT_IN_SCHEMAS))
     created = {name: _table(table, enums, collations) for name, table in tables.items()}
     links = [
@@ -53,6 +54,18 @@ def _schema(name: str) -> StageObject:
 def _enum(column: Column) -> StageObject:
     name, labels = identifier(*column.type), ", ".join(map(literal, column.labels or ()))
     return StageObject(f"CREATE TYPE {name} AS ENUM ({labels})", f"DROP TYPE {name}")
+
+
+def _citext(column: Column) -> StageObject:
+    """Without the extension it shows as text, and the rewriter refuses to compare it."""
+    name, schema = identifier(*column.type), identifier(column.type.schema)
+    create = f"""BEGIN
+        IF EXISTS (SELECT FROM pg_available_extensions WHERE name = 'citext')
+        THEN CREATE EXTENSION citext SCHEMA {schema}; ELSE CREATE DOMAIN {name} AS text; END IF;
+    END"""
+    return StageObject(
+        f"DO {literal(create)}", f"DROP EXTENSION IF EXISTS citext; DROP DOMAIN IF EXISTS {name}"
+    )
 
 
 def _table(table: Table, enums: Mapping[Name, StageObject], collations: Container[str]) -> StageObject:

@@ -115,9 +115,16 @@ class Stage(StageClient):
             try:
                 await builder.execute("SELECT pg_catalog.set_config($1, $2, false)", setting, value)
             except asyncpg.InvalidParameterValueError:
+                if setting == "lc_monetary" and self._database.money_decimals == 2:
+                    continue  # The C locale only prints it otherwise.
+                missing = (
+                    "that locale"
+                    if setting == "lc_monetary"
+                    else "newer time zone data, with its legacy names,"
+                )
                 raise SetupError(
                     f'the PostgreSQL on this machine does not know the source\'s {setting}, "{value}": '
-                    "install newer time zone data here, with its legacy names"
+                    f"install {missing} here"
                 ) from None
             await builder.execute(f"ALTER DATABASE {name} SET {setting} FROM CURRENT")
 

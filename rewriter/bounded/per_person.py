@@ -10,14 +10,14 @@ from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Release
 from pgveil.rewriter.render import Renderer
 from pgveil.rewriter.scalar.guards import MAX_STRING_BYTES, in_calendar, when
 from pgveil.rewriter.scalar.precision import precision
-from pgveil.rewriter.scalar.spellings import as_text
+from pgveil.rewriter.scalar.spellings import as_text, spelt_once
 from pgveil.rewriter.trees import nodes
-from pgveil.rewriter.types import FLOATS, MOMENTS, NUMBERS, STRINGS
+from pgveil.rewriter.types import FLOATS, MOMENTS, NETWORKS, NUMBERS, STRINGS
 
 # In the arrays of one person's values in one group, together. An array fails at 1 GB.
 MAX_KEPT_VALUES = 4_000_000
 
-_COUNTABLE = (*NUMBERS, *STRINGS, *MOMENTS, "time", "bool", "uuid", "enum")
+_COUNTABLE = (*NUMBERS, *STRINGS, *MOMENTS, "time", "bool", "uuid", "enum", *NETWORKS, "money")
 _WHOLE_FIELDS = b"year isoyear quarter month week day doy dow isodow hour minute".split()
 
 
@@ -158,7 +158,7 @@ class PerPerson:
         assert total.value is not None
         if total.kind is not TotalKind.DISTINCT:
             return self._render.expression(total.value)
-        return kept.counted(total.value, self._render, self._comparable, self._sharded)
+        return kept.counted(spelt_once(total.value), self._render, self._comparable, self._sharded)
 
     def _norm(self, at: int) -> str:
         if self.totals[at].mechanism is Mechanism.LAPLACE:
@@ -190,11 +190,12 @@ class PerPerson:
         return ()
 
     def _comparable(self, value: Expr, *, is_key: bool = False) -> str:
+        value = spelt_once(value)
         sql, kind = self._render.expression(value), value.type
         # The padding of a char without a length could single someone out, and it is not ours to remove.
         if kind.kind not in _COUNTABLE or (is_key and kind.kind == "bpchar" and not kind.modifiers):
             raise Unsupported(
-                f"grouping or counting private rows by this {kind.name} value is not supported",
+                f"grouping or counting private rows by this {kind.label} value is not supported",
                 hint="Equal values of it can be spelt differently. Use a number, text or date made from it.",
             )
         # Deterministic collations agree on equality, and this one sorts fastest.

@@ -23,6 +23,7 @@ from pgveil.rewriter.plan import (
     SetOperation,
     SetOperator,
     Subquery,
+    Unnested,
     UpFront,
     Values,
     written,
@@ -128,6 +129,8 @@ class Facts:
                 self.tables[self._claim(number)] = rows
             case Derived(number, query) | UpFront(number, query):
                 self._add_query(self._claim(number), query)
+            case Unnested(number):
+                self._claim(number)
             case _:
                 assert_never(rows)
 

@@ -53,6 +53,7 @@ from pgveil.rewriter.trees import column_position, columns_in, is_call, nodes, s
 from pgveil.rewriter.types import BOOL, NUMERIC, column_type
 
 _MOST_STEPS = 3000
+_NEVER_KNOWN = ("opaque", "array", "json", "citext")
 _MOST_COMBINATIONS = 200_000  # Of the arguments of one function.
 _PUBLIC_ROWS = 50  # A guess, which only decides between two ways of knowing a value.
 
@@ -84,7 +85,7 @@ class Finder:
         self._search.steps += 1
         if self._search.steps > _MOST_STEPS:
             raise TooIntricate
-        if expr in self._found or expr in self._pending or expr.type.kind == "opaque":
+        if expr in self._found or expr in self._pending or expr.type.kind in _NEVER_KNOWN:
             return self._found.get(expr)
         self._pending |= {expr}
         ways = [each for each in self._ways(expr) if each and each.size <= _MOST_COMBINATIONS]

@@ -97,6 +97,9 @@ class OutputAggregates:
     def _dispatch(self, name: str, asked: OutputAggregate, call: pb.FuncCall) -> str:
         """`asked` comes as a count. Each other aggregate gives it its own kind and type."""
         value = asked.arguments[0]
+        if value.type.kind == "money" and name in ("sum", "min", "max", "percentile_disc"):
+            amount = self._dispatch(name, replace(asked, arguments=(cast(value, NUMERIC),)), call)
+            return f"({amount})::money[]" if _elements(call.args[0]) else f"({amount})::money"
         match name:
             case "count":
                 return self._output(replace(asked, type=INT8))
@@ -207,7 +210,7 @@ class OutputAggregates:
         (value,), kind = asked.arguments, result.kind
         if value.type.kind not in (*NUMBERS, *MOMENTS, "interval"):
             raise Unsupported(
-                f"{asked.label} of {value.type.name} is not supported: it would be one person's value",
+                f"{asked.label} of {value.type.label} is not supported: it would be one person's value",
                 hint="GROUP BY the value, and take the first of the groups that are shown. Or use mode().",
             )
         output = self._output(asked)

@@ -6,7 +6,7 @@ from pgveil.model.errors import Unsupported
 from pgveil.rewriter.plan import ColumnValue, Expr, written
 from pgveil.rewriter.scalar.calls import cast, placeholders
 from pgveil.rewriter.scalar.guards import CHARACTER_BYTES
-from pgveil.rewriter.scalar.spellings import COMPARED_CHARACTERS, ONE_SPELLING, as_text
+from pgveil.rewriter.scalar.spellings import COMPARED_CHARACTERS, ONE_SPELLING, as_text, spelt_once
 from pgveil.rewriter.types import FLOATS, INT8, STRINGS, TEXT
 
 _LONGEST_PART = 2 * CHARACTER_BYTES * COMPARED_CHARACTERS + 5  # Once it is quoted.
@@ -22,6 +22,7 @@ def combination(values: Sequence[Expr]) -> Expr:
 
 
 def _part(value: Expr) -> Expr:
+    value = spelt_once(value)
     kind = value.type.kind
     if kind in STRINGS:  # They can be long. Two have the same hash about once in 2^64.
         value = written("hash", "hashtextextended({0}, 0)", (cast(value, TEXT),), INT8)
@@ -29,6 +30,6 @@ def _part(value: Expr) -> Expr:
         value = written("unsigned zero", f"{{0}} + '0'::{kind}", (value,), value.type)
     elif kind not in (*ONE_SPELLING, "numeric"):
         raise Unsupported(
-            f"a combination with {value.type.name} in it cannot be counted", hint="Count it by itself."
+            f"a combination with {value.type.label} in it cannot be counted", hint="Count it by itself."
         )
     return written("quoted", "quote_nullable({0})", (as_text(value),), TEXT, longest=_LONGEST_PART)

@@ -13,13 +13,14 @@ from pgveil.rewriter.plan import Expr, Input, Public, Scan, Select, written
 from pgveil.rewriter.relational.aggregates import bind_aggregate, check_orderable
 from pgveil.rewriter.relational.blocks import Binder
 from pgveil.rewriter.relational.clauses import GroupBy, Target, direction, groups_rows, named_output, targets
+from pgveil.rewriter.relational.gathering import GATHERERS
 from pgveil.rewriter.relational.names import Ctes
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.scalar.calls import cast
 from pgveil.rewriter.scalar.expressions import bind, known
 from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax.template import hole
-from pgveil.rewriter.syntax.tree import clone
+from pgveil.rewriter.syntax.tree import builtin_name, clone
 from pgveil.rewriter.trees import nodes
 from pgveil.rewriter.types import INT8
 
@@ -48,8 +49,8 @@ def _groups(
     by, aggregates = GroupBy(select, outputs, scope) if groups_rows(select) else None, list[Expr]()
 
     def name_aggregate(aggregate: Message) -> str:
-        if not isinstance(aggregate, pb.FuncCall):
-            raise Unsupported("a JSON aggregate is left to the stage")
+        if not isinstance(aggregate, pb.FuncCall) or builtin_name(aggregate.funcname) in GATHERERS:
+            raise Unsupported("an aggregate that gathers its values is left to the stage")
         aggregates.append(bind_aggregate(aggregate, scope, 0, ()))
         return str(len(aggregates))
 

@@ -87,6 +87,12 @@ class Releaser:
             same = " AND ".join(
                 f"ARRAY[released.{key}] = ARRAY[mode{at}.{key}]" for key in names[: len(keys)]
             )
+            # In an array of arrays, NULL is the same as an empty one.
+            same += "".join(
+                f" AND (released.k{place} IS NULL) = (mode{at}.k{place} IS NULL)"
+                for place, key in enumerate(keys)
+                if key.type.is_array
+            )
             modes = hole(self._input(replace(release, rows=present, mode=True)))
             source += f" LEFT JOIN ({modes}) mode{at}({columns}) ON {same or 'true'}"
         shown = [

@@ -10,6 +10,8 @@ from pgveil.rewriter.function import Form, Function, Guard
 from pgveil.rewriter.plan import Call, ExactAggregate, Expr, Over, Sort, Ties, written
 from pgveil.rewriter.relational import intervals
 from pgveil.rewriter.relational.clauses import direction
+from pgveil.rewriter.relational.gathering import GATHERERS, bind_gathering, extreme_citext, row_of
+from pgveil.rewriter.relational.range_frames import with_range_offsets
 from pgveil.rewriter.scalar.calls import apply, cast, placeholders, unify
 from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
 from pgveil.rewriter.scalar.guards import fit_float, modest, when
@@ -17,7 +19,6 @@ from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax.tree import builtin_name, integer
 from pgveil.rewriter.types import (
     BOOL,
-    CATEGORIES,
     FLOAT8,
     FLOATS,
     INT8,
@@ -30,7 +31,18 @@ from pgveil.rewriter.types import (
 
 SPREADS = ("variance", "var_samp", "var_pop", "stddev", "stddev_samp", "stddev_pop")
 _RANKS = {"row_number": INT8, "rank": INT8, "dense_rank": INT8, "percent_rank": FLOAT8, "cume_dist": FLOAT8}
-_ORDERED = {*NUMBERS, *STRINGS, "date", "timestamp", "timestamptz", "time", "interval", "enum"}
+_ORDERED = {
+    *NUMBERS,
+    *STRINGS,
+    "date",
+    "timestamp",
+    "timestamptz",
+    "time",
+    "interval",
+    "enum",
+    "inet",
+    "money",
+}
 
 # Bits of WindowDef.frameOptions, in PostgreSQL's parsenodes.h.
 _MODES = {0x2: "RANGE", 0x4: "ROWS", 0x8: "GROUPS"}
@@ -44,13 +56,15 @@ def result_type(name: str, argument: Type) -> Type:
     kind = argument.kind
     if name == "count":
         return INT8
-    if name in ("min", "max") and kind in _ORDERED:
+    if name in ("min", "max") and kind in (*_ORDERED, "citext"):
         return replace(argument, name="text" if kind == "varchar" else argument.name, modifiers=())
     if name in ("sum", "avg") and kind in intervals.DURATIONS:
         return intervals.INTERVAL
+    if name == "sum" and kind == "money":
+        return argument
     if kind not in NUMBERS:
         raise Unsupported(
-            f"{name} of {argument.name} is not supported on private rows",
+            f"{name} of {argument.label} is not supported on private rows",
             hint="Turn it into a number first, as in extract(epoch FROM ...).",
         )
     if kind in FLOATS:
@@ -64,8 +78,13 @@ def filtered(value: Expr, condition: Expr) -> Expr:
 
 
 def bind_aggregate(call: pb.FuncCall, scope: Scope, block: int, windows: Sequence[pb.WindowDef]) -> Expr:
-    name, arguments = builtin_name(call.funcname), [bind(node, scope) for node in call.args]
+    name = builtin_name(call.funcname)
     over = _over(call.over, windows, scope) if call.HasField("over") else None
+    if name in GATHERERS:
+        gathered = bind_gathering(name, call, scope, block, over)
+        check_orderable(*gathered.arguments)
+        return gathered
+    arguments = [_row(node, scope) if name == "count" else bind(node, scope) for node in call.args]
     if over and (positional := _positional(name, call, arguments, over)):
         return replace(positional, block=block)
     value = known(arguments[0]) if arguments else written("row", "true", (), BOOL)
@@ -78,13 +97,18 @@ def bind_aggregate(call: pb.FuncCall, scope: Scope, block: int, windows: Sequenc
     if name in ("bool_or", "bool_and", "every"):
         return replace(aggregate, arguments=(cast(value, BOOL),))
     if name not in ("count", "sum", "avg", "min", "max", *SPREADS) or (
-        call.agg_distinct and value.type.kind not in CATEGORIES
+        call.agg_distinct and value.type.kind == "opaque"
     ):
         raise Unsupported(
             f"{name} is not supported on private rows",
-            hint="Within one person, use count, sum, avg, min, max, bool_or, variance or a percentile.",
+            hint="Within one person, use count, sum, avg, min, max, bool_or, variance, a percentile, "
+            "string_agg or array_agg.",
         )
     result = result_type(name, value.type)
+    if value.type.kind == "citext" and name != "count":
+        return extreme_citext(aggregate)
+    if value.type.kind == "money" and name == "sum":  # PostgreSQL's could overflow.
+        return cast(_through_numeric(aggregate, cast(value, NUMERIC), NUMERIC), result)
     if name in ("sum", "avg") and result == intervals.INTERVAL:
         if call.agg_distinct:
             raise Unsupported(
@@ -95,6 +119,14 @@ def bind_aggregate(call: pb.FuncCall, scope: Scope, block: int, windows: Sequenc
     if name in ("count", "min", "max") or value.type.kind not in ("numeric", *FLOATS):
         return replace(aggregate, type=result)
     return _through_numeric(aggregate, value, result)
+
+
+def _row(node: pb.Node, scope: Scope) -> Expr:
+    if not node.HasField("row_expr"):
+        return bind(node, scope)
+    fields = [known(bind(each, scope)) for each in node.row_expr.args]
+    check_orderable(*fields)
+    return row_of(fields)
 
 
 def _ties(name: str, distinct: bool, over: Over | None) -> Ties:
@@ -150,6 +182,8 @@ def _percentile(name: str, call: pb.FuncCall, fraction: Expr, scope: Scope, bloc
 
 def _positional(name: str, call: pb.FuncCall, arguments: list[Expr], over: Over) -> ExactAggregate | None:
     """The window functions that are not aggregates."""
+    if over.offsets and not name.endswith("_value"):  # These ignore the frame, and may sort by more keys.
+        over = replace(over, frame="", offsets=())
     if name in _RANKS:
         ties = Ties.POSITIONAL if name == "row_number" else Ties.IGNORED
         return ExactAggregate(f"pg_catalog.{name}()", (), _RANKS[name], ties, over=over)
@@ -162,7 +196,7 @@ def _positional(name: str, call: pb.FuncCall, arguments: list[Expr], over: Over)
         "ROWS",
         "RANGE BETWEEN UNBOUNDED PRECEDING" + (" AND UNBOUNDED" if name != "first_value" else ""),
     )
-    if name.endswith("_value") and not over.frame.startswith(steady):
+    if name.endswith("_value") and (over.offsets or not over.frame.startswith(steady)):
         raise Unsupported(
             f"{name} over this frame is not supported on private rows", hint="Use a ROWS frame."
         )
@@ -183,7 +217,7 @@ def _over(window: pb.WindowDef, windows: Sequence[pb.WindowDef], scope: Scope) -
     sorts = [node.sort_by for each in chain for node in each.order_clause]
     order = tuple(Sort(known(bind(sort.node, scope)), direction(sort)) for sort in sorts)
     check_orderable(*partition, *(sort.value for sort in order))
-    return Over(partition, order, *_frame(chain[0]))
+    return with_range_offsets(Over(partition, order, *_frame(chain[0])), chain[0], scope)
 
 
 def _frame(window: pb.WindowDef) -> tuple[str, int | None]:
@@ -195,16 +229,12 @@ def _frame(window: pb.WindowDef) -> tuple[str, int | None]:
     offsets = [
         integer(getattr(window, side)) for side in ("start_offset", "end_offset") if window.HasField(side)
     ]
-    if (
-        window.frame_options & _EXCLUSIONS
-        or (offsets and mode == "RANGE")
-        or any(n is None or n < 0 for n in offsets)
-    ):
+    if window.frame_options & _EXCLUSIONS or (mode != "RANGE" and any(n is None or n < 0 for n in offsets)):
         raise Unsupported(
             "this window frame is not supported on private rows",
-            hint="Use ROWS or GROUPS with literal offsets, or RANGE without offsets, and no EXCLUDE.",
+            hint="Give ROWS and GROUPS literal offsets, and use no EXCLUDE.",
         )
-    sql = f"{mode} BETWEEN {start} AND {end}".format(*offsets)
+    sql = f"{mode} BETWEEN {start} AND {end}".format(*(("{0}", "{1}") if mode == "RANGE" else offsets))
     if start == "UNBOUNDED PRECEDING":
         return sql, 0
     is_bounded = mode == "ROWS" and end != "UNBOUNDED FOLLOWING"
@@ -216,6 +246,6 @@ def check_orderable(*values: Expr) -> None:
     for value in values:
         if value.type.kind == "opaque":
             raise Unsupported(
-                f"private rows cannot be grouped or sorted by this {value.type.name} column",
+                f"private rows cannot be grouped or sorted by this {value.type.label} column",
                 hint="Use a column of a built-in scalar type.",
             )

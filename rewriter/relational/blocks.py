@@ -24,12 +24,14 @@ from pgveil.rewriter.relational.clauses import (
     targets,
 )
 from pgveil.rewriter.relational.dependencies import TableGroup
+from pgveil.rewriter.relational.gathering import check_gathering
 from pgveil.rewriter.relational.names import Ctes, Definition, look_up, with_ctes
 from pgveil.rewriter.relational.repeats import with_repeats
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.relational.scanner import Scanner
 from pgveil.rewriter.relational.subqueries import bind_sublink, reads_sensitive
 from pgveil.rewriter.relational.unions import combine
+from pgveil.rewriter.relational.unnesting import listed_element, unnest_in_from, with_listed_unnest
 from pgveil.rewriter.scalar.calls import call, cast, construct, placeholders, unify
 from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
 from pgveil.rewriter.scope import Scope
@@ -56,6 +58,7 @@ class Binder:
         self._noisy = noisy  # The inputs that the stage computes from releases.
         self.scanner = Scanner(context)
         self.caps: set[int] = set()
+        self._has_sorted = False
         self.hides_sensitive = False  # In a subquery, where its diversity cannot be counted.
 
     def scope(self, rows: Rows, ctes: Ctes, parent: Scope | None = None) -> Scope:
@@ -72,6 +75,7 @@ class Binder:
             rows = joins.inner(rows, self._item(item, ctes, parent, self.scope(rows, ctes, parent)))
         if select.HasField("where_clause"):
             rows = rows.where(bind_condition(select.where_clause, self.scope(rows, ctes, parent)))
+        rows = with_listed_unnest(select, rows, self.scope(rows, ctes, parent), self.scanner)
         rows = joins.settle_owner(rows, parent.owners if parent else (), self.scanner)
         rows, cap = joins.cap_rows(rows, self.scanner)
         self.caps.update([cap] if cap else ())
@@ -159,8 +163,11 @@ class Binder:
             having = (
                 (bind_condition(select.having_clause, scope),) if select.HasField("having_clause") else ()
             )
+            check_gathering(rows, (above, having), block, after_sort=self._has_sorted)
             rows, (above, having) = layers.group(rows, keys, block, (above, having), self.scanner)
             rows = rows.where(*having)
+        check_gathering(rows, above, block, after_sort=self._has_sorted)
+        self._has_sorted |= bool(order)
         rows, (values, order, distinct) = layers.window(rows, block, above, self.scanner)
         rows = replace(
             rows, columns=[(target.name, value) for target, value in zip(outputs, values, strict=True)]
@@ -191,7 +198,7 @@ class Binder:
 
     def _sublink(self, ctes: Ctes, node: pb.Node, scope: Scope) -> Expr | None:
         if not node.HasField("sub_link"):
-            return None
+            return listed_element(node, scope)
         link = node.sub_link
         rows = self.subquery(link.subselect.select_stmt, ctes, scope)
         # Released groups may be withheld. The rows behind them are all there, if they are the same person's.
@@ -225,6 +232,8 @@ class Binder:
             )
         elif found and found.name.schema != "pgveil" and (self._stager or not found.ownership):
             rows = self.scanner.scan(found, only=not item.range_var.inh)
+        elif elements := unnest_in_from(item, lateral, self.scanner):
+            rows, name = elements, "unnest"
         else:
             rows = self._computed_by_stage(item, ctes)
             name = name or "".join(column for column, _ in rows.columns[:1])

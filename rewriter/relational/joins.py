@@ -24,6 +24,7 @@ from pgveil.rewriter.plan import (
 from pgveil.rewriter.relational.dependencies import Determined, TableGroup
 from pgveil.rewriter.relational.rows import PrivateSide, Rows
 from pgveil.rewriter.relational.scanner import Scanner
+from pgveil.rewriter.scalar.citext import operator_for
 from pgveil.rewriter.scope import Columns
 from pgveil.rewriter.trees import outside_columns, rewrite, substitute
 from pgveil.rewriter.types import BOOL, INT8
@@ -140,7 +141,9 @@ def _checks(proof: Proof, one: Owner, other: Owner, scanner: Scanner) -> list[Ex
     tie: Sequence[OwnerKey] = proof.tie(one, other) or ()
     if all(owner_key.trust is not Trust.CLAIMED for owner_key in tie):
         return []
-    return [written(Form.SAME_OWNER, "{0} = {1}", (scanner.person(one), scanner.person(other)), BOOL)]
+    people = scanner.person(one), scanner.person(other)
+    equals = operator_for("=", *(person.type for person in people))
+    return [written(Form.SAME_OWNER, f"{{0}} {equals} {{1}}", people, BOOL)]
 
 
 def merge_owners(rows: Rows, scanner: Scanner) -> Rows:
@@ -181,8 +184,10 @@ def cap_rows(rows: Rows, scanner: Scanner) -> tuple[Rows, int | None]:
         )
         who, count = ColumnValue(number, "c0", person.type), ColumnValue(number, "c1", INT8)
         over_cap = Filter(counts, written("cap", f"{{0}} IS NOT NULL AND {{1}} > {cap}", (who, count), BOOL))
+        equals = operator_for("=", person.type)
+        not_in = "{0} NOT IN {1}" if equals == "=" else f"NOT {{0}} {equals} ANY {{1}}"
         allowed = written(
-            Form.UNDER_CAP, "{0} NOT IN {1}", (person, Subquery(Select(over_cap, (who,)), who.type)), BOOL
+            Form.UNDER_CAP, not_in, (person, Subquery(Select(over_cap, (who,)), who.type)), BOOL
         )
         relation = substitute(relation, {side.relation: Filter(side.relation, allowed)})
     return replace(rows, relation=relation), cap

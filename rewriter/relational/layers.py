@@ -26,7 +26,7 @@ from pgveil.rewriter.relational.dependencies import TableGroup
 from pgveil.rewriter.relational.rows import PrivateSide, Rows
 from pgveil.rewriter.relational.scanner import Scanner
 from pgveil.rewriter.scalar.expressions import known
-from pgveil.rewriter.scalar.spellings import as_text, observable
+from pgveil.rewriter.scalar.spellings import as_text, from_observable, observable
 from pgveil.rewriter.trees import nodes, output_column, outside_columns, substitute
 from pgveil.rewriter.types import INT8, TEXT
 
@@ -72,8 +72,8 @@ def group(
         len(all_keys),
     )
     derived, outputs = _derive(replace(rows, sensitive_columns=sensitive_columns), select, [keys], scanner)
-    outputs |= {column: outputs[stand_in] for column, stand_in in stand_ins.items()}
-    return derived, substitute(above, outputs)
+    restored = {column: from_observable(outputs[stand_in], column) for column, stand_in in stand_ins.items()}
+    return derived, substitute(above, {**outputs, **restored})
 
 
 def not_grouped() -> Unsupported:

@@ -25,7 +25,7 @@ from pgveil.rewriter.plan import (
 from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.relational.dependencies import TableGroup
 from pgveil.rewriter.relational.rows import PrivateSide, Rows
-from pgveil.rewriter.row_filters import bind_in_database_zone, parse_filter
+from pgveil.rewriter.row_filters import bind_in_database_zone, parse_filter, refuse_money
 from pgveil.rewriter.scalar.calls import placeholders
 from pgveil.rewriter.scalar.expressions import bind_condition
 from pgveil.rewriter.scalar.moment_text import NO_ORDER, SESSION_ORDER
@@ -132,6 +132,7 @@ class Scanner:
                 list(values.items()), {}, (), self._catalog.enums, bind_special=bind_in_database_zone
             )
             test = bind_condition(condition, scope)
+            refuse_money(test)
         except Unsupported as refusal:
             raise Unsupported(
                 f'the row filter of "{table.name.name}" cannot be applied: {refusal}',

@@ -25,6 +25,7 @@ from pgveil.rewriter.relational.joins import DifferentPeople, settle_owner
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.relational.scanner import Scanner, exists
 from pgveil.rewriter.scalar.calls import call, placeholders
+from pgveil.rewriter.scalar.citext import operator_for
 from pgveil.rewriter.scalar.expressions import bind, known
 from pgveil.rewriter.scalar.functions import COMPARISONS
 from pgveil.rewriter.scope import Scope
@@ -122,7 +123,10 @@ def _quantified(operator: str, quantifier: str, values: list[Expr], rows: Rows) 
     ]
     tests = [call(operator, value, column) for value, column in zip(values, stand_ins, strict=True)]
     lefts, rights = zip(*(test.arguments for test in tests if isinstance(test, Call)), strict=True)
-    sql = f"({placeholders(len(lefts))}) {operator} {quantifier} {{{len(lefts)}}}"
+    if len(lefts) > 1 and any(each.type.kind == "citext" for each in lefts):
+        raise Unsupported("a row with citext in it cannot be compared with a subquery", hint="Use EXISTS.")
+    compare = operator_for(operator, *(each.type for each in lefts))
+    sql = f"({placeholders(len(lefts))}) {compare} {quantifier} {{{len(lefts)}}}"
     return written(
         quantified(operator, quantifier), sql, (*lefts, Subquery(Select(rows.relation, rights), BOOL)), BOOL
     )
@@ -136,7 +140,7 @@ def _scalar(rows: Rows, scanner: Scanner, guarded: bool) -> Expr:
     number = scanner.number()
     two = Derived(number, Select(rows.relation, (value,), limit=written("two", "2", (), INT8)))
     only = ExactAggregate(
-        "CASE WHEN count(*) = 1 THEN (array_agg({0}))[1] END",
+        f"CASE WHEN count(*) = 1 THEN {'min({0})' if value.type.is_array else '(array_agg({0}))[1]'} END",
         (output_column(number, 0, value),),
         value.type,
         Ties.IGNORED,

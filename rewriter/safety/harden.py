@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 from pgveil.model.policy import Name, Table
 from pgveil.rewriter.plan import Release, Values
+from pgveil.rewriter.safety.citext import limit_citext
+from pgveil.rewriter.safety.gathered import cap_gathered
 from pgveil.rewriter.safety.prune import prune_columns
 from pgveil.rewriter.safety.ties import settle_ties
 from pgveil.rewriter.safety.up_front import compute_up_front
@@ -21,6 +23,8 @@ def harden(release: Release, values: Values, tables: Mapping[Name, Table], zone:
     release = prune_columns(release)
     release = compute_virtual_columns(release, tables)
     release = compare_as_instants(release, zone)
+    release = limit_citext(release, tables)
     release = settle_ties(release, values)
+    release = cap_gathered(release)
     release = limit_widths(release, values)
     return compute_up_front(release, tables)

@@ -33,17 +33,16 @@ from pgveil.rewriter.plan import (
     Sort,
     Subquery,
     Ties,
+    Unnested,
     UpFront,
     Values,
     written,
 )
 from pgveil.rewriter.safety.widths import WorstWidths
 from pgveil.rewriter.scalar.calls import placeholders
-from pgveil.rewriter.scalar.spellings import has_one_spelling, observable
+from pgveil.rewriter.scalar.spellings import BY_BYTES, has_one_spelling, observable
 from pgveil.rewriter.trees import nodes, output_column, outside_columns, rewrite, substitute, unused_numbers
 from pgveil.rewriter.types import BOOL, FLOATS, INT8, Type
-
-_BY_BYTES = "USING OPERATOR(pg_catalog.*<)"  # Of records. It compares their fields as they are stored.
 
 # Further values of the same type, in which equal values differ if their spellings do.
 _SPELLINGS = {
@@ -87,7 +86,7 @@ class _Settler:
                 return self._set_operation(node)
             case ColumnValue() | Constant() | Call() | Subquery() | Sort() | Over():
                 return node  # Functions of their parts.
-            case Scan() | Derived() | Injected() | UpFront() | Filter() | Join():
+            case Scan() | Derived() | Injected() | UpFront() | Unnested() | Filter() | Join():
                 return node  # They treat each row by itself.
             case Release() | OutputAggregate() | SensitiveColumn():
                 return node  # The bounded SQL adds exactly, and gives each key one spelling.
@@ -188,7 +187,7 @@ class _Settler:
 
     def _by_bytes(self, values: Iterable[Expr]) -> Iterator[Sort]:
         if spelt := tuple(value for value in values if not self._has_one_spelling(value)):
-            yield Sort(written("ROW", f"ROW({placeholders(len(spelt))})", spelt, Type("record")), _BY_BYTES)
+            yield Sort(written("ROW", f"ROW({placeholders(len(spelt))})", spelt, Type("record")), BY_BYTES)
 
     def _comparable(self, values: Iterable[Expr]) -> tuple[Expr, ...]:
         """Comparing a value's bytes takes a copy of it, so one that is too long for that is NULL."""
@@ -223,11 +222,13 @@ def _first_element(array: Expr, result: Type) -> Expr:
 
 
 def _least_spelling(key: Expr) -> Expr:
+    if key.type.is_array:
+        return ExactAggregate(f"min({{0}} ORDER BY ROW({{0}}) {BY_BYTES})", (key,), key.type, Ties.IGNORED)
     if key.type.kind in _SPELLINGS:
         least = ExactAggregate("min({0})", (_with_spelling(key),), key.type.array, Ties.IGNORED)
     else:  # Slower, since it sorts each group.
         least = ExactAggregate(
-            f"min(ARRAY[{{0}}] ORDER BY ROW({{0}}) {_BY_BYTES})", (key,), key.type.array, Ties.IGNORED
+            f"min(ARRAY[{{0}}] ORDER BY ROW({{0}}) {BY_BYTES})", (key,), key.type.array, Ties.IGNORED
         )
     return _first_element(least, key.type)
 

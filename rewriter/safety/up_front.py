@@ -25,6 +25,7 @@ from pgveil.rewriter.plan import (
     Select,
     SetOperation,
     Subquery,
+    Unnested,
     UpFront,
     written,
 )
@@ -110,6 +111,8 @@ def is_one_table(query: Select | SetOperation) -> bool:
     if any(isinstance(node, Subquery) for node in nodes(query.rows)):
         return False
     (item,) = items
+    if isinstance(item, Unnested):
+        return False
     is_table = isinstance(item, Scan | Injected) or (item.query is not None and is_one_table(item.query))
     return is_table and all(isinstance(each, Constant) or _is_bare(each) for each in query.columns)
 

@@ -22,12 +22,13 @@ from pgveil.rewriter.plan import (
     Select,
     Sort,
     Subquery,
+    Unnested,
     Values,
     written,
 )
-from pgveil.rewriter.scalar.guards import CHARACTER_BYTES, MAX_VALUE_BYTES, when
+from pgveil.rewriter.scalar.guards import CHARACTER_BYTES, MAX_TEXT_BYTES, MAX_VALUE_BYTES, array_bytes, when
 from pgveil.rewriter.trees import rewrite
-from pgveil.rewriter.types import BOOL, STRINGS, Type
+from pgveil.rewriter.types import BOOL, STRINGS, UNBOUNDED, Type
 
 # The rest of the gigabyte is for what the bounded SQL adds, and for stored values in joins.
 MAX_ROW_BYTES = 900 * 2**20
@@ -36,6 +37,12 @@ _ANY_LENGTH = 2**30
 _PAGE = 8192  # A longer stored value goes from row to row as a pointer, until a function copies it.
 _NUMERIC_BYTES = 131_072 + 16_383 + 2  # Printed.
 _FIXED_BYTES = 100  # Any other built-in scalar, stored or printed.
+
+_SIZES = {
+    "jsonb": "pg_column_size({0} #> ARRAY[]::text[])",  # The empty path undoes compression.
+    "json": "octet_length({0}::text)",
+    "array": array_bytes("{0}"),
+}
 
 # These give one of their arguments as it is.
 _CHOICES = (Form.CASE, Form.COALESCE, Form.NULLIF, Form.GREATEST, Form.LEAST, Form.FILTER, Form.SAME)
@@ -47,15 +54,15 @@ def limit_widths(release: Release, values: Values) -> Release:
     release = rewrite(release, limiter.limit)
     if limiter.total > MAX_ROW_BYTES:
         raise TooLarge(
-            "the query computes so many text or jsonb values that one row could be too wide for PostgreSQL",
+            "the query computes so many long values that one row could be too wide for PostgreSQL",
             hint="Select fewer of them in its subqueries, or split it up.",
         )
     return release
 
 
 def size_in_bytes(value: Expr) -> str:
-    """A template for a string's or a jsonb's size. The empty path undoes compression."""
-    return "pg_column_size({0} #> ARRAY[]::text[])" if value.type.kind == "jsonb" else "octet_length({0})"
+    """A template for the size of a value whose type does not bound it."""
+    return _SIZES.get(value.type.kind, "octet_length({0})")
 
 
 def chosen_from(call: Call) -> list[Expr]:
@@ -63,6 +70,7 @@ def chosen_from(call: Call) -> list[Expr]:
     is_relabelled = call.function.name is Form.CAST and {call.type.kind, *call.function.parameters} <= {
         "text",
         "varchar",
+        "citext",
     }
     return list(call.arguments) if is_relabelled or call.function.name in _CHOICES else []
 
@@ -83,7 +91,7 @@ class WorstWidths:
 
     def limited(self, value: Expr) -> Expr:
         """The value, or NULL if it is longer than MAX_VALUE_BYTES."""
-        if value.type.kind not in (*STRINGS, "jsonb") or self.copied(value) <= MAX_VALUE_BYTES:
+        if value.type.kind not in UNBOUNDED or self.copied(value) <= MAX_VALUE_BYTES:
             return value
         sql = when(f"{size_in_bytes(value)} <= {MAX_VALUE_BYTES}", "{0}")
         return written("limited", sql, (value,), value.type, longest=MAX_VALUE_BYTES)
@@ -101,6 +109,8 @@ class WorstWidths:
                 return 8 * len(self._values[value] or b"")  # A jsonb can be larger than its text.
             case ColumnValue() if isinstance(self._lineage.item(value), Injected):
                 return MAX_VALUE_BYTES
+            case ColumnValue() if isinstance(self._lineage.item(value), Unnested):
+                return MAX_TEXT_BYTES
             case ColumnValue():
                 widths = [self._width(each, stored) for each in self._lineage.definitions(value)]
                 # `limit_widths` has been, or will be, at a subquery's columns.
@@ -111,6 +121,8 @@ class WorstWidths:
                 )
             case Subquery(select):
                 return max((self._width(column, stored) for column in select.columns), default=0)
+            case ExactAggregate(gathers=True):
+                return MAX_VALUE_BYTES
             case ExactAggregate(_, arguments):
                 return max((self.copied(self.limited(each)) for each in arguments), default=0)
         if value.function.longest is not None:
@@ -123,11 +135,11 @@ class WorstWidths:
 
 
 def _type_width(kind: Type) -> int:
-    if kind.is_array:  # One of ours, of at most three elements. A constant one is never put into a row.
-        return 3 * _type_width(kind.element)
+    if kind.is_array:
+        return _ANY_LENGTH
     if kind.opaque:  # No function copies one.
         return _PAGE
-    if kind.kind in (*STRINGS, "jsonb", "record"):
+    if kind.kind in (*UNBOUNDED, "record"):
         return CHARACTER_BYTES * kind.modifiers[0] if kind.modifiers else _ANY_LENGTH
     return _NUMERIC_BYTES if kind.kind == "numeric" else _FIXED_BYTES
 
@@ -145,10 +157,13 @@ class _Limiter:
                 return replace(node, partition=tuple(map(self._held, partition)))
             case Sort(value):
                 return replace(node, value=self._held(value))
-            case ExactAggregate(_, arguments) if _type_width(node.type) > MAX_VALUE_BYTES:  # It keeps a copy.
+            case ExactAggregate(_, arguments, gathers=False) if _type_width(node.type) > MAX_VALUE_BYTES:
+                # It keeps a copy.
                 return replace(node, arguments=tuple(map(self._widths.limited, arguments)))
             case ExactAggregate(_, arguments):
                 return replace(node, arguments=tuple(map(self._held, arguments)))
+            case Call(_, fields) if node.type.kind == "record":  # It holds a copy of each.
+                return replace(node, arguments=tuple(map(self._widths.limited, fields)))
             case Call(_, (left, right)) if node.type == BOOL and Constant not in (type(left), type(right)):
                 # The sides of a join's condition can be hashed or cached.
                 return replace(node, arguments=(self._held(left), self._held(right)))

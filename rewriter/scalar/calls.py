@@ -7,11 +7,15 @@ from pgveil.model.errors import TooLarge, Unsupported
 from pgveil.rewriter.function import Form, Function, guard_of
 from pgveil.rewriter.plan import Call, Constant, Expr
 from pgveil.rewriter.scalar.cast_functions import STYLES
+from pgveil.rewriter.scalar.citext import citext_cast, citext_overload
 from pgveil.rewriter.scalar.functions import CASTS, FUNCTIONS
 from pgveil.rewriter.scalar.guards import MAX_PADDED_LENGTH, when
 from pgveil.rewriter.scalar.moment_text import READ_MOMENT, SESSION_ORDER
+from pgveil.rewriter.scalar.money_functions import CONVERT_MONEY, SESSION_DECIMALS
 from pgveil.rewriter.types import (
     CATEGORIES,
+    INTEGERS,
+    NUMERIC,
     PREFERRED,
     STRINGS,
     TEXT,
@@ -31,7 +35,7 @@ ELSEWHERE = "Apply it to the aggregates or the group keys instead: above them, a
 
 def call(name: str, *arguments: Expr) -> Expr:
     function = resolve(name, [argument.type for argument in arguments])
-    return apply(function, convert(function, arguments), Type(function.result))
+    return apply(function, convert(function, arguments), parameter_type(function.result, arguments))
 
 
 def construct(name: str | Form, sql: str, arguments: Sequence[Expr], result: Type) -> Expr:
@@ -65,6 +69,8 @@ def apply(function: Function, arguments: Sequence[Expr], result: Type) -> Expr:
 
 def resolve(name: str, types: Sequence[Type]) -> Function:
     """The steps of "Type Conversion" in PostgreSQL's manual, over the allow-list."""
+    if of_citext := citext_overload(name, types, FUNCTIONS.get(name, ())):
+        return of_citext
     kinds = tuple(each.signature for each in types)
     overloads = [each for each in FUNCTIONS.get(name, ()) if len(each.parameters) == len(kinds)]
     known = {*kinds} - {"unknown"}
@@ -98,8 +104,10 @@ def convert(function: Function, arguments: Sequence[Expr]) -> list[Expr]:
 
 def parameter_type(kind: str, arguments: Sequence[Expr]) -> Type:
     if kind.endswith("[]"):
-        return Type(kind[:-2]).array
-    return next(each.type for each in arguments if each.type.enum_schema) if kind == "enum" else Type(kind)
+        return parameter_type(kind[:-2], arguments).array
+    if kind in ("enum", "citext"):
+        return next(each.type.element.bare for each in arguments if each.type.element.kind == kind)
+    return Type(kind)
 
 
 def unify(construct_name: str, arguments: Sequence[Expr]) -> tuple[list[Expr], Type]:
@@ -118,14 +126,28 @@ def cast(value: Expr, target: Type) -> Expr:
         return Constant(f"({value.sql})::{target.sql}", target)
     if source.bare == target.bare:
         return _apply_modifiers(value, target)
-    if (function := CASTS.get((source.kind, target.kind))) is None:
-        raise Unsupported(f"a cast from {source.name} to {target.name} is not supported here", hint=ELSEWHERE)
+    if (function := CASTS.get((source.signature, target.signature)) or citext_cast(source, target)) is None:
+        if step := _step_between(source, target):
+            return cast(cast(value, step), target)
+        raise Unsupported(
+            f"a cast from {source.label} to {target.label} is not supported here", hint=_hint([source])
+        )
     if target.kind in STRINGS and source.kind in STYLES:
         value = _with_setting(value, STYLES[source.kind])
     if function.name == READ_MOMENT:
         _refuse_zone_names(value)
         return cast(apply(function, [value, SESSION_ORDER], target.bare), target)
+    if function.name == CONVERT_MONEY:
+        return cast(apply(function, [value, SESSION_DECIMALS], target.bare), target)
     return cast(apply(function, [value], target.bare), target)
+
+
+def _step_between(source: Type, target: Type) -> Type | None:
+    """The type through which PostgreSQL's cast goes, or might as well."""
+    if source.kind in INTEGERS and target.kind == "money":
+        return NUMERIC
+    is_read = source.kind == "citext" and ("text", target.signature) in CASTS
+    return TEXT if is_read or (target.kind == "citext" and (source.signature, "text") in CASTS) else None
 
 
 def _refuse_zone_names(text: Expr) -> None:
@@ -156,7 +178,9 @@ def _apply_modifiers(value: Expr, target: Type) -> Expr:
         case "numeric", (precision, scale, *_):
             total = when(f"abs({{0}}) < 1e{precision - scale} - 5e{-scale - 1} OR {{0}} = 'NaN'", sql)
         case _:
-            raise Unsupported(f"a cast to {target.sql} is not supported here", hint=f"Cast to {target.name}.")
+            raise Unsupported(
+                f"a cast to {target.sql} is not supported here", hint=f"Cast to {target.label}."
+            )
     return apply(Function("typmod", (target.kind,), target.kind, sql, total), [value], target)
 
 
@@ -167,7 +191,15 @@ def _spelling(name: str) -> str:
 
 
 def _not_allowed(name: str, types: Sequence[Type]) -> Unsupported:
-    described = ", ".join(
-        "a type of its own" if each.opaque and each.name == "text" else each.name for each in types
-    )
-    return Unsupported(f"{_spelling(name)}({described}) is not supported on private rows", hint=ELSEWHERE)
+    described = ", ".join(each.label for each in types)
+    return Unsupported(f"{_spelling(name)}({described}) is not supported on private rows", hint=_hint(types))
+
+
+def _hint(types: Sequence[Type]) -> str:
+    """An opaque value cannot be a group key either."""
+    if opaque := next((each for each in types if each.opaque), None):
+        return (
+            f"On private rows, {opaque.label} can only be counted and tested for NULL. "
+            "Ask the steward for a column of a common type."
+        )
+    return ELSEWHERE

@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import product
 
 from pgveil.rewriter.function import Form, Function, Guard
+from pgveil.rewriter.scalar.array_functions import array_casts
+from pgveil.rewriter.scalar.bytea_functions import bytea_casts
 from pgveil.rewriter.scalar.guards import (
     fit_float,
     fit_integer,
@@ -14,7 +16,10 @@ from pgveil.rewriter.scalar.guards import (
     spelt_as,
     when,
 )
+from pgveil.rewriter.scalar.json_functions import json_casts
 from pgveil.rewriter.scalar.moment_text import read_moment
+from pgveil.rewriter.scalar.money_functions import money_casts
+from pgveil.rewriter.scalar.network_functions import network_casts
 from pgveil.rewriter.scalar.signatures import SAFE, define
 from pgveil.rewriter.types import FLOATS, INTEGERS, MOMENTS, NUMBERS, STRINGS
 
@@ -23,6 +28,8 @@ STYLES = {
     **dict.fromkeys(MOMENTS, "DateStyle"),
     **dict.fromkeys(FLOATS, "extra_float_digits"),
     "interval": "IntervalStyle",
+    "bytea": "bytea_output",
+    "money": "lc_monetary",
 }
 
 _WHOLE = "[-+]?[0-9]+"
@@ -36,6 +43,8 @@ _UUID = "([0-9a-f]{4}-?){7}[0-9a-f]{4}"
 
 def cast_functions() -> Iterator[Function]:
     for family in (_number_casts, _time_casts, _to_text, _from_text, _from_jsonb):
+        yield from family()
+    for family in (array_casts, bytea_casts, json_casts, money_casts, network_casts):
         yield from family()
 
 

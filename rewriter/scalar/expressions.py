@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial, reduce
 
 from postgast import pg_query_pb2 as pb
 
-from pgveil.model.errors import Unsupported
+from pgveil.model.errors import TooLarge, Unsupported
 from pgveil.rewriter.function import Form, Function, Guard, quantified
-from pgveil.rewriter.plan import Constant, Expr
+from pgveil.rewriter.plan import Call, Constant, Expr
 from pgveil.rewriter.quoting import literal
+from pgveil.rewriter.scalar.array_functions import SUBSCRIPT, among_elements, array_of
 from pgveil.rewriter.scalar.calls import (
     ELSEWHERE,
     apply,
@@ -22,11 +24,27 @@ from pgveil.rewriter.scalar.calls import (
     resolve,
     unify,
 )
+from pgveil.rewriter.scalar.citext import operator_for
+from pgveil.rewriter.scalar.formats import reading
 from pgveil.rewriter.scalar.functions import COMPARISONS
+from pgveil.rewriter.scalar.guards import MAX_FIXED_BYTES
+from pgveil.rewriter.scalar.regex_functions import check_call, takes_regex
+from pgveil.rewriter.scalar.signatures import BY_FORMAT
 from pgveil.rewriter.scalar.text_functions import PATTERN_MATCHES, REGEX_MATCHES, concatenation
 from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax.tree import builtin_name, integer, strings, unwrap, value_function_name
-from pgveil.rewriter.types import BOOL, CATEGORIES, FLOAT8, STRINGS, TEXT, UNKNOWN, Type, common_type
+from pgveil.rewriter.types import (
+    BOOL,
+    CATEGORIES,
+    ELEMENTS,
+    FLOAT8,
+    INT4,
+    STRINGS,
+    TEXT,
+    UNKNOWN,
+    Type,
+    common_type,
+)
 
 _CLOCKS = {
     "current_date": "date",
@@ -36,12 +54,19 @@ _CLOCKS = {
 }
 _INTERVAL_PARTS = ("years", "months", "weeks", "days", "hours", "mins", "secs")
 _MAX_ORDERED_FIELDS = 32
+_MAX_LISTED_COLUMNS = 100
+# `concat` prints a boolean as t or f, keeps padding and drops a /32, which a cast to text does not.
+_PRINTED_OTHERWISE = ("bool", "bpchar", "inet")
+_PATHS = {
+    f"{kind}_extract_path{ending}": operator
+    for kind in ("json", "jsonb")
+    for ending, operator in (("", "#>"), ("_text", "#>>"))
+}
 _INTERVAL_FIELDS = {4: "year", 2: "month", 8: "day", 1024: "hour", 2048: "minute", 4096: "second"}
 _CONSTRUCTS = {
     "SubLink": "a subquery",
     "RowExpr": "a row constructor",
     "CollateClause": "COLLATE",
-    "A_Indirection": "a subscript or field selection",
     "GroupingSet": "ROLLUP, CUBE or GROUPING SETS",
     "GroupingFunc": "GROUPING()",
 }
@@ -87,6 +112,8 @@ def bind(node: pb.Node, scope: Scope) -> Expr:
             return _choose(
                 Form.GREATEST if which == pb.IS_GREATEST else Form.LEAST, _bind_all(syntax.args, scope)
             )
+        case pb.A_Indirection():
+            return _subscripts(bind(syntax.arg, scope), syntax.indirection, scope)
         case pb.A_ArrayExpr():
             return _array(_bind_all(syntax.elements, scope))
     name = type(syntax).__name__
@@ -130,7 +157,8 @@ def _literal(constant: pb.A_Const) -> Constant:
 def _cast(syntax: pb.TypeCast, scope: Scope) -> Expr:
     name, is_array = builtin_name(syntax.type_name.names), bool(syntax.type_name.array_bounds)
     modifiers = tuple(integer(modifier) or 0 for modifier in syntax.type_name.typmods)
-    target = Type(name) if name in CATEGORIES else scope.enums.get(strings(syntax.type_name.names))
+    is_built_in = name in CATEGORIES and name not in ("enum", "citext")
+    target = Type(name) if is_built_in else scope.enums.get(strings(syntax.type_name.names))
     if target is None or (modifiers and is_array) or None in map(integer, syntax.type_name.typmods):
         raise _unsupported(f"this cast to {name}")
     if is_array and syntax.arg.HasField("a_array_expr"):
@@ -146,24 +174,54 @@ def _cast(syntax: pb.TypeCast, scope: Scope) -> Expr:
     return cast(value, target.array if is_array else Type(name, modifiers) if modifiers else target)
 
 
+def _callee(names: Sequence[pb.Node], scope: Scope) -> str:
+    """A function's or an operator's name. Those of citext may have its schema in front."""
+    *schema, name = strings(names)
+    return name if (*schema, "citext") in scope.enums else builtin_name(names)
+
+
+def _for_callee(names: Sequence[pb.Node], argument: Expr) -> Expr:
+    """What is asked for in pg_catalog takes citext as text."""
+    is_built_in = strings(names)[:-1] == ("pg_catalog",)
+    return cast(argument, TEXT) if is_built_in and argument.type.kind == "citext" else argument
+
+
 def _function(syntax: pb.FuncCall, scope: Scope) -> Expr:
-    name = builtin_name(syntax.funcname)
+    name = _callee(syntax.funcname, scope)
     if syntax.HasField("over"):
         raise _unsupported(f"the window function {name}")
     if syntax.func_variadic or syntax.agg_star or not name[0].isalpha():
         raise _unsupported(f"this call of {name}")
     if name == "make_interval":
         return _make_interval(syntax.args, scope)
-    arguments = _bind_all(syntax.args, scope)
+    arguments = [_for_callee(syntax.funcname, each) for each in _bind_all(syntax.args, scope)]
+    if name in _PATHS and len(arguments) > 1:
+        return call(_PATHS[name], arguments[0], _array([cast(key, TEXT) for key in arguments[1:]], TEXT))
     if name in ("concat", "concat_ws") and arguments:
-        # These print a boolean as t or f and keep a bpchar's padding, which a cast to text does not.
-        parts = [each if each.type.kind in ("bool", "bpchar") else cast(each, TEXT) for each in arguments]
+        parts = [each if each.type.kind in _PRINTED_OTHERWISE else cast(each, TEXT) for each in arguments]
         if name == "concat_ws":
             parts[0] = cast(parts[0], TEXT)
         return apply(concatenation(name, [part.type.kind for part in parts]), parts, TEXT)
-    if name == "date" and len(arguments) == 1:
-        return cast(arguments[0], Type("date"))
-    return call(name, *arguments)
+    if name in ("date", "text") and len(arguments) == 1:
+        return cast(arguments[0], Type(name))
+    result = call(name, *arguments)
+    if isinstance(result, Call) and (result.function.total == BY_FORMAT or takes_regex(result.function)):
+        _check_written(result.function, syntax.args[1:], scope)
+    return result
+
+
+def _check_written(function: Function, constants: Sequence[pb.Node], scope: Scope) -> None:
+    """Only some patterns and formats are allowed. Refused this early, public rows still go to the stage."""
+    written = [each.a_const.sval.sval.encode() for each in constants if each.a_const.HasField("sval")]
+    if len(written) == len(constants) and all(len(each) <= MAX_FIXED_BYTES for each in written):
+        with suppress(TooLarge):  # `constants.py` reports that.
+            if takes_regex(function):
+                check_call(function, written)
+            else:
+                reading(function.name, function.sql, written[0])
+            return
+    if not scope.owners:
+        raise Unsupported(f"this use of {function.name} is not supported here", hint="Move it to WHERE.")
 
 
 def _make_interval(nodes: Iterable[pb.Node], scope: Scope) -> Expr:
@@ -181,10 +239,10 @@ def _make_interval(nodes: Iterable[pb.Node], scope: Scope) -> Expr:
 
 
 def _operator(syntax: pb.A_Expr, scope: Scope) -> Expr:
-    name = builtin_name(syntax.name)
+    name = _callee(syntax.name, scope)
     if not syntax.HasField("lexpr"):
         return call(name, bind(syntax.rexpr, scope))
-    left = bind(syntax.lexpr, scope)
+    left = _for_callee(syntax.name, bind(syntax.lexpr, scope))
     match syntax.kind:
         case pb.AEXPR_OP if name == "||":
             return _append(left, bind(syntax.rexpr, scope))
@@ -192,10 +250,9 @@ def _operator(syntax: pb.A_Expr, scope: Scope) -> Expr:
             return call(name, left, bind(syntax.rexpr, scope))
         case pb.AEXPR_DISTINCT | pb.AEXPR_NOT_DISTINCT:
             test = "IS DISTINCT FROM" if syntax.kind == pb.AEXPR_DISTINCT else "IS NOT DISTINCT FROM"
-            return construct(test, f"{{0}} {test} {{1}}", _comparable(left, bind(syntax.rexpr, scope)), BOOL)
+            return _distinct_from(test, _comparable(left, bind(syntax.rexpr, scope)))
         case pb.AEXPR_NULLIF:
-            pair = _comparable(left, bind(syntax.rexpr, scope))
-            return construct(Form.NULLIF, "NULLIF({0}, {1})", pair, pair[0].type)
+            return _null_if(_comparable(left, bind(syntax.rexpr, scope)))
         case pb.AEXPR_IN:
             return _in_list(name, left, _bind_all(syntax.rexpr.list.items, scope))
         case pb.AEXPR_OP_ANY | pb.AEXPR_OP_ALL if name in COMPARISONS:
@@ -216,10 +273,26 @@ def _operator(syntax: pb.A_Expr, scope: Scope) -> Expr:
     raise _unsupported(f"operator {name} with ANY or ALL")
 
 
+def _distinct_from(test: str, pair: Sequence[Expr]) -> Expr:
+    """The syntax takes no schema for its operator, which citext needs."""
+    if pair[0].type.kind != "citext":
+        return construct(test, f"{{0}} {test} {{1}}", pair, BOOL)
+    same = f"COALESCE({{0}} {operator_for('=', pair[0].type)} {{1}}, num_nulls({{0}}, {{1}}) = 2)"
+    return construct(test, same if "NOT" in test else f"NOT {same}", pair, BOOL)
+
+
+def _null_if(pair: Sequence[Expr]) -> Expr:
+    sql = "NULLIF({0}, {1})"
+    if pair[0].type.kind == "citext":
+        sql = f"CASE WHEN {{0}} {operator_for('=', pair[0].type)} {{1}} THEN NULL ELSE {{0}} END"
+    return construct(Form.NULLIF, sql, pair, pair[0].type)
+
+
 def _append(left: Expr, right: Expr) -> Expr:
-    """Beside a string, any value but an array is cast to text. Beside jsonb, a bare literal is jsonb."""
+    """Beside a string, any value but an array is cast to text. A bare literal can be jsonb or bytea too."""
     kinds = {left.type.kind, right.type.kind}
-    if kinds & {*STRINGS, "unknown"} and "opaque" not in kinds and kinds != {"jsonb", "unknown"}:
+    has_its_own = kinds & {"opaque", "array"} or kinds in ({"jsonb", "unknown"}, {"bytea", "unknown"})
+    if kinds & {*STRINGS, "citext", "unknown"} and not has_its_own:
         left, right = cast(left, TEXT), cast(right, TEXT)
     return call("||", left, right)
 
@@ -271,26 +344,46 @@ def _in_list(operator: str, value: Expr, items: Sequence[Expr]) -> Expr:
     return _connect(Form.OR if operator == "=" else Form.AND, tests)
 
 
-def _array(elements: Sequence[Expr], element_type: Type | None = None) -> Constant:
+def _array(elements: Sequence[Expr], element_type: Type | None = None) -> Expr:
     if element_type is None:
         elements, element_type = unify("ARRAY", elements)
     constants = [element.sql for element in elements if isinstance(element, Constant)]
-    if len(constants) < len(elements):
-        raise _unsupported("an array of columns")
-    return Constant(f"ARRAY[{', '.join(constants)}]::{element_type.array.sql}", element_type.array)
+    if len(constants) == len(elements):
+        return Constant(f"ARRAY[{', '.join(constants)}]::{element_type.array.sql}", element_type.array)
+    if element_type.kind not in ELEMENTS:
+        raise _unsupported(f"an array of {element_type.label} columns")
+    if len(elements) > _MAX_LISTED_COLUMNS:
+        raise _unsupported(f"an array of over {_MAX_LISTED_COLUMNS} columns")
+    return apply(array_of(element_type.kind, len(elements)), elements, element_type.array)
+
+
+def _subscripts(array: Expr, steps: Sequence[pb.Node], scope: Scope) -> Expr:
+    """A subscript out of range gives NULL, and a slice is cut to the array."""
+    if not array.type.is_array or not all(step.HasField("a_indices") for step in steps):
+        raise _unsupported(f"a subscript or field of {array.type.label}")
+    arguments, sql = [array], "({0})"
+    for indices in (step.a_indices for step in steps):
+        places = []
+        for end in ("lidx", "uidx") if indices.is_slice else ("uidx",):
+            places.append(f"{{{len(arguments)}}}" if indices.HasField(end) else "")
+            if indices.HasField(end):
+                arguments.append(cast(bind(getattr(indices, end), scope), INT4))
+        sql += f"[{':'.join(places)}]"
+    return construct(SUBSCRIPT, sql, arguments, array.type if ":" in sql else array.type.element)
 
 
 def _quantified(operator: str, quantifier: str, value: Expr, array: Expr) -> Expr:
-    if not isinstance(array, Constant):
-        raise _unsupported(f"{quantifier} over an array column")
     element = Constant("NULL", array.type if array.type == UNKNOWN else array.type.element)
     comparison = resolve(operator, [value.type, element.type])
     array = cast(array, parameter_type(comparison.parameters[1], [value, element]).array)
-    sql = f"{{0}} {operator} {quantifier} ({{1}})"
+    value = convert(comparison, [value, element])[0]
+    if not isinstance(array, Constant):
+        return apply(among_elements(operator, quantifier, *comparison.parameters), [value, array], BOOL)
+    sql = f"{{0}} {operator_for(operator, value.type, array.type)} {quantifier} ({{1}})"
     function = Function(
         quantified(operator, quantifier), comparison.parameters, "bool", sql, sql, guard=Guard.NONE
     )
-    return apply(function, [convert(comparison, [value, element])[0], array], BOOL)
+    return apply(function, [value, array], BOOL)
 
 
 def _case(syntax: pb.CaseExpr, scope: Scope) -> Expr:

@@ -20,6 +20,8 @@ MAX_PADDED_LENGTH = 1000
 MAX_CAST_BYTES = 1000  # In text that is read as another type.
 MAX_FIXED_BYTES = 1000  # In a pattern or a format.
 MAX_FORMATTED_BYTES = 12 * MAX_FIXED_BYTES  # PostgreSQL allows as much for `to_char`.
+MAX_ARRAY_ELEMENTS = 10_000
+MAX_JSON_CONTAINERS = 2000  # Arrays and objects in one json. They could all be nested.
 CHARACTER_BYTES = 4  # In any encoding.
 
 EXPONENTS = (-708, 709.78)  # The powers of e that are normal float8s.
@@ -103,6 +105,15 @@ def short(*texts: str) -> str:
 def searchable(text: str, other: str) -> str:
     """At worst, a search compares every byte of one with every byte of the other."""
     return f"(octet_length({text})::int8 + 1) * (octet_length({other}) + 1) <= {MAX_TEXT_BYTES}"
+
+
+def array_bytes(array: str) -> str:
+    """A slice of everything undoes compression."""
+    return f"pg_column_size(({array})[:])"
+
+
+def small_array(array: str) -> str:
+    return when(f"cardinality({array}) <= {MAX_ARRAY_ELEMENTS}", f"{array_bytes(array)} <= {MAX_TEXT_BYTES}")
 
 
 def pattern_literal(regex: str) -> str:

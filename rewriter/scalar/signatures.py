@@ -3,8 +3,11 @@
 from pgveil.rewriter.function import Form, Function, Guard
 from pgveil.rewriter.scalar.guards import when
 
+COMPARISONS = ("=", "<>", "<", "<=", ">", ">=")
+
 SAFE = ""
 CONSTANTS_ONLY = None
+BY_FORMAT = "{0} guarded as formats.py says for {1}"  # It is no SQL, so it cannot run unguarded.
 
 
 def define(

@@ -17,7 +17,7 @@ from pgveil.rewriter.scalar.guards import (
     short,
     when,
 )
-from pgveil.rewriter.scalar.signatures import CONSTANTS_ONLY, define
+from pgveil.rewriter.scalar.signatures import BY_FORMAT, CONSTANTS_ONLY, define
 from pgveil.rewriter.types import FLOATS, STRINGS
 
 PATTERN_MATCHES = ("~~", "!~~", "~~*", "!~~*")
@@ -59,7 +59,6 @@ def _strings() -> Iterator[Function]:
         yield define(name, "text int4", "text")
     for name in ("substr", "substring"):
         yield define(name, "text int4 int4", "text", only_if="{2} >= 0")
-    yield define("substring", "text text", "text", CONSTANTS_ONLY)
     yield define("substring", "text text text", "text", CONSTANTS_ONLY)
     # Other multibyte encodings give no number to a character outside ASCII.
     numbered = "getdatabaseencoding() = 'UTF8' OR octet_length(left({0}, 1)) <= 1"
@@ -96,6 +95,8 @@ def _patterns() -> Iterator[Function]:
 
 def _formats() -> Iterator[Function]:
     """`constants.py` limits these lengths and formats."""
+    for name, result in (("to_date", "date"), ("to_timestamp", "timestamptz"), ("to_number", "numeric")):
+        yield define(name, "text text", result, BY_FORMAT, fixed=(1,))
     padded = CHARACTER_BYTES * MAX_PADDED_LENGTH
     for name in PADS:
         yield define(name, "text int4", "text", only_if=short("{0}"), fixed=(1,), longest=padded)

@@ -113,8 +113,6 @@ def _constructors() -> Iterator[Function]:
     clock = "int4 int4 float8"
     for name, parameters, result in (
         *((name, "", "timestamptz") for name in ("now", "transaction_timestamp", "statement_timestamp")),
-        ("to_date", "text text", "date"),
-        ("to_timestamp", "text text", "timestamptz"),
         ("make_time", clock, "time"),
         ("make_timestamp", f"int4 int4 int4 {clock}", "timestamp"),
         ("make_timestamptz", f"int4 int4 int4 {clock}", "timestamptz"),

@@ -27,15 +27,17 @@ from pgveil.rewriter.plan import (
     Select,
     SetOperation,
     Subquery,
+    Unnested,
     UpFront,
     Values,
 )
+from pgveil.rewriter.safety.gathered import gatherers
 from pgveil.rewriter.safety.up_front import is_one_table, joined_subqueries
 from pgveil.rewriter.timing.group_work import proxy_seconds
 from pgveil.rewriter.timing.public_sizes import PublicSizes
 from pgveil.rewriter.timing.row_cost import JOIN_SECONDS, RowCost
 from pgveil.rewriter.timing.skips import joined_tables
-from pgveil.rewriter.trees import columns_in, from_items, is_call, nodes, operands, outside_columns
+from pgveil.rewriter.trees import columns_in, from_items, is_call, nodes, operands, outside_columns, rewrite
 
 ORDINARY_ROWS = 30  # That a person of ordinary size has in one table.
 MAX_PERSON_SECONDS = 10
@@ -81,6 +83,7 @@ def estimate_time(
 ) -> TimeEstimate:
     cost = RowCost(release, values, tables, sizes)
     estimator = _Estimator(cost, tables, sizes)
+    rewrite(release, estimator.count_gathered)
     work = estimator.block(
         release.rows, (release.person, release.keys, release.aggregates), is_repeated=False
     )
@@ -123,6 +126,12 @@ class _Estimator(NamedTuple):
         windows = [node for node in parts if isinstance(node, ExactAggregate) and node.over]
         rereads = sum(self._reread_seconds(window, work.rows) for window in windows)
         return work._replace(seconds=work.seconds + rereads, once=work.once + once)
+
+    def count_gathered(self, node: Node) -> Node:
+        """Tell `cost` how many rows each string_agg or array_agg takes. Requires: inner ones come first."""
+        if isinstance(node, Select) and (aggregates := gatherers(node)):
+            self.cost.gathered |= dict.fromkeys(aggregates, self._join(node.rows, 0, False).rows)
+        return node
 
     def _reread_seconds(self, window: ExactAggregate, rows: float) -> float:
         """Where a frame's start moves, PostgreSQL may aggregate the whole frame again for each row."""
@@ -192,6 +201,8 @@ class _Estimator(NamedTuple):
         return _Work(1, 0)
 
     def _item(self, item: FromItem, by: tuple[Expr, ...], private_rows: int, is_repeated: bool) -> _Work:
+        if isinstance(item, Unnested):
+            return _Work(self.cost.elements(item.array), self.cost.seconds(nodes(item.array)))
         is_single = self._is_single(item, by)
         if self._is_public_table(item):
             work = _Work(1 if is_single else self.sizes.largest_match(item, by), 0)
@@ -205,7 +216,7 @@ class _Estimator(NamedTuple):
 
     def _is_public_table(self, item: FromItem) -> bool:
         is_correlated = isinstance(item, Derived) and (item.query is None or outside_columns(item))
-        return not (is_correlated or reads_private(item, self.tables))
+        return not (is_correlated or isinstance(item, Unnested) or reads_private(item, self.tables))
 
     def _has_index(self, item: FromItem, by: tuple[Expr, ...]) -> bool:
         columns = [column for column in map(uncast, by) if isinstance(column, ColumnValue)]

@@ -63,10 +63,18 @@ class PublicSizes:
         if isinstance(item, Injected):
             at = column_position(column)
             return max((len(row[at] or b"") for row in self._inputs.get(item.input, ())), default=0)
-        if column.type.modifiers and column.type.modifiers[0] <= 200:  # Not worth a scan.
-            return column.type.modifiers[0]
+        if column.type.modifiers and column.type.modifiers[0] <= 200 and not column.type.is_array:
+            return column.type.modifiers[0]  # Not worth a scan.
         size = "length({0}::text)" if column.type.kind == "numeric" else size_in_bytes(column)
         return self._greatest(item, written("size", size, (column,), INT8))
+
+    def most_elements(self, item: Scan | Injected, array: ColumnValue) -> int:
+        if isinstance(item, Injected):
+            at = column_position(array)
+            return 1 + max(
+                ((row[at] or b"").count(b",") for row in self._inputs.get(item.input, ())), default=0
+            )
+        return self._greatest(item, written("size", "cardinality({0})", (array,), INT8))
 
     def hashing_seconds(self, array: Constant) -> float:
         sql = Renderer(self._values, guarded=False).expression(array)

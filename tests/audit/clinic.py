@@ -11,7 +11,9 @@ SPELT_COLUMNS = {"numeric": "level", "float8": "gain", "interval": "span", "bpch
 # `noted` and `seen` lie on both sides of the hour that this zone skips on this day.
 GAP_ZONE, GAP_DAY = "America/New_York", "2024-03-10"
 # The public table `oddities` has a column for each type, such as `odd_date`. A 1 GB document is too slow.
-ODDITIES = {kind: values + BEYOND.get(kind, []) for kind, values in ORDINARY.items() if kind != "enum"}
+ODDITIES = {
+    kind: values + BEYOND.get(kind, []) for kind, values in ORDINARY.items() if kind not in ("enum", "citext")
+}
 ODDITIES["jsonb"] = [value for value in ODDITIES["jsonb"] if len(value) < 10_000]
 LONGEST_ESSAY = 4_000_000
 

@@ -276,8 +276,8 @@ SELECT count(*) FROM (SELECT c_name FROM customer UNION ALL SELECT n_name FROM n
 -- 0A000 a union of populations
 SELECT count(*) FROM (SELECT c_custkey FROM customer UNION ALL SELECT pid FROM events) t;
 
--- 0A000 array_agg within one person
-SELECT count(a) FROM (SELECT array_agg(o_clerk) AS a FROM orders GROUP BY o_custkey) t;
+-- 0A000 json_agg within one person
+SELECT count(a) FROM (SELECT json_agg(o_clerk) AS a FROM orders GROUP BY o_custkey) t;
 
 -- 0A000 max of text
 SELECT max(c_name) FROM customer;

@@ -139,7 +139,7 @@ SELECT band, step, count(*) FROM customer JOIN (VALUES ('low', -1000, 3000), ('h
 ON c_acctbal >= a AND c_acctbal < b JOIN generate_series(0, 20, 10) step ON c_nationkey >= step GROUP BY 1, 2 ORDER BY 1, 2;
 
 -- a public subquery that only the stage can run
-SELECT count(*) FROM customer WHERE c_nationkey IN (SELECT n_nationkey FROM nation WHERE regexp_replace(n_name, '[AEIOU]', '', 'g') LIKE 'R%');
+SELECT count(*) FROM customer WHERE c_nationkey IN (SELECT n_nationkey FROM nation WHERE regexp_replace(n_name, '(?=[AEIOU])\w', '', 'g') LIKE 'R%');
 
 -- distinct values, counted as groups
 SELECT count(*) FROM (SELECT DISTINCT c_nationkey FROM customer) t;

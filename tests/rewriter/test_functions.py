@@ -15,12 +15,16 @@ from pgveil.model.errors import ClientError, Unsupported
 from pgveil.rewriter import scalar
 from pgveil.rewriter.quoting import literal
 from pgveil.rewriter.relational.clauses import AGGREGATE_NAMES
+from pgveil.rewriter.scalar.array_functions import among_elements, array_of
 from pgveil.rewriter.scalar.calls import resolve
+from pgveil.rewriter.scalar.citext import OVERLOADED
 from pgveil.rewriter.scalar.functions import CASTS, FUNCTIONS
+from pgveil.rewriter.scalar.money_functions import CONVERT_MONEY
 from pgveil.rewriter.scalar.patterns import check_regex
+from pgveil.rewriter.scalar.signatures import BY_FORMAT
 from pgveil.rewriter.scalar.text_functions import PADS, PATTERN_MATCHES, REGEX_MATCHES, concatenation
-from pgveil.rewriter.types import CATEGORIES, NUMBERS, STRINGS, Type, coerces
-from support.extremes import BEYOND, LONG_TEXT, ORDINARY
+from pgveil.rewriter.types import CATEGORIES, ELEMENTS, NUMBERS, STRINGS, Type, coerces
+from support.extremes import ARRAYS, BEYOND, LONG_TEXT, ORDINARY
 
 UNITS = ["microseconds", "second", "hour", "day", "week", "month", "quarter", "year", "century", "millennium"]
 FIELDS = [*UNITS, "epoch", "dow", "doy", "isodow", "isoyear", "julian", "timezone"]
@@ -34,8 +38,17 @@ FIXED = {
     **dict.fromkeys(("extract", "date_part"), FIELDS),
     **dict.fromkeys(PADS, ("-2147483648", "3", "1000")),
     **dict.fromkeys(("->", "->>", "?"), ("a", "")),
-    **dict.fromkeys(("-> jsonb int4", "->> jsonb int4"), ("0", "-1", "2147483647", "-2147483648")),
+    **dict.fromkeys(
+        ("-> jsonb int4", "->> jsonb int4", "-> json int4", "->> json int4"),
+        ("0", "-1", "2147483647", "-2147483648"),
+    ),
     **dict.fromkeys(("#>", "#>>", "?|", "?&"), ("{}", "{a,a}", "{3,a,-2147483648}", "{NULL}", "{{a},{b}}")),
+    "encode": ("hex", "base64", "escape"),
+    **dict.fromkeys(("substring", "regexp_like", "regexp_match"), ("", "^(a|ż)(b*)", "([0-9]+)-")),
+    **{f"{name} text text text": [("[A-Z]", "i")] for name in ("regexp_like", "regexp_match")},
+    "regexp_replace": [("(a)", "\\1\\&\\")],
+    "regexp_replace text text text text": [("", "ab", "g"), ("[^0-9]", "", "gi")],
+    CONVERT_MONEY: ("2",),
     "@>": ("1", "[[[]]]", '{"a": {"a": 1}}'),
     "date_trunc": UNITS,
     "date_trunc text timestamptz text": list(itertools.product(("hour", "week", "millennium"), ZONES)),
@@ -52,7 +65,12 @@ FIXED = {
     **{f"width_bucket {kind} {kind}[]": ("{}", "{-1,0,7}", "{7,0}") for kind in NUMBERS},
 }
 TABLE = {
-    **FUNCTIONS,
+    # test_formats.py has those whose guards depend on a format.
+    **{
+        name: [each for each in overloads if each.total != BY_FORMAT] for name, overloads in FUNCTIONS.items()
+    },
+    "ANY": [among_elements("=", "ANY", "text", "text"), among_elements("<", "ALL", "int8", "int2")],
+    "ARRAY": [array_of("text", 2), array_of("numeric", 2)],
     "cast": list(CASTS.values()),
     "concat": [concatenation("concat", ["bpchar", "bool"]), concatenation("concat", ["bool"])],
     "concat_ws": [concatenation("concat_ws", ["text", "bool", "bpchar"])],
@@ -66,17 +84,27 @@ AS_NEAR_AS_FLOAT8 = """
 @pytest.fixture(scope="module")
 def postgres(server):
     with server.database() as database, server.connect(database) as connection:
-        connection.execute("SET jit = off; CREATE TYPE enum AS ENUM ('sad', 'glad')")
+        connection.execute("SET jit = off; CREATE TYPE enum AS ENUM ('sad', 'glad'); CREATE EXTENSION citext")
         for kind in CATEGORIES:
             connection.execute(f"CREATE TABLE of_{kind} (v {kind}, ordinary bool)")
             values = [(v, True) for v in (*ORDINARY[kind], None)] + [(v, False) for v in BEYOND.get(kind, ())]
             if kind == "interval" and connection.info.server_version >= 170000:
                 values += [("infinity", False), ("-infinity", False)]
             connection.cursor().executemany(f"INSERT INTO of_{kind} VALUES (%s, %s)", values)
+        for kind in ELEMENTS:
+            elements = [f"{literal(each)}::{kind}" for each in ORDINARY[kind][-2:]]
+            rows = [
+                f"(({sql.format(*elements)})::{kind}[], {sql != ARRAYS[-1]})" for sql in ("NULL", *ARRAYS)
+            ]
+            connection.execute(f"CREATE TABLE {table(f'{kind}[]')} (v, ordinary) AS VALUES {', '.join(rows)}")
         for kind in STRINGS:
             longs = ", ".join(f"({sql}::{kind})" for sql in ("''", "'a'", *LONG_TEXT))
             connection.execute(f"CREATE TABLE long_{kind} (v) AS VALUES {longs}")
         yield connection
+
+
+def table(kind):
+    return f"arrays_of{kind[:-2]}" if kind.endswith("[]") else f"of_{kind}"
 
 
 def calls(postgres, function):
@@ -89,7 +117,7 @@ def calls(postgres, function):
             f"t{at}.v" if at in columns else f"({literal(constants[at])}::{kind})"
             for at, kind in enumerate(function.parameters)
         ]
-        tables = ", ".join(f"of_{kind} t{at}" for at, kind in columns.items())
+        tables = ", ".join(f"{table(kind)} t{at}" for at, kind in columns.items())
         if fixed and function.name in ("extract", "date_part", "date_trunc"):
             try:  # As is done before the charge.
                 first = f"(SELECT * FROM of_{function.parameters[1]} LIMIT 1) t1"
@@ -176,7 +204,8 @@ def test_the_table_has_every_family_of_functions():
     families = [getattr(importlib.import_module(f"{scalar.__name__}.{name}"), name) for name in names]
     defined = {function for family in families for function in family()}
     assert defined
-    assert defined.union(*FUNCTIONS.values()) <= set().union(*TABLE.values())
+    untried = defined.union(*FUNCTIONS.values()).difference(*TABLE.values())
+    assert {each.total for each in untried} == {BY_FORMAT}
 
 
 @pytest.mark.parametrize(
@@ -213,10 +242,16 @@ def test_guarded_call_never_fails_on_very_long_text_nor_passes_its_stated_length
         "make_date",
         "to_timestamp",
         "jsonb_array_length",
+        "->",
+        "json_array_length",
+        "get_byte",
+        "set_masklen",
+        "array_position",
+        "array_remove",
     ],
 )
 def test_the_same_values_break_the_calls_without_their_guards(postgres, name):
-    with pytest.raises(psycopg.DataError):
+    with pytest.raises((psycopg.DataError, psycopg.NotSupportedError)):
         [list(differences(postgres, function, function.sql)) for function in TABLE[name] if function.total]
 
 
@@ -231,8 +266,9 @@ def test_guards_keep_the_declared_result_type(postgres, name):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_overload_is_the_one_that_postgresql_chooses(postgres, name):
-    kinds = [*(kind for kind in CATEGORIES if kind != "enum"), "unknown"]
+    kinds = [*(kind for kind in CATEGORIES if kind != "enum"), "unknown", "int4[]", "int8[]", "text[]"]
     for arity, template in {len(each.parameters): each.sql for each in FUNCTIONS[name]}.items():
+        template = template.replace("pg_catalog.", "") if name in OVERLOADED else template
         # Where no overload takes a kind, `resolve` refuses it.
         places = zip(
             *(each.parameters for each in FUNCTIONS[name] if len(each.parameters) == arity), strict=True
@@ -241,7 +277,7 @@ def test_overload_is_the_one_that_postgresql_chooses(postgres, name):
         combinations = list(itertools.product(*takes))
         for given in combinations[:: 1 if arity < 4 else 7]:
             try:
-                ours = resolve(name, [Type(kind) for kind in given])
+                ours = resolve(name, [as_type(kind) for kind in given])
             except Unsupported:
                 continue
             as_given = ["NULL" if kind == "unknown" else f"(SELECT NULL::{kind})" for kind in given]
@@ -251,6 +287,12 @@ def test_overload_is_the_one_that_postgresql_chooses(postgres, name):
             except psycopg.ProgrammingError:
                 continue  # The stage refuses it before the rewriter sees it.
             assert resolution(postgres, template.format(*as_chosen)) == theirs, given
+
+
+def as_type(kind):
+    if kind.endswith("[]"):
+        return Type(kind[:-2]).array
+    return Type(kind, enum_schema="public" if kind == "citext" else None)
 
 
 def resolution(postgres, call):

@@ -21,6 +21,11 @@ _TEXT += [
 _TEXT += ["20240309", "Mar 9, 2024 1:05 PM EST", "-infinity"]
 _JSONB = ["null", "true", '"a"', "2.5", "-32768.5", "1e400", "1e-400", "[]", '[1, "a", null, {"a": [2]}]']
 _DAYS = ["2024-02-29", "2024-03-10", "0001-01-01", "0001-12-31 BC", "9999-12-31", "infinity", "-infinity"]
+_TEXT += ["10.1.2.3/8", "10.1.2.256", "10.1.2.3/33", "::", "1::2::3", "1:2:3:4:5:6:7::", "::FFFF:1.2.3.4/128"]
+_TEXT += ["1:2:3:4::5:6:7:8", "1:2:3:4:5:6:7", "2001:db8::1/129", "::2:3:4:5:6:7:8", "1:2:3:4:5:6:1.2.3.4"]
+_NETWORKS = ["0.0.0.0/0", "10.0.0.0/8", "255.255.255.255", "::/0", "2001:db8::/32", "::1"]
+_ESCAPED = [r'{"a": "\u0000"}', r'["\ud800", "\udc00"]', r'{"a": "\\u0000 \u00e9\uD83D\ude00"}', r'"\ud83dx"']
+_ESCAPED += ['{"a": "3e12345", "b": [1e999]}', r'["\"", 1e999999]']
 
 # Here a guarded expression is exactly PostgreSQL's, or NULL where PostgreSQL fails.
 ORDINARY = {
@@ -42,6 +47,12 @@ ORDINARY = {
     "uuid": ["00000000-0000-0000-0000-000000000000", "ffffffff-ffff-ffff-ffff-ffffffffffff"],
     "enum": ["sad", "glad"],
     "jsonb": [*_JSONB, "{}", '{"a": {"a": 1.0}, "": null}'],
+    "json": [*_JSONB, "{ }", '{"a": {"a": 1.0, "a": 2}, "": null}', *_ESCAPED],
+    "bytea": ["", "\\x00", "\\x00ff5c27", "abc"],
+    "money": ["0", "0.01", "-12.5", "1234567.89"],
+    "inet": [*_NETWORKS, "10.1.2.3/8", "::ffff:1.2.3.4/100"],
+    "cidr": _NETWORKS,
+    "citext": _TEXT,
 }
 
 # Here it may also be NULL where PostgreSQL would just have managed.
@@ -77,6 +88,8 @@ BEYOND = {
     ],
     "text": ["+nan", "0x1F", "1e4000", "9" * 1000, "1" + " " * 1000, "1e-45", "2e-324", "1/2/2024", "today"],
     "jsonb": ["9e131071", "[" * 2000 + "]" * 2000, '{"a": [' + "9e131071, " * 9000 + "0]}"],
+    "json": ["[" * 5000 + "]" * 5000, "1e1000", "1" * 140000],
+    "money": ["92233720368547758.07", "-92233720368547758.08", "91999999999999999.99"],
     "date": ["4714-11-24 BC", "5874897-12-31", "294276-12-31", "294277-01-01", "293990-01-01"],
     "timestamp": _LAST_MOMENTS,
     "timestamptz": _LAST_MOMENTS,
@@ -91,7 +104,14 @@ BEYOND = {
         "-6000 years 2190000 days",
     ],
 }
-BEYOND |= dict.fromkeys(("varchar", "bpchar"), BEYOND["text"])
+BEYOND |= dict.fromkeys(("varchar", "bpchar", "citext"), BEYOND["text"])
+
+# As SQL, with {0} and {1} for two elements. The last is past the limits.
+ARRAYS = [
+    *("'{{}}'", "ARRAY[{0}]", "ARRAY[{1}, NULL, {0}]", "ARRAY[[{0}, {1}], [{1}, NULL]]"),
+    *("array_fill({1}, '{{2}}', '{{2147483644}}')", "array_fill({0}, '{{2}}', '{{-2147483648}}')"),
+    "array_fill({1}, '{{10001}}')",
+]
 
 # As SQL. Each is past a limit on length that some guard has, or just within it.
 LONG_TEXT = ["repeat('a', 1000)", "repeat('9', 200000)", "repeat('żż', 262144)", "repeat('a ', 2000000)"]
