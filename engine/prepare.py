@@ -20,8 +20,9 @@ from pgveil.rewriter.catalog import Catalog, Context, Undescribed
 from pgveil.rewriter.constants import constants, reads_clock
 from pgveil.rewriter.digests import digest
 from pgveil.rewriter.fingerprint import SessionDigests
+from pgveil.rewriter.own_relations import OwnRelations
 from pgveil.rewriter.plan import Constant, Values
-from pgveil.rewriter.query import Query, Request, compile_query, open_request
+from pgveil.rewriter.query import Query, Request, compile_request, open_request
 from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.row_filters import check_filters, filters_in
 from pgveil.rewriter.syntax.statements import Statement
@@ -49,14 +50,15 @@ class Caller:
 async def prepare(
     statement: Statement, caller: Caller, policy: Policy, catalog: Catalog, database: Database
 ) -> PrivateStatement | None:
-    """None if the statement reads no declared table after all."""
+    """None if the statement reads no declared table or saved answer after all."""
     analyst, stage = caller.analyst, caller.stage
     statement = await _written_out(statement, caller)
     state = await stage.session_state(statement.relations, [*settings.CHECKED, *_READING, *_WRITING])
-    context = Context(catalog, state.schemas, [parameter_type(oid) for oid in stage.parameter_types])
+    parameters = [parameter_type(oid) for oid in stage.parameter_types]
+    context = Context(catalog, state.schemas, parameters, own=OwnRelations(state.relations or ()))
     reading = (*stage.parameter_types, *(state.settings[name] for name in _READING))
-    key = digest(policy.version, analyst, statement.text, state.schemas, reading)
-    if key not in _compiled and not await in_turn(analyst, context.tables_in, statement.tree):
+    key = digest(policy.version, analyst, statement.text, state.schemas, state.relations, reading)
+    if key not in _compiled and not await in_turn(analyst, context.needs_engine, statement.tree):
         return None
     settings.check_session(state.settings, database.time_zones)
     request, query = await _compile_once(key, statement, context, caller)
@@ -128,7 +130,7 @@ async def _compile(request: Request, context: Context, caller: Caller) -> Query:
     """The rewriter has no I/O. When it needs a subquery's columns it stops, and we start it again."""
     while True:
         try:
-            return await in_turn(caller.analyst, compile_query, request.query, context)
+            return await in_turn(caller.analyst, compile_request, request, context)
         except Undescribed as needed:
             columns = await _describe(needed.sql, context.catalog, caller.stage)
             context = replace(context, descriptions={**context.descriptions, needed.sql: columns})

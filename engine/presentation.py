@@ -1,21 +1,25 @@
 """From a paid answer to what the analyst sees. It reads only noisy and public values, so it is free."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from pgveil.accountant.estimates.coverage import check_met, check_possible
 from pgveil.accountant.estimates.notice import Output, Reported, notice
 from pgveil.accountant.estimates.outputs import Shown
 from pgveil.accountant.estimates.rows import figures_in
 from pgveil.engine.inputs import Inputs
+from pgveil.engine.saved_answers import SavedDoubts, Sealing, traits_to_save, with_doubts
 from pgveil.engine.stage_session import StageSession
 from pgveil.engine.statement import ExecutionPlan, PrivateStatement
 from pgveil.engine.turns import in_turn
 from pgveil.model.release import Row, Value
 from pgveil.model.reliance import Need
-from pgveil.rewriter.outer.blanking import Blanker, Unknowns, fill
+from pgveil.rewriter.outer.blanking import Blanker, CannotFollow, Unknowns, fill
 from pgveil.rewriter.outer.flow import Flow
 from pgveil.rewriter.outer.later import figures_used
+from pgveil.rewriter.outer.saving import outline
 from pgveil.rewriter.plan import AggregateKind, Release, Staged
+from pgveil.rewriter.syntax.template import Template
 from pgveil.rewriter.types import INT8, MOMENTS
 
 _NO_DOUBT, _ALL_DOUBT = b"0", b"Infinity"
@@ -41,6 +45,7 @@ class Presentation:
             if input_id in read
         }
         self._spoilt: set[int] = set()  # The releases that used a rough figure.
+        self._saved = SavedDoubts(query, inputs.rows)
 
     def check_coverage(self) -> None:
         """Refuse an answer in which the groups that are shown would pass for many more."""
@@ -76,26 +81,59 @@ class Presentation:
     async def sql(self) -> str:
         """The outer query over the noisy rows, with NULL for each result that is mostly noise."""
         statement, query, rows = self._statement, self._statement.query, self._inputs.rows
+        is_any_rough, unknowns = self._unknowns()
+        if statement.shows_rough or not (is_any_rough or unknowns.gaps):
+            return await self._inputs.work_on_rows(query.fill, query.outer, rows)
+        return await self._followed(unknowns, Blanker.outer)
+
+    async def to_save(self) -> tuple[str, Sealing | None]:
+        """The outer query with its raw figures and their doubts. Public rows make a plain table."""
+        statement, query = self._statement, self._statement.query
+        sql = await self._inputs.work_on_rows(query.fill, query.outer, self._inputs.rows)
+        if not query.has_figures:
+            return sql, None
+        traits = traits_to_save(
+            query,
+            await in_turn(statement.analyst, lambda: outline(Flow(query.inputs, query.outer))),
+            lambda input_id: self._inputs.findings[input_id].coverage,
+            is_noise_negligible=_is_noise_negligible(self._plan),
+        )
+        is_any_rough, unknowns = self._unknowns()
+        if not traits.is_noise_negligible and any(column.nulls for column in traits.columns):
+            unknowns = replace(unknowns, gaps=True)  # A later statement may fill them in.
+        if not (is_any_rough or unknowns.gaps):
+            return with_doubts(sql, traits, "0"), Sealing(traits)
+        try:
+            return await self._followed(unknowns, Blanker.raw), Sealing(traits)
+        except CannotFollow:
+            if not statement.shows_rough:
+                raise
+            return with_doubts(sql, traits, "Infinity"), Sealing(traits)
+
+    def _unknowns(self) -> tuple[bool, Unknowns]:
+        """Whether any figure is rough, and which NULLs stand for what is not known."""
         rough = [
             each for groups in self._figures.values() for group in groups for each in group if each.is_rough
         ]
-        fills_gaps = any(reliance.need is Need.BLANKS for reliance in query.reliances)
-        unknowns = Unknowns(
-            figures=any(each.value is None for each in rough),
-            gaps=fills_gaps and not _is_noise_negligible(self._plan),
+        fills_gaps = any(reliance.need is Need.BLANKS for reliance in self._statement.query.reliances)
+        return bool(rough) or self._saved.is_any_rough, Unknowns(
+            figures=any(each.value is None for each in rough) or self._saved.unknowns.figures,
+            gaps=(fills_gaps and not _is_noise_negligible(self._plan)) or self._saved.unknowns.gaps,
         )
-        if statement.shows_rough or not (rough or unknowns.gaps):
-            return await self._inputs.work_on_rows(query.fill, query.outer, rows)
+
+    async def _followed(self, unknowns: Unknowns, finish: Callable[[Blanker], Template]) -> str:
+        statement, query, rows = self._statement, self._statement.query, self._inputs.rows
         flow = await in_turn(statement.analyst, Flow, query.inputs, query.outer)
         blanker = Blanker(flow, unknowns)
         doubts = await self._doubts(flow, blanker)
-        outer = await in_turn(statement.analyst, blanker.outer)
-        await self._stage.rehearse(fill(flow, outer, {}, {}), ())
+        outer = await in_turn(statement.analyst, finish, blanker)
+        if not statement.request.saves:
+            await self._stage.rehearse(fill(flow, outer, {}, {}), ())
         return await self._inputs.work_on_rows(fill, flow, outer, rows, doubts)
 
     async def _doubts(self, flow: Flow, blanker: Blanker) -> Mapping[int, Sequence[Row]]:
         """We cannot follow a rough figure through the source, so a release that used one is all in doubt."""
-        doubts, rough_columns = dict[int, Sequence[Row]](), set[tuple[int, int]]()
+        doubts, rough_columns = dict(self._saved.by_input), set[tuple[int, int]]()
         for input_id, step in flow.inputs.items():
             if isinstance(step.origin, Release) and input_id in self._figures:
                 is_spoilt = not rough_columns.isdisjoint(figures_used(flow, step.origin))

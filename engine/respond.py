@@ -9,6 +9,7 @@ from pgveil.engine.explain import explain
 from pgveil.engine.holds import Watch, held_error
 from pgveil.engine.locales import Locales
 from pgveil.engine.presentation import Presentation, check_before_charge
+from pgveil.engine.saved_answers import Sealing
 from pgveil.engine.source import Source, hiding_errors
 from pgveil.engine.stage_session import StageSession
 from pgveil.engine.statement import PrivateStatement, plan_execution
@@ -19,6 +20,7 @@ from pgveil.model.errors import Cancelled
 class Response:
     sql: str  # For the stage to run in the statement's place. It holds only public and noisy rows.
     notice: str | None = None
+    sealing: Sealing | None = None  # For the table that the SQL makes.
 
 
 async def respond(
@@ -54,11 +56,13 @@ async def _respond(
         await locales.check_collations(inputs.rows)
     presentation = Presentation(statement, plan, inputs, stage)
     presentation.check_coverage()
-    sql = await presentation.sql()
+    sql, sealing = (
+        await presentation.to_save() if statement.request.saves else (await presentation.sql(), None)
+    )
     notice = cost and presentation.notice(cost)
     if statement.query.rows_withheld:
         notice = "The rows are private, so this shows only the columns. Ask for aggregates to see data."
     if notice and statement.rounded_limits:
         limits = ", ".join(statement.rounded_limits)
         notice += f"\nTime limits are rounded down to the start of their refresh period: {limits}."
-    return Response(statement.request.wrap(sql), notice)
+    return Response(statement.request.wrap(sql), notice, sealing)

@@ -19,6 +19,7 @@ from pgveil.engine.pool import Pool, PoolState
 from pgveil.engine.readers import DRIVER_ERRORS as DRIVER_ERRORS
 from pgveil.engine.readers import MAX_READERS, Readers
 from pgveil.engine.refusals import Refusals
+from pgveil.engine.workspace_store import WorkspaceStore
 from pgveil.model.errors import SetupError, SourceUnavailable
 from pgveil.model.policy import Policy, Table, read_update
 from pgveil.rewriter.render import printing
@@ -59,10 +60,11 @@ class _Pools:
         self.writes = Pool(primary, 2, _WRITE_SECONDS)
         self.calls = Pool(primary, 3, _CALL_SECONDS)
         self.policy = Pool(primary, 2, _POLICY_SECONDS)
+        self.workspaces = Pool(primary, 1, _WRITE_SECONDS)
         self.acquire, self.fetch, self.fetchval = self.writes.acquire, self.calls.fetch, self.calls.fetchval
 
     def close(self) -> None:
-        for pool in (self.writes, self.calls, self.policy):
+        for pool in (self.writes, self.calls, self.policy, self.workspaces):
             pool.close()
 
 
@@ -71,6 +73,7 @@ class Source:
         self._pools, self._pool, self.readers, self.database = pools, pools.calls, readers, database
         self.ledger, self.refusals = Ledger(pools), Refusals()
         self.holds = Holds(pools.calls, primary, self.ledger)
+        self.workspaces = WorkspaceStore(pools.workspaces)
         self._versions = Batches[None, str](self._policy_versions)
         self._policy: Policy | None = None
         self._tables: Mapping[str, Table] = {}  # By digest.

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from pgveil.model.policy import Name
 from pgveil.model.release import Row, Value
+from pgveil.rewriter.own_relations import Description
 from pgveil.rewriter.plan import Constant
 
 
@@ -16,6 +17,7 @@ class SessionState:
     statement_began: float
     timeout: float | None  # statement_timeout, in seconds.
     schemas: Mapping[str, str | None]  # Where the search path finds each table.
+    relations: Sequence[Description] | None = None  # The analyst's own, of those names and read by those.
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from pgveil.accountant.cost import Cost
 from pgveil.accountant.ledger.records import Charge
 from pgveil.accountant.mechanisms.calibration import mechanism_names, noise_level
 from pgveil.engine.readers import Reader
+from pgveil.engine.saved_answers import check_saved
 from pgveil.engine.source import Source
 from pgveil.engine.table_changes import still_fits
 from pgveil.engine.turns import in_turn
@@ -136,6 +137,7 @@ _planned: LRUCache[str, ExecutionPlan] = LRUCache(maxsize=256)
 
 
 async def plan_execution(statement: PrivateStatement, source: Source) -> ExecutionPlan:
+    check_saved(statement.query)
     plan = _planned.get(statement.identity) or await _plan_afresh(statement, source)
     if statement.identity:
         _planned[statement.identity] = plan

@@ -87,6 +87,7 @@ async def serve(
         monitor = Monitor(service.board, worker, acceptor, follower, source)
         monitor.report()
         stack.callback(asyncio.create_task(monitor.run()).cancel)
+        stack.callback(asyncio.create_task(acceptor.workspaces.follow()).cancel)
         on_ready(Server(stage, acceptor, monitor, accepting))
         await follower.follow()
 

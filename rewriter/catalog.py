@@ -1,12 +1,13 @@
 """Which declared table a name stands for."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.policy import Column, Name, Policy, Table
+from pgveil.rewriter.own_relations import OwnRelations, SavedAnswer
 from pgveil.rewriter.plan import Input
 from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.render import constant_rows
@@ -85,6 +86,7 @@ class Context:
     schemas: Mapping[str, str | None]  # Where the session's search_path finds each bare name.
     parameters: Sequence[Type]
     descriptions: Mapping[str, Sequence[tuple[str, Type]]] = field(default_factory=dict)  # By SQL.
+    own: OwnRelations = field(default_factory=OwnRelations)
 
     def describe(self, query: Template, inputs: Sequence[Input]) -> Sequence[tuple[str, Type]]:
         sql = query.fill(lambda at: constant_rows(inputs[at].types, ()))
@@ -93,9 +95,18 @@ class Context:
         return self.descriptions[sql]
 
     def table(self, reference: pb.RangeVar) -> Table | None:
-        schema = reference.schemaname or self.schemas.get(reference.relname)
-        return self.catalog.tables.get(Name(schema, reference.relname)) if schema else None
+        """A declared table, or a view that reaches one."""
+        name = self._name(reference)
+        return self.catalog.tables.get(name) or self.own.view(name)
 
-    def tables_in(self, tree: pb.Node) -> list[Table]:
+    def saved(self, reference: pb.RangeVar, ctes: Container[str] = ()) -> SavedAnswer | None:
+        is_cte = not reference.schemaname and reference.relname in ctes
+        return None if is_cte else self.own.saved(self._name(reference))
+
+    def needs_engine(self, tree: pb.Node) -> bool:
+        """Whether it names anything that the stage cannot read by itself."""
         references = (message for message in walk(tree) if isinstance(message, pb.RangeVar))
-        return [table for reference in references if (table := self.table(reference))]
+        return any(self.table(reference) or self.saved(reference) for reference in references)
+
+    def _name(self, reference: pb.RangeVar) -> Name:
+        return Name(reference.schemaname or self.schemas.get(reference.relname) or "", reference.relname)

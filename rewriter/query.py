@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from postgast import pg_query_pb2 as pb
 
@@ -13,14 +13,26 @@ from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.cutter import Cutter, RowsRequested
 from pgveil.rewriter.outer.flow import Flow
 from pgveil.rewriter.outer.withheld import reliances
+from pgveil.rewriter.own_relations import Saved
 from pgveil.rewriter.plan import Injected, Input, Release, Staged
-from pgveil.rewriter.quoting import identifier
+from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.relational.clauses import is_aggregate, output_clauses
 from pgveil.rewriter.render import constant_rows
 from pgveil.rewriter.syntax.statements import Statement
-from pgveil.rewriter.syntax.template import Template
-from pgveil.rewriter.syntax.tree import clone, deparse, integer, parse_one, strings, unwrap, walk
+from pgveil.rewriter.syntax.template import Template, hole
+from pgveil.rewriter.syntax.tree import (
+    builtin_name,
+    clone,
+    deparse,
+    integer,
+    parse_one,
+    strings,
+    unwrap,
+    walk,
+)
+from pgveil.rewriter.syntax.writes import filling_query, into_clause, is_temporary, quoted
 from pgveil.rewriter.trees import nodes
+from pgveil.rewriter.types import INTEGERS
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +41,11 @@ class Query:
     outer: Template
     reliances: Sequence[Reliance]  # What its later steps take for granted about releases.
     rows_withheld: bool  # It asked for private rows only to learn their columns.
+    saved_reliances: Sequence[Reliance] = ()  # And what they take for granted about saved answers.
+
+    @property
+    def has_figures(self) -> bool:
+        return any(isinstance(each.origin, Release | Saved) for each in self.inputs.values())
 
     def fill(self, template: Template, rows: Mapping[int, Sequence[Row]]) -> str:
         """An input that is not among `rows` has none."""
@@ -37,19 +54,32 @@ class Query:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """A query, and the statement around it: DECLARE, COPY, EXPLAIN or none."""
+    """A query, and the statement around it: DECLARE, COPY, EXPLAIN, CREATE TABLE, INSERT or none."""
 
     query: pb.Node
     text: str | None  # The query alone, if the statement is more than that.
     frame: tuple[str, str] = ("", "")
     explain: bool = False
+    saves: pb.IntoClause | None = None  # The table that it makes.
+    inserts: bool = False
+
+    @property
+    def made_table(self) -> str:
+        """SQL for the quoted name of the table that it makes."""
+        assert self.saves is not None
+        table = self.saves.rel
+        schema = literal("pg_temp" if is_temporary(table) else table.schemaname or None)
+        names = f"COALESCE({schema}, current_schema, 'pg_temp'), {literal(table.relname)}"
+        return f"pg_catalog.format('%I.%I', {names})"
 
     def wrap(self, sql: str) -> str:
         return sql.join(self.frame)
 
 
 def open_request(statement: Statement) -> Request:
-    if statement.tree.HasField("select_stmt"):
+    if statement.write:
+        return _filling(clone(statement.tree))
+    if statement.is_query:
         return Request(statement.tree, None)
     match wrapper := unwrap(statement.tree):
         case pb.CopyStmt() if wrapper.HasField("relation"):
@@ -67,11 +97,46 @@ def open_request(statement: Statement) -> Request:
     return Request(query, deparse(query), statement.frame())
 
 
-def compile_query(original: pb.Node, context: Context) -> Query:
-    """Requires: PostgreSQL accepts the query."""
+def _filling(tree: pb.Node) -> Request:
+    """Of a statement that puts a query's rows into a table. It changes the tree."""
+    query = clone(filling_query(tree) or tree)
+    if tree.HasField("insert_stmt"):
+        insert = tree.insert_stmt
+        if insert.HasField("with_clause") and not query.select_stmt.HasField("with_clause"):
+            query.select_stmt.with_clause.CopyFrom(insert.with_clause)
+        insert.select_stmt.CopyFrom(parse_one(hole(0)))
+        before, _, after = map(str, Template.of(deparse(tree)).pieces)
+        return Request(query, deparse(query), (before, after), inserts=True)
+    into = into_clause(unwrap(tree))
+    assert into is not None
+    if into.on_commit == pb.ONCOMMIT_DELETE_ROWS:
+        raise Unsupported("an answer cannot be saved with ON COMMIT DELETE ROWS", hint="Use ON COMMIT DROP.")
+    first = query.select_stmt
+    while first.op != pb.SETOP_NONE:
+        first = first.larg
+    first.ClearField("into_clause")
+    kind = "TEMPORARY TABLE" if is_temporary(into.rel) else "TABLE"
+    columns = f"({', '.join(map(identifier, strings(into.col_names)))})" if into.col_names else ""
+    ending = "ON COMMIT DROP" if into.on_commit == pb.ONCOMMIT_DROP else ""
+    before = f"CREATE {kind} {quoted(into.rel)} {columns} {ending} AS "
+    return Request(query, deparse(query), (before, ""), saves=into)
+
+
+def compile_request(request: Request, context: Context) -> Query:
+    query = compile_query(request.query, context, may_probe=not (request.saves or request.inserts))
+    if request.inserts and query.has_figures:
+        raise Unsupported(
+            "an answer cannot be added to a table, which would forget its withheld groups and rough figures",
+            hint="Save it with CREATE TABLE ... AS. Answers can be put together there, with UNION ALL.",
+        )
+    return query
+
+
+def compile_query(original: pb.Node, context: Context, *, may_probe: bool = True) -> Query:
+    """Requires: PostgreSQL accepts the query. With `may_probe`, LIMIT 1 can be a question about columns."""
     select = (query := _without_schemas(original, context)).select_stmt
-    limit, unmatched = integer(select.limit_count), _never_true(select.where_clause)
-    probe = limit == 0 or unmatched or (limit == 1 and not _is_filtered(select))
+    limit, unmatched = _count(select.limit_count), _never_true(select.where_clause)
+    probe = limit == 0 or unmatched or (may_probe and limit == 1 and not _is_filtered(select))
     withheld = probe and isinstance(Cutter(context).private_rows(select, {}), RowsRequested)
     empty = limit == 0 or (unmatched and not _may_total_nothing(select))
     cutter = Cutter(context, without_rows=withheld or empty)
@@ -81,8 +146,22 @@ def compile_query(original: pb.Node, context: Context) -> Query:
         select.limit_count.CopyFrom(pb.Node(a_const=pb.A_Const(ival=pb.Integer(ival=0))))
     outer = Template.of(deparse(query))
     inputs = _needed(cutter.inputs, outer.holes)
-    is_private = any(isinstance(each.origin, Release) for each in inputs.values())
-    return Query(inputs, outer, reliances(Flow(inputs, outer)) if is_private else (), withheld)
+    compiled = Query(inputs, outer, (), withheld)
+    found = reliances(Flow(inputs, outer)) if compiled.has_figures else ()
+    of_saved = [each for each in found if isinstance(inputs[each.input].origin, Saved)]
+    return replace(
+        compiled, reliances=[each for each in found if each not in of_saved], saved_reliances=of_saved
+    )
+
+
+def _count(node: pb.Node) -> int | None:
+    """The number in a LIMIT or an OFFSET. Drivers cast it, and so does a parameter that is written out."""
+    while node.HasField("type_cast") and builtin_name(node.type_cast.type_name.names) in (
+        *INTEGERS,
+        "numeric",
+    ):
+        node = node.type_cast.arg
+    return integer(node)
 
 
 def _needed(inputs: Sequence[Input], read: set[int]) -> dict[int, Input]:
@@ -131,7 +210,7 @@ def _is_filtered(select: pb.SelectStmt) -> bool:
         if isinstance(each, pb.SelectStmt) and (
             not _keeps_all(each.where_clause, is_join=len(each.from_clause) > 1)
             or each.HasField("having_clause")
-            or (each.HasField("limit_offset") and integer(each.limit_offset) != 0)
+            or (each.HasField("limit_offset") and _count(each.limit_offset) != 0)
             or each.op in (pb.SETOP_INTERSECT, pb.SETOP_EXCEPT)
         ):
             return True

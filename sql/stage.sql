@@ -1,4 +1,4 @@
--- The stage's own objects. It runs analysts' SQL, so they get nothing that lasts or reaches another session.
+-- The stage's own objects. It runs analysts' SQL, so they get nothing that reaches another's session.
 
 CREATE SCHEMA pgveil;
 GRANT USAGE ON SCHEMA pgveil TO PUBLIC;
@@ -25,7 +25,9 @@ BEGIN
                 SELECT nspname
                 FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
                 WHERE c.oid = to_regclass(quote_ident(name))))
-            FROM unnest(tables) AS name));
+            FROM unnest(tables) AS name),
+        'relations', CASE WHEN pg_my_temp_schema() <> 0 OR to_regnamespace(quote_ident(session_user)) IS NOT NULL
+                          THEN pgveil.own_relations(tables) END);
 END $$;
 
 -- set_config must change a setting's shadow with it, as SET does. See proxy/frontend/setting_sources.py.
@@ -120,7 +122,6 @@ DO $$
 DECLARE
     harmful regprocedure;
 BEGIN
-    EXECUTE format('REVOKE TEMPORARY ON DATABASE %I FROM PUBLIC', current_database());
     FOR harmful IN
         SELECT oid FROM pg_proc
         WHERE proname ~ '^(lo_|lo(read|write)$|pg_(try_)?advisory_|pg_notify$|pg_logical_emit_message$)'
@@ -143,6 +144,14 @@ END $$;
 CREATE FUNCTION pgveil.may_see(role oid) RETURNS boolean LANGUAGE sql STABLE
 RETURN pg_has_role(session_user, role, 'MEMBER');
 
+-- A session that waits for the source is idle here, so the proxy must cancel it. The client never sees this message.
+CREATE FUNCTION pgveil.tell_of_cancel(pid int) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE INFO SQLSTATE 'PV002' USING MESSAGE = pid;
+    RETURN true;
+END $$;
+REVOKE EXECUTE ON FUNCTION pgveil.tell_of_cancel FROM PUBLIC;
+
 -- What stands in for the function `name`, given a call of it. One that is not listed gives nothing.
 CREATE FUNCTION pgveil.stand_in(name text, call text, result regtype, is_set boolean) RETURNS text LANGUAGE sql
 RETURN CASE
@@ -151,7 +160,9 @@ RETURN CASE
         THEN format('SELECT * FROM %s WHERE pid IN (SELECT unnest(pgveil.visible_pids()))', call)
     WHEN name = 'pg_blocking_pids'
         THEN format('SELECT ARRAY(SELECT pid FROM unnest(%s) pid WHERE ARRAY[pid, $1] <@ pgveil.visible_pids())', call)
-    WHEN name IN ('pg_cancel_backend', 'pg_terminate_backend')
+    WHEN name = 'pg_cancel_backend'
+        THEN format('SELECT CASE WHEN $1 = ANY (pgveil.visible_pids()) THEN pgveil.tell_of_cancel($1) AND %s ELSE false END', call)
+    WHEN name = 'pg_terminate_backend'
         THEN format('SELECT CASE WHEN $1 = ANY (pgveil.visible_pids()) THEN %s ELSE false END', call)
     WHEN name = 'pg_stat_get_backend_idset'
         THEN format('SELECT id FROM %s id WHERE pgveil.may_see(pgveil_pg_stat_get_backend_userid(id))', call)

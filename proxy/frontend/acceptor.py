@@ -22,9 +22,11 @@ from pgveil.proxy.frontend.session import ClientSession
 from pgveil.proxy.frontend.setting_sources import startup_options
 from pgveil.proxy.frontend.throttle import Throttle
 from pgveil.proxy.frontend.watchdog import watch_idleness, watch_statements
+from pgveil.proxy.frontend.writing import Writer
 from pgveil.proxy.limits import Limits
 from pgveil.proxy.stage.follower import Follower
 from pgveil.proxy.stage.relay import Relay
+from pgveil.proxy.stage.workspaces import Workspaces
 from pgveil.proxy.wire import messages as wire
 from pgveil.proxy.wire.channel import Channel
 
@@ -42,6 +44,7 @@ class Acceptor:
         self._logging_in: dict[Channel, str] = {}  # Their addresses, oldest first.
         self._cancel_keys: dict[bytes, Callable[[], Coroutine[None, None, None]]] = {}
         self._throttle, self._admission = Throttle(), Admission(chosen, stage)
+        self.workspaces = Workspaces(source.workspaces, stage)
         self._cancelling: set[asyncio.Task[None]] = set()
         self.meters, self.is_draining = Meters(), False
         follower.on_change, stage.on_cancel = self._end_dropped_analysts, self._cancel_for_another_worker
@@ -120,7 +123,8 @@ class Acceptor:
                         await self._stage.pass_on_cancel(greeting.key)
                     return
                 await self._log_in(connection, greeting)
-            await self._serve(connection, greeting)
+            async with self.workspaces.open(greeting.user):
+                await self._serve(connection, greeting)
         except ClientError as error:
             connection.fail(error)
         except TimeoutError:
@@ -171,7 +175,8 @@ class Acceptor:
         client = connection.client
         interceptor = Interceptor(startup.user, client.peer, relay, self._source, self._follower)
         interceptor.on_tables = connection.begin(startup.user, tls=bool(startup.tls)).note_tables
-        session = ClientSession(startup.user, client, relay, interceptor)
+        writer = Writer(startup.user, relay, self.workspaces)
+        session = ClientSession(startup.user, client, relay, interceptor, writer)
 
         async def cancel() -> None:
             if not interceptor.cancel():

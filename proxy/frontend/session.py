@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import dropwhile
 from time import monotonic
 
 from cachetools import LRUCache
@@ -16,6 +17,7 @@ from pgveil.proxy.frontend.implicit_block import ImplicitBlock
 from pgveil.proxy.frontend.intercept import Interceptor
 from pgveil.proxy.frontend.prepared import Prepared
 from pgveil.proxy.frontend.setting_sources import shadowing
+from pgveil.proxy.frontend.writing import Writer
 from pgveil.proxy.stage.relay import AlreadyReported, Overflow, Relay
 from pgveil.proxy.wire import messages as wire
 from pgveil.proxy.wire.channel import Channel, Oversize
@@ -27,13 +29,17 @@ log = logging.getLogger(__name__)
 _UNNAMED = wire.Bind(b"", b"")
 _IN_BINARY = _UNNAMED._replace(result_formats=b"\0\1\0\1")
 _LONGEST_REMEMBERED = 4000
+_MOST_BOUND_WRITES = 100
 _remembered: LRUCache[str, Sequence[Statement]] = LRUCache(maxsize=512)
 
 
 class ClientSession:
-    def __init__(self, analyst: str, client: Channel, relay: Relay, interceptor: Interceptor) -> None:
+    def __init__(
+        self, analyst: str, client: Channel, relay: Relay, interceptor: Interceptor, writer: Writer
+    ) -> None:
         self._analyst, self._client, self._relay, self._interceptor = analyst, client, relay, interceptor
-        self._prepared = Prepared()
+        self._writer, self._prepared = writer, Prepared()
+        self._sequels: LRUCache[bytes, str] = LRUCache(_MOST_BOUND_WRITES)  # By the portal of each write.
         self.busy_since: float | None = None  # None while it waits for the client to send.
 
     async def run(self) -> None:
@@ -82,7 +88,11 @@ class ClientSession:
                     await self._bind(message)
             case b"C" if message[5:6] == b"S":
                 self._relay.send(message, undo=self._prepared.put(wire.BodyReader(message, 6).string(), None))
-            case b"C" | b"D" | b"E" | b"S":
+            case b"E":
+                self._relay.send(message)
+                if self._sequels:
+                    await self._after_execute(wire.BodyReader(message).string())
+            case b"C" | b"D" | b"S":
                 self._relay.send(message)
             case b"H" | b"d" | b"c" | b"f":
                 pass  # Replies are flushed whenever we wait. Stray COPY data is ignored, as by PostgreSQL.
@@ -131,21 +141,31 @@ class ClientSession:
 
     async def _bind(self, message: bytes) -> None:
         reader = wire.BodyReader(message)
-        reader.string()
+        portal, sequel = reader.string(), None
+        self._sequels.pop(portal, None)
         statement = self._prepared.get(reader.string())
         if statement and (shadow := shadowing(statement)):
             self._relay.run_hidden(shadow)
+        if statement:
+            await self._before_write(statement)
         if statement and self._interceptor.wants(statement):
-            await self._intercept(statement, wire.Bind.decode(message))
+            sequel = await self._interceptor.bind(statement, wire.Bind.decode(message))
         else:
             self._relay.send(message, undo=self._forget(statement) if statement else None)
+        if statement and statement.write:
+            self._sequels[portal] = sequel or ""
 
-    async def _intercept(self, statement: Statement, bind: wire.Bind, *, keep: bytes = b"") -> None:
-        # The charge is made at Bind, but PostgreSQL checks a DECLARE or a COPY only when it runs.
-        is_query = statement.tree.HasField("select_stmt")
-        for sql in [] if is_query else await in_turn(self._analyst, statement.rehearsal):
-            self._relay.run_hidden(sql.encode(self._relay.codec))
-        await self._interceptor.bind(statement, bind, keep=keep)
+    async def _before_write(self, statement: Statement) -> None:
+        if statement.write:
+            with self._noting(statement.text):
+                await self._writer.before(statement.write)
+
+    async def _after_execute(self, portal: bytes) -> None:
+        if (sequel := self._sequels.pop(portal, None)) is None:
+            return
+        if sequel:
+            self._relay.run_hidden(sequel.encode(self._relay.codec))
+        await self._relay.settle()  # In a COPY, the client's next messages are its data.
 
     async def _query(self, message: bytes) -> None:
         await self._relay.settle()
@@ -161,7 +181,7 @@ class ClientSession:
                 message = wire.query(b"")
             # The stage remembers a PREPARE by the whole text that it came in, and we must see if it fails.
             apart = any(
-                each.manages_prepared or shadowing(each) or self._interceptor.wants(each)
+                each.manages_prepared or each.write or shadowing(each) or self._interceptor.wants(each)
                 for each in statements
             )
             if not statements or (_splits_alike(sql) and not apart):
@@ -174,6 +194,10 @@ class ClientSession:
         block.finish()
 
     async def _run_all(self, statements: Sequence[Statement], block: ImplicitBlock) -> None:
+        # A write that is refused would take the queries before it along, so they must not be charged first.
+        after_queries = next(dropwhile(lambda each: each.is_query, statements), None)
+        if after_queries and after_queries is not statements[0]:
+            await self._before_write(after_queries)
         for statement in statements:
             await block.before(statement)
             await self._run(statement, keep=b"N" if statement.control and block.is_open else b"")
@@ -184,15 +208,21 @@ class ClientSession:
     async def _run(self, statement: Statement, *, keep: bytes = b"") -> None:
         """Part of a simple query, through the extended protocol, with only a simple query's replies."""
         bind = _IN_BINARY if await self._is_binary(statement.fetches) else _UNNAMED
+        sequel = None
+        await self._before_write(statement)
         self._relay.send(wire.parse(b"", self._encode(statement.text)), keep=b"1", offset=statement.offset)
         if self._interceptor.wants(statement):
-            await self._intercept(statement, bind, keep=b"2")
+            sequel = await self._interceptor.bind(statement, bind, keep=b"2")
         else:
             self._relay.send(bind.encode(), keep=b"2", offset=statement.offset)
         self._relay.send(wire.describe(b"P", b""), keep=b"n")
         self._relay.send(wire.execute(b""), keep=keep, offset=statement.offset, undo=self._forget(statement))
         if shadow := shadowing(statement):
             self._relay.run_hidden(shadow)
+        if statement.write:
+            self._sequels[b""] = sequel or ""
+            await self._after_execute(b"")
+            await self._relay.confirm()
 
     async def _is_binary(self, cursor: str) -> bool:
         """In a simple query the cursor decides the format, and in the extended protocol the Bind does."""

@@ -1,9 +1,10 @@
 """What every worker does with the stage, whether or not it started it."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import asyncpg
 
@@ -22,6 +23,9 @@ _ENUMS = """SELECT t.oid, nspname, typname FROM pg_type t JOIN pg_namespace n ON
 _SESSIONS = """SELECT count(*) FILTER (WHERE usename = $1), count(*) FROM pg_stat_activity
                WHERE backend_type = 'client backend' AND usename <> current_user"""
 
+_END_BLOCKERS = "SELECT pg_terminate_backend(pid) FROM unnest(pg_blocking_pids($1)) AS pid"
+_BLOCKER_POLL_SECONDS = 0.02
+
 # The owner notes the policy's version in a comment that no tool shows.
 _MIRRORED = "SELECT obj_description(oid, 'pg_language') FROM pg_language WHERE lanname = 'internal'"
 
@@ -37,6 +41,9 @@ class StageClient:
         self._admin_turn = asyncio.Lock()
         self.enums: dict[int, Name] = {}  # Their names, by OID.
         self.on_cancel: Callable[[bytes], object] = lambda _: None  # Gets the keys that any worker passes on.
+        self.interruptions: dict[
+            int, Callable[[], object]
+        ] = {}  # By pid, for sessions that await the source.
 
     async def __aenter__(self) -> "StageClient":
         try:
@@ -56,9 +63,14 @@ class StageClient:
     async def start(self) -> None:
         self._admin = await self._connect(self._name)
         await self._admin.add_listener("cancel", self._hear_cancel)
+        await self._admin.add_listener("interrupt", self._hear_interrupt)
 
     def _hear_cancel(self, connection: object, pid: int, channel: str, key: object, /) -> None:
         self.on_cancel(bytes.fromhex(str(key)))
+
+    def _hear_interrupt(self, connection: object, sender: int, channel: str, pid: object, /) -> None:
+        if interrupt := self.interruptions.get(int(str(pid))):
+            interrupt()
 
     async def restart(self) -> None:
         raise StageGone
@@ -79,6 +91,46 @@ class StageClient:
     async def pass_on_cancel(self, key: bytes) -> None:
         """A request to cancel comes on a new connection, and so to any worker."""
         await self._command("SELECT pg_notify('cancel', $1)", key[:8].hex())
+
+    async def pass_on_interrupt(self, pid: int) -> None:
+        """After a pg_cancel_backend that the stage has allowed. Any worker may have that session."""
+        await self._command("SELECT pg_notify('interrupt', $1)", str(pid))
+
+    async def ask(self, sql: str, argument: object) -> Any:
+        """One value. Requires: the query is quick, since the connection is shared."""
+        async with self._admin_turn:
+            assert self._admin is not None
+            return await self._admin.fetchval(sql, argument)
+
+    @asynccontextmanager
+    async def as_owner(self) -> AsyncIterator["asyncpg.Connection[asyncpg.Record]"]:
+        """A connection of its own, for work that may have to wait."""
+        connection = await self._connect(self._name)
+        try:
+            await connection.execute("SET search_path = pg_catalog, information_schema")
+            yield connection
+        finally:
+            connection.terminate()
+
+    @asynccontextmanager
+    async def ending_blockers(
+        self, blocked: "asyncpg.Connection[asyncpg.Record]", patience: float
+    ) -> AsyncIterator[None]:
+        """After so many seconds, sessions whose locks are in that connection's way end."""
+
+        async def end_blockers() -> None:
+            await asyncio.sleep(patience)
+            with suppress(*DRIVER_ERRORS):  # If the stage has ended, the blocked connection says so.
+                async with self.as_owner() as connection:
+                    while True:
+                        await connection.execute(_END_BLOCKERS, blocked.get_server_pid())
+                        await asyncio.sleep(_BLOCKER_POLL_SECONDS)
+
+        watchdog = asyncio.create_task(end_blockers())
+        try:
+            yield
+        finally:
+            watchdog.cancel()
 
     async def connect(self) -> Channel:
         loop = asyncio.get_running_loop()

@@ -25,6 +25,7 @@ _START_SECONDS = 60
 _SUPERVISOR = """
 binaries=$1 superuser=$2 kilobytes=$3; shift 3
 [ -z "$kilobytes" ] || ulimit -d "$kilobytes"
+[ -z "$kilobytes" ] || ulimit -f 2000000  # Just under 1 GB, at which a table would go on in a new file.
 trap '' HUP TERM
 {
     "$binaries/initdb" -D data -U "$superuser" -E UTF8 --no-locale --no-sync \\
@@ -77,7 +78,7 @@ class Cluster:
     def __init__(
         self, settings: Mapping[str, str], *, port: int = 5432, megabytes: int | None = None
     ) -> None:
-        """`megabytes` limits the memory of each of its processes."""
+        """`megabytes` limits the memory of each of its processes. Its tables are then limited in size too."""
         self._kilobytes = str(megabytes * 1024) if megabytes else ""
         self.port = port
         self._settings = {"listen_addresses": "", "port": str(port), **settings}

@@ -36,24 +36,35 @@ def stage_objects(
         for position, link in enumerate(table.foreign_keys)
         if _can_mirror(link, table, tables[link.table])
     ]
-    return [*map(_role, analysts), *map(_schema, schemas), *enums.values(), *created.values(), *links]
+    # Analysts' own views and tables go with what they stand on, and are then made again.
+    repair = StageObject("SELECT pgveil.repair_workspaces()", "SELECT", (*created.values(), *enums.values()))
+    return [*map(_role, analysts), *map(_schema, schemas), *enums.values(), *created.values(), *links, repair]
 
 
 def _role(analyst: str) -> StageObject:
     role = identifier(analyst)
-    return StageObject(f"CREATE ROLE {role} LOGIN", f"DROP ROLE {role}")
+    return StageObject(f"CREATE ROLE {role} LOGIN", f"SELECT pgveil.drop_analyst({literal(analyst)})")
 
 
 def _schema(name: str) -> StageObject:
     schema = identifier(name)
-    return StageObject(
-        f"CREATE SCHEMA {schema}; GRANT USAGE ON SCHEMA {schema} TO PUBLIC", f"DROP SCHEMA {schema}"
-    )
+    create = [
+        f"SELECT pgveil.drop_workspace({literal(name)})",  # An analyst may have this name.
+        f"CREATE SCHEMA {schema}",
+        f"GRANT USAGE ON SCHEMA {schema} TO PUBLIC",
+    ]
+    return StageObject("; ".join(create), f"DROP SCHEMA {schema}")
 
 
 def _enum(column: Column) -> StageObject:
     name, labels = identifier(*column.type), ", ".join(map(literal, column.labels or ()))
-    return StageObject(f"CREATE TYPE {name} AS ENUM ({labels})", f"DROP TYPE {name}")
+    return StageObject(
+        f"CREATE TYPE {name} AS ENUM ({labels})", f"{_clearing('pg_type', name)}; DROP TYPE {name} CASCADE"
+    )
+
+
+def _clearing(catalog: str, name: str) -> str:
+    return f"SELECT pgveil.clear_the_way('{catalog}', ARRAY[{literal(name)}::reg{catalog[3:]}::oid])"
 
 
 def _citext(column: Column) -> StageObject:
@@ -83,7 +94,7 @@ def _table(table: Table, enums: Mapping[Name, StageObject], collations: Containe
         f"CREATE POLICY pgveil ON {name} USING (pgveil.no_rows_here())",
     ]
     types = tuple(enums[column.type] for column in table.columns if column.type in enums)
-    return StageObject("; ".join(create), f"DROP TABLE {name}", types)
+    return StageObject("; ".join(create), f"{_clearing('pg_class', name)}; DROP TABLE {name} CASCADE", types)
 
 
 def _table_parts(table: Table, collations: Container[str]) -> Iterator[str]:

@@ -33,6 +33,16 @@ class Probe:
         self.parameter_types, self._columns = wire.parameter_types(_only(b"t", description)), description[-1]
         return SessionState(**state)
 
+    @property
+    def column_names(self) -> list[str]:
+        """Of the query that was last checked."""
+        return [column.name.decode(self._relay.codec) for column in wire.columns(self._columns)]
+
+    async def run(self, sql: str) -> None:
+        self._prepare(sql, self._hidden, self.parameter_types)
+        self._finish(wire.execute(HIDDEN))
+        await self._relay.confirm()
+
     async def prepared(self, name: str) -> tuple[str, list[str]] | None:
         found = await self._fetch(f"pgveil.prepared({literal(name)})")
         return (found[0], found[1]) if found else None

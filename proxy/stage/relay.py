@@ -1,11 +1,11 @@
 """A session's connection to the stage. Each message sent there awaits a reply, to relay or to keep."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from pgveil.model.errors import Cancelled, ClientError, TooLarge
+from pgveil.model.errors import Cancelled, ClientError, ProtocolViolation, TooLarge
 from pgveil.proxy import limits
 from pgveil.proxy.wire import messages as wire
 from pgveil.proxy.wire.channel import Channel, Oversize
@@ -16,6 +16,7 @@ HIDDEN = b"pgveil hidden"  # The name of our own statement and portal.
 _ENDINGS = {b"P": b"1", b"B": b"2", b"C": b"3", b"D": b"Tn", b"E": b"CIs", b"S": b"Z", b"Q": b"Z"}
 _ALL_BUT_ERRORS = b"123tTnDCIsNHdc"
 _SEND_AHEAD = 2**20
+_CANCEL_BACKEND = b"\0CPV002\0"  # The SQLSTATE of pgveil.tell_of_cancel, in sql/stage.sql.
 
 
 class AlreadyReported(Exception):
@@ -46,6 +47,9 @@ class Relay:
         self._unsettled_bytes = 0
         self.cancelled_for: Cancelled | None = None  # Our own reason, for the next cancellation.
         self.on_error: Callable[[ClientError], None] | None = None  # For the messages sent from now on.
+        self.before_idle: Callable[[], Awaitable[None]] | None = None  # Once, when the transaction is over.
+        self.on_cancel_backend: Callable[[int], Awaitable[None]] | None = None  # Gets the session's pid.
+        self.pid = 0
         self.failed = False  # After an error the stage skips everything up to the next Sync.
         self.in_transaction = False  # As of the last ReadyForQuery.
 
@@ -57,6 +61,7 @@ class Relay:
         while (kind := (message := await self._stage.receive())[:1]) != b"Z":
             if kind == b"K":
                 key, message = message[5:], wire.message(b"K", message[5:9], secret)
+                self.pid = int.from_bytes(key[:4])
             self._note(message)
             self._client.send(message)
         self._client.send(message)
@@ -140,9 +145,37 @@ class Relay:
                 if (message := self._stage.poll()) is None:
                     await self._client.drain()
                     message = await self._stage.receive()
-                self._dispatch(message)
+                await self._take(message)
         except Oversize as error:
             raise Overflow(error.message, hint=error.hint) from None
+
+    async def _take(self, message: bytes) -> None:
+        if message[:1] == b"N" and _CANCEL_BACKEND in message and self.on_cancel_backend:
+            await self.on_cancel_backend(int(wire.read_error(message, "ascii").message))
+            return
+        if self.before_idle and message == wire.READY_AND_IDLE and b"Z" not in self._replies[0].keep:
+            finish, self.before_idle = self.before_idle, None
+            try:
+                await finish()
+            except ClientError as error:
+                self._client.send(wire.error(error, self._codec_for_errors()))
+        self._dispatch(message)
+        if message[:1] == b"G":
+            await self._copy_in()
+
+    async def _copy_in(self) -> None:
+        """Pass on the data of a COPY FROM. Requires: nothing but a Flush was sent after its Execute."""
+        await self._client.drain()
+        kind = b""
+        while kind not in (b"c", b"f"):
+            kind = (message := await self._client.receive())[:1]
+            if kind not in b"dcfHS":
+                raise ProtocolViolation(f"unexpected message type {kind[0]} during COPY from stdin")
+            if kind not in b"HS":  # PostgreSQL ignores these two.
+                self._stage.send(message)
+                await self._stage.drain()
+        self._stage.send(wire.FLUSH)
+        self._stage.flush()
 
     async def confirm(self) -> None:
         """Settle, and raise if anything since the last Sync has failed."""

@@ -1,15 +1,13 @@
 """The stage: a local PostgreSQL with the declared tables' definitions and no private data."""
 
-import asyncio
 import logging
-from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
 import asyncpg
 
 from pgveil.engine.settings import DEFAULTS
-from pgveil.engine.source import DRIVER_ERRORS, Database
+from pgveil.engine.source import Database
 from pgveil.model.errors import SetupError
 from pgveil.model.policy import Policy
 from pgveil.proxy.limits import Limits
@@ -34,7 +32,6 @@ _SETTINGS = {
     "log_min_error_statement": "panic",
 }
 _LOCK_PATIENCE = 0.2
-_END_BLOCKERS = "SELECT pg_terminate_backend(pid) FROM unnest(pg_blocking_pids($1)) AS pid"
 
 
 class Stage(StageClient):
@@ -57,7 +54,8 @@ class Stage(StageClient):
             builder.terminate()
         builder = await self._connect(self._database.name)
         try:
-            await builder.execute((files("pgveil.sql") / "stage.sql").read_text())
+            for script in ("stage.sql", "stage_workspaces.sql"):
+                await builder.execute((files("pgveil.sql") / script).read_text())
             self._collations = set(await builder.fetchval("SELECT array_agg(collname) FROM pg_collation"))
         finally:
             builder.terminate()
@@ -80,12 +78,8 @@ class Stage(StageClient):
         script = [each.drop for each in reversed(self._objects) if each not in kept]
         script += [each.create for each in wanted if each not in kept]
         script.append(f"COMMENT ON LANGUAGE internal IS {literal(policy.version)}")  # For the other workers.
-        async with self._admin_turn:
-            watchdog = asyncio.create_task(self._end_blockers(self._admin.get_server_pid()))
-            try:
-                await self._admin.execute(";\n".join(script))
-            finally:
-                watchdog.cancel()
+        async with self._admin_turn, self.ending_blockers(self._admin, _LOCK_PATIENCE):
+            await self._admin.execute(";\n".join(script))
             self._objects = wanted
         return await super().mirror(policy, catalog)
 
@@ -127,14 +121,3 @@ class Stage(StageClient):
                     f"install {missing} here"
                 ) from None
             await builder.execute(f"ALTER DATABASE {name} SET {setting} FROM CURRENT")
-
-    async def _end_blockers(self, blocked: int) -> None:
-        await asyncio.sleep(_LOCK_PATIENCE)
-        with suppress(*DRIVER_ERRORS):  # If the stage has ended, `mirror` says so.
-            connection = await self._connect(self._database.name)
-            try:
-                while True:
-                    await connection.execute(_END_BLOCKERS, blocked)
-                    await asyncio.sleep(_LOCK_PATIENCE / 10)
-            finally:
-                connection.terminate()

@@ -64,6 +64,13 @@ class Blanker:
         )
         return _template(_select_from(outputs, self._with_doubts(step, noisy), step, noisy))
 
+    def raw(self) -> Template:
+        """For an answer that is saved: its columns as they are, and then the doubts of those with figures."""
+        step, noisy = self._flow.outer, _noisy(self._flow.outer)
+        outputs = [f"c{at} AS {identifier(name)}" for at, name in enumerate(step.names)]
+        outputs += [f'COALESCE(d{at}, 0)::numeric AS "pgveil doubt {at}"' for at in noisy]
+        return _template(_select_from(", ".join(outputs), self._with_doubts(step, noisy), step, noisy))
+
     def staged(self, at: int) -> Template:
         """One row, that says for each of a staged input's columns whether it has a rough value."""
         step = self._flow.staged[at]

@@ -13,7 +13,9 @@ from pgveil.model.policy import Table
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.public import push_down
 from pgveil.rewriter.outer.releases import Releaser, single_people
+from pgveil.rewriter.outer.saved import reading, saved_input
 from pgveil.rewriter.outer.spines import SpineRewriter
+from pgveil.rewriter.own_relations import Saved
 from pgveil.rewriter.plan import Input, NoRows, Origin, OwnView, Public, Release, Select, Staged
 from pgveil.rewriter.relational.blocks import Binder, crosses_people
 from pgveil.rewriter.relational.clauses import GroupBy, groups_rows, is_plain_distinct, targets
@@ -153,7 +155,7 @@ class Cutter:
         query = self._cut_alone(select, ctes)
         columns = self._context.describe(query, self.inputs)
         at = self._add(Input(Staged(query), tuple(kind for _, kind in columns)))
-        if any(isinstance(self.inputs[read].origin, Release) for read in query.holes):
+        if any(isinstance(self.inputs[read].origin, Release | Saved) for read in query.holes):
             self._noisy.add(at)
         return at, columns
 
@@ -201,6 +203,10 @@ class Cutter:
         elif found and not found.on_stage:
             self.cut(query := clone(found.select), _inlined(found.ctes))
             _replace(item, pb.Node(select_stmt=query), found.columns)
+        elif saved := self._context.saved(item.range_var, ctes):
+            step = saved_input(saved)
+            input_id = self._add(replace(step, origin=NoRows()) if self._without_rows else step)
+            _replace(item, parse_one(reading(saved, input_id)), ())
         elif self._context.table(item.range_table_sample.relation.range_var):
             raise Unsupported("TABLESAMPLE is not supported", hint="Use WHERE.")
         else:

@@ -8,7 +8,9 @@ from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.lineage import Lineage
+from pgveil.rewriter.outer.saved import as_release
 from pgveil.rewriter.outer.steps import Column, Figure, Figures, Item, Scope, Step, Value, clauses
+from pgveil.rewriter.own_relations import Saved
 from pgveil.rewriter.plan import Expr, Injected, Input, OutputAggregate, Release, Staged
 from pgveil.rewriter.syntax.template import Template, hole, input_of
 from pgveil.rewriter.syntax.tree import builtin_name, output_name, parse_one, strings, unwrap, walk
@@ -21,7 +23,8 @@ class Flow:
     """It parses syntax of its own, which its reader may change."""
 
     def __init__(self, inputs: Mapping[int, Input], outer: Template) -> None:
-        self.inputs = inputs
+        self.saved = {at: each.origin for at, each in inputs.items() if isinstance(each.origin, Saved)}
+        self.inputs = inputs = {at: as_release(each) for at, each in inputs.items()}
         self.staged: dict[int, Step] = {}
         self.figures: dict[int, list[Figures]] = {}  # By input and column.
         for at, each in inputs.items():

@@ -140,12 +140,12 @@ def _check_not_extreme(flow: Flow, release: Release, value: Expr) -> None:
     while is_call(value, Form.CAST) or isinstance(value, Subquery):
         value = value.select.columns[0] if isinstance(value, Subquery) else value.arguments[0]
     for at, position in flow.staged_columns(release, (value,)) if isinstance(value, ColumnValue) else ():
-        for figure in flow.figures[at][position] if _is_unchanged(flow.staged[at], position) else ():
+        for figure in flow.figures[at][position] if is_unchanged(flow.staged[at], position) else ():
             if (aggregate := flow.aggregate(figure)) and aggregate.label.startswith(("min(", "max(")):
                 check_equality(flow, frozenset({figure}), Figures())
 
 
-def _is_unchanged(step: Step, position: int) -> bool:
+def is_unchanged(step: Step, position: int) -> bool:
     """Whether a column is an aggregate as the analyst asked for it, with nothing computed from it."""
     value = step.rows[0][position] if step.rows else None
     column = (
@@ -155,7 +155,7 @@ def _is_unchanged(step: Step, position: int) -> bool:
     )
     if not isinstance(column, Column) or column.item.step is None:
         return False
-    return column.item.alias == INPUT or _is_unchanged(column.item.step, column.position)
+    return column.item.alias == INPUT or is_unchanged(column.item.step, column.position)
 
 
 def _required(relation: Relation) -> Iterator[Injected]:
@@ -187,9 +187,11 @@ def _covers(earlier: Release, later: Release) -> bool:
     def tables(release: Release) -> set[object]:
         return {node.table for node in nodes(release) if isinstance(node, Scan)}
 
-    def conditions(release: Release) -> set[Expr]:
-        filters = (node.condition for node in nodes(release) if isinstance(node, Filter))
-        tests = (test for condition in filters for test in operands(Form.AND, condition))
-        return {test for test in tests if not is_call(test, Form.HAS_OWNER, Form.ROW_FILTER)}
+    return tables(earlier) <= tables(later) and conditions_of(earlier) <= conditions_of(later)
 
-    return tables(earlier) <= tables(later) and conditions(earlier) <= conditions(later)
+
+def conditions_of(release: Release) -> set[Expr]:
+    """Those that the analyst wrote."""
+    filters = (node.condition for node in nodes(release) if isinstance(node, Filter))
+    tests = (test for condition in filters for test in operands(Form.AND, condition))
+    return {test for test in tests if not is_call(test, Form.HAS_OWNER, Form.ROW_FILTER)}

@@ -1,6 +1,6 @@
 """Find the later steps that would pass off the groups that are shown as all the groups."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from google.protobuf.message import Message
@@ -10,7 +10,9 @@ from pgveil.model.reliance import Need, Reliance, Use
 from pgveil.rewriter.outer.equalities import check_equality, equated
 from pgveil.rewriter.outer.flow import Flow
 from pgveil.rewriter.outer.later import later_reliances
+from pgveil.rewriter.outer.saved import layout
 from pgveil.rewriter.outer.steps import Column, Scope, Step, Value, clauses
+from pgveil.rewriter.own_relations import Saved
 from pgveil.rewriter.plan import AggregateKind, Release
 from pgveil.rewriter.relational.clauses import groups_rows, is_aggregate
 from pgveil.rewriter.syntax.tree import builtin_name, integer, unwrap, walk
@@ -36,7 +38,11 @@ class _Rows:
     joined_outer: frozenset[int] = frozenset()  # The releases whose gaps cost it no row, but only values.
 
 
-def reliances(flow: Flow) -> tuple[Reliance, ...]:
+def outer_rows(flow: Flow) -> _Rows:
+    return _Tracer(flow).rows(flow.outer)
+
+
+def reliances(flow: Flow, of_later_statements: Sequence[Reliance] = ()) -> tuple[Reliance, ...]:
     """The greatest needs first. Raises if the text alone decides on a refusal."""
     tracer = _Tracer(flow)
     tracer.rows(flow.outer)
@@ -45,7 +51,7 @@ def reliances(flow: Flow) -> tuple[Reliance, ...]:
         rows = tracer.rows(step)
         tracer.rely(_joined(*rows.nulls), Use.FILTERS)
         gaps[at] = rows.gaps
-    found = later_reliances(flow, gaps, tracer.found)
+    found = later_reliances(flow, gaps, [*tracer.found, *of_later_statements])
     return tuple(sorted(dict.fromkeys(found), key=lambda each: -each.need))
 
 
@@ -72,6 +78,8 @@ class _Tracer:
     def _input(self, at: int) -> _Rows:
         if at in self._flow.staged:
             return self.rows(self._flow.staged[at])
+        if at in self._flow.saved:
+            return _saved_rows(at, self._flow.saved[at])
         origin, totals = self._flow.inputs[at].origin, []
         for figures in self._flow.figures[at]:
             aggregates = map(self._flow.aggregate, figures)
@@ -313,6 +321,20 @@ class _Tracer:
                 is_optional = source.item.is_optional and source.item not in scope.matched
                 found += [rows.nulls[source.position], rows.gaps if is_optional else {}]
         return _joined(*found)
+
+
+def _saved_rows(at: int, origin: Saved) -> _Rows:
+    """As they were when the answer was saved."""
+    traits = origin.answer.traits
+    columns = [None if place is None else traits.columns[place] for place in layout(origin)]
+    columns += [None for _ in traits.figures]  # Their doubts.
+    return _Rows(
+        {at: traits.gaps} if traits.gaps else {},
+        traits.is_part,
+        [bool(column and column.is_total) for column in columns],
+        [{at: column.nulls} if column and column.nulls else {} for column in columns],
+        frozenset([at] if traits.is_joined_outer else []),
+    )
 
 
 def _joined(*all_gaps: Gaps) -> Gaps:

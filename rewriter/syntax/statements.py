@@ -1,15 +1,16 @@
 """Split a client's text into statements, and allow them by kind."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from google.protobuf.message import Message
 from postgast import pg_query_pb2 as pb
 
-from pgveil.model.errors import Forbidden
+from pgveil.model.errors import Forbidden, Unsupported
 from pgveil.rewriter.quoting import identifier
+from pgveil.rewriter.syntax.references import table_references
 from pgveil.rewriter.syntax.tree import (
     children,
     clone,
@@ -18,15 +19,16 @@ from pgveil.rewriter.syntax.tree import (
     parse,
     parse_one,
     scan,
-    strings,
     unwrap,
     walk,
 )
+from pgveil.rewriter.syntax.writes import Write, filling_query, into_clause, write_in
 
 _QUERIES = (pb.SelectStmt, pb.ExplainStmt, pb.CopyStmt)
 _SESSION = (pb.VariableSetStmt, pb.VariableShowStmt, pb.TransactionStmt, pb.DiscardStmt, pb.UnlistenStmt)
 _CURSORS = (pb.DeclareCursorStmt, pb.FetchStmt, pb.ClosePortalStmt)
 _ALLOWED = (*_QUERIES, *_SESSION, *_CURSORS, pb.PrepareStmt, pb.ExecuteStmt, pb.DeallocateStmt)
+_ACCESS_SHARE = 1  # The lock that a SELECT takes too. pg_dump asks for it.
 
 
 class Control(Enum):
@@ -43,19 +45,38 @@ class Statement:
     offset: int  # In characters, from the start of what the client sent.
     tree: pb.Node  # Shared: never change it.
     relations: frozenset[str]  # Bare names, of tables and of CTEs alike.
-    writes: bool
+    reads: frozenset[str]  # Those of the tables and views that its query reads.
+    write: Write | None  # To tables and views of the analyst's own.
+    is_forbidden: bool
 
     def check_allowed(self) -> None:
-        if self.writes:
+        if self.is_forbidden:
             raise Forbidden(
                 "pgveil is read-only: this statement would write, lock or define something",
-                hint="Ask with SELECT. Changes go to the database itself, through its steward.",
+                hint="Ask with SELECT. You can also make, fill, rename and drop your own tables and views.",
+            )
+        if self.write and self.write.obstacle:
+            raise Unsupported(
+                f"{self.write.obstacle} is not supported",
+                hint="Use a plain view or table, with NOT NULL, PRIMARY KEY and UNIQUE if you need them.",
             )
 
     @property
-    def prepares(self) -> bool:
-        """PREPARE names tables without reading them."""
-        return isinstance(unwrap(self.tree), pb.PrepareStmt)
+    def is_query(self) -> bool:
+        return self.tree.HasField("select_stmt") and not self.write
+
+    @property
+    def bound_counts(self) -> list[int]:
+        """The parameters that are the whole of a query's LIMIT and of its OFFSET, in that order."""
+        has_limit = self.tree.select_stmt.HasField("limit_count")
+        return [node.param_ref.number for node in _counts(self.tree)] if has_limit else []
+
+    def with_counts(self, values: Mapping[int, int]) -> "Statement":
+        """With these numbers in place of such parameters."""
+        for node in _counts(tree := clone(self.tree)):
+            if (value := values.get(node.param_ref.number)) is not None:
+                node.CopyFrom(pb.Node(a_const=pb.A_Const(ival=pb.Integer(ival=value))))
+        return split(deparse(tree))[0]
 
     @property
     def executes(self) -> str:
@@ -91,14 +112,13 @@ class Statement:
         binary = "\nBINARY" if tokens[1].token == pb.BINARY else ""  # As in COPY BINARY name TO STDOUT.
         return "COPY (", f") {text[start:].decode()}{binary}"
 
-    def rehearsal(self) -> list[str]:
-        """Statements without effect, which fail if the DECLARE or COPY around a query would."""
+    def rehearsal(self, names: Sequence[str]) -> list[str]:
+        """Statements without effect, which fail if the DECLARE or COPY around these columns would."""
         match unwrap(self.tree):
             case pb.DeclareCursorStmt(portalname=name):
                 return ["SELECT".join(self.frame()), f"CLOSE {identifier(name)}"]
-            case pb.CopyStmt(options=options):
-                named = {name for option in options for name in strings(option.def_elem.arg.list.items)}
-                columns = ", ".join(f"NULL AS {identifier(name)}" for name in named)
+            case pb.CopyStmt():
+                columns = ", ".join(f"NULL AS {identifier(name)}" for name in names)
                 return [f"SELECT {columns} WHERE false".join(self.frame())]
         return []
 
@@ -150,9 +170,36 @@ def split(sql: str) -> tuple[Statement, ...]:
         offset, counted = offset + len(encoded[counted:start].decode()), start
         messages = list(walk(raw.stmt))
         relations = frozenset(message.relname for message in messages if isinstance(message, pb.RangeVar))
-        writes = any(map(_writes, messages))
-        statements.append(Statement(encoded[start:end].decode(), offset, raw.stmt, relations, writes))
+        write, text = write_in(raw.stmt), encoded[start:end].decode()
+        reads = _reads(raw.stmt, write) if relations else relations
+        statements.append(
+            Statement(text, offset, raw.stmt, relations, reads, write, _is_forbidden(messages, write))
+        )
     return tuple(statements)
+
+
+def _reads(tree: pb.Node, write: Write | None) -> frozenset[str]:
+    """PREPARE, LOCK and CREATE VIEW name tables without reading them."""
+    if tree.WhichOneof("node") in ("prepare_stmt", "lock_stmt") or (write and not filling_query(tree)):
+        return frozenset()
+    parts = [tree.insert_stmt.with_clause, filling_query(tree) or tree] if write else [tree]
+    references = (each for part in parts for each in table_references(part))
+    return frozenset(each.relname for each in references if each.schemaname != "information_schema")
+
+
+def _counts(tree: pb.Node) -> Iterator[pb.Node]:
+    for node in (tree.select_stmt.limit_count, tree.select_stmt.limit_offset):
+        inner = node.type_cast.arg if node.HasField("type_cast") else node
+        if inner.HasField("param_ref"):
+            yield inner
+
+
+def _is_forbidden(messages: Sequence[Message], write: Write | None) -> bool:
+    """A write must be the statement itself, which comes first, and not a part of another."""
+    if write is None:
+        return any(map(_writes, messages))
+    into = into_clause(messages[0])
+    return any(_writes(each) for each in messages[1:] if each is not into)
 
 
 def without_passwords(sql: str) -> str:
@@ -178,6 +225,8 @@ def _parameters(message: Message) -> Iterator[pb.Node]:
 def _writes(message: object) -> bool:
     if isinstance(message, pb.CopyStmt):
         return message.is_from or message.is_program or bool(message.filename)
+    if isinstance(message, pb.LockStmt):
+        return bool(message.mode != _ACCESS_SHARE)
     if type(message).__name__.endswith("Stmt"):
         return not isinstance(message, _ALLOWED)
     return isinstance(message, pb.IntoClause | pb.LockingClause)

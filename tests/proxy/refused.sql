@@ -79,7 +79,7 @@ PREPARE p AS DELETE FROM orders;
 SELECT count(*) FROM orders; TRUNCATE orders;
 
 -- 42501 SELECT INTO
-SELECT count(*) INTO mine FROM orders;
+SELECT count(*) INTO public.mine FROM orders;
 
 -- 42501 FOR UPDATE
 SELECT * FROM nation FOR UPDATE;
@@ -90,8 +90,8 @@ COPY (SELECT 1) TO '/dev/null';
 -- 42501 COPY FROM
 COPY nation FROM STDIN;
 
--- 42501 a temporary table
-CREATE TEMP TABLE t (x int);
+-- 42501 a table among the declared ones
+CREATE TABLE public.t (x int);
 
 -- 42501 DROP
 DROP TABLE customer;

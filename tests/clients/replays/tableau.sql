@@ -1,12 +1,18 @@
 -- Tableau, on pgjdbc.
 
--- 42501: a temporary table, which it does without if permission is denied
+-- free: a temporary table
 CREATE LOCAL TEMPORARY TABLE "#trial" ("n" INTEGER) ON COMMIT PRESERVE ROWS;
 
--- 42501: the same by SELECT INTO
-SELECT * INTO TEMPORARY "#trial" FROM (SELECT 1 AS "n") "one" LIMIT 1;
+-- free: the same by SELECT INTO
+SELECT * INTO TEMPORARY "#copy" FROM (SELECT 1 AS "n") "one" LIMIT 1;
 
--- 42501: dropping it
+-- free: the values of a large filter
+INSERT INTO "#trial" ("n") VALUES (7), (14), (21);
+
+-- free: reading them back
+SELECT "n" FROM "#trial" ORDER BY 1;
+
+-- free: dropping it
 DROP TABLE "#trial";
 
 -- free: whether GROUP BY takes a position
