@@ -12,6 +12,7 @@ import psycopg
 
 from pgveil.cli import options
 from pgveil.cli.demo import demo_database, welcome
+from pgveil.cli.policy.command import policy
 from pgveil.cli.processes import FirstProcess, run_worker
 from pgveil.cli.publish import publish
 from pgveil.cli.report import report
@@ -36,6 +37,7 @@ def pgveil() -> None:
     """Answer ordinary SQL about people, with differential privacy."""
 
 
+pgveil.add_command(policy)
 pgveil.add_command(publish)
 pgveil.add_command(report)
 

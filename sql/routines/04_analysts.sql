@@ -159,7 +159,9 @@ BEGIN
         END IF;
     WHEN 'max_epsilon' THEN
         a.max_epsilon := value;
-        PERFORM pgveil._check_statement_epsilon(setting, a.max_epsilon) WHERE value IS NOT NULL;
+        IF value IS NOT NULL THEN  -- Under a WHERE, the planner would call the check all the same.
+            PERFORM pgveil._check_statement_epsilon(setting, a.max_epsilon);
+        END IF;
         a.default_epsilon := least(a.default_epsilon, a.max_epsilon);
     ELSE
         RAISE undefined_object USING

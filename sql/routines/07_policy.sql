@@ -25,6 +25,19 @@ CREATE OR REPLACE FUNCTION pgveil._can_read(reader regrole, relation regclass) R
 RETURN (SELECT has_table_privilege(reader, oid, 'SELECT') AND has_schema_privilege(reader, relnamespace, 'USAGE')
         FROM pg_class WHERE oid = relation) IS TRUE;
 
+-- These two are seldom needed, and as functions they are planned only then.
+CREATE OR REPLACE FUNCTION pgveil._views_of_unseen() RETURNS SETOF regclass STABLE SET jit = off LANGUAGE sql
+AS 'SELECT view FROM pgveil._unseen_reads';
+
+-- So that analysts hear that a replaced table is closed, and not that its columns do not exist.
+CREATE OR REPLACE FUNCTION pgveil._successors_columns() RETURNS SETOF pgveil._columns
+STABLE SET jit = off ROWS 10 LANGUAGE sql AS $$
+    SELECT c.* FROM pgveil._moves JOIN pgveil._marked_columns m USING (relation)
+    JOIN pgveil._attributes a ON a.relation = successor AND a.name = m.name,
+    jsonb_populate_record(NULL::pgveil._columns, to_jsonb(a) || '{"visible": true}') AS c
+    WHERE shown AND NOT a.is_virtual
+$$;
+
 -- Each declared table as it is now. A private table has a population only while its whole path holds.
 -- A table that has taken a declared name is there too, closed, until `_follow_names` has run.
 CREATE OR REPLACE FUNCTION pgveil._resolve() RETURNS TABLE (
@@ -42,12 +55,7 @@ WITH RECURSIVE moves AS MATERIALIZED (
 ), declared_columns AS (
     SELECT c.*, c AS whole FROM pgveil._columns c WHERE relation NOT IN (SELECT relation FROM moves)
     UNION ALL
-    -- So that analysts hear that the table is closed, and not that its columns do not exist.
-    SELECT c.*, c::pgveil._columns FROM (
-        SELECT (jsonb_populate_record(NULL::pgveil._columns, to_jsonb(a) || '{"visible": true}')).*
-        FROM moves JOIN pgveil._marked_columns m USING (relation)
-        JOIN pgveil._attributes a ON a.relation = successor AND a.name = m.name
-        WHERE shown AND NOT is_virtual AND EXISTS (SELECT FROM moves)) AS c
+    SELECT c.*, c FROM pgveil._successors_columns() c WHERE EXISTS (SELECT FROM moves)
 ), columns AS MATERIALIZED (
     SELECT relation, array_agg(name) FILTER (WHERE NOT is_virtual) AS stored,
            array_agg(name) FILTER (WHERE visible) AS visible,
@@ -73,7 +81,7 @@ WITH RECURSIVE moves AS MATERIALIZED (
                (pgveil._obstacle(d.relation, as_view => d.kind = 'view')).problem,
                CASE WHEN d.parent IN (SELECT relation FROM moves WHERE successor IS NOT NULL)
                         THEN pgveil._being_checked()
-                    WHEN d.kind = 'view' AND d.relation IN (SELECT view FROM pgveil._unseen_reads)
+                    WHEN d.kind = 'view' AND d.relation IN (SELECT pgveil._views_of_unseen())
                         THEN 'it reads a table or column that analysts cannot see'
                     WHEN d.kind <> 'view' AND NOT pgveil._can_read(to_regrole(config.reader), d.relation)
                         THEN 'pgveil has lost the right to read it'

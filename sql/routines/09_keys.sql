@@ -182,7 +182,7 @@ BEGIN
     RETURN columns;
 END $$;
 
-CREATE OR REPLACE FUNCTION pgveil._check_link(link pgveil._declared_links) RETURNS void
+CREATE OR REPLACE FUNCTION pgveil._check_link(link pgveil._declared_links, warn boolean DEFAULT true) RETURNS void
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT pgveil._is_key(link.parent, link.referenced) THEN
@@ -196,8 +196,8 @@ BEGIN
             HINT = 'Give each pair one type and collation.';
     END IF;
     -- Only a key to people can close anything, and the check reads the whole policy.
-    PERFORM pgveil._warn_of_closed() WHERE EXISTS (SELECT FROM pgveil._declarations WHERE NOT private)
-                                       AND EXISTS (SELECT FROM pgveil._declarations WHERE private);
+    PERFORM pgveil._warn_of_closed() WHERE warn AND EXISTS (SELECT FROM pgveil._declarations WHERE NOT private)
+                                                AND EXISTS (SELECT FROM pgveil._declarations WHERE private);
 END $$;
 
 CREATE OR REPLACE FUNCTION pgveil._add_link("table" regclass, columns text[], to_table regclass, to_columns text[])

@@ -20,6 +20,15 @@ BEGIN
     END IF;
 END $$;
 
+CREATE OR REPLACE FUNCTION pgveil._check_unfiltered(view regclass) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF (pgveil._declaration(view)).row_filter IS NOT NULL THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = format('a table called %s had a row filter', view),
+            HINT = format('A view has no filter of its own. To give it up, call pgveil.forget(%L) first.', view);
+    END IF;
+END $$;
+
 CREATE OR REPLACE FUNCTION pgveil.declare_view(view regclass) RETURNS void
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE plpgsql AS $$
 BEGIN
@@ -29,11 +38,6 @@ BEGIN
             MESSAGE = format('%s was declared as a table', view),
             HINT = 'A view has no person, filter or limits of its own. To give those up, call pgveil.undeclare first.';
     END IF;
-    PERFORM pgveil._check_was_not_private(view), pgveil._declare(view, 'view');
-    IF (pgveil._declaration(view)).row_filter IS NOT NULL THEN
-        RAISE object_not_in_prerequisite_state USING
-            MESSAGE = format('a table called %s had a row filter', view),
-            HINT = format('A view has no filter of its own. To give it up, call pgveil.forget(%L) first.', view);
-    END IF;
+    PERFORM pgveil._check_was_not_private(view), pgveil._declare(view, 'view'), pgveil._check_unfiltered(view);
     PERFORM pgveil._check_reads(view), pgveil._record_view_texts(), pgveil._warn_of_closed();
 END $$;

@@ -109,11 +109,16 @@ def other_host():
 
 
 @pytest.fixture(scope="module")
-def module_steward(server):
+def module_host(server):
     with ExitStack() as stack:
-        owner = Host(server, stack).database()
-        migrate(owner.connection)
-        yield owner
+        yield Host(server, stack)
+
+
+@pytest.fixture(scope="module")
+def module_steward(module_host):
+    owner = module_host.database()
+    migrate(owner.connection)
+    return owner
 
 
 @pytest.fixture
