@@ -12,6 +12,7 @@ from pgveil.engine.saved_answers import SavedDoubts, Sealing, traits_to_save, wi
 from pgveil.engine.stage_session import StageSession
 from pgveil.engine.statement import ExecutionPlan, PrivateStatement
 from pgveil.engine.turns import in_turn
+from pgveil.model.policy import Name
 from pgveil.model.release import Row, Value
 from pgveil.model.reliance import Need
 from pgveil.rewriter.outer.blanking import Blanker, CannotFollow, Unknowns, fill
@@ -52,6 +53,14 @@ class Presentation:
         for reliance in self._statement.query.reliances:
             coverage = self._inputs.findings[reliance.input].coverage
             check_met(reliance, coverage, is_noise_negligible=_is_noise_negligible(self._plan))
+
+    def sizes(self) -> list[tuple[Name, int]]:
+        """Of the tables that were profiled, unless the count is rough."""
+        return [
+            (table, int(self._inputs.rows[input_id][0][0] or 0))
+            for table, input_id in self._statement.query.sizes
+            if not any(count.is_rough for (count,) in self._figures.get(input_id, ()))
+        ]
 
     def notice(self, cost: str) -> str:
         """Requires: `sql` has been called."""

@@ -1,6 +1,7 @@
 """Respond to a prepared statement: plan it, then explain or answer it, unless it is ended first."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from pgveil.engine.source import Source, hiding_errors
 from pgveil.engine.stage_session import StageSession
 from pgveil.engine.statement import PrivateStatement, plan_execution
 from pgveil.model.errors import Cancelled
+from pgveil.model.policy import Name
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +23,7 @@ class Response:
     sql: str  # For the stage to run in the statement's place. It holds only public and noisy rows.
     notice: str | None = None
     sealing: Sealing | None = None  # For the table that the SQL makes.
+    sizes: Sequence[tuple[Name, int]] = ()  # The tables' row counts that it tells.
 
 
 async def respond(
@@ -65,4 +68,4 @@ async def _respond(
     if notice and statement.rounded_limits:
         limits = ", ".join(statement.rounded_limits)
         notice += f"\nTime limits are rounded down to the start of their refresh period: {limits}."
-    return Response(statement.request.wrap(sql), notice, sealing)
+    return Response(statement.request.wrap(sql), notice, sealing, presentation.sizes())

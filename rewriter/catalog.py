@@ -11,6 +11,7 @@ from pgveil.rewriter.own_relations import OwnRelations, SavedAnswer
 from pgveil.rewriter.plan import Input
 from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.render import constant_rows
+from pgveil.rewriter.syntax.profiles import profile_calls
 from pgveil.rewriter.syntax.template import Template
 from pgveil.rewriter.syntax.tree import walk
 from pgveil.rewriter.types import Type, column_type
@@ -105,7 +106,8 @@ class Context:
 
     def needs_engine(self, tree: pb.Node) -> bool:
         """Whether it names anything that the stage cannot read by itself."""
-        references = (message for message in walk(tree) if isinstance(message, pb.RangeVar))
+        references = [message for message in walk(tree) if isinstance(message, pb.RangeVar)]
+        references += [call.table for call in profile_calls(tree)]
         return any(self.table(reference) or self.saved(reference) for reference in references)
 
     def _name(self, reference: pb.RangeVar) -> Name:

@@ -1,20 +1,22 @@
 """A statement on declared tables, compiled: its inputs, and the outer SQL that reads them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
+from pgveil.model.policy import Name, Table
 from pgveil.model.release import Row
 from pgveil.model.reliance import Reliance
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.cutter import Cutter, RowsRequested
 from pgveil.rewriter.outer.flow import Flow
+from pgveil.rewriter.outer.profile import count_of, write_out_profiles
 from pgveil.rewriter.outer.withheld import reliances
 from pgveil.rewriter.own_relations import Saved
-from pgveil.rewriter.plan import Injected, Input, Release, Staged
+from pgveil.rewriter.plan import Injected, Input, Public, Release, Staged
 from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.relational.clauses import is_aggregate, output_clauses
 from pgveil.rewriter.render import constant_rows
@@ -42,6 +44,7 @@ class Query:
     reliances: Sequence[Reliance]  # What its later steps take for granted about releases.
     rows_withheld: bool  # It asked for private rows only to learn their columns.
     saved_reliances: Sequence[Reliance] = ()  # And what they take for granted about saved answers.
+    sizes: Sequence[tuple[Name, int]] = ()  # The tables that it profiles, and the input that counts each.
 
     @property
     def has_figures(self) -> bool:
@@ -135,6 +138,7 @@ def compile_request(request: Request, context: Context) -> Query:
 def compile_query(original: pb.Node, context: Context, *, may_probe: bool = True) -> Query:
     """Requires: PostgreSQL accepts the query. With `may_probe`, LIMIT 1 can be a question about columns."""
     select = (query := _without_schemas(original, context)).select_stmt
+    profiled = write_out_profiles(query, context)
     limit, unmatched = _count(select.limit_count), _never_true(select.where_clause)
     probe = limit == 0 or unmatched or (may_probe and limit == 1 and not _is_filtered(select))
     withheld = probe and isinstance(Cutter(context).private_rows(select, {}), RowsRequested)
@@ -146,12 +150,23 @@ def compile_query(original: pb.Node, context: Context, *, may_probe: bool = True
         select.limit_count.CopyFrom(pb.Node(a_const=pb.A_Const(ival=pb.Integer(ival=0))))
     outer = Template.of(deparse(query))
     inputs = _needed(cutter.inputs, outer.holes)
-    compiled = Query(inputs, outer, (), withheld)
+    compiled = Query(inputs, outer, (), withheld, sizes=tuple(_sizes(profiled, cutter, inputs)))
     found = reliances(Flow(inputs, outer)) if compiled.has_figures else ()
     of_saved = [each for each in found if isinstance(inputs[each.input].origin, Saved)]
     return replace(
         compiled, reliances=[each for each in found if each not in of_saved], saved_reliances=of_saved
     )
+
+
+def _sizes(
+    tables: Sequence[Table], cutter: Cutter, inputs: Mapping[int, Input]
+) -> Iterator[tuple[Name, int]]:
+    """Cutting a question again gives the input that it already has."""
+    for table in (each for each in tables if not each.definition):
+        cutter.cut((count := parse_one(count_of(table))).select_stmt, {})
+        for input_id in Template.of(deparse(count)).holes & inputs.keys():
+            if isinstance(inputs[input_id].origin, Release | Public):
+                yield table.name, input_id
 
 
 def _count(node: pb.Node) -> int | None:

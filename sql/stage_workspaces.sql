@@ -14,6 +14,7 @@ SET search_path = pg_catalog, information_schema, pg_temp;
 CREATE TABLE information_schema.pgveil_workspaces (
     analyst name PRIMARY KEY,
     quota bigint NOT NULL DEFAULT 0,  -- For the image, in bytes.
+    sizes jsonb NOT NULL DEFAULT '{}',  -- The row counts that the analyst was told, by table.
     image json,  -- NULL: there is no schema.
     version text NOT NULL DEFAULT '',  -- The image's digest.
     kept_version text NOT NULL DEFAULT '',  -- That of the source's image, when we last heard.
@@ -96,9 +97,15 @@ BEGIN
         RAISE feature_not_supported USING
             MESSAGE = format('a table cannot have a column of type %s', culprit), HINT = 'Use a built-in type.';
     END IF;
-    IF EXISTS (SELECT FROM pg_class WHERE relnamespace = schema AND relkind = 'S') THEN
+    -- The proxy refuses the others by their syntax. Nothing that a superuser runs may rest on that alone.
+    IF EXISTS (
+        SELECT FROM pg_class c WHERE relnamespace = schema AND (
+            relkind NOT IN ('r', 'v', 'i') OR relchecks > 0 OR EXISTS (SELECT FROM pg_attrdef WHERE adrelid = c.oid)
+            OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND num_nonnulls(indexprs, indpred) > 0)))
+    THEN
         RAISE feature_not_supported USING
-            MESSAGE = 'a table cannot have a serial column', HINT = 'Use an integer, and fill it with row_number().';
+            MESSAGE = 'a table cannot have a serial column, or anything else that it computes',
+            HINT = 'Use a plain column, and fill it yourself.';
     END IF;
     IF (SELECT count(*) FROM pg_class WHERE relnamespace = schema) > 500 THEN
         RAISE program_limit_exceeded USING
@@ -502,14 +509,14 @@ BEGIN
     EXECUTE format('DROP OWNED BY %1$I CASCADE; DROP ROLE %1$I', role);
 END $$;
 
--- Notes the source's quotas, and gives the analysts whose schema differs between here and there.
+-- Notes the source's quotas and sizes, and gives the analysts whose schema differs between here and there.
 CREATE FUNCTION pgveil.unsettled_workspaces(states json) RETURNS SETOF name LANGUAGE sql
 BEGIN ATOMIC
-    INSERT INTO pgveil_workspaces (analyst, quota)
-    SELECT analyst, quota FROM json_to_recordset(states) AS source (analyst name, quota bigint)
+    INSERT INTO pgveil_workspaces (analyst, quota, sizes)
+    SELECT analyst, quota, sizes FROM json_to_recordset(states) AS source (analyst name, quota bigint, sizes jsonb)
     WHERE to_regrole(quote_ident(analyst)) IS NOT NULL
-    EXCEPT SELECT analyst, quota FROM pgveil_workspaces
-    ON CONFLICT (analyst) DO UPDATE SET quota = excluded.quota;
+    EXCEPT SELECT analyst, quota, sizes FROM pgveil_workspaces
+    ON CONFLICT (analyst) DO UPDATE SET quota = excluded.quota, sizes = excluded.sizes;
 
     SELECT analyst FROM json_to_recordset(states) AS source (analyst name, version text)
     JOIN pgveil_workspaces here USING (analyst) WHERE source.version <> here.version OR kept_version <> here.version;
@@ -521,40 +528,6 @@ BEGIN ATOMIC
     DELETE FROM pgveil_saved_answers WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = relation);
     DELETE FROM pgveil_temporary_schemas WHERE pid <> ALL (pgveil.visible_pids());
 END;
-
--- Analysts read only their own views' definitions. As in stage.sql, functions of ours take the others' names.
-DO $$
-DECLARE
-    views text[] := ARRAY(
-        SELECT format('CREATE OR REPLACE VIEW %I.%I AS %s', schemaname, viewname, definition) FROM pg_views
-        WHERE CASE WHEN viewname IN ('pg_views', 'pg_matviews', 'pg_rules', 'views')
-                   THEN definition ~ 'pg_get_(view|rule)def' END);
-    original record;
-    statement text;
-BEGIN
-    SET LOCAL allow_system_table_mods = on;
-    FOR original IN
-        SELECT oid::regprocedure AS signature, proname AS name, pg_get_function_arguments(oid) AS parameters,
-               (SELECT string_agg('$' || n, ', ') FROM generate_series(1, pronargs) n) AS arguments,
-               CASE proname WHEN 'pg_get_viewdef' THEN '$1::regclass'
-                            ELSE '(SELECT ev_class FROM pg_rewrite r WHERE r.oid = $1)' END AS relation
-        FROM pg_proc WHERE proname ~ '^pg_get_(view|rule)def$'
-    LOOP
-        EXECUTE format('REVOKE EXECUTE ON FUNCTION %1$s FROM PUBLIC; ALTER FUNCTION %1$s RENAME TO %2$I',
-                       original.signature, 'pgveil_' || original.name);
-        -- No SET clause: the text qualifies names by the caller's search_path. The body is resolved here and now.
-        EXECUTE format(
-            'CREATE FUNCTION pg_catalog.%1$I(%2$s) RETURNS text LANGUAGE sql STABLE STRICT SECURITY DEFINER '
-            'RETURN (SELECT pgveil_%1$s(%3$s) FROM pg_class c '
-            'WHERE c.oid = %4$s AND (pgveil.may_see(relowner) OR pg_get_userbyid(relowner) = current_user))',
-            original.name, original.parameters, original.arguments, original.relation);
-    END LOOP;
-    FOREACH statement IN ARRAY views LOOP
-        EXECUTE statement;
-    END LOOP;
-END $$;
-REVOKE SELECT ON pg_rewrite FROM PUBLIC;
-GRANT SELECT (tableoid, xmin, oid, rulename, ev_class, ev_type, ev_enabled, is_instead) ON pg_rewrite TO PUBLIC;
 
 CREATE EVENT TRIGGER pgveil_after_definition ON ddl_command_end EXECUTE FUNCTION pgveil.after_definition();
 CREATE EVENT TRIGGER pgveil_after_drop ON sql_drop EXECUTE FUNCTION pgveil.after_drop();

@@ -173,7 +173,9 @@ class Acceptor:
         self, connection: Connection, startup: Startup, relay: Relay, stage_key: bytes, client_key: bytes
     ) -> None:
         client = connection.client
-        interceptor = Interceptor(startup.user, client.peer, relay, self._source, self._follower)
+        interceptor = Interceptor(
+            startup.user, client.peer, relay, self._source, self._follower, self.workspaces
+        )
         interceptor.on_tables = connection.begin(startup.user, tls=bool(startup.tls)).note_tables
         writer = Writer(startup.user, relay, self.workspaces)
         session = ClientSession(startup.user, client, relay, interceptor, writer)

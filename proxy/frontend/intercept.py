@@ -12,15 +12,25 @@ from pgveil.model.errors import ClientError
 from pgveil.proxy.stage.follower import Follower
 from pgveil.proxy.stage.probe import Probe
 from pgveil.proxy.stage.relay import Relay
+from pgveil.proxy.stage.workspaces import Workspaces
 from pgveil.proxy.wire import messages as wire
 from pgveil.rewriter.query import Request
 from pgveil.rewriter.syntax.statements import Statement
 
 
 class Interceptor:
-    def __init__(self, analyst: str, address: str, relay: Relay, source: Source, follower: Follower) -> None:
+    def __init__(
+        self,
+        analyst: str,
+        address: str,
+        relay: Relay,
+        source: Source,
+        follower: Follower,
+        workspaces: Workspaces,
+    ) -> None:
         self._analyst, self._address = analyst, address
         self._relay, self._source, self._follower = relay, source, follower
+        self._workspaces = workspaces
         self._cancelled: asyncio.Future[None] | None = None
         self.on_tables: Callable[[Collection[str]], None] = lambda _: None  # For the log.
         relay.on_cancel_backend = follower.stage.pass_on_interrupt
@@ -77,6 +87,8 @@ class Interceptor:
         finally:
             self._cancelled = None
             del self._follower.stage.interruptions[self._relay.pid]
+        if response.sizes:
+            await self._workspaces.keep_sizes(self._analyst, response.sizes)
         if response.notice:
             self._relay.notify(response.notice)
         probe.bind_to(response.sql, keep=keep)

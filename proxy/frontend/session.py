@@ -133,11 +133,15 @@ class ClientSession:
         name, sql = reader.string(), reader.string()
         if not sql.isascii():
             await self._relay.confirm()  # An earlier statement of a pipeline may have changed the encoding.
-        statement = next(iter(await self._admit(sql)), None)
+        statements = await self._admit(sql)
+        statement = next(iter(statements), None)
         if statement and name:
             with self._noting(statement.text):
                 self._prepared.check_room(statement)
-        self._relay.send(message, undo=self._prepared.put(name, statement))
+        changed = statements[0].for_stage if len(statements) == 1 else None
+        if changed:
+            message = wire.message(b"P", name, b"\0", self._encode(changed), b"\0", reader.rest())
+        self._relay.send(message, offset=None if changed else 0, undo=self._prepared.put(name, statement))
 
     async def _bind(self, message: bytes) -> None:
         reader = wire.BodyReader(message)
@@ -180,10 +184,7 @@ class ClientSession:
             if not statements:
                 message = wire.query(b"")
             # The stage remembers a PREPARE by the whole text that it came in, and we must see if it fails.
-            apart = any(
-                each.manages_prepared or each.write or shadowing(each) or self._interceptor.wants(each)
-                for each in statements
-            )
+            apart = any(each.manages_prepared or self._needs_more_than_relaying(each) for each in statements)
             if not statements or (_splits_alike(sql) and not apart):
                 self._relay.send(message)
                 return
@@ -192,6 +193,10 @@ class ClientSession:
             else:
                 await self._run_all(statements, block)
         block.finish()
+
+    def _needs_more_than_relaying(self, statement: Statement) -> bool:
+        is_special = statement.write or statement.for_stage or shadowing(statement)
+        return bool(is_special) or self._interceptor.wants(statement)
 
     async def _run_all(self, statements: Sequence[Statement], block: ImplicitBlock) -> None:
         # A write that is refused would take the queries before it along, so they must not be charged first.
@@ -210,7 +215,8 @@ class ClientSession:
         bind = _IN_BINARY if await self._is_binary(statement.fetches) else _UNNAMED
         sequel = None
         await self._before_write(statement)
-        self._relay.send(wire.parse(b"", self._encode(statement.text)), keep=b"1", offset=statement.offset)
+        parse = wire.parse(b"", self._encode(statement.for_stage or statement.text))
+        self._relay.send(parse, keep=b"1", offset=None if statement.for_stage else statement.offset)
         if self._interceptor.wants(statement):
             sequel = await self._interceptor.bind(statement, bind, keep=b"2")
         else:

@@ -54,7 +54,7 @@ class Stage(StageClient):
             builder.terminate()
         builder = await self._connect(self._database.name)
         try:
-            for script in ("stage.sql", "stage_workspaces.sql"):
+            for script in ("stage.sql", "stage_workspaces.sql", "stage_catalog.sql"):
                 await builder.execute((files("pgveil.sql") / script).read_text())
             self._collations = set(await builder.fetchval("SELECT array_agg(collname) FROM pg_collation"))
         finally:

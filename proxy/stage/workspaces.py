@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
 
@@ -12,6 +12,7 @@ import asyncpg
 from pgveil.engine.pool import DRIVER_ERRORS
 from pgveil.engine.workspace_store import WorkspaceStore
 from pgveil.model.errors import ClientError, SourceUnavailable
+from pgveil.model.policy import Name
 from pgveil.proxy.stage.client import StageClient
 
 log = logging.getLogger(__name__)
@@ -83,6 +84,12 @@ class Workspaces:
                 hint="Run the transaction again.",
                 sqlstate="40001",
             )
+
+    async def keep_sizes(self, analyst: str, sizes: Sequence[tuple[Name, int]]) -> None:
+        """For the analyst's catalog. A failure must not cost them the answer that they have paid for."""
+        with suppress(*DRIVER_ERRORS):
+            await self._store.keep_sizes(analyst, sizes)
+            await self._unsettled({analyst})
 
     async def _unsettled(self, analysts: set[str], patience: float | None = None) -> set[str]:
         async with asyncio.timeout(patience):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from google.protobuf.message import Message
@@ -10,6 +10,8 @@ from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Forbidden, Unsupported
 from pgveil.rewriter.quoting import identifier
+from pgveil.rewriter.syntax.catalog_filter import FILTERED, filtered
+from pgveil.rewriter.syntax.profiles import profile_calls
 from pgveil.rewriter.syntax.references import table_references
 from pgveil.rewriter.syntax.tree import (
     children,
@@ -48,6 +50,7 @@ class Statement:
     reads: frozenset[str]  # Those of the tables and views that its query reads.
     write: Write | None  # To tables and views of the analyst's own.
     is_forbidden: bool
+    for_stage: str | None = None  # What the stage gets in its place, if it reads the catalog.
 
     def check_allowed(self) -> None:
         if self.is_forbidden:
@@ -172,15 +175,26 @@ def split(sql: str) -> tuple[Statement, ...]:
         relations = frozenset(message.relname for message in messages if isinstance(message, pb.RangeVar))
         write, text = write_in(raw.stmt), encoded[start:end].decode()
         reads = _reads(raw.stmt, write) if relations else relations
-        statements.append(
-            Statement(text, offset, raw.stmt, relations, reads, write, _is_forbidden(messages, write))
-        )
+        if any(isinstance(message, pb.RangeFunction) for message in messages):
+            profiled = {call.table.relname for call in profile_calls(raw.stmt)}
+            relations |= profiled
+            reads |= profiled if _runs_a_query(raw.stmt, write) else set()
+        statement = Statement(text, offset, raw.stmt, relations, reads, write, _is_forbidden(messages, write))
+        if not reads.isdisjoint(FILTERED) and not statement.is_forbidden:
+            statement = replace(statement, for_stage=filtered(text, raw.stmt, start))
+        statements.append(statement)
     return tuple(statements)
 
 
-def _reads(tree: pb.Node, write: Write | None) -> frozenset[str]:
+def _runs_a_query(tree: pb.Node, write: Write | None) -> bool:
     """PREPARE, LOCK and CREATE VIEW name tables without reading them."""
-    if tree.WhichOneof("node") in ("prepare_stmt", "lock_stmt") or (write and not filling_query(tree)):
+    if write:
+        return filling_query(tree) is not None
+    return tree.WhichOneof("node") not in ("prepare_stmt", "lock_stmt")
+
+
+def _reads(tree: pb.Node, write: Write | None) -> frozenset[str]:
+    if not _runs_a_query(tree, write):
         return frozenset()
     parts = [tree.insert_stmt.with_clause, filling_query(tree) or tree] if write else [tree]
     references = (each for part in parts for each in table_references(part))

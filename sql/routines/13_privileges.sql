@@ -111,7 +111,8 @@ BEGIN
                               pgveil._key_storage, pgveil._writes, pgveil._due_public_tables, pgveil._check_public_table,
                               pgveil._pointer_counts, pgveil._has_a_row_per_person, pgveil._judge_public_table
     TO pgveil_proxy;
-    GRANT EXECUTE ON FUNCTION pgveil.workspace_states, pgveil.fetch_workspace, pgveil.keep_workspace TO pgveil_proxy;
+    GRANT EXECUTE ON FUNCTION pgveil.workspace_states, pgveil.fetch_workspace, pgveil.keep_workspace, pgveil.keep_sizes
+    TO pgveil_proxy;
 
     -- What the console reads.
     GRANT SELECT ON pgveil.statements, pgveil.store, pgveil.free_answers TO pgveil_proxy;

@@ -27,7 +27,8 @@ CREATE OR REPLACE FUNCTION pgveil.workspace_states(analysts text[]) RETURNS json
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT json_agg(json_build_object(
-                'analyst', name, 'quota', pgveil._quota(quota), 'version', coalesce(version, '')))
+                'analyst', name, 'quota', pgveil._quota(quota), 'version', coalesce(version, ''),
+                'sizes', coalesce(sizes, '{}')))
             FROM unnest(analysts) AS name LEFT JOIN pgveil._workspaces ON analyst = name);
 END $$;
 
@@ -50,6 +51,13 @@ BEGIN
     WHERE analyst = name AND w.version IN (replaces, keep_workspace.version);
     RETURN FOUND;
 END $$;
+
+CREATE OR REPLACE FUNCTION pgveil.keep_sizes(name text, told jsonb) RETURNS void
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql
+BEGIN ATOMIC
+    INSERT INTO pgveil._workspaces AS w (analyst, sizes) VALUES (name, told)
+    ON CONFLICT (analyst) DO UPDATE SET sizes = w.sizes || told;
+END;
 
 -- Someone else may be given the name.
 CREATE OR REPLACE FUNCTION pgveil._forget_workspace() RETURNS trigger LANGUAGE plpgsql AS $$

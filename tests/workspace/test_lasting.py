@@ -173,6 +173,8 @@ def test_another_analyst_reads_neither_rows_nor_definitions(clinic, ana):
             f"SELECT pg_get_ruledef(oid) FROM pg_rewrite WHERE ev_class = {hunch}",
             f"SELECT definition FROM pg_views WHERE schemaname = '{name}'",
             f"SELECT pgveil.saved_rows({answer})",
+            f"SELECT query_to_xml('SELECT pg_get_ruledef(oid) FROM pg_rewrite WHERE ev_class = {hunch}', "
+            "false, false, '')::text ~ 'secret'",
             "SELECT pgveil.own_relations('{hunch, answer}')",
             f"SELECT table_name FROM information_schema.tables WHERE table_schema = '{name}'",
         ):
