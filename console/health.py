@@ -10,12 +10,7 @@ from pgveil.model.status import StatusBoard
 
 _PATIENCE_SECONDS = 3
 # A check that hung on a silent network would keep us down after the source was back.
-_IMPATIENT: dict[str, Any] = {
-    "connect_timeout": _PATIENCE_SECONDS,
-    "keepalives_idle": _PATIENCE_SECONDS,
-    "keepalives_interval": 1,
-    "tcp_user_timeout": 2000 * _PATIENCE_SECONDS,  # In milliseconds.
-}
+_IMPATIENT: dict[str, Any] = {"connect_timeout": _PATIENCE_SECONDS, "tcp_user_timeout": 5000}
 _SOURCE = """
 SELECT NOT current_setting('transaction_read_only')::bool,
        EXISTS (SELECT FROM pgveil.alerts WHERE active AND kind = 'rollback')
