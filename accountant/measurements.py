@@ -1,7 +1,7 @@
 """What the mechanisms give. All of it is safe to show, and to compute with at no further cost."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from pgveil.model.release import (
     Range,
     ReleaseSpec,
     Row,
+    Value,
     bin_edge,
 )
 
@@ -54,6 +55,20 @@ class Measurement(NamedTuple):
     def sensitivity(self) -> float:
         return self.bound.size * SENSITIVITY / UNIT
 
+    def joined(self, other: "Measurement") -> "Measurement":
+        """As good as one measurement at the cost of both. Requires: they are of the same number."""
+        if not self.sigma:  # Nobody has a value.
+            return self
+        share = self.sigma**2 / (self.sigma**2 + other.sigma**2)
+        excess = self.excess and self.excess + ((other.excess or 0) - self.excess) * share
+        value = self.value + (other.value - self.value) * share
+        return self._replace(value=value, sigma=other.sigma * share**0.5, excess=excess)
+
+
+def joined(earlier: Sequence[Measurement], fresh: Sequence[Measurement]) -> list[Measurement]:
+    """Each with the earlier one of the same number, if there are any."""
+    return [one.joined(other) for one, other in zip(earlier, fresh, strict=True)] if earlier else list(fresh)
+
 
 @dataclass(frozen=True, slots=True)
 class NoisyHistogram:
@@ -84,6 +99,7 @@ class LearnedBound:
     fading: float = 0.0  # 1 if the counts fade into the noise, and near 0 if they end in a cliff.
     excess_ratio: float = 0.0  # What the excess should come to, over the total that it is measured with,
     excess_ratio_sigma: float = 0.0  # and the deviation of that.
+    squares: float = 0.0  # The sum of everyone's squared norm, which tells the sampling error.
 
 
 class ReleasedGroup(NamedTuple):
@@ -104,3 +120,30 @@ class NoisyRelease:
     # The people in groups that are not shown. Someone in t groups counts 1/t in each. None without GROUP BY.
     withheld: Measurement | None = None
     people: float = 0  # About how many there are in the groups that are shown.
+    hidden: Sequence[ReleasedGroup] = ()  # Those of known keys that are not shown. They count towards totals.
+    histograms: Mapping[int, NoisyHistogram] = field(default_factory=dict)  # By contribution.
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """A release, with what was learned on the way to it."""
+
+    release: NoisyRelease
+    people: Measurement  # Roughly.
+    rho: float  # That it took.
+    rounds: int = 1
+    is_searched: bool = False  # A dearer one would find no more groups.
+    without_outliers: Sequence[int] = ()  # The contributions whose histograms clearly show none.
+    is_hopeless: bool = False  # It stopped early, since there are too few people.
+
+
+class Verdict(NamedTuple):
+    shortfall: float  # How many times the cost so far the target seems to need. At most 1: it is met.
+    typical_error: float  # The median margin, as a fraction of its figure.
+
+
+class NoisySlices(NamedTuple):
+    """The people whom a statement's filter left out, by their values of the attributes that it tests."""
+
+    measured: Mapping[tuple[Value, ...], Outcome]
+    rest: Measurement  # The people whose slices are too small.

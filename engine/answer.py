@@ -1,6 +1,7 @@
 """Answer a statement, from a stored answer or by paying for one.
 
 The order that protects privacy is in `_buy` and `_release`: charge, read, add noise, wait, store.
+A statement with a target keeps it too, in `purchase.py`.
 """
 
 import asyncio
@@ -15,10 +16,12 @@ from pgveil.engine.answer_cache import Answer, cache_for
 from pgveil.engine.holds import Watch
 from pgveil.engine.inputs import Inputs
 from pgveil.engine.known_keys import key_domain
+from pgveil.engine.purchase import Buyer
 from pgveil.engine.readers import Reader
 from pgveil.engine.source import Source
 from pgveil.engine.stage_session import StageSession
 from pgveil.engine.statement import ExecutionPlan, PrivateStatement, charge_for
+from pgveil.engine.targeted import TargetedAnswer
 from pgveil.engine.timing_guard import TimingGuard
 from pgveil.model.errors import BudgetExhausted
 from pgveil.rewriter.digests import rows_digest
@@ -55,11 +58,16 @@ class _PrivateAnswer:
         async with self._watch.private():
             if statement.reuse and (notice := await self._replay_current(await self._recall())):
                 return notice
+            if statement.reuse and statement.target and (notice := await self._targeted(None).derive()):
+                return notice
         # A held statement keeps its reader and its lock, whose release would set it apart from the others.
         async with statement.reader(self._source) as reader, self._watch.private():
             if not statement.reuse:
                 return await self._buy(reader, reuse=False)
-            await reader.lock(self._cache.key)  # Whoever held it may have paid for this very answer.
+            # Whoever held it may have paid for this very answer, or for its siblings.
+            await reader.lock(
+                await self._targeted(reader).lock_key() if statement.target else self._cache.key
+            )
             stored = await self._recall()
             try:
                 return await self._replay_current(stored) or await self._buy(
@@ -73,6 +81,10 @@ class _PrivateAnswer:
     async def _buy(self, reader: Reader, *, reuse: bool) -> str:
         statement, ledger, key = self._statement, self._source.ledger, self._cache.key
         guards = await self._timing_guards(reader)
+        if statement.target:
+            return await self._targeted(reader).buy(
+                Buyer(statement, self._plan, self._source, reader, self._watch, guards)
+            )
         shared_key = key if reuse and not self._has_staged_step() else None
         # 1. Charge. Committed first and never refunded: a failure or a timeout can depend on the data too.
         receipt = await ledger.charge(charge_for(statement, self._plan), shared_key, statement.timezone)
@@ -136,6 +148,11 @@ class _PrivateAnswer:
             guards[input_id] = guard
         return guards
 
+    def _targeted(self, reader: Reader | None) -> TargetedAnswer:
+        return TargetedAnswer(
+            self._statement, self._plan, self._source, reader, self._inputs, self._cache, self._derive
+        )
+
     def _has_staged_step(self) -> bool:
         """Another's answer may not fit what the stage computes for us, and that shows only once paid for."""
         return any(isinstance(step.origin, Staged) for step in self._inputs.pending.values())
@@ -170,4 +187,4 @@ class _PrivateAnswer:
         if not paid_now:
             self._source.ledger.uses.note(self._statement.analyst, self._cache.key)
         cost = self._statement.epsilon if paid_now else None
-        return describe_stored(stored, cost)
+        return describe_stored(stored, cost, has_target=bool(self._statement.target))

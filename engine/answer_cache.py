@@ -10,12 +10,11 @@ from cachetools import LRUCache
 from pgveil.accountant.estimates.coverage import Coverage
 from pgveil.accountant.estimates.notice import Clipping, Findings
 from pgveil.engine.statement import ExecutionPlan, PrivateStatement
-from pgveil.model.policy import Name, Ownership
+from pgveil.model.policy import Name
 from pgveil.model.release import Row
 from pgveil.rewriter.digests import digest
-from pgveil.rewriter.fingerprint import Fingerprints
-from pgveil.rewriter.plan import Release, Scan
-from pgveil.rewriter.trees import nodes
+from pgveil.rewriter.fingerprint import Fingerprints, ownerships
+from pgveil.rewriter.plan import Release
 
 _FORMAT = 3  # Raise it when the body, or what a plan means, changes. Older answers then match no statement.
 
@@ -36,7 +35,8 @@ class AnswerCache:
         self, statement: PrivateStatement, plan: ExecutionPlan, public: Mapping[int, Sequence[Row]]
     ) -> None:
         found = Fingerprints(statement.query.inputs, statement.values, public, statement.session)
-        self._prints = dict(sorted(found.releases.items(), key=lambda pair: pair[1].digest))
+        prints = ((input_id, found.of_release(input_id)) for input_id in plan.private)
+        self._prints = dict(sorted(prints, key=lambda pair: pair[1].digest))
         self._contributions = {
             input_id: found.of_contributions(each.hardened, each.contributions)
             for input_id, each in plan.private.items()
@@ -47,10 +47,17 @@ class AnswerCache:
             statement.mechanism.value,
             statement.policy.min_group_size,
             statement.timezone,
+            *([statement.target] if statement.target else []),
         )
         digests = [each.digest for each in self._prints.values()]
         self.key = bytes.fromhex(
-            digest(_FORMAT, terms, _paths(releases, statement), _enum_labels(releases, statement), digests)
+            digest(
+                _FORMAT,
+                terms,
+                ownerships(tuple(releases), statement.policy.tables),
+                _enum_labels(releases, statement),
+                digests,
+            )
         )
 
     def pack(self, answer: Answer) -> bytes:
@@ -118,13 +125,6 @@ def cache_for(
         statement, plan, public
     )
     return cache
-
-
-def _paths(releases: Sequence[Release], statement: PrivateStatement) -> list[tuple[Ownership | None, str]]:
-    names = {node.table for node in nodes(tuple(releases)) if isinstance(node, Scan)}
-    tables = statement.policy.tables
-    names |= {link.table for name in names if (owned := tables[name].ownership) for link in owned.path}
-    return [(tables[name].ownership, tables[name].edition) for name in sorted(names)]
 
 
 def _enum_labels(

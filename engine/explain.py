@@ -5,11 +5,13 @@ from fractions import Fraction
 from math import prod
 
 from pgveil.accountant.cost import Cost
-from pgveil.accountant.estimates.coverage import describe_reliance
+from pgveil.accountant.estimates.coverage import describe_reliance, percent
 from pgveil.accountant.estimates.notice import describe_threshold
 from pgveil.accountant.mechanisms.calibration import Calibration, calibrate, is_gate, mechanism_name
 from pgveil.accountant.mechanisms.noise import Laplace, Noise
 from pgveil.accountant.mechanisms.selection import Selection
+from pgveil.engine.forecast import Forecast, forecast
+from pgveil.engine.holds import Watch
 from pgveil.engine.known_keys import key_domain
 from pgveil.engine.source import Source
 from pgveil.engine.statement import ExecutionPlan, PrivateStatement
@@ -18,28 +20,34 @@ from pgveil.model.release import ReleaseSpec
 from pgveil.rewriter.quoting import literal
 
 
-async def explain(statement: PrivateStatement, plan: ExecutionPlan, source: Source) -> str:
+async def explain(statement: PrivateStatement, plan: ExecutionPlan, source: Source, watch: Watch) -> str:
     """SQL that yields the explanation."""
     cost, calibrations = await source.ledger.quote(statement.analyst, plan.rho), {}
     async with statement.public_reader(source) as reader:
+        foreseen = Forecast(cost.rho, bought=dict(plan.private))
+        if statement.target and plan.private:
+            async with watch.private():  # What an analyst holds would otherwise show when a hold began.
+                foreseen = await forecast(statement, plan, source, reader)
         for input_id, bounded in plan.private.items():
             share = plan.share(bounded, cost)
             calibrations[input_id] = calibrate(
                 bounded.spec, share, await key_domain(bounded, statement, reader, {})
             )
-    lines = ", ".join(map(literal, _lines(statement, plan, cost, calibrations)))
+    lines = ", ".join(map(literal, _lines(statement, plan, cost, calibrations, foreseen)))
     return f'SELECT pg_catalog.unnest(ARRAY[{lines}]) AS "QUERY PLAN"'
 
 
 def _lines(
-    statement: PrivateStatement, plan: ExecutionPlan, cost: Cost, calibrations: Mapping[int, Calibration]
+    statement: PrivateStatement,
+    plan: ExecutionPlan,
+    cost: Cost,
+    calibrations: Mapping[int, Calibration],
+    foreseen: Forecast,
 ) -> Iterator[str]:
-    delta = f", delta {float(cost.delta):.3g}" if plan.thresholds and cost.delta else ""
-    yield (
-        f"Cost: epsilon {statement.epsilon:g} (rho {plan.rho:.4g}{delta})"
-        if plan.private
-        else "Cost: nothing"
-    )
+    yield f"Cost: {_cost(statement, plan, cost, foreseen)}"
+    if statement.target and plan.private:
+        sampling = ", and noise under half of the sampling error" if statement.target.minds_sampling else ""
+        yield f"Target: margins of {percent(statement.target.error)}{sampling}"
     for sql in plan.public.values():
         yield "Public, exact:"
         yield from _indented(sql)
@@ -49,8 +57,21 @@ def _lines(
         greatest = next((each for each in statement.query.reliances if each.input == input_id), None)
         if line := greatest and describe_reliance(greatest, is_noise_negligible=is_negligible):
             yield f"  {line}"
-        yield from _mechanisms(bounded.spec, calibrations[input_id], cost.rho)
-        yield from _indented(bounded.sql({}))
+        yield from (f"  {line}" for line in foreseen.lines.get(input_id, ()))
+        if bought := foreseen.bought.get(input_id):
+            yield from _mechanisms(bounded.spec, calibrations[input_id], cost.rho)
+            yield from _indented(bought.sql({}))
+
+
+def _cost(statement: PrivateStatement, plan: ExecutionPlan, cost: Cost, foreseen: Forecast) -> str:
+    if not foreseen.bought:
+        return "nothing"
+    if not statement.target:
+        delta = f", delta {float(cost.delta):.3g}" if plan.thresholds and cost.delta else ""
+        return f"epsilon {statement.epsilon:g} (rho {plan.rho:.4g}{delta})"
+    if foreseen.most < cost.rho:
+        return f"at most rho {float(foreseen.most):.4g}, a lower ceiling since the budget is nearly spent"
+    return f"at most epsilon {statement.epsilon:g} (rho {plan.rho:.4g}), and less if the target needs less"
 
 
 def _mechanisms(spec: ReleaseSpec, dearest: Calibration, rho: Fraction) -> Iterator[str]:

@@ -54,7 +54,7 @@ async def _respond(
         check_before_charge(statement, plan)
         await (locales := Locales(statement, source, stage)).check_zones()
         if statement.request.explain:
-            return Response(await explain(statement, plan, source))
+            return Response(await explain(statement, plan, source, watch))
         inputs, cost = await answer(statement, plan, source, stage, watch)
         await locales.check_collations(inputs.rows)
     presentation = Presentation(statement, plan, inputs, stage)

@@ -35,6 +35,8 @@ from pgveil.rewriter.trees import nodes
 
 MAX_INPUT_ROWS = 200_000
 
+_FINEST_TARGET = 0.001
+
 # By aggregate function. A statement is of the last kind that any of its aggregates has.
 _KINDS = {
     "counts": (
@@ -153,11 +155,20 @@ async def _plan_afresh(statement: PrivateStatement, source: Source) -> Execution
     return await in_turn(statement.analyst, write_sql, statement, rho)
 
 
+def _surely_spent(statement: PrivateStatement, rho: Decimal) -> Fraction:
+    """A target makes noise negligible only if it is so small that the whole ceiling is spent on it."""
+    may_stop_early = statement.target and statement.target.error >= _FINEST_TARGET
+    return Fraction(min(rho, Decimal(1)) if may_stop_early else rho)
+
+
 def write_sql(statement: PrivateStatement, rho: Decimal) -> ExecutionPlan:
     public, private = {}, {}
     for input_id, each in statement.query.inputs.items():
         if isinstance(each.origin, Release):
-            k, allowed = statement.policy.min_group_size, noise_level(Fraction(rho), statement.mechanism)
+            k, allowed = (
+                statement.policy.min_group_size,
+                noise_level(_surely_spent(statement, rho), statement.mechanism),
+            )
             private[input_id] = BoundedQuery(
                 each.origin, statement.values, k, allowed, statement.policy.tables, statement.timezone
             )

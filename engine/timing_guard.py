@@ -60,10 +60,11 @@ class TimingGuard:
         self._started = perf_counter()
         return await self._reader.read_private(sql, Planner(loops, by_shard))
 
-    async def wait(self, noisy: NoisyRelease, rows: Sequence[Row]) -> None:
+    async def wait(self, noisy: NoisyRelease, rows: Sequence[Row], rounds: int = 1) -> None:
         may_have_skipped = self._skips.hides_skips or (self._skips.can_skip and is_nearly_empty(noisy, rows))
         deadline = await self._full_work() if may_have_skipped else 0
-        await asyncio.sleep(delay(perf_counter() - self._started, deadline, self._estimate.one_person))
+        one_person = self._estimate.one_person + (rounds - 1) * self._estimate.each_round
+        await asyncio.sleep(delay(perf_counter() - self._started, deadline, one_person))
 
     async def _full_work(self) -> float:
         """From the time that reading each table takes, which one ordinary person hardly moves."""

@@ -17,6 +17,7 @@ class KeyValues:
     # One key, a calendar bucket without stated ends. Each value but NULL begins with its year's four digits,
     # and a noisy look decides which years to keep.
     is_open: bool = False
+    is_complete: bool = False  # No group can have another value. One that does goes through a threshold.
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,4 +25,4 @@ class KeyDomain:
     """Every combination of its factors' rows. Each key is in exactly one factor."""
 
     factors: tuple[KeyValues, ...]
-    is_complete: bool  # No group can have another key. One that does goes through a threshold.
+    is_complete: bool  # All its factors are.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pgveil.model.release import Row
+from pgveil.model.release import Row, Value
 
 
 @dataclass(slots=True, repr=False)
@@ -53,3 +53,14 @@ class ExactTotals:
     people: int = 0  # The sum of all groups' shares, before the HAVING.
     # Histograms of those below zero, where values may be measured from a centre.
     negatives: Mapping[int, Mapping[int, int]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class ExactSlices:
+    """A release's totals, apart for each value of some attributes of the person. Nobody is in two slices."""
+
+    asked: ExactTotals  # Of the people whom the statement asks about.
+    others: Mapping[tuple[Value, ...], ExactTotals] = field(
+        default_factory=dict
+    )  # Those of k people or more.
+    other_people: int = 0  # The shares of all whom it does not ask about, in 1/UNIT.

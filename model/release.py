@@ -17,6 +17,9 @@ from pgveil.model.grid import Grid
 # People in more groups than this are left out.
 MAX_GROUPS_PER_PERSON = 100_000
 
+MAX_ROUNDS = 6  # Of noise, after one read.
+MAX_SLICES = 200  # That are measured beside the one that is asked about.
+
 MAX_OUTPUTS = 100
 MAX_ENTRIES_PER_PERSON = MAX_GROUPS_PER_PERSON * MAX_OUTPUTS  # In what one mechanism adds noise to.
 
@@ -225,6 +228,18 @@ class FirstPresent:
 Estimator = Count | Sum | Mean | Moment | Quantile | FirstPresent
 
 
+def numbers_in(estimator: Estimator) -> list[Measured]:
+    """Those that its value follows from."""
+    match estimator:
+        case Count(number) | Quantile(number):
+            return [number]
+        case Sum(total, count) | Mean(total, count):
+            return [total, count] if count else [total]
+        case Moment(_, sums):
+            return list(sums.values())
+    return [count for _, count in estimator.candidates]
+
+
 @dataclass(frozen=True, slots=True)
 class ReleaseSpec:
     selection: GroupSelection
@@ -233,6 +248,11 @@ class ReleaseSpec:
     measures: tuple[Measure, ...]
     outputs: tuple[Estimator, ...]
     remarks: tuple[str, ...] = ()  # For the notice.
+
+    def contribution_of(self, number: Measured) -> int:
+        """Requires: it is not the weight."""
+        measure = self.measures[number.measure]
+        return measure.contributions[number.position if isinstance(measure, Totals) else 0]
 
     @property
     def max_groups(self) -> int:

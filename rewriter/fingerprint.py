@@ -6,10 +6,11 @@ alike have different digests, which only costs budget.
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from pgveil.model.policy import Name, Ownership, Table
 from pgveil.model.release import Row
 from pgveil.rewriter.bounded.totals import PersonTotal
 from pgveil.rewriter.constants import reads_clock
@@ -97,25 +98,26 @@ class Fingerprints:
         session: SessionDigests,
     ) -> None:
         self._inputs, self._values, self._known, self._session = inputs, values, known, session
-        self._labels: dict[int, str] = {}
-        self.releases: dict[int, Fingerprint] = {}
-        for at, each in inputs.items():
-            if isinstance(each.origin, Release):
-                self.releases[at] = self._release(each.origin)
+        self._releases: dict[int, Fingerprint] = {}
+
+    def of_release(self, at: int) -> Fingerprint:
+        if at not in self._releases:
+            release = self._inputs[at].origin
+            assert isinstance(release, Release)
+            self._releases[at] = self._release(release)
+        return self._releases[at]
+
+    def parts(self, names: Mapping[int, str], values: Values | None = None) -> "PartDigests":
+        return PartDigests(names, values or self._values, self._session, self._input)
 
     def of_contributions(self, release: Release, totals: Sequence[PersonTotal]) -> list[str]:
         """A digest for each of the counts and sums that the release's outputs are made of."""
-        self._labels = _labels(release)
-        return [self._total(each) for each in totals]
-
-    def _total(self, total: PersonTotal) -> str:
-        scaled_with = sorted(map(self._total, total.scaled_with))
-        return digest(total.kind, self._of(total.value), total.bound, total.position, scaled_with)
+        return list(map(self.parts(labels(release)).of_total, totals))
 
     def _release(self, release: Release) -> Fingerprint:
-        self._labels = _labels(release)
-        keys = [self._of(key) for key in release.keys or ()]
-        outputs = [] if release.mode else [self._of(each) for each in release.aggregates]
+        of = self.parts(labels(release)).of
+        keys = [of(key) for key in release.keys or ()]
+        outputs = [] if release.mode else [of(each) for each in release.aggregates]
         # The last key of a mode is the value that it chooses.
         key_order = sorted(range(len(keys)), key=lambda at: (release.mode and at == len(keys) - 1, keys[at]))
         output_order = sorted(range(len(outputs)), key=outputs.__getitem__)
@@ -123,14 +125,46 @@ class Fingerprints:
         rest = replace(release, person=_ANYONE, keys=None, aggregates=(), margins=())
         blocks = (0, len(outputs), 2 * len(outputs))  # Values, margins, and whether each is rough.
         return Fingerprint(
-            digest([keys[at] for at in key_order], sorted(outputs), self._of(rest)),
+            digest([keys[at] for at in key_order], sorted(outputs), of(rest)),
             (*key_order, *(len(keys) + shift + at for shift in blocks for at in output_order)),
         )
 
-    def _of(self, part: object) -> str:
+    def _input(self, at: int) -> str:
+        if at in self._known:
+            return rows_digest(self._known[at])
+        match origin := self._inputs[at].origin:
+            case Release():
+                return digest(self.of_release(at), origin.margins)
+            case Staged(query):
+                pieces = [each if isinstance(each, str) else self._input(each) for each in query.pieces]
+                return digest(pieces, any("$" in each for each in pieces) and self._session.parameters)
+            case OwnView(table):
+                return digest("own view", table.name)
+            case NoRows():
+                return digest("no rows")
+        raise AssertionError("public rows are read first")
+
+
+class PartDigests:
+    """Of the parts of one release. `labels` names its tables, and `of_input` the rows that it is given."""
+
+    def __init__(
+        self,
+        labels: Mapping[int, str],
+        values: Values,
+        session: SessionDigests,
+        of_input: Callable[[int], str],
+    ) -> None:
+        self._labels, self._values, self._session, self._input = labels, values, session, of_input
+
+    def of_total(self, total: PersonTotal) -> str:
+        scaled_with = sorted(map(self.of_total, total.scaled_with))
+        return digest(total.kind, self.of(total.value), total.bound, total.position, scaled_with)
+
+    def of(self, part: object) -> str:
         match part:
             case tuple():
-                return digest(*map(self._of, part))
+                return digest(*map(self.of, part))
             case ColumnValue(scan, name, kind):
                 return digest(self._labels.get(scan, scan), name, kind, part.range)
             case Constant(sql, kind) if reads_clock(part):
@@ -142,9 +176,9 @@ class Fingerprints:
             case Call():
                 return self._call(part)
             case Filter() | Join(kind=JoinKind.INNER):
-                tables, conditions = _flatten(part)
-                tests = {self._of(each) for each in conditions if not is_call(each, Form.HAS_OWNER)}
-                return digest("rows", sorted(map(self._of, tables)), sorted(tests))
+                tables, conditions = flatten(part)
+                tests = {self.of(each) for each in conditions if not is_call(each, Form.HAS_OWNER)}
+                return digest("rows", sorted(map(self.of, tables)), sorted(tests))
             case Scan(number) | Derived(number) | Unnested(number):
                 return digest(self._labels[number], self._fields(replace(part, number=0)))
             case Injected(number, at, types):
@@ -155,13 +189,13 @@ class Fingerprints:
 
     def _fields(self, node: Node) -> str:
         compared = (name for name in part_names(node) if name != "block")
-        return digest(_TAGS[type(node)], *(self._of(getattr(node, name)) for name in compared))
+        return digest(_TAGS[type(node)], *(self.of(getattr(node, name)) for name in compared))
 
     def _call(self, call: Call) -> str:
         function, name = call.function, call.function.name
         if name is Form.AND or name is Form.OR:
-            return digest(name, sorted(set(map(self._of, operands(name, call)))))
-        arguments = [self._of(each) for each in call.arguments]
+            return digest(name, sorted(set(map(self.of, operands(name, call)))))
+        arguments = [self.of(each) for each in call.arguments]
         if name in _MIRRORED and len(arguments) == 2:
             return digest(min((name, arguments), (_MIRRORED[name], arguments[::-1])))
         if name in (Form.IN, Form.QUANTIFIED) and isinstance(array := call.arguments[-1], Constant):
@@ -170,40 +204,32 @@ class Fingerprints:
                 arguments[-1] = digest(array.type, sorted(set(_ARRAY_ELEMENT.findall(text))))
         return digest(name, function.sql, function.total, call.type, arguments)
 
-    def _input(self, at: int) -> str:
-        if at in self._known:
-            return rows_digest(self._known[at])
-        match origin := self._inputs[at].origin:
-            case Release():
-                return digest(self.releases[at], origin.margins)
-            case Staged(query):
-                pieces = [each if isinstance(each, str) else self._input(each) for each in query.pieces]
-                return digest(pieces, any("$" in each for each in pieces) and self._session.parameters)
-            case OwnView(table):
-                return digest("own view", table.name)
-            case NoRows():
-                return digest("no rows")
-        raise AssertionError("public rows are read first")
+
+def ownerships(root: object, tables: Mapping[Name, Table]) -> list[tuple[Ownership | None, str]]:
+    """Whose the rows are that a plan reads, and which editions of their tables and of those on the way."""
+    names = {node.table for node in nodes(root) if isinstance(node, Scan)}
+    names |= {link.table for name in names if (owned := tables[name].ownership) for link in owned.path}
+    return [(tables[name].ownership, tables[name].edition) for name in sorted(names)]
 
 
-def _labels(release: Release) -> dict[int, str]:
+def labels(release: Release) -> dict[int, str]:
     """A name for each table's number that does not depend on where in FROM it stands."""
-    labels, seen = dict[int, str](), Counter[str]()
+    names, seen = dict[int, str](), Counter[str]()
     for node in nodes(release):
-        if isinstance(node, FromItem) and node.number not in labels:
+        if isinstance(node, FromItem) and node.number not in names:
             kind = identifier(*node.table) if isinstance(node, Scan) else _TAGS[type(node)]
             seen[kind] += 1
-            labels[node.number] = f"{kind} {seen[kind]}"
-    return labels
+            names[node.number] = f"{kind} {seen[kind]}"
+    return names
 
 
-def _flatten(relation: Relation) -> tuple[list[Relation], list[Expr]]:
+def flatten(relation: Relation) -> tuple[list[Relation], list[Expr]]:
     """Inner joins and filters, as tables and conditions in no particular order."""
     match relation:
         case Filter(inner, condition):
-            tables, conditions = _flatten(inner)
+            tables, conditions = flatten(inner)
             return tables, conditions + operands(Form.AND, condition)
         case Join(left, right, on, JoinKind.INNER):
-            (tables, conditions), (more_tables, more) = _flatten(left), _flatten(right)
+            (tables, conditions), (more_tables, more) = flatten(left), flatten(right)
             return tables + more_tables, conditions + more + (operands(Form.AND, on) if on else [])
     return [relation], []

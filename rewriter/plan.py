@@ -238,6 +238,14 @@ class SensitiveColumn(Node):
 
 
 @dataclass(frozen=True, slots=True)
+class OwnerFacts:
+    """What holds of a release's rows even without the conditions that test a single column."""
+
+    scans: frozenset[int]  # The tables of which each person has one row.
+    values: frozenset[Expr]  # Those that name the owner, or a row of theirs.
+
+
+@dataclass(frozen=True, slots=True)
 class Release(Node):
     """An aggregation across people, the only way out for private rows.
 
@@ -256,6 +264,7 @@ class Release(Node):
     mode: bool = False  # Keep only the commonest value of the last key, for each value of the others.
     share: Fraction = Fraction(1)  # Of the statement's cost, beside its other releases.
     margins: tuple[int, ...] = ()  # The aggregates whose margins it yields. They cost nothing.
+    owner_facts: OwnerFacts | None = field(default=None, compare=False)  # None: it needs all its conditions.
 
 
 # All that a release's plan is made of.

@@ -3,6 +3,7 @@
 docs/bounds.md derives the rule.
 """
 
+from dataclasses import replace
 from math import hypot
 
 import numpy as np
@@ -16,6 +17,7 @@ from pgveil.model.release import bin_edge
 _CERTAINLY_PEOPLE = 6.0
 _PROBABLY_PEOPLE = 3.0
 
+_NEARLY_ALL = 0.98
 _DEEPEST = 24  # Bins below the top of the histogram that a bound may lie.
 # Losses larger than the bound are the hardest to estimate, and so worth more noise: this much more, once
 # the histogram shows so many σ of people that their tail is more than a guess.
@@ -40,6 +42,16 @@ def highest_bin(histogram: NoisyHistogram) -> int:
     return histogram.grid[_occupied(histogram)[-1]]
 
 
+def has_outliers(histogram: NoisyHistogram) -> bool:
+    """Whether its top lies so far above nearly everyone that a noisier one would miss who is there."""
+    if not (bins := _occupied(histogram)):
+        return True
+    people = np.cumsum(histogram.people[bins])
+    return bool(
+        (len(bins) - 1 - np.argmax(people >= _NEARLY_ALL * people[-1])) * histogram.grid.step > STRETCH_BINS
+    )
+
+
 def _people_in(histogram: NoisyHistogram, bins: range) -> float:
     return max(float(histogram.people[bins].sum()), histogram.sigma) if bins else 0.0
 
@@ -53,21 +65,24 @@ def choose_bound(
     with_excess: bool = False,
     clamped: bool = False,
     may_stretch: bool = True,
+    begun: tuple[int, float] | None = None,
 ) -> LearnedBound | None:
     """The bound C with the least expected error, or None if the histogram shows nobody.
 
     Each of the groups gets noise of deviation sigma * C. A norm of 1 comes to `reach` over all of them.
+    `begun` is a bin that has been measured already, and the lower sigma that going on with it would give.
     """
     if not (bins := _occupied(histogram)):
         return None
     guesses = _Guesses(histogram, bins, clamped)
+    sigmas = guesses.by_bound(sigma, begun)
     # The excess pays where many groups share its estimate. Otherwise it is kept to test for unseen people.
     if with_excess and may_stretch and groups > 1 and 1 < histogram.sigma < guesses.people / _FEW:
-        squared_errors = guesses.errors(STRETCH, sigma, groups, reach) + guesses.excess_errors(
-            sigma, groups, reach
+        squared_errors = guesses.errors(STRETCH, sigmas, groups, reach) + guesses.excess_errors(
+            sigmas, groups, reach
         )
     else:
-        squared_errors = guesses.errors(1, sigma, groups, reach)
+        squared_errors = guesses.errors(1, sigmas, groups, reach)
     # By the logarithm, so that an unlikely heavy tail does not outweigh all the other guesses.
     return guesses.learned(int(np.argmin(np.log(squared_errors).sum(axis=0))), with_excess)
 
@@ -92,12 +107,16 @@ class _Guesses:
         # 1 if the counts fade into the noise, so that about σ people can lie beyond them. 0 for a cliff.
         self._fading = min(1, _FADING * self._sigma / max(self._sigma, tails[0, 0]))
 
+    def by_bound(self, sigma: float, begun: tuple[int, float] | None) -> Floats:
+        bin, lower = begun or (0, sigma)
+        return np.where(self._candidates == bin, lower, sigma)
+
     def _each_loses(self, stretch: float) -> Floats:
         """By bin and bound. A limit L keeps L / edge of someone above it, or L itself if they are clamped."""
         kept = stretch * self._bounds / (self._norms if self._clamped else self._edges)
         return np.asarray(self._norms * (1 - kept).clip(0))
 
-    def errors(self, stretch: float, sigma: float, groups: int, reach: float) -> Floats:
+    def errors(self, stretch: float, sigma: Floats, groups: int, reach: float) -> Floats:
         """By guess and bound, the squared error of a group's total from noise and clipping."""
         each_loses = self._each_loses(stretch)
         giants = self._likely @ (each_loses - stretch * self._bounds).clip(0) ** 2
@@ -127,7 +146,7 @@ class _Guesses:
         totals = np.maximum(self._counts.clip(0) @ to_total, to_total[self._top])
         return totals, excess, (doubt * in_doubt) ** 2 + of_body + of_tail
 
-    def excess_errors(self, sigma: float, groups: int, reach: float) -> Floats:
+    def excess_errors(self, sigma: Floats, groups: int, reach: float) -> Floats:
         """Likewise, from what is left unknown of the group's excess."""
         _, excess, variance = self._turned()
         noise, each, foreseen = (sigma * self._bounds) ** 2, excess * reach / groups, variance * reach**2
@@ -149,7 +168,9 @@ class _Guesses:
         if with_excess:
             total, excess, variance = (float(np.median(each[:, best])) for each in self._turned())
             shares += [excess / total, variance**0.5 / total]
-        return LearnedBound(int(self._candidates[best]), round(3 * self._sigma), self.people, mass, *shares)
+        squares = float(np.median(self._likely @ (self._norms[:, 0] - each_loses) ** 2))
+        bound = LearnedBound(int(self._candidates[best]), round(3 * self._sigma), self.people, mass, *shares)
+        return replace(bound, squares=squares)
 
 
 def _occupied(histogram: NoisyHistogram) -> range:

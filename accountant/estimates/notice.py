@@ -4,8 +4,9 @@ It reads only noisy and public values.
 """
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC
+from datetime import UTC, datetime
 from decimal import Decimal
+from fractions import Fraction
 from math import ceil
 from statistics import median
 from typing import NamedTuple
@@ -61,12 +62,37 @@ def describe_cost(epsilon: Decimal, balance: Balance) -> str:
     return f"This answer cost epsilon {_number(epsilon)}. {_describe_balance(balance)}"
 
 
-def describe_stored(stored: StoredAnswer, cost: Decimal | None) -> str:
-    opening = f"This answer was stored at {stored.at.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC, and "
+def describe_settled(rho: Fraction, balance: Balance, *, is_lowered: bool, is_hopeless: bool) -> str:
+    """As a share of the budget, since a cost that noisy values chose is no ε by itself."""
+    opening = f"This answer took {percent(float(rho / Fraction(balance.rho_limit)))} of your budget"
+    opening += ", and stopped early: there are too few people." if is_hopeless else "."
+    if is_lowered:
+        opening += " The budget is nearly spent, so it was allowed less than usual."
+    return f"{opening} {_describe_left(balance)}"
+
+
+def describe_derived(oldest: datetime, balance: Balance, *, is_short: bool) -> str:
+    opening = f"This answer comes from measurements stored since {_moment(oldest)}, and is free."
+    if is_short:
+        opening = f"Warning: the budget is too small to meet the target. {opening}"
+    return f"{opening} {_describe_left(balance)}"
+
+
+def _describe_left(balance: Balance) -> str:
+    spent = f"You have spent epsilon {_number(balance.epsilon_spent)} of {_number(balance.epsilon_limit)}"
+    return f"{spent}; {percent(float(balance.rho_left / balance.rho_limit))} of the budget is left."
+
+
+def _moment(at: datetime) -> str:
+    return f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def describe_stored(stored: StoredAnswer, cost: Decimal | None, *, has_target: bool) -> str:
+    opening = f"This answer was stored at {_moment(stored.at)}, and "
     opening += f"cost you epsilon {_number(cost)}." if cost else "is free."
     if not stored.is_current:
         opening = f"Warning: the budget is too small for a fresh answer. {opening}"
-    return f"{opening} {_describe_balance(stored.balance)}"
+    return f"{opening} {(_describe_left if has_target else _describe_balance)(stored.balance)}"
 
 
 def describe_threshold(threshold: float, max_groups: int = 1) -> str:

@@ -25,12 +25,17 @@ _CLEARLY = 4.5  # In σ.
 
 # A figure is rough once its margin passes this share of its size.
 _ROUGH = 0.5
-_OF_SPREAD = 0.4  # A signed figure near zero is judged as if it were this share of its values' usual size.
+OF_SPREAD = 0.4  # A signed figure near zero is judged as if it were this share of its values' usual size.
 
 
 class GroupEstimates(NamedTuple):
     weight: Estimate | None
     measures: Sequence[Sequence[Estimate]]
+
+    def read(self, noisy: Measured) -> Estimate:
+        found = self.weight if noisy == WEIGHT else self.measures[noisy.measure][noisy.position]
+        assert found is not None
+        return found
 
 
 class Shown(NamedTuple):
@@ -43,11 +48,7 @@ _UNKNOWN = Shown(is_rough=True)
 
 
 def present(estimator: Estimator, group: GroupEstimates) -> Shown:
-    def read(noisy: Measured) -> Estimate:
-        found = group.weight if noisy == WEIGHT else group.measures[noisy.measure][noisy.position]
-        assert found is not None
-        return found
-
+    read = group.read
     match estimator:
         case Count(count, at_most):
             return _count(read(count), at_most and read(at_most))
@@ -68,7 +69,7 @@ def present(estimator: Estimator, group: GroupEstimates) -> Shown:
 
 
 def _is_rough(value: float, width: float, spread: float = 0) -> bool:
-    return width > _ROUGH * max(abs(value), _OF_SPREAD * spread)
+    return width > _ROUGH * max(abs(value), OF_SPREAD * spread)
 
 
 def _is_someone(count: Estimate) -> bool:

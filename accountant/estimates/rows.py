@@ -8,24 +8,35 @@ from pgveil.accountant.estimates.margins import Estimate
 from pgveil.accountant.estimates.order import families, in_order
 from pgveil.accountant.estimates.outputs import GroupEstimates, Shown, present
 from pgveil.accountant.measurements import NoisyRelease
-from pgveil.model.release import NoiseLevel, Quantiles, Row, Totals
+from pgveil.model.release import NoiseLevel, Quantiles, ReleaseSpec, Row, Totals
 
 _ROUGH = b"rough"
 
 
 def noisy_rows(release: NoisyRelease) -> list[Row]:
     """For each group its keys, its output aggregates, their margins, and whether each is rough."""
-    spec, rows = release.spec, list[Row]()
-    if not spec.outputs:
-        return [group.key for group in release.groups]
-    by_measure = [_estimates(release, number) for number in range(len(spec.measures))]
-    related = families(spec)
-    for group, *estimates in zip(release.groups, *by_measure, strict=True):
-        known = GroupEstimates(group.weight and Estimate.of(group.weight), in_order(related, estimates))
-        shown = [present(estimator, known) for estimator in spec.outputs]
-        flags = (_ROUGH if _is_rough(each, spec.noise_level) else None for each in shown)
-        rows.append([*group.key, *(each.value for each in shown), *(each.margin for each in shown), *flags])
-    return rows
+    groups = zip(release.groups, group_estimates(release), strict=True)
+    return [row_of(group.key, figures_of(release.spec, known)) for group, known in groups]
+
+
+def group_estimates(release: NoisyRelease) -> list[GroupEstimates]:
+    measures = len(release.spec.measures) if release.spec.outputs else 0
+    by_measure = [_estimates(release, number) for number in range(measures)]
+    return [
+        GroupEstimates(group.weight and Estimate.of(group.weight), estimates)
+        for group, *estimates in zip(release.groups, *by_measure, strict=True)
+    ]
+
+
+def figures_of(spec: ReleaseSpec, group: GroupEstimates) -> list[Shown]:
+    ordered = group._replace(measures=in_order(families(spec), group.measures))
+    shown = [present(estimator, ordered) for estimator in spec.outputs]
+    return [each._replace(is_rough=_is_rough(each, spec.noise_level)) for each in shown]
+
+
+def row_of(key: Row, figures: Sequence[Shown]) -> Row:
+    flags = (_ROUGH if each.is_rough else None for each in figures)
+    return [*key, *(each.value for each in figures), *(each.margin for each in figures), *flags]
 
 
 def _is_rough(shown: Shown, noise: NoiseLevel) -> bool:

@@ -9,10 +9,13 @@ from pgveil.accountant.cost import Cost
 from pgveil.accountant.mechanisms.noise import Gaussian, Laplace, Noise
 from pgveil.accountant.mechanisms.selection import Selection
 from pgveil.model.domains import KeyDomain
+from pgveil.model.grid import Axis
 from pgveil.model.release import (
     MAX_GROUPS_PER_PERSON,
     WEIGHT,
     Count,
+    DistinctValues,
+    FirstPresent,
     Mean,
     Measure,
     Measured,
@@ -98,6 +101,19 @@ def is_gate(spec: ReleaseSpec, measure: Measure) -> bool:
     return isinstance(measure, Totals) and not measure.as_vector and not _is_laplace(spec, measure)
 
 
+def has_margins(spec: ReleaseSpec) -> bool:
+    """Whether its margins tell when enough has been spent. Any other release takes its whole ceiling."""
+
+    def has_margin(measure: Measure) -> bool:
+        if isinstance(measure, Quantiles):
+            return not measure.is_extreme and measure.grid.axis is Axis.NUMBERS
+        return isinstance(measure, DistinctValues) or is_gate(spec, measure)
+
+    return all(map(has_margin, spec.measures)) and not any(
+        isinstance(each, FirstPresent) for each in spec.outputs
+    )
+
+
 def calibrate(spec: ReleaseSpec, cost: Cost, domain: KeyDomain | None = None) -> Calibration:
     """Ensures: together, the mechanisms cost at most `cost`."""
     selection, withheld, calendars, left = None, None, list[Gaussian](), cost.rho
@@ -134,6 +150,17 @@ def _selection(spec: ReleaseSpec, groups: Thresholded, cost: Cost) -> Selection:
     weight_norm = spec.noise_level.weight_norm if spec.max_groups > 1 else 1
     noise = Gaussian(cost.rho * share)
     return Selection(noise, cost.delta, groups.min_group_size, groups.max_groups, weight_norm, gates)
+
+
+def shares_of_cost(spec: ReleaseSpec) -> dict[int, float]:
+    """By measure, with the looks at its histograms. The weights have theirs if they serve as a count."""
+    calibration = calibrate(spec, Cost(Fraction(1), Fraction(1)))
+    for contribution in calibration.histograms:
+        calibration = calibration.after_looks(spec, contribution, 0)
+    shares = {number: float(noise.rho) for number, noise in enumerate(calibration.measures)}
+    return shares | (
+        {WEIGHT.measure: float(calibration.selection.noise.rho)} if calibration.selection else {}
+    )
 
 
 def mechanism_names(spec: ReleaseSpec) -> list[str]:

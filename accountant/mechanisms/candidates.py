@@ -1,9 +1,10 @@
 """The groups that a release could show, and which of them it does."""
 
 from collections.abc import Sequence, Set
+from dataclasses import replace
 from math import copysign, tanh
 
-from pgveil.accountant.measurements import ClippingBound, Measurement
+from pgveil.accountant.measurements import ClippingBound, Measurement, joined
 from pgveil.accountant.mechanisms.known_keys import Key, flatten
 from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.accountant.mechanisms.odometer import Odometer
@@ -19,8 +20,24 @@ class Candidates:
     such groups there are. The order is that of the keys, since the source's could depend on withheld groups.
     """
 
-    def __init__(self, exact: ExactTotals, known: Set[Key], selection: Selection, odometer: Odometer) -> None:
+    _selection: Selection
+    _flat_weights: list[Measurement]  # Before their flat zones are added back.
+    _counted: dict[tuple[int, ...], list[Measurement]]  # By the groups that had passed.
+
+    def __init__(
+        self,
+        exact: ExactTotals,
+        known: Set[Key],
+        selection: Selection,
+        odometer: Odometer,
+        earlier: "Candidates | None" = None,
+    ) -> None:
+        """`earlier` is the last round's, with the same known keys. Each round's test has its own δ."""
+        if earlier:
+            selection = replace(selection, earlier_sigma=earlier._selection.sigma)
         self._everyone, self._selection, self._odometer = exact.people, selection, odometer
+        self.known, self._flat_weights = known, earlier._flat_weights if earlier else []
+        self._counted = earlier._counted if earlier else {}
         by_key = {key: ExactGroup(key) for key in known} | {tuple(group.key): group for group in exact.groups}
         keys = sorted(by_key, key=key_order)
         self.groups = [by_key[key] for key in keys]
@@ -43,12 +60,14 @@ class Candidates:
         ]
         noisy = self._odometer.add_noise(selection.noise, exact, selection.sensitivity)
         people, bound = selection.sensitivity / UNIT, ClippingBound(0, selection.weight_norm)
+        fresh = [Measurement(value * people, selection.fresh_sigma, bound, None) for value in noisy]
+        self._flat_weights = joined(self._flat_weights, fresh)
         sigma, threshold, weights = selection.sigma, selection.threshold, []
-        for at, value in enumerate(noisy):
+        for at, weight in enumerate(self._flat_weights):
             level = sigma * self._hiding_sigmas if self._is_known[at] else threshold
-            if value * people > level:
+            if weight.value > level:
                 self._passed.add(at)
-            weights.append(self._restored(at, Measurement(value * people, sigma, bound, None), level))
+            weights.append(self._restored(at, weight, level))
         return weights
 
     def gate(self, totals: Sequence[Measurement]) -> list[Measurement]:
@@ -88,6 +107,11 @@ class Candidates:
         return sorted(self._passed)
 
     @property
+    def hidden(self) -> list[int]:
+        """The known keys that have not passed."""
+        return [at for at, is_known in enumerate(self._is_known) if is_known and at not in self._passed]
+
+    @property
     def _public_weights(self) -> list[float]:
         return [
             each.value for at, each in enumerate(self.weights) if self._is_known[at] or at in self._passed
@@ -120,7 +144,13 @@ class Candidates:
         Ensures: `noise.rho`-zCDP, since one person raises both, by at most 1 in all.
         """
         inside = sum(max(self.groups[at].share, self.flat_zones[at] * UNIT) for at in self._passed)
-        shown, withheld = self._odometer.add_noise(noise, [inside, self._everyone - inside], UNIT)
+        noisy = self._odometer.add_noise(noise, [inside, self._everyone - inside], UNIT)
+        fresh, passed = (
+            [Measurement(each, noise.sigma, ClippingBound(0), None) for each in noisy],
+            (*self.passed,),
+        )
+        counted = self._counted[passed] = joined(self._counted.get(passed, ()), fresh)
+        shown, withheld = (each.value for each in counted)
         # Flat zones overstate `inside` where people are in very many groups. The weights then know better.
         hidden = [
             each.value
@@ -131,4 +161,4 @@ class Candidates:
             everyone = shown + withheld
             withheld = max(withheld, everyone * sum(hidden) / max(sum(hidden), sum(self._public_weights)))
             shown = everyone - withheld
-        return max(0, shown), Measurement(withheld, noise.sigma, ClippingBound(0), None)
+        return max(0, shown), counted[1]._replace(value=withheld)

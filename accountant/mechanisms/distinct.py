@@ -81,23 +81,13 @@ def measure_distinct(
         left = _LAST
     lasts = count([rung and rung.next_octave for rung in chosen], left)
     return [
-        [_settled(first, rung, last) if rung else _joined(first, last)]
+        [_settled(first, rung, last) if rung else first.joined(last)]
         for first, rung, last in zip(clipped, chosen, lasts, strict=True)
     ]
 
 
 def _scaled(measured: Measurement, factor: float, bound: ClippingBound) -> Measurement:
     return measured._replace(value=measured.value * factor, sigma=measured.sigma * factor, bound=bound)
-
-
-def _joined(first: Measurement, last: Measurement) -> Measurement:
-    """As good as one measurement at the cost of both."""
-    if not first.sigma:  # Nobody has a value.
-        return first
-    share = first.sigma**2 / (first.sigma**2 + last.sigma**2)
-    return first._replace(
-        value=first.value + (last.value - first.value) * share, sigma=last.sigma * share**0.5
-    )
 
 
 def _settled(clipped: Measurement, rung: Rung, closer: Measurement) -> Measurement:

@@ -30,13 +30,33 @@ def noisy_histogram(
 
 
 def look_at_histogram(
-    people_by_bin: Mapping[int, int], grid: range, looks: Sequence[Gaussian], odometer: Odometer
+    people_by_bin: Mapping[int, int],
+    grid: range,
+    looks: Sequence[Gaussian],
+    odometer: Odometer,
+    histogram: NoisyHistogram | None = None,
 ) -> tuple[NoisyHistogram, int]:
-    """A histogram, and how many looks it took: a second if it shows few people, and a third if nobody."""
-    histogram, taken = noisy_histogram(people_by_bin, grid, looks[0], odometer), 1
+    """A histogram, and how many looks it took: a second if it shows few people, and a third if nobody.
+
+    It takes none if the histogram that it is given is better than two would be.
+    """
+    if histogram and histogram.sigma < looks[1].sigma and people_seen(histogram):
+        return histogram, 0
+    histogram, taken = look_again(histogram, people_by_bin, grid, looks[0], odometer), 1
     for look, enough in zip(looks[1:], (_PLENTY, 0), strict=True):
         if people_seen(histogram) > enough * histogram.sigma:
             break
-        histogram = histogram.joined(noisy_histogram(people_by_bin, grid, look, odometer))
+        histogram = look_again(histogram, people_by_bin, grid, look, odometer)
         taken += 1
     return histogram, taken
+
+
+def look_again(
+    earlier: NoisyHistogram | None,
+    people_by_bin: Mapping[int, int],
+    grid: range,
+    noise: Gaussian,
+    odometer: Odometer,
+) -> NoisyHistogram:
+    fresh = noisy_histogram(people_by_bin, grid, noise, odometer)
+    return earlier.joined(fresh) if earlier else fresh

@@ -31,6 +31,15 @@ class Odometer:
         self.spend(rho=rho)
         return noise.choose(rho, contests, sensitivity)
 
+    def for_other_people(self, cost: Cost) -> "Odometer":
+        """One that adds nothing to this one's count, since a person's loss is in just one of the two.
+
+        Requires: this one has spent `cost` on mechanisms that read nobody whom the new one's will.
+        """
+        if cost.rho > self.spent.rho or cost.delta > self.spent.delta:
+            raise Overspent
+        return Odometer(cost)
+
     def spend(self, *, rho: Fraction = Fraction(), delta: Fraction = Fraction()) -> None:
         spent = Cost(self.spent.rho + rho, self.spent.delta + delta)
         if spent.rho > self._charge.rho or spent.delta > self._charge.delta:

@@ -5,7 +5,7 @@ from fractions import Fraction
 from functools import partial
 from itertools import groupby
 from math import sqrt
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 from pgveil.accountant.estimates.bounds import choose_bound, people_seen
 from pgveil.accountant.measurements import (
@@ -15,6 +15,7 @@ from pgveil.accountant.measurements import (
     NoisyHistogram,
     NoisyRelease,
     ReleasedGroup,
+    joined,
 )
 from pgveil.accountant.mechanisms.calibration import Calibration, is_gate
 from pgveil.accountant.mechanisms.candidates import Candidates
@@ -43,6 +44,7 @@ from pgveil.model.release import (
     Quantiles,
     Range,
     ReleaseSpec,
+    Row,
     Totals,
     bin_edge,
 )
@@ -53,6 +55,15 @@ _COUNT_SHARE, _LOOK_SHARE = Fraction(1, 16), Fraction(1, 10)  # Of a total's cos
 ByGroup = Sequence[Sequence[Measurement]]
 
 
+class _Measured(NamedTuple):
+    """A measure's totals so far. Those of groups that have not passed are private."""
+
+    numbers: Sequence[tuple[Row, int]]  # Each group's key and flat zone.
+    bounds: Sequence[ClippingBound]
+    precision: float  # One over the variance, in multiples of the sensitivity.
+    totals: ByGroup
+
+
 def release(
     spec: ReleaseSpec, calibration: Calibration, exact: ExactTotals, odometer: Odometer
 ) -> NoisyRelease:
@@ -61,31 +72,46 @@ def release(
     Ensures: `calibration.rho`-zCDP, but for the selection's δ. Noisy outputs decide how the cost is
     divided, but never what it adds up to.
     """
-    return _Release(spec, calibration, exact, odometer).run()
+    return Rounds(spec, exact, odometer).run(calibration)
 
 
-class _Release:
+class Rounds:
+    """Runs a release's mechanisms as often as it is asked, and averages what measures the same number."""
+
+    _calibration: Calibration
+
     def __init__(
-        self, spec: ReleaseSpec, calibration: Calibration, exact: ExactTotals, odometer: Odometer
+        self,
+        spec: ReleaseSpec,
+        exact: ExactTotals,
+        odometer: Odometer,
+        histograms: Mapping[int, NoisyHistogram] | None = None,
     ) -> None:
-        self._spec, self._calibration, self._exact, self._odometer = spec, calibration, exact, odometer
+        self._spec, self._exact, self._odometer = spec, exact, odometer
         self._bounds: list[LearnedBound | None] = [LearnedBound(0)] * len(spec.contributions)
         self._ranges: dict[int, Range] = {}  # Of the contributions that are centred.
-        self._histograms: dict[int, NoisyHistogram] = {}
+        self._histograms = dict(histograms or {})
+        self._candidates: Candidates | None = None
+        self._measured: dict[int, _Measured] = {}  # By measure of totals.
 
-    def run(self) -> NoisyRelease:
-        if selection := self._calibration.selection:
+    def run(self, calibration: Calibration) -> NoisyRelease:
+        """Ensures: as `release`. Each round is paid for in full, and the averages are post-processing."""
+        self._calibration = calibration
+        if selection := calibration.selection:
             return self._grouped(selection)
         self._learn_bounds(None)
         released = self._released(self._exact.groups[:1], [None], {})
-        return NoisyRelease(self._spec, released, self._bounds, None)
+        return NoisyRelease(self._spec, released, [*self._bounds], None, histograms={**self._histograms})
 
     def _grouped(self, selection: Selection) -> NoisyRelease:
         calibration, exact, odometer = self._calibration, self._exact, self._odometer
         known = calibration.domain and known_keys(
             calibration.domain, exact.groups, selection.min_group_size, calibration.calendars, odometer
         )
-        candidates = Candidates(exact, known or set(), selection, odometer)
+        earlier = (
+            self._candidates if self._candidates and self._candidates.known == (known or set()) else None
+        )
+        self._candidates = candidates = Candidates(exact, known or set(), selection, odometer, earlier)
         self._learn_bounds(candidates)
         # Only totals have a flat zone, and only they can be gates. The other measures wait for the selection.
         early = {
@@ -93,16 +119,22 @@ class _Release:
             for number, measure in enumerate(self._spec.measures)
             if is_gate(self._spec, measure) and (selection.gates or known)
         }
-        passed = candidates.passed
-        released = self._released(
-            [candidates.groups[at] for at in passed],
-            [candidates.weights[at] for at in passed],
-            {number: [by_group[at] for at in passed] for number, by_group in early.items()},
-        )
+
+        def groups_at(places: Sequence[int]) -> list[ReleasedGroup]:
+            return self._released(
+                [candidates.groups[at] for at in places],
+                [candidates.weights[at] for at in places],
+                {number: [by_group[at] for at in places] for number, by_group in early.items()},
+            )
+
+        released = groups_at(candidates.passed)
+        hidden = groups_at(candidates.hidden) if known else []  # With known keys, every measure is early.
         assert calibration.withheld is not None
         people, withheld = candidates.count_people(calibration.withheld)
         needed = candidates.people_needed(people)
-        return NoisyRelease(self._spec, released, self._bounds, needed, withheld, people)
+        return NoisyRelease(
+            self._spec, released, [*self._bounds], needed, withheld, people, hidden, {**self._histograms}
+        )
 
     def _released(
         self,
@@ -127,10 +159,12 @@ class _Release:
         for number, looks in self._calibration.histograms.items():
             people, grid = self._exact.histograms.get(number, {}), self._spec.contributions[number].grid
             assert grid is not None
-            histograms[number], taken = look_at_histogram(people, grid, looks, self._odometer)
+            histograms[number], taken = look_at_histogram(
+                people, grid, looks, self._odometer, histograms.get(number)
+            )
             self._calibration = self._calibration.after_looks(self._spec, number, taken)
-        for number, histogram in histograms.items():
-            self._bounds[number] = self._choose_bound(number, histogram, candidates)
+        for number in self._calibration.histograms:
+            self._bounds[number] = self._choose_bound(number, histograms[number], candidates)
 
     def _learn_range(self, contribution: int, bound: LearnedBound) -> None:
         grid = self._spec.contributions[contribution].grid
@@ -152,6 +186,7 @@ class _Release:
         self, contribution: int, histogram: NoisyHistogram, candidates: Candidates | None
     ) -> LearnedBound | None:
         spec = self._spec
+        self._ranges.pop(contribution, None)
         if not (people := people_seen(histogram)):
             return LearnedBound(ZERO_BIN) if histogram.sigma < _SEES_ANYONE else None
         users = [
@@ -171,7 +206,14 @@ class _Release:
         reach = min(max(1, weight / people), 1 if is_l1 else sqrt(min(groups, spec.max_groups)))
         clamped = all(isinstance(measure, Totals) and measure.clamped for measure, _ in users)
         choose = partial(
-            choose_bound, histogram, sigma, groups, reach, with_excess=with_excess, clamped=clamped
+            choose_bound,
+            histogram,
+            sigma,
+            groups,
+            reach,
+            with_excess=with_excess,
+            clamped=clamped,
+            begun=self._begun(contribution, sigma),
         )
         if any(isinstance(measure, Totals) and measure.counted_by for measure, _ in users):
             bound = choose(may_stretch=False)
@@ -179,6 +221,13 @@ class _Release:
                 self._learn_range(contribution, bound)
                 return bound
         return choose()
+
+    def _begun(self, contribution: int, sigma: float) -> tuple[int, float] | None:
+        """The bin of the earlier rounds, and the noise that one more under it would leave."""
+        for number, (_, bounds, precision, _) in self._measured.items():
+            if self._spec.measures[number].contributions == (contribution,) and not bounds[0].is_guess:
+                return bounds[0].bin, (precision + sigma**-2) ** -0.5
+        return None
 
     def _bounded(self, number: int) -> Bounded:
         contribution, learned = self._spec.contributions[number], self._bounds[number]
@@ -193,7 +242,14 @@ class _Release:
         """By contribution, and then by group."""
         of = [self._bounded(contribution) for contribution in self._spec.measures[number].contributions]
         entries = [group.totals.get(number, ()) for group in groups]
-        return measure_totals(entries, flat_zones, of, self._calibration.measures[number], self._odometer)
+        noise = self._calibration.measures[number]
+        totals = measure_totals(entries, flat_zones, of, noise, self._odometer)
+        numbers = [(group.key, zone) for group, zone in zip(groups, flat_zones, strict=True)]
+        bounds, precision = [each.bound for each in of], noise.split(len(of)).sigma ** -2
+        if (earlier := self._measured.get(number)) and (earlier.numbers, earlier.bounds) == (numbers, bounds):
+            totals, precision = list(map(joined, earlier.totals, totals)), precision + earlier.precision
+        self._measured[number] = _Measured(numbers, bounds, precision, totals)
+        return totals
 
     def _totals_of_all(self, number: int, candidates: Candidates, *, as_gates: bool) -> ByGroup:
         flattened = self._totals(number, candidates.groups, candidates.flat_zones)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from math import sqrt
+from math import inf, sqrt
 from statistics import NormalDist
 
 from pgveil.accountant.mechanisms.noise import Gaussian
@@ -32,15 +32,21 @@ class Selection:
     max_groups: int
     weight_norm: int
     gates: int = 0
+    earlier_sigma: float = inf  # Of the weights from earlier rounds, with which this round's are averaged.
 
     @property
     def sensitivity(self) -> int:
         return self.weight_norm * SENSITIVITY
 
     @property
-    def sigma(self) -> float:
+    def fresh_sigma(self) -> float:
         """In people."""
         return self.noise.sigma * self.sensitivity / UNIT
+
+    @property
+    def sigma(self) -> float:
+        """Of the average."""
+        return self.fresh_sigma / sqrt(1 + (self.fresh_sigma / self.earlier_sigma) ** 2)
 
     @property
     def threshold(self) -> float:

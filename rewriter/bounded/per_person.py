@@ -2,23 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 
-from pgveil.model.errors import Unsupported
 from pgveil.model.release import Mechanism, ReleaseSpec
 from pgveil.rewriter.bounded import kept
+from pgveil.rewriter.bounded.keys import KeySpelling
 from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, PersonTotal, TotalKind
-from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Release
+from pgveil.rewriter.plan import ColumnValue, Release
 from pgveil.rewriter.render import Renderer
-from pgveil.rewriter.scalar.guards import MAX_STRING_BYTES, in_calendar, when
-from pgveil.rewriter.scalar.precision import precision
 from pgveil.rewriter.scalar.spellings import as_text, spelt_once
 from pgveil.rewriter.trees import nodes
-from pgveil.rewriter.types import FLOATS, MOMENTS, NETWORKS, NUMBERS, STRINGS
 
 # In the arrays of one person's values in one group, together. An array fails at 1 GB.
 MAX_KEPT_VALUES = 4_000_000
-
-_COUNTABLE = (*NUMBERS, *STRINGS, *MOMENTS, "time", "bool", "uuid", "enum", *NETWORKS, "money")
-_WHOLE_FIELDS = b"year isoyear quarter month week day doy dow isodow hour minute".split()
 
 
 def select(columns: Iterable[str], source: str, group_by: Sequence[str] = ()) -> str:
@@ -50,6 +44,7 @@ class PerPerson:
     ) -> None:
         self._sharded = sharded  # A sort or a collation of our own would keep the grouping from the shards.
         self._release, self._spec, self._render, self.totals = release, spec, render, totals
+        self._spelling = KeySpelling(render, sharded)
         self.keys = {f"key{at}": key for at, key in enumerate(release.keys or ())}
         self.sensitive_columns = {
             f"sensitive{at}": each.diversity for at, each in enumerate(release.sensitive_columns)
@@ -83,16 +78,12 @@ class PerPerson:
 
     def shown_keys(self) -> list[str]:
         """A group's key is one member's spelling of it, such as 1.00 or -0, until it is made the same."""
-        return [self._normalised(key, name) for name, key in self.keys.items()]
-
-    def shown_key(self, at: int, value: Expr) -> str:
-        """How a key is shown in a group where it has this value."""
-        return self._normalised(self.keys[f"key{at}"], f"({self._comparable(value)})")
+        return [self._spelling.normalised(key, name) for name, key in self.keys.items()]
 
     def _rows(self) -> str:
         release, expression = self._release, self._render.expression
         columns = [] if release.one_row_each else [f"{expression(release.person)} AS person"]
-        columns += [f"{self._key(key)} AS {name}" for name, key in self.keys.items()]
+        columns += [f"{self._spelling.grouped(key)} AS {name}" for name, key in self.keys.items()]
         columns += [
             f"{expression(as_text(each.column))} AS {name}"
             for name, each in zip(self.sensitive_columns, release.sensitive_columns, strict=True)
@@ -158,7 +149,7 @@ class PerPerson:
         assert total.value is not None
         if total.kind is not TotalKind.DISTINCT:
             return self._render.expression(total.value)
-        return kept.counted(spelt_once(total.value), self._render, self._comparable, self._sharded)
+        return kept.counted(spelt_once(total.value), self._render, self._spelling.comparable, self._sharded)
 
     def _norm(self, at: int) -> str:
         if self.totals[at].mechanism is Mechanism.LAPLACE:
@@ -170,43 +161,3 @@ class PerPerson:
         if scale is None or scale > MAX_MEASURE_DIGITS:  # Its square could underflow a float8.
             return f"GREATEST(abs(total{at}), 1e-{MAX_MEASURE_DIGITS})::float8"
         return f"total{at}::float8"
-
-    def _key(self, key: Expr) -> str:
-        sql = self._comparable(key, is_key=True)
-        if not (arguments := self._whole_field(key)):
-            return sql
-        field, moment = map(self._render.expression, arguments)
-        return f"CASE WHEN {in_calendar(moment)} THEN date_part({field}, {moment}) ELSE {sql}::float8 END"
-
-    def _whole_field(self, key: Expr) -> tuple[Expr, ...]:
-        """The arguments of an `extract` that a float8 holds exactly. That sorts faster than a numeric."""
-        match key:
-            case Call(function, (Constant() as field, ColumnValue() as moment)) if (
-                function.name == "extract"
-                and moment.type.kind in MOMENTS
-                and self._render.values[field] in _WHOLE_FIELDS
-            ):
-                return field, moment
-        return ()
-
-    def _comparable(self, value: Expr, *, is_key: bool = False) -> str:
-        value = spelt_once(value)
-        sql, kind = self._render.expression(value), value.type
-        # The padding of a char without a length could single someone out, and it is not ours to remove.
-        if kind.kind not in _COUNTABLE or (is_key and kind.kind == "bpchar" and not kind.modifiers):
-            raise Unsupported(
-                f"grouping or counting private rows by this {kind.label} value is not supported",
-                hint="Equal values of it can be spelt differently. Use a number, text or date made from it.",
-            )
-        # Deterministic collations agree on equality, and this one sorts fastest.
-        short = when(f"octet_length({sql}) <= {MAX_STRING_BYTES}", sql)
-        return sql if kind.kind not in STRINGS else short if self._sharded else f'{short} COLLATE "C"'
-
-    def _normalised(self, key: Expr, name: str) -> str:
-        if self._whole_field(key):
-            return f"{name}::numeric"
-        if key.type.kind == "numeric" and precision(key, self._render.values).scale is None:
-            return f"trim_scale({name})"
-        if key.type.kind in FLOATS:
-            return f"{name} + 0::{key.type.kind}"
-        return f"{name}::text" if key.type.kind == "bpchar" else name

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import log
-from typing import Any, assert_never
+from typing import Any, NamedTuple, assert_never
 
-from pgveil.model.exact import BinTotals, BucketCount, ExactGroup, ExactTotals, KeptValues
+from pgveil.model.exact import BinTotals, BucketCount, ExactGroup, ExactSlices, ExactTotals, KeptValues
 from pgveil.model.policy import Name, Table
 from pgveil.model.release import (
     UNIT,
@@ -26,13 +26,14 @@ from pgveil.model.release import (
     Row,
     Thresholded,
     Totals,
+    Ungrouped,
     bin_edge,
 )
 from pgveil.rewriter.bounded import distinct, quantiles
 from pgveil.rewriter.bounded.kept import Kept
 from pgveil.rewriter.bounded.measures import Decomposition
 from pgveil.rewriter.bounded.per_person import PerPerson, nested, select
-from pgveil.rewriter.plan import Expr, Release, Scan, Values
+from pgveil.rewriter.plan import Release, Scan, Values
 from pgveil.rewriter.render import Renderer, printed
 from pgveil.rewriter.safety.harden import harden
 from pgveil.rewriter.trees import nodes
@@ -40,7 +41,13 @@ from pgveil.rewriter.trees import nodes
 # Without it, float error could lift a norm of exactly 2 into the next bin. SENSITIVITY allows for it.
 _EDGE_SLACK = 1e-9
 
+_UNION = "\nUNION ALL\n"
 _SHARE = f"people * ({UNIT} / groups)"
+
+
+class _Slices(NamedTuple):
+    keys: int
+    min_group_size: int
 
 
 class BoundedQuery:
@@ -52,24 +59,37 @@ class BoundedQuery:
         noise_level: NoiseLevel,
         tables: Mapping[Name, Table],
         zone: str,
+        slicing: int = 0,
     ) -> None:
-        self.release, self._values = release, values
+        """The first `slicing` keys, if any, are of the person. The very first says who is asked about."""
+        self.release, self.values = release, values
+        self._slices = _Slices(slicing, min_group_size) if slicing else None
         self.hardened = harden(release, values, tables, zone)
         self.sharded = any(tables[node.table].sharded for node in nodes(release) if isinstance(node, Scan))
-        decomposition = Decomposition(self.hardened, values, min_group_size, noise_level)
+        one_slice = replace(self.hardened, keys=(self.hardened.keys or ())[slicing:] or None)
+        decomposition = Decomposition(one_slice, values, min_group_size, noise_level)
         self.spec, self.contributions = decomposition.spec, decomposition.totals
         self.sql({})  # Whatever it refuses, it must refuse before the charge.
 
     def sql(self, inputs: Mapping[int, Sequence[Row]]) -> str:
-        render = Renderer(self._values, guarded=True, inputs=inputs)
+        render = Renderer(self.values, guarded=True, inputs=inputs)
         people = PerPerson(self.hardened, self.contributions, self.spec, render, self.sharded)
-        return _Writer(people, self.spec, render).sql()
+        return _Writer(people, self.spec, render, self._slices).sql()
 
-    def printed_key(self, at: int, value: Expr) -> str:
-        """SQL for the bytes that `sql` gives for a key that has this value."""
-        render = Renderer(self._values, guarded=True)
-        people = PerPerson(self.hardened, self.contributions, self.spec, render, self.sharded)
-        return printed(people.shown_key(at, value))
+    def slices(self, records: Iterable[Iterable[Any]]) -> ExactSlices:
+        """As `totals`, for each slice apart."""
+        if not self._slices:
+            return ExactSlices(self.totals(records))
+        width, by_slice, other_people = self._slices.keys, defaultdict[Row, list[Sequence[Any]]](list), 0
+        for key, weight, share, *rest in records:
+            if key is None:
+                other_people = share or 0
+            else:
+                own_key = None if weight is None else key[width:]
+                by_slice[tuple(key[:width])].append([own_key, weight, share, *rest])
+        asked = self.totals(by_slice.pop((b"t", *[None] * (width - 1)), ()))
+        others = {tuple(key[1:]): self.totals(rows) for key, rows in by_slice.items()}
+        return ExactSlices(asked, others, other_people)
 
     def totals(self, records: Iterable[Iterable[Any]]) -> ExactTotals:
         """Give names to what the SQL returned."""
@@ -81,6 +101,9 @@ class BoundedQuery:
                 groups.append(self._group(key, weight, share, entries))
             for contribution, bin, people in histogram or ():
                 histograms[contribution][bin] += people
+        if isinstance(self.spec.selection, Ungrouped):
+            groups = groups or [self._group((), 0, 0, [None] * len(self.spec.measures))]
+            everyone = groups[0].share or 0
         negatives = {~number: histograms.pop(number) for number in list(histograms) if number < 0}
         return ExactTotals(groups, histograms, everyone, negatives)
 
@@ -113,9 +136,16 @@ def _float(number: float) -> str:
     return f"'{number!r}'::float8"
 
 
+def _enough_people(slices: _Slices) -> str:
+    """The slice that is asked about is named by the statement, and so has no key to hide."""
+    return f"\nHAVING sum(people) >= {slices.min_group_size} OR key0"
+
+
 class _Writer:
-    def __init__(self, people: PerPerson, spec: ReleaseSpec, render: Renderer) -> None:
-        self._people, self._spec, self._render = people, spec, render
+    def __init__(
+        self, people: PerPerson, spec: ReleaseSpec, render: Renderer, slices: _Slices | None
+    ) -> None:
+        self._people, self._spec, self._render, self._slices = people, spec, render, slices
         self._keys, self._totals = list(people.keys), people.totals
         self._learned = [at for at, contribution in enumerate(spec.contributions) if contribution.grid]
         self._centred = [
@@ -131,11 +161,12 @@ class _Writer:
             f"bins AS MATERIALIZED {nested(self._bins())}",
             f"scaled AS {nested(self._scaled())}",
         ]
+        everyone = self._everyone_by_slice(self._slices) if self._slices else self._everyone()
         return "\n".join(
             [
                 f"WITH {', '.join([*self._render.ctes(), *steps])}",
                 self._groups(),
-                *(["UNION ALL", self._everyone()] if self._learned or self._keys else []),
+                *(["UNION ALL", everyone] if self._learned or self._keys else []),
             ]
         )
 
@@ -211,7 +242,7 @@ class _Writer:
             selects.append(
                 select(columns, f"FROM bins WHERE {sensitive} IS NOT NULL", [*self._keys, sensitive])
             )
-        return "\nUNION ALL\n".join(selects)
+        return _UNION.join(selects)
 
     def _entries(self, measure: Measure) -> tuple[list[str], str, list[str]]:
         """An entry's numbers, what they are read from, and what they are grouped by."""
@@ -262,6 +293,8 @@ class _Writer:
         having = (
             " AND ".join([f"\nHAVING sum(people) >= {k}", *(f"{rest} > 0" for rest in rests)]) if k else ""
         )
+        if self._slices and not k:
+            having = _enough_people(self._slices)
         # Conditions that read no row are tested first, and these run each public CTE to its end.
         forced = " AND ".join(
             f"(SELECT count(*) FROM {name}) >= 0" for name in self._render.up_front.values()
@@ -270,19 +303,48 @@ class _Writer:
             select(columns, f"FROM scaled WHERE {forced}" if forced else "FROM scaled", self._keys) + having
         )
 
-    def _everyone(self) -> str:
+    def _histograms(self, keys: Sequence[str] = (), more: Sequence[str] = ()) -> list[str]:
         """Someone in t groups has been counted t times. Those below zero come again, under ~contribution."""
         counts = [
-            select([f"ARRAY[{at}, bin{at}, sum(people)::int8 / groups]"], "FROM bins", [f"bin{at}", "groups"])
+            select(
+                [*keys, *more, f"ARRAY[{at}, bin{at}, sum(people)::int8 / groups]"],
+                "FROM bins",
+                [*keys, f"bin{at}", "groups"],
+            )
             for at in self._learned
         ]
-        counts += [
+        return counts + [
             select(
-                [f"ARRAY[{~at}, bin{at}, sum(people)::int8]"], f"FROM bins WHERE negative{at}", [f"bin{at}"]
+                [*keys, *more, f"ARRAY[{~at}, bin{at}, sum(people)::int8]"],
+                f"FROM bins WHERE negative{at}",
+                [*keys, f"bin{at}"],
             )
             for at in self._centred
         ]
-        histogram = "ARRAY" + nested("\nUNION ALL\n".join(counts)) if counts else "NULL"
+
+    def _everyone_by_slice(self, slices: _Slices) -> str:
+        """A row for each slice, which has no weight, and one for all who are not asked about."""
+        keys, no_entries = self._keys[: slices.keys], ["NULL"] * len(self._spec.measures)
+        sizes = ["sum(people)::int8 / groups AS people", f"sum({_SHARE}) AS share", "NULL::int8[] AS entry"]
+        counts = [
+            select([*keys, *sizes], "FROM bins", [*keys, "groups"]),
+            *self._histograms(keys, ["0", "0"]),
+        ]
+        columns = [
+            f"ARRAY[{', '.join(map(printed, self._people.shown_keys()[: slices.keys]))}]::bytea[]",
+            "NULL",
+            "sum(share)::int8",
+            "array_agg(entry) FILTER (WHERE entry IS NOT NULL)",
+        ]
+        by_slice = select([*columns, *no_entries], f"FROM {nested(_UNION.join(counts))} counts", keys)
+        others = select(
+            ["NULL", "NULL", f"sum({_SHARE})::int8", "NULL", *no_entries], "FROM bins WHERE NOT key0"
+        )
+        return by_slice + _enough_people(slices) + _UNION + others
+
+    def _everyone(self) -> str:
+        counts = self._histograms()
+        histogram = "ARRAY" + nested(_UNION.join(counts)) if counts else "NULL"
         people = f"(SELECT sum({_SHARE}) FROM bins)::int8"
         return "SELECT " + ", ".join(
             ["NULL", "NULL", people, histogram, *["NULL"] * len(self._spec.measures)]

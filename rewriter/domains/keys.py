@@ -29,15 +29,13 @@ def key_factors(
     inputs: Collection[int],
     zone: str,
     now: datetime | None = None,
-) -> list[Factor] | None:
-    """None unless every key is known. `now` is the time in UTC, if the constants have read it."""
+) -> list[Factor]:
+    """For the keys that are known. `now` is the time in UTC, if the constants have read it."""
     search = Search(values, tables, inputs, Calendar(values, zone, now))
     try:
         finder = Finder(search, Facts(values, release.rows))
         keys = [finder.find(finder.facts.written_out(key)) for key in release.keys or ()]
-        known = [key for key in keys if key]
-        if not known or len(known) < len(keys):
-            return None
+        known = {at: key for at, key in enumerate(keys) if key}
         factors = [
             Factor(
                 positions,
@@ -52,15 +50,15 @@ def key_factors(
         RecursionError,
         ClientError,
     ):  # The last from a cast or a call that we put together.
-        return None
+        return []
     assert not any(reads_private(factor.select, tables) for factor in factors)
     return factors
 
 
-def _together(keys: list[Known], finder: Finder) -> list[tuple[int, ...]]:
+def _together(keys: Mapping[int, Known], finder: Finder) -> list[tuple[int, ...]]:
     """Keys that share a pool. An open calendar stands alone."""
     groups = list[tuple[set[int], tuple[int, ...]]]()
-    for at, key in enumerate(keys):
+    for at, key in keys.items():
         pools, positions = set[int]() if key.is_open else finder.narrow({*key.pools})[0], [at]
         for group in [group for group in groups if group[0] & pools]:
             groups.remove(group)

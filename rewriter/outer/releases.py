@@ -129,6 +129,7 @@ class Releaser:
                 each for each in rows.sensitive_columns if keys and each.column not in bare
             ),
             remarks=tuple(sorted([*self._released.remarks, *caps])),
+            owner_facts=rows.owner_facts,
         )
 
     def _input(self, release: Release) -> int:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from pgveil.rewriter.ownership import Equality, Owner, equalities
-from pgveil.rewriter.plan import ColumnValue, Constant, Expr, Filter, Relation, SensitiveColumn
+from pgveil.rewriter.plan import ColumnValue, Constant, Expr, Filter, OwnerFacts, Relation, SensitiveColumn
 from pgveil.rewriter.relational.dependencies import Determined, TableGroup
 from pgveil.rewriter.scope import Columns
 from pgveil.rewriter.trees import columns_in
@@ -77,6 +78,18 @@ class Rows:
     @property
     def one_row_each(self) -> bool:
         return bool(self.owner) and self.given(person=True).everything
+
+    @property
+    def owner_facts(self) -> OwnerFacts | None:
+        joining = [pair for pair in self.equalities if len(columns_in(pair)) > 1]
+        given = partial(Determined, self.table_groups, joining, self.owner)
+        if (scans := given(person=True).scans) != self.given(person=True).scans:
+            return None
+        if not any(given(scans=table_group.scans).everything for table_group in self.table_groups):
+            return None  # A test could be what keeps a join from multiplying rows.
+        owners = (self.owner, *(private_side.owner for private_side in self.private_sides))
+        values = (value for owner in owners for owner_key in owner for value in owner_key.values)
+        return OwnerFacts(frozenset(scans), frozenset(values))
 
     @property
     def row_limit(self) -> int | None:

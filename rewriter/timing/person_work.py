@@ -56,6 +56,7 @@ class TimeEstimate(NamedTuple):
     one_row: float  # Up to the per-person step.
     public_work: float  # That the source skips if no private row gets to a public table.
     row_memory: int
+    each_round: float = 0  # What one person adds again with each further round of noise.
 
     def check(self) -> None:
         if self.one_person > MAX_PERSON_SECONDS:
@@ -97,6 +98,7 @@ def estimate_time(
         cost.seconds(nodes(release.rows, stop_at=UpFront)),
         estimator.public_work(release),
         cost.bytes_made(nodes(release, stop_at=UpFront)),
+        in_proxy,
     )
 
 

@@ -175,7 +175,7 @@ def test_the_demo_answers_its_own_queries_and_throws_its_data_away(scratch, busy
                 shown = {diagnosis for diagnosis, _ in diagnoses}
                 assert {diagnosis for diagnosis, patients in truth.items() if patients > 1000} <= shown
                 assert min(truth[diagnosis] for diagnosis in shown) > 5 > min(truth.values())
-                assert steward.execute("SELECT count(*) FROM pgveil.ledger").fetchall() == [(3,)]
+                assert steward.execute("SELECT count(*) FROM pgveil.statements").fetchall() == [(3,)]
             console, token = re.search(r"(http://\S+/)\?token=(\w+)", welcome).groups()
             request = Request(f"{console}metrics", headers={"Authorization": f"Bearer {token}"})
             with build_opener(ProxyHandler({})).open(request) as metrics:

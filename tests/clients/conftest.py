@@ -76,7 +76,7 @@ def charges(library):
     """Counts the ledger's rows since the test began."""
 
     def total():
-        return library.steward.execute("SELECT count(*) FROM pgveil.ledger").fetchone()[0]
+        return library.steward.execute("SELECT count(*) FROM pgveil.statements").fetchone()[0]
 
     before = total()
     return lambda: total() - before

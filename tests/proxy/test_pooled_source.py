@@ -59,7 +59,7 @@ def test_answers_charges_and_alerts_work_and_leave_nothing_on_the_applications_c
     name = pooled.create_analyst()
     with ThreadPoolExecutor(6) as pool:
         assert set().union(*pool.map(ask, range(6))) == {tuple((team, 250) for team in range(4))}
-    charges = pooled.steward.execute("SELECT count(*) FROM pgveil.ledger WHERE analyst = %s", [name])
+    charges = pooled.steward.execute("SELECT count(*) FROM pgveil.statements WHERE analyst = %s", [name])
     assert charges.fetchone() == (24,)
     pooled.steward.execute("SELECT pgveil.record_incident(%s, -1, '22012')", [name])
     eventually(lambda: "alert hold" in pooled.proxy.log)

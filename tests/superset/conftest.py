@@ -30,7 +30,7 @@ class Steward:
         return value
 
     def charges(self):
-        return self.value("SELECT count(*) FROM pgveil.ledger")
+        return self.value("SELECT count(*) FROM pgveil.statements")
 
     def create_analyst(self, name, budget):
         """Returns the URL to connect with."""

@@ -11,7 +11,7 @@ from unittest import mock
 from psycopg.conninfo import make_conninfo
 
 from pgveil.accountant.mechanisms.odometer import Odometer
-from pgveil.engine import answer
+from pgveil.engine import answer, purchase
 from pgveil.engine.prepare import Caller, prepare
 from pgveil.engine.respond import respond
 from pgveil.engine.settings import DEFAULTS, SHADOWS, SetBy
@@ -169,3 +169,21 @@ async def _answer(steward, sql, stage):
             await respond(await _prepare(steward, sql, stage), source, stage, asyncio.Future())
         finally:
             following.cancel()
+
+
+def many_purchases(steward, sql, runs, **settings):
+    """For the last purchase of a statement with a target: its outcome, with fresh noise `runs` times.
+
+    Nothing is stored before it, so it pays for its keys and its bounds.
+    """
+    measure, calls = purchase.measure_to_target, []
+
+    def record(*arguments):
+        calls.append(arguments)
+        return measure(*arguments)
+
+    with mock.patch.object(purchase, "measure_to_target", record):
+        asyncio.run(_answer(steward, sql, SourceAsStage(steward, reuse="off", **settings)))
+    spec, ceiling, *rest, _ = calls[-1]
+    ceiling = replace(ceiling, delta=DELTA)
+    return [measure(spec, ceiling, *rest, Odometer(ceiling)) for _ in range(runs)]

@@ -109,7 +109,7 @@ class Deployment:
         return connection
 
     def charges(self, connection):
-        query = "SELECT count(*) FROM pgveil.ledger WHERE analyst = %s"
+        query = "SELECT count(*) FROM pgveil.statements WHERE analyst = %s"
         return self.steward.execute(query, [connection.info.user]).fetchone()[0]
 
 

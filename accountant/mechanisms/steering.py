@@ -1,0 +1,171 @@
+"""Measure a release in rounds, until its figures meet their target or its ceiling is spent.
+
+Noisy values alone decide each round's cost, which the odometer allows. docs/guarantee.md has the argument.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from math import inf, sqrt
+
+from pgveil.accountant.cost import LEAST_RHO, Cost
+from pgveil.accountant.estimates.bounds import has_outliers
+from pgveil.accountant.estimates.margins import TWO_SIDED
+from pgveil.accountant.measurements import Measurement, NoisyHistogram, NoisyRelease, Outcome, Verdict
+from pgveil.accountant.mechanisms.calibration import calibrate, has_margins, is_gate
+from pgveil.accountant.mechanisms.noise import Gaussian
+from pgveil.accountant.mechanisms.odometer import Odometer
+from pgveil.accountant.mechanisms.release import Rounds
+from pgveil.accountant.mechanisms.sizing import fewest_people, first_histogram, size_up
+from pgveil.model.domains import KeyDomain
+from pgveil.model.exact import ExactTotals
+from pgveil.model.release import MAX_ROUNDS, ReleaseSpec
+from pgveil.model.target import Target
+
+_LEAST_GROWTH, _GROWTH_AFTER_FORECAST, _MOST_GROWTH = 1.25, 2.5, 16.0
+_LEAST_GROWTH_AFRESH = 4.0  # Of a measure whose rounds cannot be averaged.
+_SPARE = 1.1  # Bought beyond the forecast, which is noisy too.
+_NEARLY_ALL = Fraction(2, 3)  # Of what is left. A round that needs more takes all of it.
+_QUICK_SEARCH = Fraction(1, 8)  # Of the ceiling, for the groups and again for a count of those left out.
+_MANY = 200  # In σ at the ceiling. Among fewer people, a quick search would not be the end of it.
+_TRIAL = Fraction(1, 16)
+
+
+@dataclass(frozen=True, slots=True)
+class Aim:
+    """All of it is public, or follows from measurements that the analyst has paid for."""
+
+    target: Target
+    judge: Callable[[Outcome], Verdict]
+    groups: int = 1  # About how many the statement asks for.
+    held: float = 0  # The ρ of earlier measurements of the same numbers, which the judge averages in.
+    searched_among: float = inf  # Its keys need no search unless there are more people than this.
+    inspected_among: Mapping[int, float] = field(default_factory=dict)  # Likewise for outliers.
+    histograms: Mapping[int, NoisyHistogram] = field(default_factory=dict)  # Remembered, by contribution.
+    worst_error: float = inf  # It gives up early if even the ceiling would leave more.
+
+
+def measure_to_target(
+    spec: ReleaseSpec,
+    ceiling: Cost,
+    domain: KeyDomain | None,
+    exact: ExactTotals,
+    aim: Aim,
+    odometer: Odometer,
+) -> Outcome:
+    """Ensures: it spends at most `ceiling`."""
+    return _Steering(spec, ceiling, domain, exact, aim, odometer).run()
+
+
+class _Steering:
+    def __init__(
+        self,
+        spec: ReleaseSpec,
+        ceiling: Cost,
+        domain: KeyDomain | None,
+        exact: ExactTotals,
+        aim: Aim,
+        odometer: Odometer,
+    ) -> None:
+        self._spec, self._ceiling, self._domain, self._exact = spec, ceiling, domain, exact
+        self._aim, self._odometer, self._before = aim, odometer, odometer.spent
+        self._rounds = 0
+
+    @property
+    def _spent(self) -> Fraction:
+        return self._odometer.spent.rho - self._before.rho
+
+    @property
+    def _left(self) -> Fraction:
+        return self._ceiling.rho - self._spent
+
+    def run(self) -> Outcome:
+        spec, aim, ceiling = self._spec, self._aim, self._ceiling.rho
+        people, is_hopeless = size_up(spec, self._exact, ceiling, self._odometer)
+        if is_hopeless:
+            rounds = Rounds(spec, self._exact, self._odometer)
+            noisy = self._round(rounds, min(LEAST_RHO, ceiling / 64))
+            noisy = replace(noisy, threshold=noisy.threshold and fewest_people(ceiling))
+            return Outcome(noisy, people, float(self._spent), is_hopeless=True)
+        needs_search, has_searched = people.value > aim.searched_among, False
+        is_quick = spec.max_groups == 1 and people.value > _MANY * Gaussian(ceiling).sigma
+        first = self._first_round(people.value)
+        if not has_margins(spec) or spec.noise_level.is_negligible or (needs_search and not is_quick):
+            first = ceiling
+        if aim.worst_error < inf:
+            first = min(first, ceiling * _TRIAL)
+        remembered = self._histograms(people.value) if first < ceiling * _NEARLY_ALL else aim.histograms
+        rounds = Rounds(spec, self._exact, self._odometer, remembered)
+        if needs_search and first < ceiling * _NEARLY_ALL and is_quick and aim.worst_error == inf:
+            noisy = self._round(rounds, max(first, ceiling * _QUICK_SEARCH), ceiling * _QUICK_SEARCH)
+            has_searched = bool(noisy.withheld and noisy.withheld.value < 2 * noisy.withheld.sigma)
+        else:
+            noisy = self._round(rounds, first)
+        is_searched = has_searched or not needs_search
+        most_growth = _MOST_GROWTH
+        for number in range(2, MAX_ROUNDS + 1):
+            measured = self._measured(noisy, people, is_searched=has_searched)
+            if not self._left:
+                return measured
+            shortfall, error = aim.judge(measured)
+            so_far = aim.held + float(self._spent)
+            if is_searched and shortfall <= 1:
+                return measured
+            if number == 2 and error * sqrt(so_far / (aim.held + float(ceiling))) > aim.worst_error:
+                return measured
+            growth = max(self._least_growth, min(_SPARE * shortfall, most_growth))
+            # Once a forecast has been paid for, a much larger one is likely to be a margin's bad luck.
+            most_growth = _MOST_GROWTH if growth == _MOST_GROWTH else _GROWTH_AFTER_FORECAST
+            is_last = number == MAX_ROUNDS or not is_searched
+            noisy = self._round(rounds, self._left if is_last else Fraction(so_far * (growth - 1)))
+        return self._measured(noisy, people, is_searched=True)
+
+    @property
+    def _least_growth(self) -> float:
+        is_averaged = all(is_gate(self._spec, measure) for measure in self._spec.measures)
+        return _LEAST_GROWTH if is_averaged else _LEAST_GROWTH_AFRESH
+
+    def _first_round(self, people: float) -> Fraction:
+        """Somewhat less than a count of that many people would need."""
+        aim, spec = self._aim, self._spec
+        each = max(1, people) / (aim.groups if spec.max_groups == 1 else sqrt(aim.groups))
+        sigma = aim.target.error * each / TWO_SIDED
+        if aim.target.minds_sampling:
+            sigma = min(sigma, sqrt(each) / 2)
+        needed = max(1, len(spec.measures)) / (2 * sigma**2) if sigma else inf
+        if self._least_growth > _LEAST_GROWTH:  # Its first round is of no use to the next.
+            needed *= 8
+        needed = max(needed - aim.held, aim.held * (_LEAST_GROWTH - 1), float(LEAST_RHO - self._spent))
+        return max(Fraction(min(needed, float(self._ceiling.rho))), self._ceiling.rho / 16384)
+
+    def _histograms(self, people: float) -> dict[int, NoisyHistogram]:
+        histograms = dict(self._aim.histograms)
+        learned = [at for at, each in enumerate(self._spec.contributions) if each.grid]
+        for at in (at for at in learned if at not in histograms):
+            seeks_outliers = people > self._aim.inspected_among.get(at, 0)
+            histograms[at] = first_histogram(
+                self._exact,
+                self._spec,
+                at,
+                people,
+                self._ceiling.rho / len(learned),
+                self._odometer,
+                seeks_outliers=seeks_outliers,
+            )
+        return histograms
+
+    def _round(self, rounds: Rounds, rho: Fraction, for_withheld: Fraction = Fraction()) -> NoisyRelease:
+        """Each takes its part of δ, since each tests the groups again."""
+        left = self._left - for_withheld
+        cost = self._ceiling * ((left if rho > left * _NEARLY_ALL else rho) / self._ceiling.rho)
+        calibration = calibrate(self._spec, cost, self._domain)
+        if for_withheld and calibration.withheld:
+            calibration = replace(calibration, withheld=Gaussian(calibration.withheld.rho + for_withheld))
+        self._rounds += 1
+        return rounds.run(calibration)
+
+    def _measured(self, noisy: NoisyRelease, people: Measurement, *, is_searched: bool) -> Outcome:
+        # A histogram at least as good as the look for outliers.
+        clear = Gaussian(self._ceiling.rho / 33 / max(1, len(noisy.histograms))).sigma
+        plain = [at for at, each in noisy.histograms.items() if each.sigma < clear and not has_outliers(each)]
+        return Outcome(noisy, people, float(self._spent), self._rounds, is_searched or not self._left, plain)

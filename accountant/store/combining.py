@@ -1,0 +1,80 @@
+"""The arithmetic of stored numbers: averages of the same one, and sums over cells."""
+
+from collections.abc import Sequence
+from math import hypot
+
+from pgveil.accountant.estimates.margins import Estimate, margin
+from pgveil.accountant.store.tables import Cell, Stored
+from pgveil.model.question import Adding, Number
+
+
+def of_one_cell(cells: Sequence[Cell], number: Number) -> Stored:
+    """From several measurements of it. Requires: each has the number."""
+    measured = [_recounted(cell, number.name, cells) for cell in cells]
+    if number.adding is Adding.NONE:  # A search or a count of values may be off in the same way twice.
+        return max(measured, key=lambda each: each.rho)
+    return _averaged(measured)
+
+
+def count_behind(cells: Sequence[Cell], stored: Stored) -> Estimate | None:
+    """That a centred total includes."""
+    if not (stored.counted_by and stored.estimate.centre):
+        return None
+    return _averaged(
+        [cell.numbers[stored.counted_by] for cell in cells if stored.counted_by in cell.numbers]
+    ).estimate
+
+
+def _recounted(cell: Cell, name: str, cells: Sequence[Cell]) -> Stored:
+    """A centred total includes its own count's noise. It is given the best count's in its place."""
+    stored = cell.numbers[name]
+    if not (stored.counted_by and (best := count_behind(cells, stored))):
+        return stored
+    shift = stored.estimate.centre * (best.value - cell.numbers[stored.counted_by].estimate.value)
+    return stored._replace(estimate=stored.estimate._replace(value=stored.estimate.value + shift))
+
+
+def _averaged(measured: Sequence[Stored]) -> Stored:
+    """By precision. What clipping takes is much the same each time, so it does not average out."""
+    if len(measured) == 1:
+        return measured[0]
+    rho = sum(each.rho for each in measured)
+    usable = [each for each in measured if each.estimate.is_usable] or measured
+    best = min(usable, key=lambda each: margin((1, each.estimate)))
+    if not (best.estimate.is_usable and best.estimate.sigma):
+        return best._replace(rho=rho)
+    estimates = [each.estimate for each in usable]
+    precisions = [hypot(each.sigma, each.loss, each.loss_sigma) ** -2 for each in estimates]
+    weighted = [
+        (precision / sum(precisions), each) for precision, each in zip(precisions, estimates, strict=True)
+    ]
+    average = best.estimate._replace(
+        value=sum(weight * each.value for weight, each in weighted),
+        sigma=hypot(*(weight * each.sigma for weight, each in weighted)),
+        loss=sum(weight * each.loss for weight, each in weighted),
+        loss_sigma=sum(weight * each.loss_sigma for weight, each in weighted),
+        centre=sum(weight * each.centre for weight, each in weighted),
+        luck=sum(weight * each.luck for weight, each in weighted),
+    )
+    counted_by = next((each.counted_by for each in usable if each.counted_by), None)
+    is_better = margin((1, average)) < margin((1, best.estimate))
+    return Stored(average if is_better else best.estimate, rho, best.sampling, counted_by)
+
+
+def added(parts: Sequence[Stored]) -> Stored:
+    """Noise is drawn for each cell apart, but the same people may be clipped in all."""
+    if len(parts) == 1:
+        return parts[0]
+    estimates = [each.estimate for each in parts]
+    total = Estimate(
+        sum(each.value for each in estimates),
+        hypot(*(each.sigma for each in estimates)),
+        all(each.is_usable for each in estimates),
+        loss=sum(each.loss for each in estimates),
+        loss_sigma=sum(each.loss_sigma for each in estimates),
+        spread=sum(each.spread for each in estimates),
+        centre=sum(each.centre for each in estimates) / len(estimates),
+        luck=max(each.luck for each in estimates),
+    )
+    sampling = hypot(*(each.sampling for each in parts))
+    return Stored(total, min(each.rho for each in parts), sampling, parts[0].counted_by)

@@ -1,0 +1,126 @@
+"""A stored table: the noisy numbers of one release, in terms that any statement can read."""
+
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pgveil.accountant.estimates.margins import Estimate
+from pgveil.accountant.measurements import NoisyHistogram
+from pgveil.model.question import Axis, Key
+from pgveil.model.release import Mechanism, Value
+
+FORMAT = 1  # Raise it when a table's fields or their meaning change. Older tables then match no question.
+
+Shape = tuple[frozenset[str], tuple[str, ...]]  # A table's tests, and the names of its axes.
+Pins = tuple[tuple[str, Value], ...]  # The values of some axes, by their names.
+
+
+class Stored(NamedTuple):
+    """One number of one cell."""
+
+    estimate: Estimate
+    rho: float  # That it took.
+    sampling: float = 0  # Its deviation among other samples of as many people. 0: unknown.
+    counted_by: str | None = None  # The count that the estimate's centre is multiplied by.
+
+
+class Cell(NamedTuple):
+    is_shown: bool  # It passed the tests for a group. Any other has a known key, or is a release without one.
+    people: float  # Roughly. Someone in t cells counts 1/t in each.
+    numbers: Mapping[str, Stored]
+
+
+class Gap(NamedTuple):
+    """The people who are in no cell that is shown."""
+
+    pins: Pins | None  # Of their slice. None: those of all the slices that were too small to measure.
+    people: float
+    sigma: float
+    is_listed: bool = False  # Each possible key has a cell, so they are all in those that are not shown.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Table:
+    tests: frozenset[str]
+    axes: tuple[Axis, ...]  # In the order of their names.
+    cells: Mapping[Key, Cell]
+    gaps: Sequence[Gap]
+    rhos: Mapping[str, float]  # What each of its numbers took, in the slice that was asked about.
+    rho: float  # And all of them together.
+    people: float
+    threshold: float | None = None  # About how many people a group needed. None: they are not groups.
+    spelt: Mapping[str, Mapping[Value, Value]] = field(default_factory=dict)  # Each bucket, by its first day.
+    searched: Sequence[str] = ()  # The axes of which a dearer release would have found no more values.
+    without_outliers: Sequence[str] = ()  # Numbers.
+    histograms: Mapping[tuple[Pins, str], NoisyHistogram] = field(
+        default_factory=dict
+    )  # By slice and number.
+    is_hopeless: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.tests, tuple(axis.name for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        return 1 + len(self.cells) * (1 + len(self.rhos)) + 10 * len(self.histograms)
+
+    def pack(self) -> bytes:
+        fields = {
+            "tests": sorted(self.tests),
+            "axes": self.axes,
+            "cells": [*self.cells.items()],
+            "gaps": self.gaps,
+            "spelt": {name: [*each.items()] for name, each in self.spelt.items()},
+            "histograms": [
+                [*place, each.grid.start, each.grid.step, each.people.round(3).tolist(), each.sigma]
+                for place, each in self.histograms.items()
+            ],
+            **{name: getattr(self, name) for name in _PLAIN_FIELDS},
+        }
+        text = json.dumps(fields, separators=(",", ":"), default=lambda value: value.decode("latin-1"))
+        return zlib.compress(text.encode(), 1)
+
+    @staticmethod
+    def unpack(body: bytes) -> "Table":
+        fields = json.loads(zlib.decompress(body))
+        return Table(
+            tests=frozenset(fields["tests"]),
+            axes=tuple(Axis(*each) for each in fields["axes"]),
+            cells={tuple(map(_value, key)): _cell(*cell) for key, cell in fields["cells"]},
+            gaps=[Gap(None if pins is None else _pins(pins), *rest) for pins, *rest in fields["gaps"]],
+            spelt={
+                name: {_value(day): _value(printed) for day, printed in pairs}
+                for name, pairs in fields["spelt"].items()
+            },
+            histograms={
+                (_pins(pins), name): NoisyHistogram(
+                    range(start, start + step * len(people), step), np.array(people), sigma
+                )
+                for pins, name, start, step, people, sigma in fields["histograms"]
+            },
+            **{name: fields[name] for name in _PLAIN_FIELDS},
+        )
+
+
+_PLAIN_FIELDS = ("rhos", "rho", "people", "threshold", "searched", "without_outliers", "is_hopeless")
+
+
+def _value(text: str | None) -> Value:
+    return None if text is None else text.encode("latin-1")
+
+
+def _pins(pairs: Sequence[Any]) -> Pins:
+    return tuple((name, _value(value)) for name, value in pairs)
+
+
+def _cell(is_shown: bool, people: float, numbers: Mapping[str, Any]) -> Cell:
+    stored = {
+        name: Stored(Estimate(value, sigma, is_usable, Mechanism(law), *more), *rest)
+        for name, ((value, sigma, is_usable, law, *more), *rest) in numbers.items()
+    }
+    return Cell(is_shown, people, stored)

@@ -1,0 +1,216 @@
+"""The ways to buy what a release lacks, and what the mechanisms may take as known. All of this is free."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from math import inf, prod
+
+from pgveil.accountant.mechanisms.calibration import can_use_known_keys, has_margins, shares_of_cost
+from pgveil.accountant.store.memory import Memory
+from pgveil.accountant.store.recording import Layout
+from pgveil.engine.known_keys import PublicReader, domain_of, list_keys
+from pgveil.engine.sieves import SieveFinder
+from pgveil.engine.statement import PrivateStatement
+from pgveil.engine.turns import in_turn
+from pgveil.model.domains import KeyDomain, KeyValues
+from pgveil.model.errors import ClientError
+from pgveil.model.question import Adding, Axis, Sieve
+from pgveil.model.release import Row, Value, key_order
+from pgveil.rewriter.bounded.pooled import BoundedQuery
+from pgveil.rewriter.plan import OutputAggregate, Release
+from pgveil.rewriter.sharing.lifting import Lift, lifted, possible_lifts, without
+from pgveil.rewriter.sharing.naming import Naming
+from pgveil.rewriter.trees import columns_in
+
+# Someone with rows under t values of a lifted key has about √t times the noise.
+_MOST_VALUES, _MOST_COMBINATIONS, _USUAL_YEARS = 16, 64, 4
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    bounded: BoundedQuery
+    layout: Layout
+    domains: tuple[KeyDomain | None, KeyDomain | None]  # For the people who are asked about, and the others.
+    lifts: Sequence[Lift]
+    is_spread: bool  # A filter on rows has become a key.
+    groups: int  # About how many are asked for.
+    searched_among: float
+
+
+class Recipes:
+    """Serves one release."""
+
+    def __init__(
+        self,
+        direct: BoundedQuery,
+        naming: Naming,
+        statement: PrivateStatement,
+        finder: SieveFinder,
+        reader: PublicReader,
+        inputs: Mapping[int, Sequence[Row]],
+    ) -> None:
+        self._direct, self._naming, self._statement = direct, naming, statement
+        self._finder, self._reader, self._inputs = finder, reader, inputs
+
+    async def for_aggregates(
+        self, aggregates: Sequence[OutputAggregate], memory: Memory, ceiling: Fraction
+    ) -> AsyncIterator[Recipe]:
+        """The one that measures most comes first, and the statement's own last."""
+        lifts = (
+            await in_turn(self._statement.analyst, possible_lifts, self._naming)
+            if self._statement.reuse
+            else []
+        )
+        for each in lifts:
+            await self._finder.find(each.view, memory.values(each.view.axis.name) | self._sifted(each))
+        slices = [each for each in lifts if self._suits_slices(each, memory)]
+        keys = await self._as_keys([each for each in lifts if not each.view.axis.of_person], slices, memory)
+        for ways in dict.fromkeys([(len(slices), len(keys)), (len(slices), 0)]):
+            if any(ways):
+                with suppress(ClientError):  # The statement's own has passed the same checks.
+                    if recipe := await self._recipe(aggregates, slices, keys[: ways[1]], memory, ceiling):
+                        yield recipe
+        if recipe := await self._recipe(aggregates, [], [], memory, ceiling):
+            yield recipe
+
+    def _sieve(self, axis: Axis) -> Sieve:
+        return self._finder.sieves.get(axis.name) or Sieve()
+
+    def _sifted(self, lift: Lift) -> set[Value]:
+        return {value for verdicts in self._sieve(lift.view.axis).passes.values() for value in verdicts}
+
+    def _pinned(self, lift: Lift) -> list[Value]:
+        """The one value that its tests ask for, if they ask for all of it and for no other."""
+        sieve = self._sieve(lift.view.axis)
+        values = list(sieve.possible or ())
+        is_whole = len(values) == 1 and all(sieve.passes.get(name, {}).get(values[0]) for name in lift.tests)
+        return values if is_whole else []
+
+    def _suits_slices(self, lift: Lift, memory: Memory) -> bool:
+        axis = lift.view.axis
+        return (
+            axis.of_person and (not axis.moment or bool(self._pinned(lift))) and not memory.is_scattered(axis)
+        )
+
+    async def _as_keys(self, lifts: Sequence[Lift], slices: Sequence[Lift], memory: Memory) -> list[Lift]:
+        """Of a row's attributes. They add noise, so they must be few, and their rows asked about often."""
+        numbers, spec = self._naming.question.numbers.values(), self._direct.spec
+        if any(each.is_scaled or each.adding is Adding.NONE for each in numbers) or not has_margins(spec):
+            return []
+        chosen, combinations = list[Lift](), 1
+        for lift in filter(self._pinned, lifts):
+            if (count := await self._count_values(lift, memory)) <= min(
+                _MOST_VALUES, _MOST_COMBINATIONS / combinations
+            ):
+                chosen.append(lift)
+                combinations *= int(count)
+        rest = self._naming.question.tests - {name for each in (*chosen, *slices) for name in each.tests}
+        return chosen if not rest or memory.has_seen(rest) else []
+
+    async def _count_values(self, lift: Lift, memory: Memory) -> float:
+        axis = lift.view.axis
+        if axis.moment:
+            return len({day[:4] for day in memory.days(axis.moment) if day}) or _USUAL_YEARS
+        if memory.searched_among(axis) > -inf:
+            return max(1, len(memory.values(axis.name)))
+        alone = replace(without(self._naming.release, [lift]), keys=(lift.view.key,))
+        listed = await list_keys(alone, self._statement, self._reader, self._inputs)
+        return len(listed[0].rows) if listed else inf
+
+    async def _recipe(
+        self,
+        aggregates: Sequence[OutputAggregate],
+        slices: Sequence[Lift],
+        keys: Sequence[Lift],
+        memory: Memory,
+        ceiling: Fraction,
+    ) -> Recipe | None:
+        naming, question = self._naming, self._naming.question
+        bounded = await in_turn(self._statement.analyst, self._bound, aggregates, slices, keys)
+        axes = (*question.axes, *(each.view.axis for each in keys))
+        own = lifted(naming.release, aggregates, [], keys)[0]
+        factors = await self._factors(own, axes, keys, memory)
+        domains = [domain_of(factors, len(axes))] * 2
+        if not can_use_known_keys(bounded.spec, ceiling):
+            domains = [None, None]
+        elif slices and domains[0]:
+            domains[1] = domain_of(await self._factors(without(own, slices), axes, keys, memory), len(axes))
+        searched = self._searched_among(factors, memory)
+        if keys and not bounded.spec.noise_level.is_negligible and not (domains[0] and searched > -inf):
+            return None
+        pinned = [value for each in slices for value in self._pinned(each)]
+        layout = Layout(
+            question.tests - {name for each in (*slices, *keys) for name in each.tests},
+            axes,
+            naming.numbers(bounded),
+            shares_of_cost(bounded.spec),
+            tuple(each.view.axis for each in slices),
+            frozenset(name for each in slices for name in each.tests),
+            tuple(pinned) if slices and len(pinned) == len(slices) else None,
+            self._searchable(keys),
+        )
+        groups = prod(len(each.rows) for each in factors if not each.is_open)
+        groups = groups if len(question.axes) or keys else 1
+        return Recipe(
+            bounded, layout, (domains[0], domains[1]), [*slices, *keys], bool(keys), max(1, groups), searched
+        )
+
+    def _bound(
+        self, aggregates: Sequence[OutputAggregate], slices: Sequence[Lift], keys: Sequence[Lift]
+    ) -> BoundedQuery:
+        direct, policy = self._direct, self._statement.policy
+        if not (slices or keys) and tuple(aggregates) == direct.release.aggregates:
+            return direct
+        release, slicing = lifted(direct.release, aggregates, slices, keys)
+        level, zone = direct.spec.noise_level, self._statement.timezone
+        return BoundedQuery(
+            release, self._naming.values, policy.min_group_size, level, policy.tables, zone, slicing
+        )
+
+    def _searchable(self, keys: Sequence[Lift]) -> frozenset[str]:
+        """A search says nothing of the values that a test keeps out."""
+        tested, own = set(columns_in(tuple(self._naming.tests.values()))), self._naming.release.keys or ()
+        free = (
+            axis
+            for axis, key in zip(self._naming.question.axes, own, strict=True)
+            if tested.isdisjoint(columns_in(key))
+        )
+        return frozenset(axis.name for axis in (*free, *(each.view.axis for each in keys)))
+
+    def _searched_among(self, factors: Sequence[KeyValues], memory: Memory) -> float:
+        listed = {at for each in factors if each.is_complete for at in each.positions}
+        axes = (axis for at, axis in enumerate(self._naming.question.axes) if at not in listed)
+        return min(map(memory.searched_among, axes), default=inf)
+
+    async def _factors(
+        self, release: Release, axes: Sequence[Axis], keys: Sequence[Lift], memory: Memory
+    ) -> list[KeyValues]:
+        """The keys that are known without private rows, and for the others those that have been shown."""
+        listed = await list_keys(release, self._statement, self._reader, self._inputs)
+        factors = {each.positions: each for each in listed}
+        asked = {len(axes) - len(keys) + at: self._pinned(each) for at, each in enumerate(keys)}
+        for at, axis in enumerate(axes):
+            known = factors.get((at,))
+            if (known and known.is_complete) or (not known and any(at in positions for positions in factors)):
+                continue
+            if axis.moment:
+                days = (
+                    memory.days(axis.moment) if memory.searched_among(axis) > -inf or at in asked else set()
+                )
+                factors |= _calendar(known, days | set(asked.get(at, ())))
+                continue
+            values = memory.values(axis.name) | set(asked.get(at, ()))
+            values = {each for each in values if at in asked or not self._sieve(axis).rules_out(each)}
+            if rows := {(each,) for each in values} | {tuple(row) for row in (known.rows if known else ())}:
+                factors[at,] = KeyValues((at,), sorted(rows, key=key_order))
+        return list(factors.values())
+
+
+def _calendar(listed: KeyValues | None, days: set[Value]) -> dict[tuple[int, ...], KeyValues]:
+    """An open one needs no noisy look, if buckets of any length have shown which years are in use."""
+    years = {day and day[:4] for day in days}
+    if not (listed and listed.is_open and years):
+        return {}
+    rows = [(value,) for (value,) in listed.rows if (value and value[:4]) in years]
+    return {listed.positions: KeyValues(listed.positions, rows)} if rows else {}

@@ -1,0 +1,141 @@
+"""Days, weeks, months, quarters and years on the session's clock, however a statement spells them."""
+
+import re
+from collections.abc import Iterable
+from datetime import date, timedelta
+from typing import NamedTuple
+
+from pgveil.model.release import Value
+from pgveil.rewriter.domains.ranges import field_name
+from pgveil.rewriter.function import Form
+from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Values, written
+from pgveil.rewriter.scalar.calls import call, cast
+from pgveil.rewriter.trees import columns_in, is_call
+from pgveil.rewriter.types import MOMENTS, NUMBERS, TEXT, Type
+
+_LENGTHS = {"day": "1 day", "week": "7 days", "month": "1 month", "quarter": "3 months", "year": "1 year"}
+UNITS = {unit: Constant(f"'{unit}'", TEXT) for unit in _LENGTHS}
+UNIT_VALUES: Values = {constant: unit.encode() for unit, constant in UNITS.items()}
+
+_TIMESTAMP = Type("timestamp")
+# Within which bucket each field of a moment stays the same.
+_FIELDS = {
+    **dict.fromkeys((b"day", b"dow", b"isodow", b"doy"), "day"),
+    **dict.fromkeys((b"week", b"isoyear"), "week"),
+    **{b"month": "month", b"quarter": "quarter", b"decade": "year"},
+}
+_FORMATS = {
+    "month": rb'(YYYY|MM|Month|Mon|Q|FM|"Q"|[-/., ])*',
+    "day": rb"(YYYY|MM|Month|Mon|DD|Day|Dy|FM|[-/., ])*",
+}
+_MOST_YEARS = 30
+
+
+class Bucket(NamedTuple):
+    moment: ColumnValue
+    unit: str
+
+    @property
+    def key(self) -> Expr:
+        """Requires: the values include UNIT_VALUES."""
+        if self.unit == "year":
+            return call("extract", UNITS["year"], self.moment)
+        if self.unit == "day":
+            return cast(self.moment, Type("date"))
+        moment = cast(self.moment, _TIMESTAMP) if self.moment.type.kind == "date" else self.moment
+        return call("date_trunc", UNITS[self.unit], moment)
+
+    def ends(self, first_day: Expr) -> tuple[Expr, Expr]:
+        """Its first and last value of the moment."""
+        kind, after = self.moment.type.bare, f"({{0}} + interval '{_LENGTHS[self.unit]}')"
+        tick = "1" if kind.kind == "date" else "interval '1 microsecond'"
+        return (
+            written("first", f"{{0}}::{kind.sql}", (first_day,), kind),
+            written("last", f"{after}::{kind.sql} - {tick}", (first_day,), kind),
+        )
+
+
+def as_bucket(key: Expr, values: Values) -> Bucket | None:
+    """If the key names the bucket that a column is in, by its first day or its year."""
+    if isinstance(key, ColumnValue):
+        return Bucket(key, "day") if key.type.kind == "date" else None
+    if is_call(key, Form.CAST) and key.type.kind in NUMBERS and not key.type.modifiers:
+        return as_bucket(key.arguments[0], values) if key.arguments[0].type.kind in NUMBERS else None
+    if not isinstance(key, Call) or not _is_rising(key, values):
+        return None
+    inner = _uncast(key.arguments[-1])
+    if is_call(key, Form.CAST) and isinstance(inner, Call):
+        return as_bucket(inner, values)
+    if not isinstance(inner, ColumnValue):
+        return None
+    if is_call(key, Form.CAST):
+        return Bucket(inner, "day") if key.type.kind == "date" else None
+    unit = field_name(key, values).decode("latin-1")
+    return Bucket(inner, unit) if unit in UNITS else None
+
+
+def _uncast(moment: Expr) -> Expr:
+    """Without the casts that keep the time of day."""
+    while is_call(moment, Form.CAST) and moment.type.kind != "date":
+        moment = moment.arguments[0]
+    return moment
+
+
+def _is_rising(expr: Expr, values: Values) -> bool:
+    """Whether it is a moment's column, or never falls as that rises."""
+    if isinstance(expr, ColumnValue):
+        return expr.type.kind in MOMENTS
+    if not isinstance(expr, Call) or not expr.arguments or not _is_rising(expr.arguments[-1], values):
+        return False
+    name = expr.function.name
+    if name is Form.CAST:
+        return expr.type.kind in (NUMBERS if expr.arguments[0].type.kind in NUMBERS else MOMENTS)
+    is_year = name in ("extract", "date_part") and field_name(expr, values) == b"year"
+    return len(expr.arguments) == 2 and (is_year or name == "date_trunc")
+
+
+def witnesses(expr: Expr, values: Values) -> list[Expr]:
+    """If each of these is the same at both ends of a span of time, the expression is the same throughout.
+
+    Requires: it is made of calls, constants and one moment's column.
+    """
+    if not columns_in(expr):
+        return []
+    if not isinstance(expr, Call) or _is_rising(expr, values):
+        return [expr]
+    varying = [each for each in expr.arguments if not isinstance(each, Constant)]
+    if len(varying) == 1 and _is_rising(varying[0], values):
+        if expr.function.name in ("<", "<=", ">", ">="):
+            return [expr]
+        if varying[0].type.kind in MOMENTS and (unit := _steady_within(expr, values)):
+            return [written("bucket", f"date_trunc('{unit}', {{0}}::timestamp)", (varying[0],), _TIMESTAMP)]
+    return [each for argument in varying for each in witnesses(argument, values)]
+
+
+def _steady_within(expr: Call, values: Values) -> str | None:
+    if expr.function.name in ("extract", "date_part"):
+        return _FIELDS.get(field_name(expr, values))
+    if expr.function.name == "to_char" and isinstance(form := expr.arguments[1], Constant):
+        return next(
+            (unit for unit, each in _FORMATS.items() if re.fullmatch(each, values[form] or b"?")), None
+        )
+    return None
+
+
+def first_day(value: Value) -> date | None:
+    """Of a stored bucket, unless it is NULL or far off."""
+    is_near = value and re.fullmatch(rb"[1-8]\d{3}-\d\d-\d\d", value)
+    return date.fromisoformat(value.decode()) if value and is_near else None
+
+
+def all_around(stored: Iterable[Value], unit: str) -> set[Value]:
+    """Every bucket of the years that these lie in, and of the week on each side."""
+    years = sorted({day.year for day in map(first_day, stored) if day})[-_MOST_YEARS:]
+    days = (date(year, 1, 1) + timedelta(offset) for year in years for offset in range(-7, 374))
+    return {day.isoformat().encode() for day in days if _begins(unit, day)}
+
+
+def _begins(unit: str, day: date) -> bool:
+    if unit in ("day", "week"):
+        return unit == "day" or day.weekday() == 0
+    return day.day == 1 and (day.month - 1) % {"month": 1, "quarter": 3, "year": 12}[unit] == 0
