@@ -25,17 +25,19 @@ def _own_view(name: str, comment: str, **types: str) -> Table:
 _OWN_VIEWS = (
     _own_view(
         "my_budget",
-        "Your privacy budget. queries_left is at this session's pgveil.epsilon.",
+        "Your privacy budget. queries_left is if each spends all of this session's pgveil.epsilon.",
         epsilon_limit="numeric",
         epsilon_spent="numeric",
         queries_left="int8",
         lifetime_epsilon="numeric",
         renews_at="timestamptz",
         expires="timestamptz",
+        percent_left="numeric",
+        ceiling_epsilon="numeric",
     ),
     _own_view(
         "my_history",
-        "Your latest charges.",
+        "Your latest charges. rho is what each cost. epsilon and ceiling_rho are the most that it could.",
         at="timestamptz",
         query="text",
         epsilon="numeric",
@@ -43,6 +45,7 @@ _OWN_VIEWS = (
         kind="text",
         tables="text",
         reused="bool",
+        ceiling_rho="numeric",
     ),
 )
 

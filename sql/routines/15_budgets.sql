@@ -154,17 +154,18 @@ END $$;
 CREATE OR REPLACE FUNCTION pgveil._delta_for(account pgveil._accounts, rho numeric) RETURNS numeric STABLE LANGUAGE sql
 RETURN pgveil._twelve_digits(account.database_delta_left * rho / (2 * greatest(rho, account.database_rho_left)));
 
--- `delta` is what a charge of `rho` would get now.
+-- `queries_left` counts charges of `rho`, and `delta` is what one would get now. `ceiling_epsilon` is what a
+-- statement with a target would reserve, shares aside.
 CREATE OR REPLACE FUNCTION pgveil.balance(analyst text, rho numeric)
 RETURNS TABLE (epsilon_limit numeric, epsilon_spent numeric, queries_left bigint, lifetime_epsilon numeric,
-               renews_at timestamptz, expires timestamptz, delta numeric)
+               renews_at timestamptz, expires timestamptz, delta numeric, percent_left numeric, ceiling_epsilon numeric)
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
 DECLARE
     account pgveil._accounts := pgveil._account(analyst, rho);
 BEGIN
-    epsilon_limit := account.epsilon_limit;
-    epsilon_spent := pgveil._epsilon_spent(account.rho_spent, account.rho_limit, epsilon_limit, account.delta);
-    queries_left := pgveil._how_many_fit(rho, pgveil._rho_left(account));
+    SELECT b.epsilon_limit, b.epsilon_spent, b.queries_left, coalesce(trunc(100 * rho_left / nullif(rho_limit, 0), 2), 0)
+    INTO epsilon_limit, epsilon_spent, queries_left, percent_left FROM pgveil._balance(account, rho) b;
+    ceiling_epsilon := pgveil.epsilon(pgveil._ceiling(account, rho, NULL), account.delta);
     lifetime_epsilon := pgveil._epsilon_spent(account.lifetime_rho, account.rho_limit, epsilon_limit, account.delta);
     renews_at := pgveil._renewal(account.renews_from, account.renews, 1);
     expires := account.expires;
@@ -173,8 +174,9 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION pgveil.history(analyst text, most int)
-RETURNS TABLE (at timestamptz, query text, epsilon numeric, rho numeric, kind text, tables text, reused boolean)
+RETURNS TABLE (at timestamptz, query text, epsilon numeric, rho numeric, kind text, tables text, reused boolean,
+               ceiling_rho numeric)
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
-SELECT at, left(query, 10000), epsilon, rho, kind, array_to_string(tables, ', '), reused_from IS NOT NULL
+SELECT at, left(query, 10000), epsilon, rho, kind, array_to_string(tables, ', '), reused_from IS NOT NULL, ceiling_rho
 FROM pgveil.statements WHERE analyst = history.analyst ORDER BY id DESC LIMIT most
 $$;

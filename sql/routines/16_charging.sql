@@ -50,6 +50,10 @@ DECLARE
                             'No pgveil.epsilon is small enough for what is left.');
     budget record;
 BEGIN
+    advice := advice || CASE
+        WHEN pgveil._ceiling(account, rho, kind) > 0
+        THEN ' With SET pgveil.target_error = 0.05, a statement takes only what it needs of what is left.'
+        ELSE ' Stored answers are still free.' END;
     IF on_cap AND rho > pgveil._left_of_cap(account) THEN
         SELECT * INTO budget FROM pgveil.settings;
         RAISE configuration_limit_exceeded USING

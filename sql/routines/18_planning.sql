@@ -41,16 +41,19 @@ BEGIN
     RETURN z;
 END $$;
 
--- What it takes for each analyst to keep a dashboard fresh, on top of what the database has spent.
+-- What it takes for each analyst to keep a dashboard fresh, on top of what the database has spent, if every
+-- statement spends all of `epsilon`. The `likely` budgets go by what the ledger's latest statements cost.
 CREATE OR REPLACE FUNCTION pgveil.plan(analysts int, charts int, refresh interval, days int, epsilon float8 DEFAULT 0.5,
                                        same_charts boolean DEFAULT false)
-RETURNS TABLE (statements bigint, analyst_epsilon numeric, total_epsilon numeric, count_noise numeric, least_group bigint)
+RETURNS TABLE (statements bigint, analyst_epsilon numeric, total_epsilon numeric, count_noise numeric, least_group bigint,
+               likely_analyst_epsilon numeric, likely_total_epsilon numeric)
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
 DECLARE
     cap pgveil.settings;
     rho numeric;
     needed numeric;
     sigma float8;
+    likely_part numeric;
 BEGIN
     IF (analysts > 0 AND charts > 0 AND days > 0 AND same_charts IS NOT NULL) IS NOT TRUE THEN
         RAISE invalid_parameter_value USING
@@ -70,6 +73,14 @@ BEGIN
     sigma := 1 / sqrt(2 * rho * 0.42);
     least_group := ceil(cap.min_group_size + sigma * pgveil._normal_tail(
         ((cap.delta / 2 - cap.delta_spent) * rho / (2 * needed))::float8 / 100000 / 16));
+    -- Half as much again, so that the last third, in which ceilings shrink, is not needed.
+    SELECT least(1, 1.5 * avg(least(1, latest.cost / rho))) INTO likely_part
+    FROM (SELECT s.rho AS cost FROM pgveil.statements s WHERE kind <> 'recorded' ORDER BY id DESC LIMIT 1000) AS latest
+    HAVING count(*) > 0;
+    IF FOUND THEN
+        likely_analyst_epsilon := pgveil._epsilon_for(likely_part * rho * statements);
+        likely_total_epsilon := pgveil._epsilon_for(cap.rho_spent + likely_part * needed);
+    END IF;
     RETURN NEXT;
 END $$;
 

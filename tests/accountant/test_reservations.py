@@ -3,12 +3,15 @@
 import asyncio
 import json
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
+from pathlib import Path
+from subprocess import PIPE, Popen
 
 import asyncpg
 import pytest
@@ -18,7 +21,7 @@ from pgveil.accountant.ledger.records import NewAnswer, Purchase
 from pgveil.model.errors import BudgetExhausted, ClientError
 from support.clock import set_clock
 from support.ledger import RHO, cost, measured, open_desk, wanting
-from support.proxy import deploy
+from support.proxy import deploy, eventually
 
 LEAST = Decimal("3e-5")
 VERIFY = "SELECT ok, first_bad_id FROM pgveil.verify_ledger()"
@@ -111,6 +114,39 @@ def test_a_wrong_settlement_releases_nothing(office, desk):
     with pytest.raises(ClientError, match="gone backwards"):  # As when a restore gave its id to another.
         desk.settle(replace(receipt, head=bytes(32)), cost(0))
     assert spent(office, ana) == (RHO,) * 3
+
+
+RESERVE_AND_WAIT = """
+import sys, types
+from support.ledger import open_desk
+with open_desk(types.SimpleNamespace(dsn=sys.argv[1])) as desk:
+    print(desk.reserve(sys.argv[2]).id, flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_process_that_is_killed_before_it_settles_keeps_its_ceiling(office, desk):
+    ana = office.create_analyst(4)
+    command = [sys.executable, "-c", RESERVE_AND_WAIT, office.dsn, ana]
+    with Popen(command, stdin=PIPE, stdout=PIPE, cwd=Path(__file__).parents[1]) as worker:
+        charge = int(worker.stdout.readline())
+        worker.kill()
+    desk.buy(ana)
+    assert row(office, "SELECT rho, settled_by FROM pgveil.statements WHERE id = %s", charge) == (RHO, None)
+    assert spent(office, ana) == (RHO + Decimal("0.001"),) * 3
+
+
+def test_a_settlement_that_is_cut_off_releases_and_stores_nothing(office, desk):
+    """It has appended its row by then, and is waiting to store."""
+    receipt = desk.reserve(ana := office.create_analyst(4))
+    waiting = "SELECT pid FROM pg_locks WHERE NOT granted AND relation = 'pgveil._measurements'::regclass"
+    with ThreadPoolExecutor(1) as thread, office.steward.transaction():
+        office.steward.execute("LOCK pgveil._measurements")
+        settling = thread.submit(desk.settle, receipt, cost(0), measurements=[measured(b"m")])
+        eventually(lambda: row(office, waiting))
+        row(office, "SELECT pg_terminate_backend(%s)", *row(office, waiting))
+        assert settling.exception()
+    assert (spent(office, ana), desk.bodies(ana)) == ((RHO,) * 3, [])
 
 
 def test_a_hold_keeps_the_ceiling_and_stores_nothing(office, desk):

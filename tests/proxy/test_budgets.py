@@ -146,6 +146,29 @@ def test_a_charge_says_who_asked_what_and_the_analyst_sees_only_their_own(office
         assert "gaussian threshold" in mechanisms
 
 
+def test_an_analyst_sees_net_costs_and_the_present_ceiling(office):
+    budget = "SELECT queries_left, percent_left, ceiling_epsilon FROM pgveil.my_budget"
+    with analyst_with(office) as ana:
+        assert ana.execute(budget).fetchone() == (47, 100, Decimal("0.5"))
+        office.steward.execute(
+            "SELECT pgveil.settle(id, rho_limit * 0.99) FROM pgveil.reserve(%s, 'hard', 1, true, 7)",
+            [ana.info.user],
+        )
+        left, percent, ceiling = ana.execute(budget).fetchone()
+        assert (left, percent) == (0, 1)
+        assert 0.1 < ceiling < 0.125  # A sixteenth of the rho is about a quarter of the epsilon.
+        history = "SELECT query, round(rho / ceiling_rho, 6)::float8, epsilon FROM pgveil.my_history"
+        assert ana.execute(history).fetchall() == [("hard", 0.99, 4)]
+
+
+def test_free_answers_are_tallied_for_the_steward(office):
+    tally = "SELECT sum(statements) FROM pgveil.free_answers WHERE analyst = %s"
+    with analyst_with(office) as ana:
+        for _ in range(3):
+            ana.execute("SELECT count(*) FROM calls WHERE minutes > 41")
+        eventually(lambda: office.steward.execute(tally, [ana.info.user]).fetchone() == (2,))
+
+
 def test_a_refusal_becomes_an_event(office):
     with analyst_with(office) as ana:
         assert sqlstate(ana, "SELECT * FROM calls") == "42501"

@@ -86,6 +86,14 @@ def test_with_a_target_a_little_is_enough_unless_the_analyst_asks_for_more(ledge
     assert active(ledger, "blocked")
 
 
+def test_alerts_go_by_what_statements_settled_for(ledger):
+    for _ in range(20):
+        ledger.run("SELECT pgveil.settle(id, 0.0001) FROM pgveil.reserve('ana', 'q', 0.25, true)")
+        assert check(ledger) == []
+    ledger.run("SELECT pgveil.reserve('ana', 'fails', 0.25, true)")
+    assert {kind for _, kind, _ in check(ledger)} == {"budget", "fast_spending"}
+
+
 def test_a_share_of_nothing_blocks_only_someone_who_asks_for_it(ledger):
     ledger.run("SELECT pgveil.set_shares('ana', counts => 1)")
     assert not active(ledger, "blocked")

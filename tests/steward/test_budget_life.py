@@ -111,6 +111,28 @@ def test_a_share_is_a_number_from_zero(ana, share):
     ana.refused("22023", f"SELECT pgveil.set_shares('ana', counts => 2, sums => {share})")
 
 
+def test_a_plan_s_likely_budgets_go_by_what_statements_have_cost(steward):
+    plan = """SELECT pgveil.rho(likely_analyst_epsilon, 1e-6) / statements,
+                     likely_total_epsilon < total_epsilon
+              FROM pgveil.plan(3, 12, '1 day', 30)"""
+    assert steward.row("SELECT likely_total_epsilon FROM pgveil.plan(3, 12, '1 day', 30)") == (None,)
+    steward.run("SELECT pgveil.create_analyst('bob', 'pw'), pgveil.record_spend('bob', 0.1, 'on a clone')")
+    for used in ("0.0001", "0.0003"):
+        steward.run(
+            "SELECT pgveil.settle(id, %s::numeric) FROM pgveil.reserve('bob', 'q', 0.006, true)", used
+        )
+    each, is_less = steward.row(plan)
+    assert (float(each), is_less) == (pytest.approx(1.5 * 0.0002, rel=0.02), True)
+
+
+def test_a_refusal_offers_a_target_only_while_one_would_fit(steward):
+    charge = "SELECT pgveil.charge('bob', 'q', %s::numeric, true)"
+    steward.run("SELECT pgveil.create_analyst('bob', 'pw', 1)")
+    assert "target_error" in steward.refused("53400", charge, 1).message_hint
+    steward.run("SELECT pgveil.reserve('bob', 'takes all that is left', 1, true)")
+    assert "target_error" not in steward.refused("53400", charge, 1).message_hint
+
+
 def test_a_plan_s_budgets_buy_its_statements_and_little_more(steward):
     statements, own, total = steward.row(
         "SELECT statements, analyst_epsilon, total_epsilon FROM pgveil.plan(3, 12, '1 day', 30, 0.2)"

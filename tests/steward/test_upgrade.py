@@ -97,6 +97,19 @@ def test_a_used_database_of_an_earlier_release_upgrades_whole(old):
         assert old.value("SELECT count(*) FROM people") == 20
 
 
+def test_a_reservation_is_settled_on_the_chain_of_an_earlier_release(old):
+    hashes = old.rows("SELECT id, hash FROM pgveil.ledger ORDER BY id")
+    spent = old.value("SELECT rho_spent FROM pgveil.settings")
+    migrate(old.connection)
+    old.run("SELECT pgveil.settle(id, 0.0001) FROM pgveil.reserve('ana', 'cheap', 0.001, true)")
+    assert old.rows("SELECT id, hash FROM pgveil.ledger ORDER BY id")[:-2] == hashes
+    assert old.value("SELECT ok FROM pgveil.verify_ledger()")
+    assert old.row(
+        "SELECT count(*), sum(rho) FILTER (WHERE reused_from IS NULL) - 0.0001 FROM pgveil.statements"
+    ) == (len(hashes) + 1, spent)
+    old.refused("55000", "SELECT pgveil.settle(1, 0)")
+
+
 def test_values_can_be_listed_after_an_upgrade(old):
     migrate(old.connection)
     old.run("SELECT pgveil.set_values('accounts', 'plan', ARRAY['basic'])")
