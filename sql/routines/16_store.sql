@@ -143,11 +143,13 @@ END $$;
 
 -- The current measurements on these topics that the analyst has paid for and that need no other filters, oldest
 -- first. `keys` holds 16 bytes for each. `ceiling` is what `reserve` would charge now.
+-- A connection keeps its plan, so that must not be one that suits only an empty store.
 CREATE OR REPLACE FUNCTION pgveil.holdings(analyst text, rho numeric, topics bytea[], filters bytea[], zone text,
                                            seen jsonb DEFAULT NULL, kind text DEFAULT NULL)
 RETURNS TABLE (keys bytea, ceiling numeric,
                epsilon_limit numeric, epsilon_spent numeric, queries_left bigint, rho_limit numeric, rho_left numeric)
-STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off ROWS 1 LANGUAGE plpgsql AS $$
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_custom_plan
+ROWS 1 LANGUAGE plpgsql AS $$
 DECLARE
     account pgveil._accounts := pgveil._account(analyst, rho);
 BEGIN

@@ -85,14 +85,16 @@ def test_a_body_is_fetched_once(office, desk, ana):
 
 
 def test_a_search_reads_few_of_10000_measurements_on_its_topic(office, desk, ana):
+    search = "SELECT pgveil.holdings(%s, 1, '{t}', '{common, 77}', 'UTC')"
+    for _ in range(10):  # Enough for PostgreSQL to settle on a plan for the empty store.
+        run(office, search, ana)
     desk.buy(ana, *(measured(b"%d" % n, filters=[b"%d" % n, b"common"]) for n in range(10_000)))
     assert desk.bodies(ana, filters=[b"common", b"77"]) == [b"77"]
     read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = '_holdings'"
     with office.steward.transaction():
         ((before,),) = run(office, read)
-        for _ in range(10):  # Later calls may use a generic plan.
-            run(office, "SELECT pgveil.holdings(%s, 1, '{t}', '{common, 77}', 'UTC')", ana)
-        assert run(office, read) == [(before + 10,)]
+        run(office, search, ana)
+        assert run(office, read) == [(before + 1,)]
 
 
 def test_adopting_costs_the_settled_price_and_nothing_of_the_cap(office, desk, ana, bob):
