@@ -1,5 +1,6 @@
 """What the budget bought, and what would make it go further. No figure here is from a private row."""
 
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import NamedTuple
 from urllib.parse import urlencode
@@ -14,9 +15,9 @@ _MOST_ROWS = 10
 
 class _Saving(NamedTuple):
     rho: Decimal
-    charges: int
-    what: str
-    call: str
+    times: int
+    what: Cell
+    how: Cell
 
 
 def sections(snapshot: Snapshot, period: Period) -> list[Section]:
@@ -79,26 +80,46 @@ def _literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def _savings(snapshot: Snapshot, period: Period, spent: Decimal) -> Section:
-    savings = [
-        _Saving(
-            row.rho,
-            row.charges,
-            f"A longer time between fresh answers for {row.analyst}, who paid again for the same statements",
-            f"pgveil.configure_analyst({_literal(row.analyst)}, 'refresh', '30 days')",
+def _possible_savings(snapshot: Snapshot, period: Period) -> Iterator[_Saving]:
+    for row in snapshot.repeats(period):
+        call = f"pgveil.configure_analyst({_literal(row.analyst)}, 'refresh', '30 days')"
+        why = "They paid again for the same statements on later days. Their answers would then be older."
+        yield _Saving(
+            row.rho, row.charges, Cell(f"A longer refresh for {row.analyst}", note=why), Cell(call, "code")
         )
-        for row in snapshot.repeats(period)
-    ]
+    of_columns = snapshot.savings(period)
+    ranges = {each.name: each.ranges or {} for each in snapshot.tables} if of_columns else {}
+    for row in (row for row in of_columns if row.table in ranges):
+        name = f"{row.table}.{row.column}"
+        if row.declaration == "values":
+            what = Cell(
+                f"Known values of {name}", note="Finding its groups cost more than the figures needed."
+            )
+            why = "With pgveil.set_values smaller groups appear, but other values are still looked for."
+            how = Cell("Make it an enum, or give it a foreign key to a public table", note=why)
+            yield _Saving(row.rho, row.reads, what, how)
+        elif row.column not in ranges[row.table]:
+            what = Cell(f"A range for {name}", note="Its bounds had to be learned. A wide range saves less.")
+            call = f"pgveil.set_range({_literal(row.table)}, {_literal(row.column)}, LOW, HIGH)"
+            yield _Saving(row.rho, row.reads, what, Cell(call, "code"))
+
+
+def _savings(snapshot: Snapshot, period: Period, spent: Decimal) -> Section:
+    savings = sorted(_possible_savings(snapshot, period), key=lambda saving: -saving.rho) if spent else []
     rows: list[list[Cell | str]] = [
         [
-            saving.what,
-            Cell(saving.call, "code"),
-            Cell(f"{saving.charges:,}", "number"),
-            Cell(number(saving.rho), "number"),
-            _share(saving.rho, spent),
+            each.what,
+            each.how,
+            Cell(f"{each.times:,}", "number"),
+            Cell(number(each.rho), "number"),
+            _share(each.rho, spent),
         ]
-        for saving in sorted(savings, reverse=True)[:_MOST_ROWS]
+        for each in savings[:_MOST_ROWS]
     ]
-    columns = ["Declaration", "How", "Charges", "Saves up to, ρ", "Of the spend"]
+    columns = ["Declaration", "How", "Times", "Could save, ρ", "Of the spend"]
     listed = table(columns, rows, "Nothing was spent that a declaration would have saved.")
-    return Section("What would have saved most", [listed])
+    note = (
+        "These are estimates, from the ledger and noisy values, and they can overlap. Declare what you "
+        "know of a column without looking at its rows: analysts learn what you declare."
+    )
+    return Section("What would have saved most", [listed, Paragraph(note, "quiet")] if rows else [listed])

@@ -257,6 +257,12 @@ class Snapshot:
             FROM ({_STATEMENTS}) AS paid GROUP BY query ORDER BY rho DESC, first LIMIT %(most)s"""
         return self.rows(query, since=period.since, until=period.until, most=most)
 
+    def savings(self, period: Period) -> list[Row]:
+        query = """
+            SELECT declaration, "table", "column", sum(reads)::bigint AS reads, sum(rho) AS rho
+            FROM pgveil.savings WHERE day >= %(since)s AND day < %(until)s GROUP BY 1, 2, 3"""
+        return self.rows(query, since=period.since, until=period.until)
+
     def repeats(self, period: Period) -> list[Row]:
         """By analyst, what the same statements cost on later days. Parameters may differ, so not those."""
         query = f"""

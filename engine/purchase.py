@@ -20,6 +20,7 @@ from pgveil.accountant.store.tables import Table
 from pgveil.engine.holds import Watch
 from pgveil.engine.planner import Order
 from pgveil.engine.readers import Reader
+from pgveil.engine.savings import savings
 from pgveil.engine.source import Source
 from pgveil.engine.statement import ExecutionPlan, PrivateStatement, charge_for
 from pgveil.engine.timing_guard import TimingGuard
@@ -115,6 +116,9 @@ class Buyer:
             tables = await asyncio.to_thread(order.tables, asked, others)
             # 4. Wait, so that the time of the read does not show.
             await guard.wait(asked.release, rows, asked.rounds)
+        self._ledger.savings.note(
+            await asyncio.to_thread(savings, order, asked, self._statement.policy.tables)
+        )
         return tables
 
     async def settle(self, purchase: Purchase, answer: NewAnswer | None) -> Balance:

@@ -117,6 +117,7 @@ class Source:
         if refusals := self.refusals.take():
             await self._pool.fetch("SELECT pgveil.record_refusals($1)", json.dumps(refusals))
         await self.ledger.uses.record()
+        await self.ledger.savings.record()
 
     async def read_own(self, view: Table, analyst: str, rho: Decimal) -> list[tuple[Any, ...]]:
         # JSON spells a time in one way, whatever the database's DateStyle.

@@ -25,6 +25,7 @@ from pgveil.accountant.ledger.records import (
     Receipt,
     StoredAnswer,
 )
+from pgveil.accountant.ledger.savings import Savings
 from pgveil.accountant.ledger.store import MeasurementCache, Uses, describe
 from pgveil.model.errors import BudgetExhausted, ClientError
 
@@ -46,6 +47,7 @@ class Ledger:
         self._charges, self._reservations = self._batches("charge"), self._batches("reserve")
         self._settlements, self._keeps = self._batches("settle"), self._batches("keep")
         self._measurements, self.uses = MeasurementCache(pool), Uses(pool)
+        self.savings = Savings(pool)
         self._prices: dict[tuple[Decimal, Decimal], Decimal] = {}
         # How far the ledger had come, and each analyst's lifetime ρ, so that going backwards shows.
         self._mark: Mapping[str, Any] = {"charges": 0}

@@ -115,8 +115,8 @@ BEGIN
     TO pgveil_proxy;
 
     -- What the console reads.
-    GRANT SELECT ON pgveil.statements, pgveil.store, pgveil.free_answers TO pgveil_proxy;
-    GRANT EXECUTE ON FUNCTION pgveil._size TO pgveil_proxy;
+    GRANT SELECT ON pgveil.statements, pgveil.store, pgveil.free_answers, pgveil.savings TO pgveil_proxy;
+    GRANT EXECUTE ON FUNCTION pgveil._size, pgveil.record_savings TO pgveil_proxy;
     GRANT SELECT ON pgveil._charges, pgveil._costs, pgveil._spend, pgveil.alerts, pgveil.events, pgveil.publications
     TO pgveil_admin, pg_database_owner, pgveil_proxy;
     GRANT EXECUTE ON FUNCTION pgveil._now, pgveil._current_troubles, pgveil._read_budgets, pgveil._read_settings,
