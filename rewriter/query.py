@@ -126,7 +126,7 @@ def _filling(tree: pb.Node) -> Request:
 
 
 def compile_request(request: Request, context: Context) -> Query:
-    query = compile_query(request.query, context, may_probe=not (request.saves or request.inserts))
+    query = compile_query(request.query, context, is_shown=not (request.saves or request.inserts))
     if request.inserts and query.has_figures:
         raise Unsupported(
             "an answer cannot be added to a table, which would forget its withheld groups and rough figures",
@@ -135,12 +135,12 @@ def compile_request(request: Request, context: Context) -> Query:
     return query
 
 
-def compile_query(original: pb.Node, context: Context, *, may_probe: bool = True) -> Query:
-    """Requires: PostgreSQL accepts the query. With `may_probe`, LIMIT 1 can be a question about columns."""
+def compile_query(original: pb.Node, context: Context, *, is_shown: bool = True) -> Query:
+    """Requires: PostgreSQL accepts the query. Unless `is_shown`, its rows go into a table."""
     select = (query := _without_schemas(original, context)).select_stmt
     profiled = write_out_profiles(query, context)
     limit, unmatched = _count(select.limit_count), _never_true(select.where_clause)
-    probe = limit == 0 or unmatched or (may_probe and limit == 1 and not _is_filtered(select))
+    probe = limit == 0 or unmatched or (is_shown and limit == 1 and not _is_filtered(select))
     withheld = probe and isinstance(Cutter(context).private_rows(select, {}), RowsRequested)
     empty = limit == 0 or (unmatched and not _may_total_nothing(select))
     cutter = Cutter(context, without_rows=withheld or empty)
@@ -151,7 +151,9 @@ def compile_query(original: pb.Node, context: Context, *, may_probe: bool = True
     outer = Template.of(deparse(query))
     inputs = _needed(cutter.inputs, outer.holes)
     compiled = Query(inputs, outer, (), withheld, sizes=tuple(_sizes(profiled, cutter, inputs)))
-    found = reliances(Flow(inputs, outer)) if compiled.has_figures else ()
+    # A list of groups may only be shown. In a table it would pass for all of them.
+    traced = outer if is_shown else Template(("SELECT * FROM (", *outer.pieces, ") saved"))
+    found = reliances(Flow(inputs, traced)) if compiled.has_figures else ()
     of_saved = [each for each in found if isinstance(inputs[each.input].origin, Saved)]
     return replace(
         compiled, reliances=[each for each in found if each not in of_saved], saved_reliances=of_saved

@@ -25,7 +25,7 @@ CREATE TABLE information_schema.pgveil_workspaces (
 
 -- The table itself stays empty, so that only the engine can read an answer.
 CREATE TABLE information_schema.pgveil_saved_answers (relation oid PRIMARY KEY, analyst name, traits json, rows json);
-CREATE TABLE information_schema.pgveil_unreadable_views (relation oid PRIMARY KEY, analyst name, definition text);
+CREATE TABLE information_schema.pgveil_unreadable_views (relation oid PRIMARY KEY, analyst name, item json);
 CREATE TABLE information_schema.pgveil_temporary_schemas (pid int, schema oid);
 CREATE TABLE information_schema.pgveil_changes (analyst name);  -- Of transactions that are still open.
 
@@ -138,7 +138,7 @@ BEGIN
     PERFORM pgveil.check_room(CASE WHEN is_temporary THEN pg_my_temp_schema() ELSE pgveil.own_schema(session_user) END);
 END $$;
 
-CREATE FUNCTION pgveil.after_rows_change() RETURNS trigger SECURITY DEFINER SET search_path FROM CURRENT
+CREATE FUNCTION pgveil.when_rows_change() RETURNS trigger SECURITY DEFINER SET search_path FROM CURRENT
 LANGUAGE plpgsql AS $$
 BEGIN
     IF EXISTS (SELECT FROM pgveil_saved_answers WHERE relation = TG_RELID) THEN
@@ -150,9 +150,11 @@ END $$;
 
 CREATE FUNCTION pgveil.watch_rows(relation regclass) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    EXECUTE format('CREATE TRIGGER pgveil AFTER INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s '
-                   'EXECUTE FUNCTION pgveil.after_rows_change()', relation);
-    UPDATE pg_trigger SET tgisinternal = true WHERE tgrelid = relation AND tgname = 'pgveil';  -- So that \d omits it.
+    -- Before too, since the rows of a statement that failed still take room.
+    EXECUTE format('CREATE TRIGGER pgveil_before BEFORE INSERT OR UPDATE ON %1$s EXECUTE FUNCTION %2$s;'
+                   'CREATE TRIGGER pgveil_after AFTER INSERT OR UPDATE OR DELETE OR TRUNCATE ON %1$s EXECUTE FUNCTION %2$s',
+                   relation, 'pgveil.when_rows_change()');
+    UPDATE pg_trigger SET tgisinternal = true WHERE tgrelid = relation;  -- So that \d omits them.
 END $$;
 
 CREATE FUNCTION pgveil.after_definition() RETURNS event_trigger SECURITY DEFINER
@@ -283,6 +285,14 @@ END;
 
 -- Images
 
+-- A definition can name columns by position, so after a change to a table the same text could mean others.
+CREATE FUNCTION pgveil.columns_used(view oid) RETURNS text LANGUAGE sql STABLE
+RETURN (
+    SELECT string_agg(DISTINCT format('%s.%I', attrelid::regclass, attname), ', ')
+    FROM pg_rewrite r JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = r.oid
+    JOIN pg_attribute ON refclassid = 'pg_class'::regclass AND (attrelid, attnum) = (refobjid, refobjsubid)
+    WHERE ev_class = view);
+
 CREATE FUNCTION pgveil.image_of(analyst name) RETURNS json
 SET search_path FROM CURRENT SET DateStyle = 'ISO, YMD' SET IntervalStyle = postgres
 SET extra_float_digits = 3 SET standard_conforming_strings = on LANGUAGE sql
@@ -294,7 +304,8 @@ RETURN (
                 'name', attname, 'type', format_type(atttypid, atttypmod), 'not_null', attnotnull,
                 'collation', nullif(attcollation, 0)::regcollation)
             FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
-        'definition', CASE relkind WHEN 'v' THEN coalesce(u.definition, pg_get_viewdef(c.oid)) END,
+        'definition', CASE relkind WHEN 'v' THEN coalesce(u.item ->> 'definition', pg_get_viewdef(c.oid)) END,
+        'uses', coalesce(u.item ->> 'uses', pgveil.columns_used(c.oid)),
         'keys', ARRAY(
             SELECT coalesce(
                 'ALTER TABLE ' || c.oid::regclass || ' ADD CONSTRAINT ' || quote_ident(conname) || ' '
@@ -374,13 +385,16 @@ BEGIN
 END $$;
 
 -- NULL, or else why PostgreSQL would not have it.
-CREATE FUNCTION pgveil.build_view(analyst name, item json, definition text) RETURNS text LANGUAGE plpgsql AS $$
+CREATE FUNCTION pgveil.build_view(analyst name, item json, definition text, uses text) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     EXECUTE format('CREATE OR REPLACE VIEW %1$I.%2$I %3$s AS %4$s; ALTER VIEW %1$I.%2$I OWNER TO %1$I',
                    analyst, item ->> 'name',
                    (SELECT '(' || string_agg(quote_ident(value ->> 'name'), ', ') || ')'
                     FROM json_array_elements(item -> 'columns')),
                    definition);
+    IF uses <> coalesce(pgveil.columns_used(format('%I.%I', analyst, item ->> 'name')::regclass), '') THEN
+        RAISE undefined_column USING MESSAGE = 'its names would now mean other columns';
+    END IF;
     RETURN NULL;
 EXCEPTION WHEN data_exception OR syntax_error_or_access_rule_violation OR invalid_schema_name OR feature_not_supported THEN
     RETURN SQLERRM;
@@ -402,20 +416,20 @@ DECLARE
 BEGIN
     LOOP  -- One may read another that comes later.
         failed := ARRAY(SELECT view FROM unnest(pending) AS view
-                        WHERE pgveil.build_view(analyst, view, view ->> 'definition') IS NOT NULL);
+                        WHERE pgveil.build_view(analyst, view, view ->> 'definition', view ->> 'uses') IS NOT NULL);
         EXIT WHEN cardinality(failed) = cardinality(pending);
         pending := failed;
     END LOOP;
     FOREACH item IN ARRAY failed LOOP
-        reason := pgveil.build_view(analyst, item, item ->> 'definition');
+        reason := pgveil.build_view(analyst, item, item ->> 'definition', item ->> 'uses');
         CONTINUE WHEN reason IS NULL;  -- It reads an unreadable one.
         PERFORM pgveil.build_view(analyst, item, format(
             'SELECT %s WHERE pgveil.unreadable(%L, %L)',
             (SELECT string_agg('NULL::' || pgveil.fitting_type(value, '[]', 0), ', ')
              FROM json_array_elements(item -> 'columns')),
-            item ->> 'name', reason));
+            item ->> 'name', reason), uses => NULL);
         INSERT INTO pgveil_unreadable_views
-        VALUES (format('%I.%I', analyst, item ->> 'name')::regclass, analyst, item ->> 'definition');
+        VALUES (format('%I.%I', analyst, item ->> 'name')::regclass, analyst, item);
     END LOOP;
 END $$;
 
@@ -534,7 +548,8 @@ CREATE EVENT TRIGGER pgveil_after_drop ON sql_drop EXECUTE FUNCTION pgveil.after
 
 REVOKE EXECUTE ON FUNCTION
     pgveil.lock_workspace, pgveil.rows_of, pgveil.check_relations, pgveil.check_room, pgveil.note_change,
-    pgveil.watch_rows, pgveil.make_saved, pgveil.image_of, pgveil.fitting_type, pgveil.build_table, pgveil.build_view,
+    pgveil.watch_rows, pgveil.make_saved, pgveil.columns_used,
+    pgveil.image_of, pgveil.fitting_type, pgveil.build_table, pgveil.build_view,
     pgveil.build_views, pgveil.clear_the_way, pgveil.drop_workspace, pgveil.drop_outdated, pgveil.build_workspace,
     pgveil.repair_workspaces, pgveil.drop_analyst, pgveil.unsettled_workspaces, pgveil.tidy_up
 FROM PUBLIC;

@@ -32,6 +32,18 @@ class Writer:
             self._relay.run_hidden(
                 f"CREATE SCHEMA IF NOT EXISTS {identifier(schema)}".encode(self._relay.codec)
             )
+        if write.schema == "" and not write.is_of_schema:
+            await self._check_search_path()
+
+    async def _check_search_path(self) -> None:
+        """PostgreSQL would only say that permission is denied."""
+        first = (await self._relay.ask("SELECT current_schema") or b"").decode(self._relay.codec)
+        if first != self._analyst and not first.startswith("pg_temp"):
+            schema = identifier(self._analyst)
+            raise Forbidden(
+                "you can create things only in your own schema, which is not first in search_path",
+                hint=f"Write {schema}. before the name, or SET search_path = {schema}, public.",
+            )
 
     async def _keep(self) -> None:
         """The client hears that its transaction is over only once the source has the changes."""

@@ -36,6 +36,7 @@ class Workspaces:
         self._store, self._stage = store, stage
         self._connected = Counter[str]()
         self._unkept: set[str] = set()  # Analysts with changes that the source may not have yet.
+        self._troubled: set[str] = set()  # Those whose last failure is in the log already.
         self._turns = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._settling: dict[str, asyncio.Task[None]] = {}
         self._written_at: float | None = None  # Of the first write since the stage was last tidied.
@@ -102,8 +103,11 @@ class Workspaces:
         async def settle() -> None:
             try:
                 await self._settle(analyst)
+                self._troubled.discard(analyst)
             except DRIVER_ERRORS as error:
-                log.warning("cannot update the schema of analyst %s: %s", analyst, type(error).__name__)
+                if analyst not in self._troubled:
+                    log.warning("cannot update the schema of analyst %s: %s", analyst, type(error).__name__)
+                self._troubled.add(analyst)
             finally:
                 del self._settling[analyst]
 

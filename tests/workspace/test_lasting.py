@@ -69,7 +69,7 @@ def test_old_views_follow_the_stewards_changes(deployment):
         steward.execute("SELECT pgveil.hide('staff', 'pay')")
         eventually(lambda: sqlstate(ana, "CREATE TEMP VIEW v AS SELECT s.pay FROM staff s; DROP VIEW v"))
         for sql in ("TABLE total", "SELECT count(*) FROM pay WHERE pay > 1500"):
-            with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState, match="pay does not exist"):
+            with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState, match=r'pay"? does not exist'):
                 ana.execute(sql)
         assert ana.execute("SELECT count(*) FROM teams").fetchone() == (1000,)
         assert sqlstate(passing, "SELECT sum(pay) FROM staff") == "57P01"
@@ -92,6 +92,29 @@ def test_old_views_follow_the_stewards_changes(deployment):
         eventually(lambda: sqlstate(ana, "TABLE kept") is None)
 
 
+def test_a_view_never_comes_to_mean_other_columns(deployment):
+    deployment.steward.execute("ALTER TABLE staff ADD age int DEFAULT 30; SELECT pgveil.hide('staff', 'age')")
+    with deployment.serving(), deployment.connect() as ana:
+        ana.execute("CREATE VIEW total AS SELECT sum(c) FROM staff s (a, b, c); CREATE TABLE apart ()")
+        apart = ana.execute("SELECT 'apart'::regclass::oid").fetchone()
+        deployment.steward.execute("SELECT pgveil.hide('staff', 'pay'), pgveil.show('staff', 'age')")
+        eventually(lambda: sqlstate(ana, "CREATE TEMP VIEW v AS SELECT s.age FROM staff s") is None)
+        assert sqlstate(ana, "TABLE total") == "55000"
+        assert ana.execute("SELECT 'apart'::regclass::oid").fetchone() == apart
+
+
+def test_a_change_that_the_source_could_not_store_is_told_of_and_stored_later(clinic, ana):
+    name, kept = ana.info.user, "SELECT 1 FROM pgveil.workspaces WHERE analyst = %s AND bytes > 0"
+    clinic.steward.execute("ALTER FUNCTION pgveil.keep_workspace RENAME TO away")
+    try:
+        assert sqlstate(ana, "CREATE TABLE notes ()") == "58000"
+        ana.execute("TABLE notes")
+        ana.close()
+    finally:
+        clinic.steward.execute("ALTER FUNCTION pgveil.away RENAME TO keep_workspace")
+    eventually(lambda: clinic.steward.execute(kept, [name]).fetchone())
+
+
 def test_two_proxies_share_a_schema_and_lose_no_change_in_silence(clinic, ana):
     with copy(clinic).serving() as second, second.connect(ana.info.user) as far:
         ana.execute("CREATE TABLE notes AS SELECT 1 AS n")
@@ -108,10 +131,10 @@ def test_connections_of_one_analyst_take_turns(clinic, ana):
     ana.execute("CREATE TABLE notes (n int)")
 
     def write(number):
-        with clinic.connect(ana.info.user) as connection, connection.transaction():
+        with second.connect(ana.info.user) as connection, connection.transaction():
             connection.execute(f"CREATE VIEW v{number} AS TABLE notes; INSERT INTO notes VALUES ({number})")
 
-    with ThreadPoolExecutor(4) as threads:
+    with copy(clinic).serving("--workers", 2) as second, ThreadPoolExecutor(4) as threads:
         list(threads.map(write, range(8)))
     kept = "SELECT json_array_length(image::json), json_array_length(image::json -> 0 -> 'rows')"
     kept += " FROM pgveil._workspaces WHERE analyst = %s"

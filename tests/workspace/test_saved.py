@@ -73,6 +73,11 @@ def test_an_answer_that_was_narrowed_to_shown_groups_cannot_be_totalled(noisy):
     assert sqlstate(noisy, "SELECT sum(n) FROM t") == "0A000"
 
 
+def test_a_list_of_groups_can_be_shown_but_not_saved(noisy):
+    listed = f"SELECT array_agg(key) FROM ({TOWNS}) t"
+    assert (sqlstate(noisy, f"CREATE TEMP TABLE t AS {listed}"), sqlstate(noisy, listed)) == ("0A000", None)
+
+
 @pytest.mark.parametrize("saved_with", ["hide", "show"])
 def test_rough_figures_stay_rough(noisy, saved_with):
     noisy.execute(f"SET pgveil.rough_figures = {saved_with}")

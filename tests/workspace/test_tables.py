@@ -126,6 +126,7 @@ def test_private_rows_and_other_peoples_tables_are_forbidden(clinic, ana, sql):
         ("CREATE TEMP TABLE t AS SELECT count(*) FROM patients WITH NO DATA", None),
         ("CREATE TEMP TABLE t AS SELECT * FROM patients LIMIT 0", None),
         ("BEGIN READ ONLY; CREATE TEMP TABLE t AS SELECT count(*) FROM patients", "25006"),
+        ("SET search_path = public; CREATE TABLE t AS SELECT count(*) FROM patients", "42501"),
         ("CREATE TEMP VIEW v AS SELECT email FROM patients", "42703"),
     ],
 )
@@ -148,6 +149,15 @@ def test_copy_from_fills_a_table_and_survives_bad_data(ana):
     with pytest.raises(ZeroDivisionError), ana.cursor().copy("COPY ids FROM STDIN") as copy:
         copy.write_row([1 // 0])
     assert ana.execute("SELECT count(*) FROM patients JOIN ids USING (id)").fetchone() == (3000,)
+
+
+def test_temporary_tables_cannot_fill_the_proxys_disk(ana):
+    ana.execute("CREATE TEMP TABLE wide (filling text); CREATE TEMP TABLE small (n int)")
+    assert (
+        sqlstate(ana, "INSERT INTO wide SELECT repeat('x', 1900) FROM generate_series(1, 135000)") == "54000"
+    )
+    assert sqlstate(ana, "INSERT INTO small SELECT 1 / n FROM generate_series(0, 1) n") == "54000"
+    ana.execute("TRUNCATE wide; INSERT INTO small VALUES (1)")
 
 
 def test_asyncpg_copies_and_inserts(clinic):
