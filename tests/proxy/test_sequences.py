@@ -18,7 +18,8 @@ INSERT INTO shops SELECT n, (ARRAY['mall', 'street'])[1 + n % 2] FROM generate_s
 CREATE FUNCTION pg_temp.pick(n int, salt int, most int) RETURNS int LANGUAGE sql
 RETURN abs(hashint8extended(n, salt) % most);
 INSERT INTO people
-SELECT n, (ARRAY['red', 'Red', 'it''s'])[pg_temp.pick(n, 1, 4)], (enum_range(NULL::tier))[1 + pg_temp.pick(n, 2, 3)],
+SELECT n, (ARRAY['red', 'Red', 'it''s'])[pg_temp.pick(n, 1, 4)],
+       (enum_range(NULL::tier))[1 + pg_temp.pick(n, 2, 3)],
        nullif(pg_temp.pick(n, 3, 3), 2)::bool, (ARRAY['a', 'bc'])[1 + pg_temp.pick(n, 4, 2)],
        date '1990-01-01' + pg_temp.pick(n, 5, 1000)
 FROM generate_series(1, 600) n;
@@ -26,7 +27,8 @@ FROM generate_series(1, 600) n;
 UPDATE people SET team = 'rare' WHERE id <= 3;
 INSERT INTO sales
 SELECT n, 1 + pg_temp.pick(n, 6, 600), 1 + pg_temp.pick(n, 7, 4), (ARRAY['web', 'app'])[pg_temp.pick(n, 8, 3)],
-       moment::date, moment, timezone('UTC', moment), nullif(pg_temp.pick(n, 9, 40), 0) * 2.25 - 10, 1 + n % 3
+       moment::date, moment, timezone('UTC', moment),
+       nullif(pg_temp.pick(n, 9, 40), 0) * 2.25 - 10, 1 + n % 3
 FROM generate_series(1, 5000) n,
      LATERAL (SELECT timestamp '2023-10-01' + pg_temp.pick(n, 10, 270 * 24) * interval '1 hour' AS moment) m;
 SELECT pgveil.protect('people', person => 'id'), pgveil.expose('shops');
