@@ -80,7 +80,7 @@ TOPICS = {
         ("~~* !~~*", LONG),
         ("~ !~ ~* !~*", OVER),
         ("regexp_like regexp_match", OVER),
-        ("regexp_replace", f"{OVER} It adds too much."),
+        ("regexp_replace", f"{OVER} {SEARCH} It adds too much."),
         ("to_number", "The text does not fit [the format](#formats)."),
     ],
     "Dates and times": [

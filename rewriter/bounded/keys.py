@@ -8,7 +8,7 @@ from pgveil.rewriter.scalar.precision import precision
 from pgveil.rewriter.scalar.spellings import spelt_once
 from pgveil.rewriter.types import FLOATS, MOMENTS, NETWORKS, NUMBERS, STRINGS
 
-_COUNTABLE = (*NUMBERS, *STRINGS, *MOMENTS, "time", "bool", "uuid", "enum", *NETWORKS, "money")
+_COUNTABLE = (*NUMBERS, *STRINGS, *MOMENTS, "time", "bool", "uuid", "enum", *NETWORKS)
 _WHOLE_FIELDS = b"year isoyear quarter month week day doy dow isodow hour minute".split()
 
 

@@ -30,7 +30,8 @@ def _keys(table: Table, tables: Mapping[Name, Table]) -> set[str]:
     keys = [table.primary_key, *table.unique_keys]
     for other in tables.values():
         first_step = other.ownership.path[:1] if other.ownership else ()
-        for link in (*other.foreign_keys, *other.agreeing_links, *first_step):
+        validated = (link for link in other.foreign_keys if link.validated)
+        for link in (*validated, *other.agreeing_links, *first_step):
             keys += [link.columns] if other is table else []
             keys += [link.referenced] if link.table == table.name else []
     if table.ownership and table.ownership.person and not table.ownership.path:

@@ -109,7 +109,7 @@ def _own_function(
             return define(name, "citext citext int4", "text", only_if=is_short, sql=sql, fixed=(1,))
         case "replace", ["citext" | "unknown"]:
             adds_little = f"octet_length({sql}) <= octet_length({{0}}) + {MAX_STRING_BYTES}"
-            fits = when(is_short, adds_little)
+            fits = when(f"{is_short} AND {searchable('{0}', '{2}')}", adds_little)
             parameters = "citext citext citext"
             return define(name, parameters, "text", only_if=fits, sql=sql, fixed=(1, 2), longest=_LONGEST)
         case "regexp_match" | "regexp_replace", _:

@@ -337,6 +337,7 @@ def _in_list(operator: str, value: Expr, items: Sequence[Expr]) -> Expr:
     """As in PostgreSQL, two or more constants take one common type, and the rest are compared one by one."""
     constants: list[Expr] = [item for item in items if isinstance(item, Constant)]
     common = common_type([each.type for each in (value, *constants)]) if len(constants) > 1 else None
+    common = None if value.type.is_array else common  # Arrays do not nest.
     tests = [call(operator, value, item) for item in items if not (common and isinstance(item, Constant))]
     if common:
         array = _array([cast(item, common.bare) for item in constants], common.bare)

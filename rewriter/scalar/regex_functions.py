@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.function import Function
-from pgveil.rewriter.scalar.guards import MAX_STRING_BYTES, when
+from pgveil.rewriter.scalar.guards import MAX_STRING_BYTES, searchable, when
 from pgveil.rewriter.scalar.linear_patterns import check_linear
 from pgveil.rewriter.scalar.patterns import MAX_ATOMS, check_regex
 from pgveil.rewriter.scalar.signatures import define
@@ -26,7 +26,7 @@ def regex_functions() -> Iterator[Function]:
         parameters, fixed = " ".join(["text"] * count), tuple(range(1, count))
         # It may add no more than `replace` may.
         added = f"octet_length({define('regexp_replace', parameters, 'text').sql}) - octet_length({{0}})"
-        fits = when(_IS_SHORT, f"{added} <= {MAX_STRING_BYTES}")
+        fits = when(f"{_IS_SHORT} AND {searchable('{0}', '{2}')}", f"{added} <= {MAX_STRING_BYTES}")
         yield define(
             "regexp_replace", parameters, "text", only_if=fits, fixed=fixed, longest=2 * MAX_STRING_BYTES
         )

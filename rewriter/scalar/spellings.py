@@ -60,7 +60,7 @@ def from_observable(stand_in: Expr, like: Expr) -> Expr:
 
 
 def spelt_once(value: Expr) -> Expr:
-    """Of citext, bytea or an array: text that is the same for equal values, and reads back as one of them.
+    """Of citext, bytea, money or an array: text that is the same for equal values, and reads back as one.
 
     Any other value is left as it is.
     """
@@ -68,6 +68,8 @@ def spelt_once(value: Expr) -> Expr:
         sql = when(short("{0}"), lowered("{0}"))
     elif value.type.kind == "bytea":
         sql = when(short("{0}"), "concat({0})")
+    elif value.type.kind == "money":  # It has no hash function, which PostgreSQL finds out at the first row.
+        sql = when("{0} IS NOT NULL", "concat({0})")
     elif value.type.is_array and value.type.element.kind in ONE_SPELLING:
         sql = when(small_array("{0}"), "concat({0})")
     else:

@@ -20,6 +20,7 @@ from pgveil.rewriter.plan import (
 from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.render import Renderer
 from pgveil.rewriter.safety.widths import size_in_bytes
+from pgveil.rewriter.scalar.citext import operator_for
 from pgveil.rewriter.trees import column_position, output_column
 from pgveil.rewriter.types import INT8
 
@@ -30,7 +31,7 @@ WHERE indrelid = {table}::regclass AND attname = {column} AND amname IN ('btree'
 
 _HASHING_MICROSECONDS = """SELECT (1e6 * extract(epoch FROM clock_timestamp() - began))::int8
 FROM (SELECT clock_timestamp() AS began, (SELECT unnest({array}) AS value ORDER BY 1 LIMIT 1) OFFSET 0) probe
-WHERE num_nulls(value = ANY ({array})) >= 0"""
+WHERE num_nulls(value {equals} ANY ({array})) >= 0"""
 
 
 class PublicSizes:
@@ -78,7 +79,8 @@ class PublicSizes:
 
     def hashing_seconds(self, array: Constant) -> float:
         sql = Renderer(self._values, guarded=False).expression(array)
-        return self._ask(_HASHING_MICROSECONDS.format(array=sql)) / 1e6
+        equals = operator_for("=", array.type).format()
+        return self._ask(_HASHING_MICROSECONDS.format(array=sql, equals=equals)) / 1e6
 
     def is_indexed(self, scan: Scan, column: ColumnValue) -> bool:
         table = literal(identifier(*scan.table))

@@ -73,6 +73,7 @@ class RowCost:
     ) -> None:
         self._values, self._tables, self._sizes = values, tables, sizes
         self.lineage, self._lengths, self._merged = Lineage(release), dict[int, int](), dict[int, float]()
+        self._elements: dict[int, float] = {}
         self.gathered: dict[ExactAggregate, float] = {}  # How many values each string_agg or array_agg takes.
 
     def seconds(self, parts: Iterable[object]) -> float:
@@ -80,7 +81,14 @@ class RowCost:
 
     def bytes_made(self, parts: Iterable[object]) -> int:
         """PostgreSQL frees what a row's expressions compute only once it is done with the row."""
-        return sum(self._length(node) for node in parts if isinstance(node, Call))
+        return sum(self._length(node) + self._discarded(node) for node in parts if isinstance(node, Call))
+
+    def _discarded(self, call: Call) -> int:
+        """The guard of a replacement by regular expression makes it in full, to see how long it is."""
+        is_replacement = call.function.name == "regexp_replace" or (
+            call.function.name == "replace" and searches_by_regex(call.function)
+        )
+        return self._length(call.arguments[0]) * self._length(call.arguments[2]) if is_replacement else 0
 
     def hashing_seconds(self, parts: Iterable[object], rows: float) -> float:
         """For the hash tables of long lists, which are built only once a row needs them.
@@ -96,6 +104,11 @@ class RowCost:
 
     def elements(self, array: Expr) -> float:
         """Like a length, their number is an ordinary one if the array is stored in a private row."""
+        if id(array) not in self._elements:
+            self._elements[id(array)] = self._count_elements(array)
+        return self._elements[id(array)]
+
+    def _count_elements(self, array: Expr) -> float:
         match array:
             case Constant():
                 return 1 + (self._values[array] or b"").count(b",")
@@ -251,9 +264,10 @@ def _reads_text(call: Call) -> bool:
 
 
 def _is_hashed(membership: Call) -> bool:
-    """PostgreSQL hashes a list only if both sides are of one type."""
+    """PostgreSQL hashes a list only if both sides are of one type, and never one of money."""
     value, *_, listed = membership.arguments
-    return isinstance(listed, Constant) and value.type.bare == listed.type.element.bare
+    is_alike = isinstance(listed, Constant) and value.type.bare == listed.type.element.bare
+    return is_alike and value.type.kind != "money"
 
 
 def _pairs(call: Call, lengths: list[int]) -> float:
@@ -263,6 +277,8 @@ def _pairs(call: Call, lengths: list[int]) -> float:
         return prod(lengths) / 16  # A numeric has four digits to a word.
     if takes_regex(call.function) or searches_by_regex(call.function):
         return lengths[0] * sum(lengths[1:])  # Each character can be matched, and replaced.
+    if name in ("#>", "#>>") and call.function.parameters[0] == "json":
+        return 2 * prod(lengths)  # A step from the end of an array parses all of it again.
     if name not in (*PATTERN_MATCHES, *REGEX_MATCHES, *SEARCHES, "string_to_array") or len(lengths) < 2:
         return 0
     # Ordinary text seldom starts to match. A longer one may have been made to, at every byte.

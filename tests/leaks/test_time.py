@@ -158,3 +158,28 @@ def test_an_ordinary_persons_groups_add_only_milliseconds(clinic, rows, key):
         for ending in (f"GROUP BY {key}", "")
     )
     assert 0 < grouped - whole < 0.005
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT count(md5(c)) FROM visits, unnest({array}) c",
+        "SELECT count(*) FROM visits WHERE {array} && {array}",
+        "SELECT count(regexp_replace({text}, ' ', 'ab', 'g')) FROM visits",
+    ],
+)
+def test_arrays_and_matches_count_at_the_length_that_the_query_gives_them(clinic, sql):
+    def seconds(length):
+        text = f"lpad(n::text, {length})"
+        written = sql.format(text=text, array=f"string_to_array({text}, NULL)")
+        return time_estimate(clinic.steward, written).one_person
+
+    assert seconds(1000) > 10 * seconds(1)
+
+
+@pytest.mark.parametrize(
+    ("source", "at_least"), [("patients", 0), ("patients JOIN visits ON patient_id = patients.id", 30 * 50)]
+)
+def test_what_is_gathered_is_as_long_as_all_of_its_rows(clinic, source, at_least):
+    sql = f"SELECT count(upper(s)) FROM (SELECT string_agg(name, '') s FROM {source} GROUP BY patients.id) t"
+    assert at_least < time_estimate(clinic.steward, sql).row_memory < 1000 + 2 * at_least

@@ -56,6 +56,7 @@ tags @> ARRAY['b']
 scores <@ ARRAY[1, 2, 3, 9]
 labels::text[] && ARRAY['y']
 tags = '{}'
+tags IN ('{}', '{a,b}')
 cardinality(tags) + array_length(scores, 1)
 tags[2]
 scores[n][1]
@@ -177,6 +178,7 @@ STATEMENTS = [
     "SELECT count(*) FROM posts WHERE tags IN (SELECT tags FROM posts GROUP BY 1 ORDER BY 1 LIMIT 9)",
     """SELECT count(DISTINCT topic), count(DISTINCT tags), count(DISTINCT token), count(DISTINCT ip) FROM
        posts""",
+    "SELECT n, count(DISTINCT fee), count(DISTINCT net) FROM posts GROUP BY 1 ORDER BY 1",
     "SELECT count(DISTINCT (topic, fee, token, tags)), count(DISTINCT email), count(doc) FROM posts",
     "SELECT n, sum(fee)::numeric, min(fee), max(fee) FROM posts GROUP BY 1 ORDER BY 1",
     "SELECT tags, mode() WITHIN GROUP (ORDER BY n > 0) FROM posts GROUP BY 1 ORDER BY 1",
