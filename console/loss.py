@@ -46,7 +46,8 @@ def heat_map(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal) -> Sect
 
 def household(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal, limit: Decimal) -> Section:
     """For the ρ that is spent, and for the ρ that the guarantee is about."""
-    spent, promised = (_together(snapshot, each, threshold_delta) for each in (rho, limit))
+    spent = _together(snapshot, rho, has_thresholds=threshold_delta > 0)
+    promised = _together(snapshot, limit, has_thresholds=True)  # Any statement may use one.
     rows = [[Cell(str(people)), *spent[people], *promised[people]] for people in _HOUSEHOLDS]
     note = (
         "The guarantee is for one person. Several people who share a secret, as a household may, are "
@@ -58,14 +59,14 @@ def household(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal, limit:
             "about e^ε times with each person, until it promises nothing."
         )
     else:
-        note += "Until a statement chooses groups by their size, n people have n² times the ρ and the same δ."
+        note += "No statement has chosen groups by their size, so n people have spent n² times the ρ."
     columns = ["People", "ε spent", "δ", "ε at the limit", "δ"]
     return Section(
         "What it means for a household", [table(columns, rows), Paragraph(note, "quiet")], half=True
     )
 
 
-def _together(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal) -> dict[int, list[Cell]]:
+def _together(snapshot: Snapshot, rho: Decimal, *, has_thresholds: bool) -> dict[int, list[Cell]]:
     """Group privacy. n people cost n² ρ under zCDP, but group thresholds make it only approximate zCDP.
 
     That has no such rule, which leaves the one for any (ε, δ).
@@ -73,7 +74,7 @@ def _together(snapshot: Snapshot, rho: Decimal, threshold_delta: Decimal) -> dic
     delta, epsilons = snapshot.limits.delta, snapshot.epsilons([rho * people**2 for people in _HOUSEHOLDS])
     cells = {}
     for people, without_thresholds in zip(_HOUSEHOLDS, epsilons, strict=True):
-        bound = chained(people, epsilons[0], delta) if threshold_delta else (without_thresholds, delta)
+        bound = chained(people, epsilons[0], delta) if has_thresholds else (without_thresholds, delta)
         cells[people] = [Cell(text, "number") for text in (map(number, bound) if bound else ("no bound", ""))]
     return cells
 

@@ -203,4 +203,5 @@ def _trouble(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return HTMLResponse(html.render("trouble", message=error.detail), error.status_code, error.headers)
     log.warning("the console cannot read the database: %s", " ".join(str(error).split()))
-    return HTMLResponse(html.render("trouble", message="The database cannot be read. The log says why."), 503)
+    message = "The database cannot be read. The log says why."
+    return HTMLResponse(html.render("trouble", message=message, is_database=True), 503)

@@ -200,7 +200,9 @@ class Snapshot:
                    AND at >= coalesce((SELECT at FROM pgveil._charges WHERE analyst = actor
                                        ORDER BY id DESC LIMIT 1), at)
                    AND NOT EXISTS (SELECT FROM pgveil.events e
-                                   WHERE kind = 'policy' AND e.at >= latest.at AND e.id > latest.id) AS stands
+                                   WHERE kind = 'policy' AND e.at >= latest.at AND e.id > latest.id
+                                     AND (detail -> 'after' ? 'total_epsilon'
+                                          OR detail -> 'after' ->> 'name' = latest.actor)) AS stands
             FROM (SELECT DISTINCT ON (actor) id, actor, at, message, detail ->> 'sqlstate' AS sqlstate
                   FROM pgveil.events WHERE kind = 'refusal' AND at >= %(since)s
                   ORDER BY actor, detail ->> 'sqlstate' IS NULL, id DESC) AS latest"""
@@ -270,7 +272,10 @@ class Snapshot:
                 SELECT analyst, count(*) AS charges, sum(rho) AS rho,
                        at::date > min(at::date) OVER (PARTITION BY analyst, query) AS is_repeat
                 FROM ({_STATEMENTS}) AS paid WHERE query !~ '[$][0-9]' GROUP BY analyst, query, at::date
-            ) AS days WHERE is_repeat GROUP BY analyst"""
+            ) AS days
+            WHERE is_repeat
+              AND analyst IN (SELECT analyst FROM pgveil._read_budgets() WHERE refresh < '30 days')
+            GROUP BY analyst"""
         return self.rows(query, since=period.since, until=period.until)
 
     def spend(self, by: Literal["analyst", "table"], period: Period, step: timedelta) -> list[Row]:

@@ -25,7 +25,7 @@ _TERMS = {
         "The unit in which the ledger counts costs. Unlike ε it can be added up, so every percentage of a "
         "budget is one of ρ. ε is worked out from it."
     ),
-    "k": "The fewest people that a group must have for anything to be shown about it.",
+    "k": "The fewest people that a group must have, in an answer by group or in a published copy.",
     "NCP": "The normalised certainty penalty: how much detail a published copy has lost, from 0% to 100%.",
 }
 
@@ -59,10 +59,10 @@ def _verdict(snapshot: Snapshot, period: Period, keeping: Keeping, check: Row) -
     if not keeping.charged:
         detail = "No new answer about people was paid for in this period."
     else:
-        charges = count(snapshot.total(period).charges, "answer")
+        charges = count(snapshot.total(period).charges, "time")
         detail = (
-            f"{count(len(keeping.analysts), 'analyst')} paid for {charges} about people, and none went past "
-            "the privacy budget that they had at the time."
+            f"{count(len(keeping.analysts), 'analyst')} paid {charges} for answers about people, and none "
+            "went past the privacy budget that they had at the time."
         )
     used = percent(_share_of_cap(snapshot, snapshot.total(Period(until=period.until)).rho))
     detail += f" By the period's end, {used} of the whole database's budget was used. The ledger is intact."
@@ -198,7 +198,7 @@ def budgets(keeping: Keeping, check: Row) -> Section:
 def guarantee(snapshot: Snapshot, promise: Decimal, least_groups: list[int]) -> Section:
     """`least_groups` are the values that k had while the period's charges were made."""
     others = sorted(set(least_groups))[1:]
-    floor = f"a group of fewer than {min(least_groups):,} people was never shown"
+    floor = f"no figure by group has depended on a group of fewer than {min(least_groups):,} people"
     if others:
         floor += f" (k was {listing(f'{k:,}' for k in others)} for part of the period)"
     paragraphs = [

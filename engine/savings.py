@@ -12,7 +12,7 @@ from pgveil.accountant.mechanisms.calibration import shares_of_cost
 from pgveil.engine.planner import Order
 from pgveil.model.policy import Name, Table
 from pgveil.model.release import numbers_in
-from pgveil.rewriter.undeclared import with_unknown_values, without_range
+from pgveil.rewriter.undeclared import StoredColumn, with_unknown_values, without_range
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def savings(order: Order, outcome: Outcome, tables: Mapping[Name, Table]) -> lis
 
 def _of_ranges(order: Order, outcome: Outcome) -> Iterator[Saving]:
     """All that went into the column's sums and averages, with their bounds. A wide range saves less."""
-    bounded, measures = order.recipe.bounded, {}
+    bounded, measures = order.recipe.bounded, dict[int, StoredColumn]()
     for at, column in without_range(bounded.release).items():
         measures |= {number.measure: column for number in numbers_in(bounded.spec.outputs[at])}
     shares = shares_of_cost(bounded.spec) if measures else {}

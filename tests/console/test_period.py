@@ -144,7 +144,7 @@ def test_what_was_laxer_for_part_of_the_period_is_not_hidden_by_its_end(clinic):
     clinic.on(3, "undeclare('staff')", "protect('staff', 'id')", "set_filter('people', 'age > 17')")
     clinic.on(4, "charge('ana', 'q', 0.01, false)")
     found = read(clinic)
-    assert "fewer than 5 people was never shown (k was 50 for part of the period)" in found["The guarantee"]
+    assert "fewer than 5 people (k was 50 for part of the period)" in found["The guarantee"]
     assert "with ε = 10 and" in found["The guarantee"]
     for remark in ("Not hidden for all of this period: phone", "Public for part", "filter did not hold"):
         assert remark in found["Declared tables"]
@@ -186,7 +186,7 @@ def test_a_report_counts_what_was_settled_and_promises_only_the_limit(thrifty):
     found = read(thrifty)
     with open_snapshot(thrifty.dsn) as snapshot:
         share = percent(float(Decimal("0.004") / snapshot.budgets[0].rho_limit))
-    assert "1 analyst paid for 3 answers" in found["In short"]
+    assert "1 analyst paid 3 times for answers" in found["In short"]
     assert f"ana 0.8 {share} Yes" in found["Were budgets kept?"]
     assert "that of ρ: 0.004 of" in found["What was spent"]
     assert "Another 9 answers cost nothing" in found["What was spent"]
