@@ -210,7 +210,7 @@ class Readers:
     async def __aenter__(self) -> "Readers":
         await self._pool.fetch("SELECT")
         if self._pool.is_pooled:
-            self._shares.most //= 2  # So that by default all our connections fit PgBouncer's pool of 20.
+            self._shares.most //= 2  # A pooler's connections are few, and shared.
         self._watchers = [asyncio.create_task(each.watch(self._positions)) for each in self._replicas]
         return self
 

@@ -1,6 +1,5 @@
 """The source database: its policy, its ledger, and read-only access to the declared tables."""
 
-import asyncio
 import json
 import logging
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -11,17 +10,17 @@ from typing import Any
 
 import asyncpg
 
-from pgveil.accountant.ledger.batches import Batches
 from pgveil.accountant.ledger.client import Ledger
 from pgveil.engine.address import Address, address
 from pgveil.engine.holds import Holds
+from pgveil.engine.policies import Policies
 from pgveil.engine.pool import Pool, PoolState
 from pgveil.engine.readers import DRIVER_ERRORS as DRIVER_ERRORS
 from pgveil.engine.readers import MAX_READERS, Readers
 from pgveil.engine.refusals import Refusals
 from pgveil.engine.workspace_store import WorkspaceStore
 from pgveil.model.errors import SetupError, SourceUnavailable
-from pgveil.model.policy import Policy, Table, read_update
+from pgveil.model.policy import Table
 from pgveil.rewriter.render import printing
 from pgveil.sql import release
 
@@ -74,10 +73,7 @@ class Source:
         self.ledger, self.refusals = Ledger(pools), Refusals()
         self.holds = Holds(pools.calls, primary, self.ledger)
         self.workspaces = WorkspaceStore(pools.workspaces)
-        self._versions = Batches[None, str](self._policy_versions)
-        self._policy: Policy | None = None
-        self._tables: Mapping[str, Table] = {}  # By digest.
-        self._loads = Batches[None, Policy](self._load_policy)
+        self.policy = Policies(pools.policy).latest
 
     def pools(self) -> dict[str, PoolState]:
         """By name, for metrics."""
@@ -87,28 +83,6 @@ class Source:
             "policy": self._pools.policy.state(),
             **self.readers.pools(),
         }
-
-    async def policy_version(self) -> str:
-        return await self._versions.submit(None)
-
-    async def _policy_versions(self, callers: Sequence[None]) -> list[str]:
-        async with asyncio.timeout(_CALL_SECONDS):
-            version = await self._pools.policy.fetchval("SELECT pgveil.policy_version()")
-        return [version] * len(callers)
-
-    async def policy(self) -> Policy:
-        """As it was at some time after this call. It is loaded once for each change, however many ask."""
-        version, known = await self.policy_version(), self._policy
-        if known and known.version == version:
-            return known
-        return await self._loads.submit(None)
-
-    async def _load_policy(self, callers: Sequence[None]) -> list[Policy]:
-        known = self._tables
-        text = await self._pools.policy.fetchval("SELECT pgveil.policy_update($1)::text", list(known))
-        policy, self._tables = await asyncio.to_thread(read_update, text, known)
-        self._policy = policy
-        return [policy] * len(callers)
 
     async def housekeep(self) -> None:
         """What is done in passing: watching the ledger and the log, and recording refusals."""

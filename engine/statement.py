@@ -79,13 +79,17 @@ class PrivateStatement:
         return timedelta(seconds=0 if self.clock is None else max(0, time() - self.clock))
 
     def _tables_read(self) -> set[Name]:
-        """Its own, and the public ones that they point at, from which its keys may be listed."""
+        """Its own, those on their paths to the person, and the public ones that may list its keys."""
         tables, origins = self.policy.tables, tuple(each.origin for each in self.query.inputs.values())
         own = {node.table for node in nodes(origins) if isinstance(node, Scan)}
+        owned = (tables[name].ownership for name in own)
+        paths = {link.table for ownership in owned if ownership for link in ownership.path}
         if not any(isinstance(each, Release) and each.keys for each in origins):
-            return own
+            return own | paths
         parents = (tables.get(link.table) for name in own for link in tables[name].foreign_keys)
-        return own | {each.name for each in parents if each and not each.ownership and not each.problem}
+        return (
+            own | paths | {each.name for each in parents if each and not each.ownership and not each.problem}
+        )
 
     def reader(self, source: Source) -> AbstractAsyncContextManager[Reader]:
         """For reads that are paid for. Ensures: its tables are locked and unchanged, so it may be charged."""
@@ -104,7 +108,7 @@ class PrivateStatement:
             if policy.version == self.policy.version:
                 return
             for name in sorted(tables):
-                if not still_fits(self.policy.tables[name], policy.tables.get(name)):
+                if not still_fits(self.policy.tables[name], policy.tables.get(name), tables):
                     raise ClientError(
                         f'table "{name.name}" changed while the query ran',
                         hint="Try again. A charge that was made stays.",

@@ -1,12 +1,13 @@
 """Whether SQL that was written for a table is still right after the table has changed."""
 
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from pgveil.model.policy import Column, Link, Ownership, Table
+from pgveil.model.policy import Column, Link, Name, Ownership, Table
 
 
-def still_fits(old: Table, new: Table | None) -> bool:
-    """Comments do not matter, nor do columns, keys and constraints that were added. All else does."""
+def still_fits(old: Table, new: Table | None, read: Container[Name]) -> bool:
+    """Comments do not matter, nor what was added, nor links to tables that are not `read`. All else does."""
     if new is None:
         return False
     columns = {each.name: each for each in new.columns}
@@ -19,6 +20,7 @@ def still_fits(old: Table, new: Table | None) -> bool:
         ownership=old.ownership,
         primary_key=old.primary_key,
         unique_keys=old.unique_keys,
+        checked_keys=old.checked_keys,
         foreign_keys=old.foreign_keys,
         agreeing_links=old.agreeing_links,
     )
@@ -28,8 +30,9 @@ def still_fits(old: Table, new: Table | None) -> bool:
         and all(_column_fits(each, stored.get(each.name)) for each in old.hidden_columns)
         and _ownership_fits(old.ownership, new.ownership)
         and old_keys <= new_keys
-        and all(any(_link_fits(each, other) for other in new.foreign_keys) for each in old.foreign_keys)
-        and all(any(_link_fits(each, other) for other in new.agreeing_links) for each in old.agreeing_links)
+        and set(old.checked_keys) <= {*new.checked_keys, *new_keys}
+        and _links_fit(old.foreign_keys, new.foreign_keys, read)
+        and _links_fit(old.agreeing_links, new.agreeing_links, read)
     )
 
 
@@ -37,6 +40,10 @@ def _column_fits(old: Column, new: Column | None) -> bool:
     return (
         new is not None and replace(new, comment=old.comment, not_null=old.not_null and new.not_null) == old
     )
+
+
+def _links_fit(old: Sequence[Link], new: Sequence[Link], read: Container[Name]) -> bool:
+    return all(any(_link_fits(each, other) for other in new) for each in old if each.table in read)
 
 
 def _link_fits(old: Link, new: Link) -> bool:

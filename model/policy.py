@@ -108,6 +108,7 @@ class Policy:
     tables: Mapping[Name, Table]
     verifiers: Mapping[str, str] = field(repr=False)  # Each analyst's SCRAM verifier.
     preferences: Mapping[str, Preferences] = field(default_factory=dict)  # By analyst.
+    awaited: frozenset[Name] = frozenset()  # Declared names whose tables were dropped or renamed.
 
     @staticmethod
     def from_json(text: str) -> "Policy":
@@ -128,6 +129,7 @@ def read_update(text: str, known: Mapping[str, Table]) -> tuple[Policy, dict[str
 def _policy(fields: dict[str, Any], tables: Iterable[Table]) -> Policy:
     fields.update(tables={table.name: table for table in tables})
     fields.update(preferences={name: Preferences(**each) for name, each in fields["preferences"].items()})
+    fields.update(awaited=frozenset(Name(*name) for name in fields["awaited"]))
     return Policy(**fields)
 
 

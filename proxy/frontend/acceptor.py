@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections import Counter
 from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from functools import partial
 from time import monotonic
 
@@ -30,7 +30,6 @@ from pgveil.proxy.stage.workspaces import Workspaces
 from pgveil.proxy.wire import messages as wire
 from pgveil.proxy.wire.channel import Channel
 
-_REFRESH_PATIENCE = 5  # A stuck source must not keep analysts from logging in, to be told of it.
 _TRANSACTION_PATIENCE = 3  # While draining. Many drivers leave a transaction open for as long as they idle.
 _DRAIN_POLL_SECONDS = 0.05
 _SHUTTING_DOWN = "pgveil is shutting down"
@@ -138,10 +137,7 @@ class Acceptor:
             raise ClientError(_SHUTTING_DOWN, hint="Try again.", sqlstate="57P03")
         if self._listener.needs_tls and not startup.tls:
             raise ClientError("this pgveil accepts only TLS", hint="Set sslmode=require.", sqlstate="28000")
-        with suppress(TimeoutError):  # A new analyst or password works at once.
-            async with asyncio.timeout(_REFRESH_PATIENCE):
-                await self._follower.refresh()
-        client, policy = connection.client, self._follower.policy
+        client, policy = connection.client, await self._follower.policy_for_login()
         connection.claims_to_be = startup.user if startup.user in policy.verifiers else None
         await authenticate(client, startup, policy, self._throttle)
         if startup.database != (served := self._source.database.name):

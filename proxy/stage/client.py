@@ -88,6 +88,9 @@ class StageClient:
             self.enums = {oid: Name(*name) for oid, *name in await self._admin.fetch(_ENUMS)}
         return True
 
+    async def finish_mirroring(self) -> None:
+        """Its owner makes the changes that had to wait."""
+
     async def pass_on_cancel(self, key: bytes) -> None:
         """A request to cancel comes on a new connection, and so to any worker."""
         await self._command("SELECT pg_notify('cancel', $1)", key[:8].hex())

@@ -9,14 +9,17 @@ from time import monotonic
 from pgveil.engine.source import DRIVER_ERRORS, Source
 from pgveil.model.errors import ClientError, SetupError, SourceUnavailable
 from pgveil.model.policy import Policy
+from pgveil.proxy.stage.awaited import Awaited
 from pgveil.proxy.stage.client import StageClient
 from pgveil.rewriter.catalog import Catalog
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS, _STUCK_SECONDS = 0.2, 30
+_POLL_SECONDS, _LOGIN_SECONDS, _STUCK_SECONDS = 0.2, 5, 30
+_NO_POLICY = "pgveil cannot read its policy from the source database"
+_TRY_AGAIN = "Try again, and tell the steward if it goes on."
 # A half-restored policy has any shape.
-_FAULTS = (*DRIVER_ERRORS, SetupError, ValueError, TypeError, KeyError)
+_FAULTS = (*DRIVER_ERRORS, SetupError, ValueError, TypeError, KeyError, AttributeError)
 
 
 class Follower:
@@ -25,7 +28,8 @@ class Follower:
         self.policy, self.catalog = policy, Catalog(policy)
         self.on_change: Callable[[Policy], None] = lambda _: None
         self._reader = policy.reader  # The role that our connections have taken.
-        self._mirrored: Policy | None = None
+        self._mirrored: Catalog | None = None
+        self._awaited = Awaited()
         self._trouble: str | None = None
         self._lock = asyncio.Lock()
         self._looking_since: float | None = None
@@ -47,10 +51,7 @@ class Follower:
     def current(self) -> tuple[Policy, Catalog]:
         """A policy that may be out of date is not used."""
         if self.trouble:
-            raise SourceUnavailable(
-                "pgveil cannot read its policy from the source database",
-                hint="Try again, and tell the steward if it goes on.",
-            )
+            raise SourceUnavailable(_NO_POLICY, hint=_TRY_AGAIN)
         return self.policy, self.catalog
 
     async def follow(self) -> None:
@@ -61,6 +62,18 @@ class Follower:
             while True:
                 await asyncio.sleep(_POLL_SECONDS)
                 await self.refresh()
+
+    async def policy_for_login(self) -> Policy:
+        """Read after this call, so that a new password works at once and an old one never does."""
+        with suppress(TimeoutError):  # A new analyst needs a role on the stage.
+            async with asyncio.timeout(_LOGIN_SECONDS):
+                await self.refresh()
+                if not self._trouble:
+                    return self.policy
+        with suppress(*_FAULTS):  # The trouble may be only with the stage.
+            async with asyncio.timeout(_LOGIN_SECONDS):
+                return await self._source.policy()
+        raise ClientError(_NO_POLICY, hint=_TRY_AGAIN, sqlstate="57P03")
 
     async def refresh(self) -> None:
         """Wait for a look at the source that begins after this call. Callers share it, so no queue forms.
@@ -90,13 +103,15 @@ class Follower:
             await self.stage.restart()
         while True:
             asked_at = monotonic()
-            if (policy := await self._source.policy()).version != self.policy.version:
-                self.policy, self.catalog = policy, Catalog(policy)
+            policy = await self._source.policy()
+            if policy.version != self.policy.version or self._awaited.has_expired:
+                self.policy, self.catalog = policy, Catalog(self._awaited.added_to(policy, self.policy))
                 self.on_change(policy)
-            if self._mirrored is self.policy or await self.stage.mirror(self.policy, self.catalog):
+            if self._mirrored is self.catalog or await self.stage.mirror(self.policy, self.catalog):
                 break
             await asyncio.sleep(_POLL_SECONDS / 10)  # The stage's owner is behind us, or ahead.
-        self._mirrored, self._confirmed_at = self.policy, asked_at
+        self._mirrored, self._confirmed_at = self.catalog, asked_at
+        await self.stage.finish_mirroring()
         if self.policy.reader != self._reader:
             raise SetupError(
                 "schema pgveil was installed afresh, with a reader of its own: restart the proxy"

@@ -228,7 +228,10 @@ SELECT jsonb_build_object(
     'preferences', (SELECT coalesce(jsonb_object_agg(name, jsonb_build_object(
                         'epsilon', default_epsilon, 'rough_figures', rough_figures, 'target_error', target_error,
                         'round_seconds', CASE WHEN round_times THEN extract(epoch FROM refresh) END)), '{}')
-                    FROM pgveil._analysts WHERE verifier IS NOT NULL))
+                    FROM pgveil._analysts WHERE verifier IS NOT NULL),
+    'awaited', ARRAY(SELECT jsonb_build_array(schema, name) FROM pgveil._names JOIN pgveil._declarations USING (relation)
+                     LEFT JOIN (pg_class c JOIN pg_namespace n ON n.oid = relnamespace) ON c.oid = relation
+                     WHERE (schema, name) IS DISTINCT FROM (nspname, relname) ORDER BY 1))
 FROM pgveil._config
 $$;
 

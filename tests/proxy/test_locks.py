@@ -3,6 +3,7 @@
 import select
 from contextlib import ExitStack, contextmanager
 
+import psycopg
 import pytest
 
 from pgveil.engine.readers import MAX_READERS
@@ -114,19 +115,22 @@ def test_many_who_wait_leave_the_others_their_connections(server, firm, stuck):
 
 
 def test_comments_new_keys_and_the_roles_own_timeouts_do_not_end_a_paid_read(server, firm):
-    with firm.connect() as ana:
+    with firm.connect() as ana, firm.connect() as bob:
         with closed_gate(server, firm) as waiting:
             start(ana, GATED_COUNT)
             eventually(waiting)
             firm.steward.execute("""COMMENT ON TABLE staff IS 'All'; COMMENT ON COLUMN staff.pay IS 'Gross';
-                                    CREATE UNIQUE INDEX ON staff (pay); SELECT pg_sleep(1.2)""")
+                                    CREATE UNIQUE INDEX ON staff (pay)""")
+            comment = "SELECT obj_description('staff'::regclass)"
+            eventually(lambda: bob.execute(comment).fetchone() == ("All",))
+            firm.steward.execute("SELECT pg_sleep(1.1)")
         assert (outcome(ana), firm.charges(ana)) == ("1000", 1)
 
 
 def test_a_restriction_does_end_a_paid_read(server, firm):
     with firm.connect() as ana:
         with closed_gate(server, firm) as waiting:
-            start(ana, f"{GATED_COUNT} AND grade = 1")
+            start(ana, f"{GATED_COUNT} AND grade >= 0")
             eventually(waiting)
             firm.steward.execute("SELECT pgveil.hide('staff', 'grade')")
         assert "A charge that was made stays" in outcome(ana)
@@ -163,3 +167,63 @@ def test_too_many_bytes_are_refused_before_the_charge(firm):
         assert firm.charges(ana) == 0
         narrowed = f"SELECT length(body), count FROM (SELECT body FROM notes WHERE n < 3) few, ({COUNT}) q"
         assert ana.execute(narrowed).fetchall() == [(1_000_000, 1000)] * 2
+
+
+def test_a_lock_under_a_declared_view_does_not_hold_up_the_policy(server, firm):
+    firm.steward.execute("CREATE VIEW visitors AS TABLE guests; SELECT pgveil.declare_view('visitors')")
+    name = firm.create_analyst()
+    with firm.connect(name) as ana, in_transaction(server, firm, "LOCK guests"):
+        firm.steward.execute("SELECT pgveil.set_password(%s, 'another')", [name])
+        with pytest.raises(psycopg.OperationalError, match="password authentication failed"):
+            firm.connect(name)
+        assert ana.execute(COUNT).fetchone() == (1000,)
+
+
+def test_nobody_logs_in_on_a_policy_that_cannot_be_read(firm):
+    name = firm.create_analyst()
+    firm.connect(name).close()
+    firm.steward.execute("ALTER FUNCTION pgveil.policy_version RENAME TO gone")
+    try:
+        with pytest.raises(psycopg.OperationalError, match="cannot read its policy"):
+            firm.connect(name)
+    finally:
+        firm.steward.execute("ALTER FUNCTION pgveil.gone RENAME TO policy_version")
+    firm.connect(name).close()
+
+
+def test_a_swap_ends_no_open_transaction(firm):
+    build = "CREATE TABLE {} (id int {}); INSERT INTO {} SELECT generate_series(1, {})"
+    firm.steward.execute(build.format("sales", "PRIMARY KEY", "sales", 100))
+    firm.steward.execute("SELECT pgveil.protect('sales', person => 'id')")
+    has_key = "SELECT EXISTS (SELECT FROM pg_index WHERE indrelid = 'sales'::regclass)"
+    with firm.connect(autocommit=False) as ana, firm.connect() as bob:
+        assert ana.execute("SELECT count(*) FROM sales").fetchone() == (100,)
+        firm.steward.execute("DROP TABLE sales")
+        firm.connect().close()  # A login waits until the stage has followed.
+        assert sqlstate(bob, "SELECT count(*) FROM sales") == "55000"
+        firm.steward.execute(build.format("sales", "", "sales", 200))
+        eventually(lambda: sqlstate(bob, "SELECT count(*) FROM sales") is None)
+        assert ana.execute("SELECT count(*) FROM sales").fetchone() == (200,)
+        ana.commit()
+        eventually(lambda: bob.execute(has_key).fetchone() == (False,))
+
+
+def test_a_table_that_many_point_at_changes_without_ending_transactions_on_the_others(firm):
+    firm.steward.execute("CREATE TABLE hub (id int PRIMARY KEY, a int UNIQUE, b int NOT NULL, c int)")
+    for number in range(20):
+        firm.steward.execute(f"CREATE TABLE spoke{number} (id int REFERENCES hub)")
+    firm.steward.execute("COMMENT ON COLUMN hub.c IS 'Last'; SELECT pgveil.protect('hub', person => 'id')")
+    described = """
+        SELECT ARRAY(SELECT concat(attname, attnotnull, col_description(attrelid, attnum)) FROM pg_attribute
+                     WHERE attrelid = 'hub'::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
+               (SELECT count(*) FROM pg_index WHERE indrelid = 'hub'::regclass),
+               (SELECT count(*) FROM pg_constraint WHERE confrelid = 'hub'::regclass)"""
+    with firm.connect(autocommit=False) as ana, firm.connect() as bob:
+        ana.execute("SELECT count(*) FROM spoke0")
+        for change, expected in [
+            ("hide", (["idt", "bt", "cfLast"], 1, 20)),
+            ("show", (["idt", "af", "bt", "cfLast"], 2, 20)),
+        ]:
+            firm.steward.execute(f"SELECT pgveil.{change}('hub', 'a')")
+            eventually(lambda expected=expected: bob.execute(described).fetchone() == expected)
+        assert sqlstate(ana, "SELECT 1") is None

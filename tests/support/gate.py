@@ -2,16 +2,16 @@
 
 from contextlib import contextmanager
 
-# The steward has redefined a cast, so that it waits for a lock.
+# The steward has redefined a cast, so that it waits for a lock at one person's row.
 _GATE = """
 CREATE FUNCTION gate(number int2) RETURNS text STABLE LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_advisory_xact_lock_shared(7);
-    RETURN 'x';
+    PERFORM pg_advisory_xact_lock_shared(7) WHERE number = 1000;
+    RETURN concat(number);
 END $$;
 CREATE CAST (int2 AS text) WITH FUNCTION gate(int2);
 """
-GATED_COUNT = "SELECT count(*) FROM staff WHERE id::int2::text = 'x'"
+GATED_COUNT = "SELECT count(*) FROM staff WHERE id::int2::text <> ''"
 
 
 def install_gate(steward):
