@@ -17,7 +17,7 @@ from psycopg.conninfo import make_conninfo
 from pgveil.cli.supervisor import Child, Supervisor
 from pgveil.console.alerting import AlertMonitor
 from pgveil.console.orders import Console
-from pgveil.engine.address import parse_dsn
+from pgveil.engine.address import address, parse_dsn
 from pgveil.engine.rebuilds import Rebuilds
 from pgveil.model.errors import SetupError
 from pgveil.model.logs import LogOptions, log_event
@@ -55,7 +55,8 @@ class FirstProcess:
         if self._console:
             self._children.append(Supervisor(partial(self._pages, self._console)))
         alerts = AlertMonitor(self._conninfo, f"the proxy at {self._address} on {socket.gethostname()}")
-        for job in (alerts.run(), Rebuilds(self._conninfo).run(), *(child.run() for child in self._children)):
+        rebuilds = Rebuilds(address(self._service.dsn, "--database"))
+        for job in (alerts.run(), rebuilds.run(), *(child.run() for child in self._children)):
             self._beside.append(task := asyncio.create_task(job))
             task.add_done_callback(_report_failure)
         log_event(log, logging.INFO, "ready", address=self._address, workers=self._service.board.workers)

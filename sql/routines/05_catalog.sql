@@ -9,6 +9,9 @@ RETURN (SELECT pgveil._name(relnamespace, relname) FROM pg_class WHERE oid = rel
 CREATE OR REPLACE FUNCTION pgveil._column_names(relation oid, numbers int2[]) RETURNS text[]
 STABLE LANGUAGE plpgsql AS $$
 BEGIN
+    IF cardinality(numbers) = 1 THEN  -- Most keys, at a third of the cost.
+        RETURN ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = relation AND attnum = numbers[array_lower(numbers, 1)]);
+    END IF;
     RETURN ARRAY(SELECT attname FROM unnest(numbers) WITH ORDINALITY AS key (number, place)
                  JOIN pg_attribute ON attrelid = relation AND attnum = number ORDER BY place);
 END $$;

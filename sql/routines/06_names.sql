@@ -180,6 +180,11 @@ BEGIN
 
     DELETE FROM pgveil._left_behind WHERE relation IS NOT NULL AND pgveil._table_name(relation) IS NULL;
     PERFORM pgveil._leave_behind(displaced, with_table => true) WHERE displaced <> '{}';
+    -- An undeclared table that was made to take a name brings its foreign keys, which are recorded anew.
+    DELETE FROM pgveil._seen_keys USING unnest(lost) AS staged
+    WHERE staged.own IN (_seen_keys.relation, parent) AND NOT inherited
+      AND staged.own IN (SELECT successor FROM unnest(lost)) AND staged.own <> ALL (displaced)
+      AND (_seen_keys.relation, columns, parent) IN (SELECT relation, columns, parent FROM pgveil._foreign_keys);
     -- In two steps, since two tables may have swapped names.
     PERFORM pgveil._vacate(ARRAY(SELECT relation FROM unnest(lost)), stand_ins);
     PERFORM pgveil._occupy(array_agg(stand_ins[ordinality]), array_agg(successor))
@@ -191,6 +196,7 @@ BEGIN
     displaced := ARRAY(SELECT own FROM unnest(displaced) AS own
                        WHERE CASE WHEN own NOT IN (SELECT relation FROM pgveil._declarations) THEN pgveil._try_lock(own) END);
     PERFORM pgveil._shut_reader_out(displaced, schemas => false);
+    PERFORM pgveil._remember_keys(ARRAY(SELECT relation FROM pgveil._declarations)) WHERE lost <> '{}';
     RETURN true;
 END $$;
 
@@ -230,6 +236,9 @@ STABLE SET jit = off LANGUAGE sql AS $$
     WHERE NOT EXISTS (SELECT FROM pgveil._seen_keys seen
                       WHERE (seen.relation, seen.columns, seen.parent, seen.referenced)
                           = (k.relation, k.columns, k.parent, k.referenced))
+      -- After a swap a foreign key points at the backup, while the key on record has stayed with the name.
+      AND (parent IN (SELECT relation FROM pgveil._declarations)
+           OR (relation, columns) NOT IN (SELECT relation, columns FROM pgveil._seen_keys WHERE inherited))
     ORDER BY 1, 2, 3, 4, 5
 $$;
 

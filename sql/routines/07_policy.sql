@@ -58,7 +58,7 @@ WITH RECURSIVE moves AS MATERIALIZED (
     SELECT c.*, c FROM pgveil._successors_columns() c WHERE EXISTS (SELECT FROM moves)
 ), columns AS MATERIALIZED (
     SELECT relation, array_agg(name) FILTER (WHERE NOT is_virtual) AS stored,
-           array_agg(name) FILTER (WHERE visible) AS visible,
+           array_agg(name ORDER BY number) FILTER (WHERE visible) AS visible,
            array_agg(name) FILTER (WHERE not_null) AS not_null,
            bool_or(visible AND to_people) AS shows_people,
            count(*) FILTER (WHERE diversity IS NOT NULL AND pgveil._compares_as(type) IS NOT NULL) AS sensitive,

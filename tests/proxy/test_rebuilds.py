@@ -1,7 +1,7 @@
 """A running proxy gives rebuilt tables their policy back by itself."""
 
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
@@ -62,13 +62,13 @@ def test_analysts_get_the_truth_or_a_refusal_all_through_a_run_of_rebuilds(wareh
             rebuild(warehouse.steward, table)
             time.sleep(0.15)  # So that some rebuilds are followed, and some overtaken.
 
-    with warehouse.connect() as analyst:
+    with warehouse.connect() as analyst, ThreadPoolExecutor() as loader:
         assert analyst.execute(JOINED).fetchall() == TRUTH
-        loader = threading.Thread(target=load)
-        loader.start()
-        while loader.is_alive():
+        loading = loader.submit(load)
+        while not loading.done():
             assert answer(analyst, JOINED) in (TRUTH, None)
             assert sqlstate(analyst, "SELECT count(ssn) FROM people") in ("42703", "55000")
+        loading.result()
         assert eventually(lambda: answer(analyst, JOINED)) == TRUTH
         assert sqlstate(analyst, "SELECT count(ssn) FROM people") == "42703"
     assert "cannot" not in warehouse.proxy.log
@@ -98,3 +98,23 @@ def test_a_stored_answer_outlives_a_rebuild_but_not_a_change_of_meaning(warehous
             DROP TABLE guests; ALTER TABLE staff RENAME TO guests; SELECT pgveil.recheck()
         """)
         eventually(lambda: answer(analyst, query) == [(300,)])
+
+
+def test_a_query_that_waits_through_a_swap_does_not_read_the_newcomer(warehouse, server):
+    steward = warehouse.steward
+    steward.execute("CREATE TABLE notes AS SELECT 'public' AS note; SELECT pgveil.expose('notes')")
+    waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = 'notes'::regclass"
+    with (
+        warehouse.connect() as analyst,
+        server.connect(warehouse.database) as loader,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert analyst.execute("TABLE notes").fetchall() == [("public",)]
+        with loader.transaction():
+            loader.execute("""
+                ALTER TABLE notes RENAME TO notes_old;
+                CREATE TABLE notes AS SELECT 'secret' AS note; GRANT SELECT ON notes TO PUBLIC
+            """)
+            reading = pool.submit(sqlstate, analyst, "TABLE notes")
+            eventually(lambda: steward.execute(waiting).fetchone()[0])
+        assert reading.result() == "55000"

@@ -283,7 +283,8 @@ def test_a_key_that_repeats_after_a_rebuild_closes_the_tables_that_rest_on_it(wa
     warehouse.run("SELECT pgveil._follow_rebuilds()")
     assert "being checked" in warehouse.table("lines").problem
     assert closed(warehouse) == {
-        "lines": "the key that leads to its person is no longer unique. In public.sales, (id) has a value twice"
+        "lines": "the key that leads to its person is no longer unique. "
+        "In public.sales, (id) has a value twice"
     }
     warehouse.run(swap("sales", "SELECT DISTINCT * FROM sales") + VIEW)
     assert closed(warehouse) == {}
@@ -411,3 +412,33 @@ def test_a_lock_on_a_view_s_table_does_not_hold_up_the_policy(host, owner):
         assert not owner.value("SELECT pgveil._take_stock()")
     owner.change("SELECT pgveil._take_stock()")
     assert "(2)" in owner.table("big").definition
+
+
+@pytest.mark.parametrize("moves_key", [False, True])
+def test_staging_and_backup_tables_leave_no_links_behind(escorted, moves_key):
+    escorted.run("CREATE TABLE people_new (LIKE people INCLUDING ALL)")
+    if moves_key:
+        escorted.run("ALTER TABLE visits ADD FOREIGN KEY (pid) REFERENCES people_new")
+    closed(escorted)
+    escorted.run("ALTER TABLE people RENAME TO people_old; ALTER TABLE people_new RENAME TO people")
+    closed(escorted)
+    escorted.run("DROP TABLE people_old CASCADE")
+    assert closed(escorted) == {}
+    links = ["(escort) -> people"] if moves_key else ["(escort) -> people", "(pid) -> people"]
+    assert escorted.listed("visits", "links") == links
+
+
+def test_whole_schemas_can_be_swapped(steward):
+    for schema in ("mart", "next"):
+        steward.run(f"""
+            CREATE SCHEMA {schema}; CREATE TYPE {schema}.tier AS ENUM ('a');
+            CREATE TABLE {schema}.people (id int PRIMARY KEY, ssn text, tier {schema}.tier);
+            CREATE TABLE {schema}.visits (pid int REFERENCES {schema}.people)
+        """)
+    steward.run("SELECT pgveil.protect('mart.people', 'id'), pgveil.hide('mart.people', 'ssn')")
+    before = tables(steward)
+    steward.change("ALTER SCHEMA mart RENAME TO last; ALTER SCHEMA next RENAME TO mart")
+    assert (closed(steward), tables(steward)) == ({}, before)
+    with steward.as_reader():
+        steward.run("TABLE mart.visits")
+        steward.refused("42501", "TABLE last.visits")

@@ -128,6 +128,18 @@ def test_an_upgrade_closes_details_that_the_first_release_exposed(old):
     assert any("homes was public and is now closed" in notice for notice in old.notices)
 
 
+def test_tables_that_an_earlier_release_declared_survive_a_rebuild_before_or_after_the_upgrade(old):
+    rebuild = "CREATE TABLE new AS TABLE {0}; DROP TABLE {0} CASCADE; ALTER TABLE new RENAME TO {0}"
+    old.run("SELECT pgveil.hide('accounts', 'plan');" + rebuild.format("accounts"))
+    migrate(old.connection)
+    assert "replaced" in old.table("accounts").problem
+    old.run("SELECT pgveil.protect('accounts', 'person')")
+    assert "plan" not in old.visible("accounts")
+    before = old.visible("people")
+    old.run(rebuild.format("people") + "; SELECT pgveil.recheck()")
+    assert (old.table("people").problem, old.visible("people")) == (None, before)
+
+
 def test_init_says_whose_grants_it_revokes(host, owner):
     auditor = host.role()
     assert owner.notices == []
