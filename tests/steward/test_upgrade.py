@@ -4,15 +4,19 @@ import gzip
 import re
 import subprocess
 import uuid
+from datetime import UTC, date, datetime
 from pathlib import Path
 
 import psycopg
 import pytest
 
+from pgveil.console import policy, report
+from pgveil.console.snapshot import Period, open_snapshot
 from pgveil.model.policy import LEAST_EPSILON
 from pgveil.proxy.stage.cluster import find_binaries
 from pgveil.sql import release
 from pgveil.sql.migrate import migrate
+from support.clock import set_clock
 from support.proxy import PGVEIL
 
 # Each is `pg_dump --no-owner --no-acl` of a database on which its release ran the script beside it.
@@ -108,6 +112,20 @@ def test_a_reservation_is_settled_on_the_chain_of_an_earlier_release(old):
         "SELECT count(*), sum(rho) FILTER (WHERE reused_from IS NULL) - 0.0001 FROM pgveil.statements"
     ) == (len(hashes) + 1, spent)
     old.refused("55000", "SELECT pgveil.settle(1, 0)")
+
+
+def test_a_report_rebuilds_the_policy_from_an_earlier_release_s_events(host, old):
+    migrate(old.connection)
+    set_clock(old.connection, datetime(2100, 1, 1, tzinfo=UTC))
+    with open_snapshot(host.server.url(old.database, old.user), from_ledger=True) as snapshot:
+        sections = report.compose(snapshot, Period.of_days(None, date(2099, 1, 1))).sections
+        _, tables, analysts = policy.sections(snapshot)
+    rebuilt = {section.title: section.blocks[0] for section in sections}
+    for today in (tables, analysts):
+        kept = [row for row in rebuilt[today.title].rows if "in this period" not in row[0].note]
+        assert [[cell.text for cell in row] for row in kept] == [
+            [cell.text for cell in row] for row in today.blocks[0].rows
+        ]
 
 
 def test_values_can_be_listed_after_an_upgrade(old):
