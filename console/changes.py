@@ -63,6 +63,8 @@ _OF_A_TABLE: Wording = {
         "the limit on each person's rows was lifted",
     ),
     "row_filter": (lambda rule: f"analysts get only rows where {rule}", "the filter on its rows was lifted"),
+    "time_column": (lambda name: f"column {name} says when a row happened", "its rows no longer have a time"),
+    "closes_after": (lambda delay: f"rows may arrive up to {delay} late", ""),
     "allow_rebuilds": (
         lambda _: "a table that replaces it will be public too",
         "a table that replaces it will be closed",

@@ -89,6 +89,8 @@ def _rules(row: Row) -> Iterator[str]:
         yield "Stays public when it is rebuilt"
     if row.row_filter:
         yield f"Only rows where {row.row_filter}"
+    if row.time_column:
+        yield f"Column {row.time_column} says when a row happened"
     if row.row_limit:
         yield f"At most {row.row_limit:,} rows for each person"
     if row.private and row.people != row.population:

@@ -7,7 +7,7 @@ from pgveil.model.policy import Column, Link, Name, Ownership, Table
 
 
 def still_fits(old: Table, new: Table | None, read: Container[Name]) -> bool:
-    """Comments do not matter, nor what was added, nor links to tables that are not `read`. All else does."""
+    """Comments and times do not matter, nor additions, nor links to tables not `read`. All else does."""
     if new is None:
         return False
     columns = {each.name: each for each in new.columns}
@@ -23,6 +23,8 @@ def still_fits(old: Table, new: Table | None, read: Container[Name]) -> bool:
         checked_keys=old.checked_keys,
         foreign_keys=old.foreign_keys,
         agreeing_links=old.agreeing_links,
+        time=old.time,
+        reopenings=old.reopenings,
     )
     return (
         replace(compared_below, comment=old.comment) == old

@@ -69,6 +69,21 @@ class Ownership:
 
 
 @dataclass(frozen=True, slots=True)
+class Timing:
+    column: (
+        str  # When a row happened: a date or timestamp, unless the table has a problem. It may be hidden.
+    )
+    closes_after: Decimal  # How many seconds late a row may arrive.
+
+
+class Reopening(NamedTuple):
+    """Times whose stored figures serve no more. The ends are in ISO 8601, with an offset for a timestamptz."""
+
+    since: str | None
+    until: str | None  # Not included.
+
+
+@dataclass(frozen=True, slots=True)
 class Table:
     name: Name
     columns: tuple[Column, ...]  # The visible ones.
@@ -87,6 +102,8 @@ class Table:
     # Visible keys without an index, which were unique when last counted. No bound may rest on them.
     checked_keys: tuple[tuple[str, ...], ...] = ()
     edition: str = ""  # New whenever the name comes to mean something else. A rebuild that passes keeps it.
+    time: Timing | None = None
+    reopenings: tuple[Reopening, ...] = ()  # Oldest first. Within an edition it is only appended to.
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +164,8 @@ def _table(fields: dict[str, Any]) -> Table:
         foreign_keys=tuple(map(_link, fields["foreign_keys"])),
         hidden_columns=tuple(map(_column, fields["hidden_columns"])),
         agreeing_links=tuple(map(_link, fields["agreeing_links"])),
+        time=fields["time"] and Timing(fields["time"]["column"], Decimal(fields["time"]["closes_after"])),
+        reopenings=tuple(Reopening(*each) for each in fields["reopenings"]),
     )
     return Table(**fields)
 

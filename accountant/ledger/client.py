@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import timedelta
+from datetime import date, timedelta
 from decimal import ROUND_CEILING, Context, Decimal
 from fractions import Fraction
 from functools import partial
@@ -26,7 +26,7 @@ from pgveil.accountant.ledger.records import (
     StoredAnswer,
 )
 from pgveil.accountant.ledger.savings import Savings
-from pgveil.accountant.ledger.store import MeasurementCache, Uses, describe
+from pgveil.accountant.ledger.store import MeasurementCache, Uses, describe, unpack
 from pgveil.model.errors import BudgetExhausted, ClientError
 
 _REMEMBERED_PRICES = 1000
@@ -114,14 +114,20 @@ class Ledger:
         zone: str,
         *,
         kind: str | None = None,
+        since: date | None = None,
     ) -> Holdings:
         """The analyst's current measurements on these topics that teach, or have no filters but these.
 
+        With them come the closed ones that end after `since`, whenever they were measured.
         Given the statement's kind, the ceiling heeds that kind's share.
         """
         seen = json.dumps(self._mark)
-        (row,) = await self._call("holdings", analyst, rho, list(topics), list(filters), zone, seen, kind)
-        return Holdings(Fraction(row["ceiling"]), _balance(row), await self._measurements.load(row["keys"]))
+        (row,) = await self._call(
+            "holdings", analyst, rho, list(topics), list(filters), zone, seen, kind, since
+        )
+        measurements = await self._measurements.load(row["keys"])
+        current = frozenset(unpack(row["current_keys"]))
+        return Holdings(Fraction(row["ceiling"]), _balance(row), measurements, row["local_now"], current)
 
     async def held(self, analysts: Collection[str]) -> list[str]:
         """Those of them who are on hold."""

@@ -1,8 +1,8 @@
 """What goes to the ledger and its store, and what comes back."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
 
@@ -68,6 +68,7 @@ class NewMeasurement:
     filters: Sequence[bytes]
     teaches: bool  # It is of use on its topic whatever the filters.
     body: bytes
+    closed_until: date | None = None  # It is of finished times before this day, and is kept for good.
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,3 +95,5 @@ class Holdings:
     ceiling: Fraction  # The ρ that `reserve` would charge now, or 0 if it would refuse.
     balance: Balance
     measurements: list[HeldMeasurement]  # In the order in which they were measured.
+    local_now: datetime  # The ledger's clock in the session's zone, naive.
+    current: Set[Hashable]  # The keys of those that are from the running refresh period.

@@ -21,7 +21,11 @@ def describe(purchase: Purchase) -> str | None:
         return None
     # The index is on the first filter. Digests sort at random, so a common one is not always first.
     labels = [
-        {"topic": each.topic.hex(), "filters": [] if each.teaches else sorted(map(bytes.hex, each.filters))}
+        {
+            "topic": each.topic.hex(),
+            "filters": [] if each.teaches else sorted(map(bytes.hex, each.filters)),
+            "closed_until": each.closed_until and each.closed_until.isoformat(),
+        }
         for each in purchase.measurements
     ]
     return json.dumps(
@@ -34,6 +38,10 @@ def describe(purchase: Purchase) -> str | None:
     )
 
 
+def unpack(keys: bytes) -> list[bytes]:
+    return [keys[at : at + _KEY_BYTES] for at in range(0, len(keys), _KEY_BYTES)]
+
+
 class MeasurementCache:
     """It serves all analysts, so only the ledger may say whose keys are whose."""
 
@@ -43,8 +51,7 @@ class MeasurementCache:
 
     async def load(self, packed_keys: bytes) -> list[HeldMeasurement]:
         """In the order of the keys, without any that the store has forgotten meanwhile."""
-        keys = [packed_keys[at : at + _KEY_BYTES] for at in range(0, len(packed_keys), _KEY_BYTES)]
-        found = {key: self._cached.get(key) for key in keys}
+        found = {key: self._cached.get(key) for key in unpack(packed_keys)}
         if missing := [UUID(bytes=key) for key, measurement in found.items() if measurement is None]:
             rows = await self._database.fetch("SELECT * FROM pgveil.measurements($1)", missing)
             for key, charge, topic, at, body in rows:

@@ -89,6 +89,14 @@ def _shares(value: object) -> dict[str, Decimal]:
     return {kind: number(value.get(kind, 0)) for kind in SHARES}
 
 
+def _time(value: object) -> dict[str, str]:
+    if not isinstance(value, dict) or not {"column"} <= value.keys() <= {"column", "closes_after"}:
+        raise Misfit(
+            'a column and how late its rows may arrive, such as { column = "at", closes_after = "1 day" }'
+        )
+    return {"column": text(value["column"]), "closes_after": _interval(value.get("closes_after", "1 day"))}
+
+
 def _number_or_off(value: object) -> Decimal | str:
     if value == "off" or value is False:
         return "off"
@@ -142,6 +150,10 @@ def _stored_target(row: Mapping[str, Any]) -> object:
     return row["target_error"] if row["target_error"] in (None, "off") else Decimal(row["target_error"])
 
 
+def _stored_time(row: Mapping[str, Any]) -> object:
+    return row["time_column"] and {"column": row["time_column"], "closes_after": row["closes_after"]}
+
+
 # Each is set in this order.
 SETTINGS = (
     _configure("total_epsilon", number, _rises),
@@ -193,6 +205,14 @@ TABLE = (
         stored=_stored("row_filter"),
     ),
     Field("row_limit", whole, "SELECT pgveil.set_row_limit(%(table)s::oid, %(value)s)", kinds=PRIVATE_KINDS),
+    Field(
+        "time",
+        _time,
+        "SELECT pgveil.set_time(%(table)s::oid, time ->> 'column', (time ->> 'closes_after')::interval) "
+        "FROM CAST(%(value)s AS jsonb) AS time",
+        kinds=PRIVATE_KINDS,
+        stored=_stored_time,
+    ),
     Field(
         "about_nobody",
         flag,

@@ -6,6 +6,9 @@ RETURN format('(%s) -> %s', array_to_string(columns, ', '), pgveil._label(parent
 CREATE OR REPLACE FUNCTION pgveil._being_checked() RETURNS text IMMUTABLE LANGUAGE sql
 RETURN 'it or a table that it needs was just rebuilt, and is being checked';
 
+CREATE OR REPLACE FUNCTION pgveil._is_time(type regtype) RETURNS boolean IMMUTABLE LANGUAGE sql
+RETURN type IN ('date'::regtype, 'timestamp'::regtype, 'timestamptz'::regtype);
+
 -- Whether a table's first step toward its person rests on this key.
 CREATE OR REPLACE FUNCTION pgveil._is_path_key(d pgveil._declarations, k pgveil._checked_keys) RETURNS boolean
 IMMUTABLE LANGUAGE sql
@@ -45,7 +48,7 @@ CREATE OR REPLACE FUNCTION pgveil._resolve() RETURNS TABLE (
     visible text[], columns pgveil._columns[],
     links pgveil._link[], agreeing_links pgveil._link[],
     population regclass, people regclass, person text, path pgveil._link[], one_row_each boolean, all_owned boolean,
-    edition uuid
+    edition uuid, time_column text, closes_after interval, reopenings jsonb
 ) STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE sql AS $$
 WITH RECURSIVE moves AS MATERIALIZED (
     SELECT * FROM pgveil._moves WHERE loses_table
@@ -60,6 +63,7 @@ WITH RECURSIVE moves AS MATERIALIZED (
     SELECT relation, array_agg(name) FILTER (WHERE NOT is_virtual) AS stored,
            array_agg(name ORDER BY number) FILTER (WHERE visible) AS visible,
            array_agg(name) FILTER (WHERE not_null) AS not_null,
+           array_agg(name) FILTER (WHERE pgveil._is_time(type) AND NOT is_virtual) AS times,
            bool_or(visible AND to_people) AS shows_people,
            count(*) FILTER (WHERE diversity IS NOT NULL AND pgveil._compares_as(type) IS NOT NULL) AS sensitive,
            array_agg(whole ORDER BY number) AS columns
@@ -97,6 +101,8 @@ WITH RECURSIVE moves AS MATERIALIZED (
                         THEN pgveil._path_problem(declaration)
                     WHEN NOT d.filter_columns <@ coalesce(c.stored, '{}')
                         THEN 'a column that its row filter needs has changed'
+                    WHEN d.time_column IS NOT NULL AND d.time_column <> ALL (coalesce(c.times, '{}'))
+                        THEN 'its time column has changed'
                     WHEN coalesce(c.sensitive, 0) < (SELECT count(diversity) FROM pgveil._declared_columns
                                                      WHERE relation = d.relation)
                         THEN 'a sensitive column has changed'
@@ -143,14 +149,16 @@ SELECT t.relation, t.kind, t.private, t.row_limit, t.row_filter,
             ELSE 'a table that it reads has changed' END,
        coalesce(t.visible, '{}'), coalesce(t.all_columns, '{}'),
        coalesce(shown.links, '{}'), coalesce(agreeing.links, '{}'),
-       p.population, p.people, p.person, p.path, p.is_unique, p.is_total, t.edition
+       p.population, p.people, p.person, p.path, p.is_unique, p.is_total, t.edition,
+       t.time_column, t.closes_after, t.reopenings
 FROM tables t LEFT JOIN paths p USING (relation) LEFT JOIN agreeing USING (relation)
 LEFT JOIN (SELECT relation, bool_and(for_now) AS for_now FROM closed GROUP BY relation) AS closed USING (relation)
 LEFT JOIN (SELECT relation, array_agg(link ORDER BY columns, parent, referenced) AS links FROM links WHERE visible
            GROUP BY relation) AS shown USING (relation)
 UNION ALL
 SELECT successor, kind, private, row_limit, row_filter, pgveil._being_checked(),
-       coalesce(c.visible, '{}'), coalesce(c.columns, '{}'), '{}', '{}', NULL, NULL, NULL, NULL, NULL, NULL, edition
+       coalesce(c.visible, '{}'), coalesce(c.columns, '{}'), '{}', '{}', NULL, NULL, NULL, NULL, NULL, NULL, edition,
+       time_column, closes_after, reopenings
 FROM moves JOIN pgveil._declarations USING (relation) LEFT JOIN columns c ON c.relation = successor
 WHERE successor IS NOT NULL
 $$;
@@ -171,7 +179,8 @@ SELECT relation AS name, private, population, person,
        row_filter, row_limit, marks.ranges, marks.sensitive,
        relation IN (SELECT relation FROM pgveil._declarations WHERE about = 'nobody') AS about_nobody,
        marks.listed_values, coalesce(marks.belongs_to_person, '{}') AS belongs_to_person,
-       relation IN (SELECT relation FROM pgveil._declarations WHERE allow_rebuilds) AS allow_rebuilds
+       relation IN (SELECT relation FROM pgveil._declarations WHERE allow_rebuilds) AS allow_rebuilds,
+       time_column, closes_after
 FROM pgveil._resolve() t
 LEFT JOIN (
     SELECT relation, array_agg(note ORDER BY columns, parent) FILTER (WHERE is_link) AS links,

@@ -200,6 +200,9 @@ SELECT name, digest, CASE WHEN digest NOT IN (SELECT unnest(known)) THEN json_bu
     'problem', coalesce(problem, CASE WHEN kind = 'view' AND definition IS NULL THEN pgveil._being_checked() END),
     'row_limit', row_limit,
     'row_filter', row_filter,
+    'time', CASE WHEN time_column IS NOT NULL
+                 THEN json_build_object('column', time_column, 'closes_after', extract(epoch FROM closes_after)) END,
+    'reopenings', reopenings,
     'sharded', sharded,
     'definition', definition,
     'edition', edition) END

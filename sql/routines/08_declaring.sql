@@ -126,13 +126,14 @@ BEGIN
     DELETE FROM pgveil._declarations WHERE relation = target;
     INSERT INTO pgveil._declarations (relation, declared_oid, declared_name, kind, person, parent, columns, referenced,
                                       picked, people_id, row_limit, row_filter, filter_columns,
-                                      owner, allow_rebuilds, edition)
+                                      owner, allow_rebuilds, edition, time_column, closes_after, reopenings)
     VALUES (target, target, target::text, kind, person, link.parent, link.columns, link.referenced,
             picked, CASE WHEN person = old.person THEN old.people_id END, old.row_limit, old.row_filter,
             coalesce(old.filter_columns, '{}'),
             (SELECT pg_get_userbyid(relowner) FROM pg_class WHERE oid = target),
             (kind = 'public' AND old.allow_rebuilds) IS TRUE,
-            CASE WHEN means_the_same THEN old.edition ELSE gen_random_uuid() END);
+            CASE WHEN means_the_same THEN old.edition ELSE gen_random_uuid() END,
+            old.time_column, old.closes_after, coalesce(old.reopenings, '[]'));
     INSERT INTO pgveil._declared_columns SELECT * FROM unnest(columns);
     PERFORM pgveil._inherit(target);
 END $$;

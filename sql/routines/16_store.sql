@@ -101,7 +101,7 @@ BEGIN
         WHERE charge = purchase RETURNING at
     )
     INSERT INTO pgveil._holdings
-    SELECT account.analyst, topic, coalesce(filters[1], ''), held.at, filters, charge, place, key
+    SELECT account.analyst, topic, coalesce(filters[1], ''), held.at, filters, charge, place, key, closed_until
     FROM held, pgveil._measurements WHERE charge = purchase;
 END $$;
 
@@ -112,19 +112,22 @@ DECLARE
     parent_ids bigint[] := ARRAY(SELECT jsonb_array_elements(purchase -> 'parents')::bigint);
     clock_lag interval := make_interval(secs => (purchase -> 'clock_lag')::float8);
     size bigint := pgveil._size('') + (SELECT coalesce(sum(pgveil._size(body)), 0) FROM unnest(bodies) AS body);
+    is_closed boolean := purchase @? '$.measurements[*] ? (@.closed_until != null)';
 BEGIN
     -- A measurement by a clock that stood still counts later rows than that time had. It stays its buyer's.
-    INSERT INTO pgveil._purchases (charge, recipe, parents, holders, ceiling, rho, delta, at, bytes, serves_until)
+    INSERT INTO pgveil._purchases (charge, recipe, parents, holders, ceiling, rho, delta, at, bytes, serves_until,
+                                   is_permanent)
     VALUES (paid.id, CASE WHEN clock_lag < interval '1 second' THEN decode(purchase ->> 'recipe', 'hex') END,
-            parent_ids, '{}', ceiling, paid.rho, paid.delta, paid.at - clock_lag, size, '-infinity');
-    INSERT INTO pgveil._measurements (charge, place, topic, filters, body)
+            parent_ids, '{}', ceiling, paid.rho, paid.delta, paid.at - clock_lag, size, '-infinity',
+            is_closed);
+    INSERT INTO pgveil._measurements (charge, place, topic, filters, body, closed_until)
     SELECT paid.id, place, decode(label ->> 'topic', 'hex'),
-           ARRAY(SELECT decode(jsonb_array_elements_text(label -> 'filters'), 'hex')), body
+           ARRAY(SELECT decode(jsonb_array_elements_text(label -> 'filters'), 'hex')), body, (label ->> 'closed_until')::date
     FROM ROWS FROM (jsonb_array_elements(purchase -> 'measurements'), unnest(bodies))
          WITH ORDINALITY AS m (label, body, place);
     PERFORM pgveil._add_holder(paid.id, account);
     UPDATE pgveil._purchases SET uses = uses + 1, used_at = pgveil._now() WHERE charge = ANY (parent_ids);
-    UPDATE pgveil._stored_bytes SET bytes = bytes + size;
+    UPDATE pgveil._stored_bytes SET bytes = bytes + size WHERE NOT is_closed;
 END $$;
 
 -- The oldest current purchase of a recipe that an analyst could have made themselves, with a ceiling of `most`.
@@ -141,12 +144,13 @@ BEGIN
         ORDER BY charge LIMIT 1);
 END $$;
 
--- The current measurements on these topics that the analyst has paid for and that need no other filters, oldest
--- first. `keys` holds 16 bytes for each. `ceiling` is what `reserve` would charge now.
+-- The measurements on these topics that the analyst has paid for and that need no other filters, oldest first: the
+-- current ones, and the closed ones that end after `since`. `keys` and `current_keys` hold 16 bytes for each.
+-- `ceiling` is what `reserve` would charge now.
 -- A connection keeps its plan, so that must not be one that suits only an empty store.
 CREATE OR REPLACE FUNCTION pgveil.holdings(analyst text, rho numeric, topics bytea[], filters bytea[], zone text,
-                                           seen jsonb DEFAULT NULL, kind text DEFAULT NULL)
-RETURNS TABLE (keys bytea, ceiling numeric,
+                                           seen jsonb DEFAULT NULL, kind text DEFAULT NULL, since date DEFAULT NULL)
+RETURNS TABLE (keys bytea, ceiling numeric, current_keys bytea, local_now timestamp,
                epsilon_limit numeric, epsilon_spent numeric, queries_left bigint, rho_limit numeric, rho_left numeric)
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_custom_plan
 ROWS 1 LANGUAGE plpgsql AS $$
@@ -154,11 +158,18 @@ DECLARE
     account pgveil._accounts := pgveil._account(analyst, rho);
 BEGIN
     PERFORM pgveil._check_standing(account, seen);
-    SELECT coalesce(string_agg(uuid_send(key), '' ORDER BY charge, place), '') INTO keys
-    FROM pgveil._holdings h
-    WHERE h.analyst = holdings.analyst AND topic = ANY (topics) AND first_filter = ANY (holdings.filters || ''::bytea)
-      AND at >= pgveil._before_period(account.refresh)
-      AND h.filters <@ holdings.filters AND pgveil._is_current(at, account.refresh, zone);
+    WITH held AS NOT MATERIALIZED (
+        SELECT h.*, at >= pgveil._before_period(account.refresh) AND pgveil._is_current(at, account.refresh, zone) AS is_current
+        FROM pgveil._holdings h
+        WHERE h.analyst = holdings.analyst AND topic = ANY (topics) AND first_filter = ANY (holdings.filters || ''::bytea)
+          AND h.filters <@ holdings.filters
+    )
+    SELECT coalesce(string_agg(uuid_send(key), '' ORDER BY charge, place), ''),
+           coalesce(string_agg(uuid_send(key), '') FILTER (WHERE is_current), '')
+    INTO keys, current_keys
+    FROM (SELECT * FROM held WHERE is_current
+          UNION ALL SELECT * FROM held WHERE closed_until > coalesce(since, '-infinity') AND NOT is_current) AS served;
+    local_now := pgveil._now() AT TIME ZONE zone;
     ceiling := pgveil._ceiling(account, rho, kind);
     SELECT * INTO epsilon_limit, epsilon_spent, queries_left, rho_limit, rho_left FROM pgveil._balance(account, rho);
     RETURN NEXT;
@@ -194,13 +205,13 @@ BEGIN
     WHERE p.charge = used.charge;
 END $$;
 
--- All that can be forgotten.
+-- All that can be forgotten. Measurements of closed times cannot, since that would restate them.
 CREATE OR REPLACE VIEW pgveil._stored AS
 SELECT id AS answer, NULL::bigint AS purchase, octet_length(body) + pgveil._size('') AS bytes, rho, uses, used_at,
        serves_until
 FROM pgveil._answers
 UNION ALL
-SELECT NULL, charge, bytes, rho, uses, used_at, serves_until FROM pgveil._purchases;
+SELECT NULL, charge, bytes, rho, uses, used_at, serves_until FROM pgveil._purchases WHERE NOT is_permanent;
 
 -- Past the limit, keeps the nine tenths that are most useful: what may still be current, and of that what saves the
 -- most budget for its size, by how often and how lately it was used. Requires: `_lock_store`.
@@ -225,17 +236,18 @@ BEGIN
     UPDATE pgveil._stored_bytes SET bytes = (SELECT coalesce(sum(bytes), 0) FROM ranked WHERE NOT must_go);
 END $$;
 
--- Removes measurements too, and returns how many answers it removed. Asking those questions again costs again.
+-- Removes measurements too, but for closed ones, and returns how many answers it removed. Asking those questions again costs again.
 CREATE OR REPLACE FUNCTION pgveil.forget_answers(older_than interval DEFAULT '0') RETURNS bigint
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
 SELECT pgveil._lock_spend();
-DELETE FROM pgveil._purchases WHERE at <= pgveil._now() - older_than;
+DELETE FROM pgveil._purchases WHERE at <= pgveil._now() - older_than AND NOT is_permanent;
 WITH gone AS (DELETE FROM pgveil._answers WHERE at <= pgveil._now() - older_than RETURNING 1) SELECT count(*) FROM gone
 $$;
 
 CREATE OR REPLACE VIEW pgveil.store AS
 SELECT store_size, (SELECT coalesce(sum(bytes), 0)::bigint FROM pgveil._stored) AS bytes,
-       (SELECT count(*) FROM pgveil._answers) AS answers, (SELECT count(*) FROM pgveil._measurements) AS measurements
+       (SELECT count(*) FROM pgveil._answers) AS answers, (SELECT count(*) FROM pgveil._measurements) AS measurements,
+       (SELECT coalesce(sum(bytes), 0)::bigint FROM pgveil._purchases WHERE is_permanent) AS closed_bytes
 FROM pgveil._config;
 
 -- By the day, in UTC.

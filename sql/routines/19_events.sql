@@ -13,7 +13,8 @@ CREATE OR REPLACE FUNCTION pgveil._log_change() RETURNS trigger
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
 DECLARE
     internal CONSTANT text[] := '{only_row, reader, rho_limit, renews_from, renewed_earlier, declared_oid,
-                                  declared_name, number, filter_columns, verifier, owner, type, rebuilt, edition}';
+                                  declared_name, number, filter_columns, verifier, owner, type, rebuilt, edition,
+                                  reopenings}';
     before jsonb := pgveil._with_names(to_jsonb(OLD));
     after jsonb := pgveil._with_names(to_jsonb(NEW));
     subject jsonb := before || after;
