@@ -189,6 +189,8 @@ def soak(deployment, connections, busy, pause, until):
     with deployment.serving("--log-level", "warning"):
         urls = [deployment.url(analysts[at % busy]) for at in range(connections)]
         tally = asyncio.run(keep_busy(deployment, urls, busy, pause, until))
+        if tally.faults:
+            print(deployment.proxy.log[-4000:])
     [(unanswered,)] = deployment.steward.execute(UNANSWERED)
     tally.faults += Counter({"a charge bought no answer": unanswered})
     tally.faults += Counter(

@@ -30,7 +30,7 @@ LOCK_SECONDS = 30  # How long a statement waits for its tables.
 
 # One try is far shorter than deadlock_timeout, so that PostgreSQL never ends a load for our sake.
 _TRY_MILLISECONDS, _PAUSE_SECONDS = 100, 0.2
-_BEGIN_SECONDS = 10
+_BEGIN_SECONDS, _MOST_REPLACEMENTS = 10, 3
 _MEASUREMENT_SECONDS = 300
 _SAVEPOINT = "SAVEPOINT locked"
 _FREE = "Try again. Nothing was charged."
@@ -77,6 +77,7 @@ class TimedCount(NamedTuple):
     seconds: float
 
 
+_REPLACED = (asyncpg.UndefinedTableError, asyncpg.InvalidSchemaNameError, asyncpg.InsufficientPrivilegeError)
 _LOCKED = (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError)
 
 
@@ -248,11 +249,7 @@ class Readers:
         """Ensures: the tables are locked. If `is_paid`, they are also what the SQL was written for."""
         request = _Request(timezone, frozenset(tables))
         async with AsyncExitStack() as held:
-            try:
-                transaction = await self._wait_for_tables(held, analyst, request, is_paid)
-            except asyncpg.PostgresError:  # Such as a table that is gone.
-                await _confirm_for_free(confirm)
-                raise
+            transaction = await self._wait_for_tables(held, analyst, request, is_paid, confirm)
             if is_paid:
                 await _confirm_for_free(confirm)
             usable = [each for each in self._replicas if each.version == policy_version]
@@ -260,9 +257,9 @@ class Readers:
             yield Reader(transaction, replica, request, self._measured, confirm)
 
     async def _wait_for_tables(
-        self, held: AsyncExitStack, analyst: str, request: _Request, is_paid: bool
+        self, held: AsyncExitStack, analyst: str, request: _Request, is_paid: bool, confirm: Confirm
     ) -> _Transaction:
-        deadline = monotonic() + LOCK_SECONDS
+        deadline, replacements = monotonic() + LOCK_SECONDS, 0
         while True:
             if watcher := self._locked.get(request.tables):
                 self._waiting[request.tables] += 1
@@ -276,6 +273,11 @@ class Readers:
                 return await self._begin(held, analyst, request, is_paid)
             except TimeoutError:  # The connection has gone silent, or the pooler is crowded.
                 if monotonic() > deadline:
+                    raise
+            except _REPLACED:
+                await _confirm_for_free(confirm)  # If it passes, the table has come back meanwhile.
+                replacements += 1
+                if replacements > _MOST_REPLACEMENTS:
                     raise
             except _LOCKED:
                 if monotonic() > deadline:

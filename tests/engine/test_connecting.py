@@ -143,6 +143,21 @@ def test_a_statement_gets_past_a_silent_reader(server, deployment, monkeypatch):
         assert asyncio.run(read(make_conninfo(deployment.dsn, port=relay.port), relay.silence)) == [(1,)]
 
 
+def test_a_table_that_is_back_by_the_time_of_the_check_is_read(deployment):
+    async def come_back():
+        deployment.steward.execute("ALTER TABLE IF EXISTS away RENAME TO staff")
+
+    async def read():
+        async with (
+            open_source(deployment.dsn) as source,
+            source.readers.lend("ana", "UTC", "", come_back, [Name("public", "staff")]) as reader,
+        ):
+            return await reader.read_public("SELECT count(*) FROM public.staff")
+
+    deployment.steward.execute("ALTER TABLE staff RENAME TO away")
+    assert asyncio.run(read()) == [(1000,)]
+
+
 def test_the_wait_for_a_lock_ends(deployment, monkeypatch):
     monkeypatch.setattr(readers, "LOCK_SECONDS", 0.5)
 
