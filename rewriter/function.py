@@ -28,6 +28,8 @@ class Form(StrEnum):
     HAS_OWNER = "has owner"  # The test that leaves out rows without a person.
     LINK = "link"  # The equality that follows a key towards the person.
     SAME_OWNER = "same owner"  # The equality that makes the steward's word true.
+    LOOKUP = "lookup"  # A figure of the row's group in an earlier answer.
+    SAME_GROUP = "same group"  # The equality that finds that group.
     UNDER_CAP = "under cap"  # The test that leaves out people with too many rows for a join.
     ROW_FILTER = "row filter"  # The steward's.
 

@@ -1,18 +1,23 @@
 """Who owns a row, and when a condition proves that two rows have the same owner."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from pgveil.model.policy import Name
 from pgveil.rewriter.function import Form
-from pgveil.rewriter.plan import Call, Expr, written
+from pgveil.rewriter.plan import Call, ColumnValue, Expr, written
+from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.trees import is_call
 from pgveil.rewriter.types import INTEGERS, NUMBERS, coerces
 
 Equality = tuple[Expr, Expr]
 
 _FAMILIES = {**dict.fromkeys((*INTEGERS, "numeric"), "exact number"), "varchar": "text"}
+
+# The key of a session's id, in whichever table of the same people. No column has this name.
+SESSION = ("",)
 
 
 class Trust(Enum):
@@ -35,6 +40,7 @@ class OwnerKey:
     final: bool = False  # Each value is one person who exists, so no join is needed to find them.
     operator_schemas: tuple[str, ...] = ()
     shared: bool = False  # It points at a row of details, which other people may point at too.
+    padded: bool = False  # It is a session, and an outer join can have put NULL in its place.
 
     @property
     def target(self) -> tuple[Name, tuple[str, ...]]:
@@ -47,6 +53,40 @@ Owner = tuple[OwnerKey, ...]
 
 def sure(owner: Owner) -> list[OwnerKey]:
     return [owner_key for owner_key in owner if owner_key.trust is Trust.SURE]
+
+
+def sessions(owner: Owner) -> list[OwnerKey]:
+    return [owner_key for owner_key in owner if owner_key.key == SESSION]
+
+
+def unclaimed(values: Iterable[Expr]) -> tuple[tuple[Name, str], ...]:
+    columns = (each for each in map(uncast, values) if isinstance(each, ColumnValue))
+    return tuple(dict.fromkeys(stored for column in columns for stored in column.unclaimed))
+
+
+def session_advice(values: Iterable[Expr]) -> str:
+    """To end the hint of a refusal that would be lifted if these were the ids of sessions."""
+    calls = [
+        f"pgveil.belongs_to_person({_quoted(_spelt(table))}, {_quoted(column)})"
+        for table, column in unclaimed(values)
+    ]
+    if not calls:
+        return ""
+    return f" If each value is one person's, as a session's id is, ask the steward for {', '.join(calls)}."
+
+
+def first_session_advice(keys: Iterable[Expr]) -> str:
+    """Where one session among the keys would do."""
+    return next(filter(None, (session_advice([key]) for key in keys)), "")
+
+
+def _spelt(table: Name) -> str:
+    parts = table[1:] if table.schema == "public" else table
+    return ".".join(part if re.fullmatch("[a-z_][a-z0-9_]*", part) else identifier(part) for part in parts)
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
 
 
 def without_shared(owner: Owner, others: Iterable[Owner]) -> Owner:
@@ -113,6 +153,9 @@ class Proof:
             (a, b) for a in one for b in other if a.target == b.target and self._equal(a.values, b.values)
         ]
         return min(pairs, key=lambda pair: max(owner_key.trust.value for owner_key in pair), default=None)
+
+    def equal_to(self, value: Expr) -> set[Expr]:
+        return self._classes.get(value, {value})
 
     def _equal(self, ones: Sequence[Expr], others: Sequence[Expr]) -> bool:
         return all(b in self._classes.get(a, ()) for a, b in zip(ones, others, strict=True))

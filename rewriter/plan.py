@@ -30,6 +30,8 @@ class ColumnValue(Node):
 
     label: str = field(default="", compare=False)  # What the analyst knows it as.
     sensitive: bool = field(default=False, compare=False)  # Or made from a column that is.
+    # The stored columns that it comes from, if the steward could say that their values are one person's.
+    unclaimed: tuple[tuple[Name, str], ...] = field(default=(), compare=False)
 
     @property
     def size(self) -> int:

@@ -7,7 +7,7 @@ from pgveil.model.errors import Unsupported
 from pgveil.model.reliance import Need, Reliance, Use
 
 # The share of people that may be in withheld groups. With negligible noise, answers are held to more.
-_TOLERATED = {Need.BLANKS: 1.0, Need.WHOLE: 0.05, Need.PARTS: 0.01}
+_TOLERATED = {Need.BLANKS: 1.0, Need.MOST: 0.5, Need.WHOLE: 0.05, Need.PARTS: 0.01}
 _TOLERATED_WITHOUT_NOISE = {Need.WHOLE: 0.01}
 
 _CLEARLY = 3  # In σ: a share is refused for being clearly too large,
@@ -21,6 +21,10 @@ _REMEDIES = {
     "sum(y) / count(DISTINCT x) their average. For a moving average, divide a window's sum by its length.",
     Use.FILTERS: "Compare the person's key, join a public table, or list the values. "
     "Or take the largest groups, with ORDER BY count(*) DESC LIMIT n.",
+    Use.LOOKS_UP: "Each group must be large enough to be shown. Use a coarser key, or none.",
+    Use.LOOKS_ACROSS: "A group that is not shown may only be small. Give the subquery no table or condition "
+    "that the query around it lacks, and put such conditions in its aggregate's FILTER.",
+    Use.LISTS: "Each group must be large enough to be shown. Ask for fewer and coarser rows.",
     Use.NEGATES: "A group that is not shown may only be small. Compare the person's key, "
     "or ask for the groups that are present.",
     Use.FILLS: "A group that is not shown may only be small. Leave it NULL, or use coarser groups.",
@@ -66,7 +70,9 @@ def check_possible(reliance: Reliance, *, is_noise_negligible: bool) -> None:
     """Before the charge: only negligible noise could prove that no group is withheld."""
     if reliance.need >= Need.EVERY_GROUP and not is_noise_negligible:
         why = "" if reliance.use is Use.EQUATES else ", and small groups may be withheld"
-        raise Unsupported(f"the query {reliance.use.value}{why}", hint=_REMEDIES[reliance.use])
+        raise Unsupported(
+            f"the query {reliance.use.value}{why}", hint=_REMEDIES[reliance.use] + reliance.advice
+        )
 
 
 def check_met(reliance: Reliance, coverage: Coverage | None, *, is_noise_negligible: bool) -> None:
@@ -80,7 +86,7 @@ def check_met(reliance: Reliance, coverage: Coverage | None, *, is_noise_negligi
             )
         raise Unsupported(
             f"the query {reliance.use.value}, and {found}",
-            hint=f"{_REMEDIES[reliance.use]} The charge stays, but the groups are stored.",
+            hint=f"{_REMEDIES[reliance.use]}{reliance.advice} The charge stays, but the groups are stored.",
         )
 
 

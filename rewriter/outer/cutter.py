@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 
 from google.protobuf.message import Message
@@ -11,6 +12,7 @@ from postgast import pg_query_pb2 as pb
 from pgveil.model.errors import Forbidden, TooLarge, Unsupported
 from pgveil.model.policy import Table
 from pgveil.rewriter.catalog import Context
+from pgveil.rewriter.outer.correlated import key_by_outer_rows, look_up_group
 from pgveil.rewriter.outer.public import push_down
 from pgveil.rewriter.outer.releases import Releaser, single_people
 from pgveil.rewriter.outer.saved import reading, saved_input
@@ -19,17 +21,23 @@ from pgveil.rewriter.own_relations import Saved
 from pgveil.rewriter.plan import Input, NoRows, Origin, OwnView, Public, Release, Select, Staged
 from pgveil.rewriter.relational.blocks import Binder, crosses_people
 from pgveil.rewriter.relational.clauses import GroupBy, groups_rows, is_plain_distinct, targets
+from pgveil.rewriter.relational.correlations import correlation, gives_one_row
+from pgveil.rewriter.relational.lookups import Answer
 from pgveil.rewriter.relational.names import Ctes, Definition, look_up, with_ctes
-from pgveil.rewriter.relational.repeats import count_as_distinct, subquery_in
+from pgveil.rewriter.relational.rank_steps import MoreSteps, Steps
+from pgveil.rewriter.relational.repeats import count_as_distinct, distinct_rows, subquery_in
+from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.relational.scanner import Scanner
 from pgveil.rewriter.relational.spines import SpineJoin, find_spine_join, spine_of
 from pgveil.rewriter.relational.unknowns import check_unknowns
+from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax.template import Template, hole
 from pgveil.rewriter.syntax.tree import children, clone, deparse, parse_one, strings, walk
 from pgveil.rewriter.types import INT8, Type, column_type
 
 MAX_INPUTS = 100
 _MAX_STEPS = 5000  # CTEs and views that are used twice can double the work at each level.
+_COMPARING = (pb.SETOP_INTERSECT, pb.SETOP_EXCEPT)
 
 
 class RowsRequested(Forbidden):
@@ -50,18 +58,21 @@ class Cutter:
         self._noisy: set[int] = set()  # The staged inputs that read releases.
 
     def cut(self, select: pb.SelectStmt, around: Ctes) -> None:
-        if refusal := self.private_rows(select, around):
+        # The sides of a set operation are tested as they are cut. Testing here too would be quadratic.
+        if select.op == pb.SETOP_NONE and (refusal := self.private_rows(select, around)):
             raise refusal
         ctes = with_ctes(select, around, on_stage=True)
         if self._count_distinct_keys(select, ctes, around):
             return
         if select.op != pb.SETOP_NONE:
+            for side in self._private_sides(select, ctes)[1] if select.op in _COMPARING else ():
+                side.CopyFrom(distinct_rows(side))
             self._visit([select.larg, select.rarg], ctes)
-        elif self._private_source(select, ctes):
-            self._release(select, ctes)
-        elif self._without_rows or not push_down(select, ctes, self._context, self._add):
-            for item in select.from_clause:
-                self._from(item, ctes)
+        elif not (self._private_source(select, ctes) and self._release_unless_correlated(select, ctes)):
+            key_by_outer_rows(select, lambda inner: self._scope_of_one_row(inner, with_ctes(inner, ctes)))
+            if self._without_rows or not push_down(select, ctes, self._context, self._add):
+                for item in select.from_clause:
+                    self._from(item, ctes)
         for field, value in select.ListFields():
             if field.message_type and field.name not in ("with_clause", "from_clause", "larg", "rarg"):
                 self._visit([value] if isinstance(value, Message) else value, ctes)
@@ -76,7 +87,7 @@ class Cutter:
             )
         ctes = with_ctes(select, around)
         if select.op != pb.SETOP_NONE:
-            return self.private_rows(select.larg, ctes) or self.private_rows(select.rarg, ctes)
+            return self._private_sides(select, ctes)[0]
         refusal = self._private_source(select, ctes)
         if not refusal or not (groups_rows(select) or is_plain_distinct(select)):
             return refusal
@@ -88,6 +99,24 @@ class Cutter:
         return (
             None if crosses_people(rows, GroupBy(select, targets(select, scope), scope)) else single_people()
         )
+
+    def _private_sides(
+        self, select: pb.SelectStmt, ctes: Ctes
+    ) -> tuple[Forbidden | None, list[pb.SelectStmt]]:
+        """The refusal to show a set operation's rows, or else those of its sides that need a DISTINCT.
+
+        INTERSECT and EXCEPT drop repeats anyway, so a side whose rows name no person can be released.
+        """
+        if select.op == pb.SETOP_UNION or select.all:
+            return self.private_rows(select.larg, ctes) or self.private_rows(select.rarg, ctes), []
+        refusals = [(side, self.private_rows(side, ctes)) for side in (select.larg, select.rarg)]
+        sides = [side for side, refusal in refusals if refusal]
+        with suppress(Unsupported):
+            if not any(
+                side.op in _COMPARING or self.private_rows(distinct_rows(side), ctes) for side in sides
+            ):
+                return None, sides
+        return refusals[0][1] or refusals[1][1], []
 
     def _count_distinct_keys(self, select: pb.SelectStmt, ctes: Ctes, around: Ctes) -> bool:
         """A count of groups would miss the withheld ones. If it can be a distinct count, cut it as that."""
@@ -106,16 +135,51 @@ class Cutter:
                 return True
         return False
 
+    def _scope_of_one_row(self, select: pb.SelectStmt, ctes: Ctes) -> Scope | None:
+        """If the block is one row of aggregates across people, the names that its FROM brings."""
+        if not gives_one_row(select) or not self._private_source(select, ctes):
+            return None
+        join = self._spine_join(select, ctes)
+        return self._binder().names_in(join.matched(select) if join else select, ctes)
+
+    def _release_unless_correlated(self, select: pb.SelectStmt, ctes: Ctes) -> bool:
+        """A block that refers to the query around it is made to look up its row among groups instead."""
+        try:
+            self._release(attempt := clone(select), ctes)
+        except Unsupported:
+            scope = self._scope_of_one_row(select, ctes)
+            if not scope or not (found := correlation(select, scope)):
+                raise
+            look_up_group(select, found)
+            return False
+        select.CopyFrom(attempt)
+        return True
+
     def _release(self, select: pb.SelectStmt, ctes: Ctes) -> None:
         spine = None
         if join := self._spine_join(select, ctes):
             spine = spine_of(select, join, ctes, self._binder)
             select.CopyFrom(join.matched(select))
         if spine is None:
-            Releaser(select, ctes, self._binder(), self._context, self._add)
+            select.CopyFrom(self._released(select, ctes, {}))
         else:
             rewriter = SpineRewriter(select, spine, ctes, self._binder(), self._context)
             rewriter.finish(partial(self.cut, around=ctes), partial(self._stage_count, ctes=ctes))
+
+    def _released(self, select: pb.SelectStmt, ctes: Ctes, steps: Steps) -> pb.SelectStmt:
+        """Only the finished release shows which steps its ranks need."""
+        attempt, binder = clone(select), self._binder(steps)
+        try:
+            Releaser(attempt, binder.source(attempt, ctes), ctes, binder, self._context, self._add)
+        except MoreSteps as more:
+            return self._released(select, ctes, more.steps)
+        return attempt
+
+    def _ask(self, binder: Binder, rows: Rows, select: pb.SelectStmt, share: Fraction) -> Answer:
+        """It goes through the stage, where rough figures and withheld groups can be followed."""
+        Releaser(select, rows, {}, binder, self._context, self._add, share)
+        at, columns = self._add_staged(Template.of(deparse(pb.Node(select_stmt=select))))
+        return Answer(at, [kind for _, kind in columns])
 
     def _spine_join(self, select: pb.SelectStmt, ctes: Ctes) -> SpineJoin | None:
         return find_spine_join(select, lambda item: self._private_item(item, ctes) is not None)
@@ -136,8 +200,8 @@ class Cutter:
             RowsRequested(found.name.name) if found and found.ownership and not self._without_rows else None
         )
 
-    def _binder(self) -> Binder:
-        return Binder(self._context, self._stage, self._noisy)
+    def _binder(self, steps: Steps | None = None) -> Binder:
+        return Binder(self._context, self._stage, self._noisy, self._ask, steps)
 
     def _add(self, new: Input) -> int:
         if isinstance(new.origin, Release):
@@ -152,7 +216,9 @@ class Cutter:
         """The input's number and its columns. None if its rows are private."""
         if self.private_rows(select, ctes):
             return None
-        query = self._cut_alone(select, ctes)
+        return self._add_staged(self._cut_alone(select, ctes))
+
+    def _add_staged(self, query: Template) -> tuple[int, Sequence[tuple[str, Type]]]:
         columns = self._context.describe(query, self.inputs)
         at = self._add(Input(Staged(query), tuple(kind for _, kind in columns)))
         if any(isinstance(self.inputs[read].origin, Release | Saved) for read in query.holes):

@@ -8,6 +8,7 @@ from pgveil.model.reliance import Need, Reliance, Use
 from pgveil.rewriter.function import Form
 from pgveil.rewriter.outer.equalities import check_equality
 from pgveil.rewriter.outer.flow import Flow
+from pgveil.rewriter.outer.own_groups import are_own_groups, lookup_keys
 from pgveil.rewriter.outer.split import INPUT
 from pgveil.rewriter.outer.steps import Column, Figures, Step
 from pgveil.rewriter.plan import (
@@ -64,7 +65,14 @@ def _of_release(
     for node in staged:
         for at, need in gaps[node.input].items():
             earlier = flow.release(at)
-            if node not in joined or need is Need.SMALLEST:
+            if keys := lookup_keys(release, node):
+                is_own = are_own_groups(earlier, release, keys)
+                yield (
+                    Reliance(at, need.for_large_groups, Use.LOOKS_UP)
+                    if is_own
+                    else Reliance(at, need, Use.LOOKS_ACROSS)
+                )
+            elif node not in joined or need is Need.SMALLEST:
                 yield Reliance(at, need, Use.FILTERS)
             # Otherwise a group that was withheld there is merely withheld here too.
             elif not (is_only_shown and _picks_whole_groups(node, earlier, release)):

@@ -30,7 +30,9 @@ from pgveil.rewriter.plan import (
 )
 from pgveil.rewriter.relational.blocks import Binder
 from pgveil.rewriter.relational.clauses import GroupBy, targets
+from pgveil.rewriter.relational.lookups import join_lookups
 from pgveil.rewriter.relational.names import Ctes
+from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.syntax.template import hole
 from pgveil.rewriter.types import BOOL, NUMERIC
 
@@ -48,13 +50,19 @@ def single_people() -> Forbidden:
 
 
 class Releaser:
-    """Changes `select` in place."""
+    """Changes `select` in place. `rows` stand for its FROM and WHERE."""
 
     def __init__(
-        self, select: pb.SelectStmt, ctes: Ctes, binder: Binder, context: Context, add: Callable[[Input], int]
+        self,
+        select: pb.SelectStmt,
+        rows: Rows,
+        ctes: Ctes,
+        binder: Binder,
+        context: Context,
+        add: Callable[[Input], int],
+        share: Fraction = Fraction(1),
     ) -> None:
-        self._binder, self._add = binder, add
-        self._rows = rows = binder.source(select, ctes)
+        self._rows, self._binder, self._add, self._share = rows, binder, add, share
         scope = binder.scope(rows, ctes)
         outputs = targets(select, scope)
         by = GroupBy(select, outputs, scope)
@@ -105,7 +113,8 @@ class Releaser:
     def _release(self, keys: tuple[Expr, ...], aggregates: tuple[OutputAggregate, ...]) -> Release:
         rows, bare = self._rows, {uncast(key) for key in keys}
         named = (owner_key for owner_key in rows.owner if owner_key.trust is not Trust.CLAIMED)
-        if keys and (rows.confined_by(keys) or any(set(owner_key.values) <= bare for owner_key in named)):
+        is_named = any(set(owner_key.values) <= bare for owner_key in named)
+        if keys and (is_named or rows.confined_by(keys) or rows.sessions_among(keys)):
             raise single_people()
         if keys and self._binder.hides_sensitive:
             raise Unsupported(
@@ -113,11 +122,7 @@ class Releaser:
                 hint="Join its table instead, or ask without GROUP BY.",
             )
         of_person = rows.given(person=True)
-        caps = [
-            f"People with over {cap:,} rows on one side of a many-to-many join are left out."
-            for cap in self._binder.caps
-        ]
-        return Release(
+        release = Release(
             self._relation,
             self._person,
             keys or None,
@@ -128,9 +133,12 @@ class Releaser:
             sensitive_columns=tuple(
                 each for each in rows.sensitive_columns if keys and each.column not in bare
             ),
-            remarks=tuple(sorted([*self._released.remarks, *caps])),
+            remarks=tuple(sorted([*self._released.remarks, *self._binder.remarks])),
+            share=self._share,
             owner_facts=rows.owner_facts,
         )
+        self._binder.rank_steps.check(release)
+        return join_lookups(release)
 
     def _input(self, release: Release) -> int:
         shown = () if release.mode else release.aggregates

@@ -1,6 +1,6 @@
 """Find the later steps that would pass off the groups that are shown as all the groups."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from google.protobuf.message import Message
@@ -13,8 +13,10 @@ from pgveil.rewriter.outer.later import later_reliances
 from pgveil.rewriter.outer.saved import layout
 from pgveil.rewriter.outer.steps import Column, Scope, Step, Value, clauses
 from pgveil.rewriter.own_relations import Saved
+from pgveil.rewriter.ownership import first_session_advice
 from pgveil.rewriter.plan import AggregateKind, Release
-from pgveil.rewriter.relational.clauses import groups_rows, is_aggregate
+from pgveil.rewriter.relational.clauses import conjuncts, groups_rows, is_aggregate
+from pgveil.rewriter.relational.correlations import GROUPS
 from pgveil.rewriter.syntax.tree import builtin_name, integer, unwrap, walk
 
 _TOTALS = (AggregateKind.COUNT, AggregateKind.COUNT_PEOPLE, AggregateKind.COUNT_DISTINCT, AggregateKind.SUM)
@@ -52,7 +54,14 @@ def reliances(flow: Flow, of_later_statements: Sequence[Reliance] = ()) -> tuple
         tracer.rely(_joined(*rows.nulls), Use.FILTERS)
         gaps[at] = rows.gaps
     found = later_reliances(flow, gaps, [*tracer.found, *of_later_statements])
+    found = [_with_advice(each, flow) for each in found]
     return tuple(sorted(dict.fromkeys(found), key=lambda each: -each.need))
+
+
+def _with_advice(reliance: Reliance, flow: Flow) -> Reliance:
+    """Groups by a session would be no release at all, if the steward had said what it is."""
+    keys = flow.release(reliance.input).keys or ()
+    return reliance if reliance.use is Use.EQUATES else reliance._replace(advice=first_session_advice(keys))
 
 
 class _Tracer:
@@ -104,10 +113,12 @@ class _Tracer:
     def _block(self, step: Step) -> _Rows:
         select, scope = step.select, step.scope
         rows = self._from(step)
+        self._join_lookups(_per_row_parts(select), scope, rows)
         self._filter(select.where_clause, step, rows)
         for clause in clauses(select):
             if clause is not select.where_clause:
                 self._expression(clause, scope, step, rows, is_condition=clause is select.having_clause)
+        self._join_lookups(clauses(select), scope, rows)
         if groups_rows(select) and not select.group_clause:
             rows.gaps, rows.is_part = {}, False
         self._keep_large(select.having_clause, scope, rows)
@@ -124,6 +135,8 @@ class _Tracer:
         scope = step.scope
         sources = [self.rows(item.step) for item in scope.items if item.step]
         rows = _Rows(_joined(*(each.gaps for each in sources)), any(each.is_part for each in sources))
+        if any(item.alias == GROUPS for item in scope.items):
+            self.rely(rows.gaps, Use.LISTS, Need.MOST)
         required = set[int]()
         for item in scope.items:
             if item.step and not item.is_optional:
@@ -138,9 +151,18 @@ class _Tracer:
             self.found += check_equality(self._flow, left.figures, right.figures)
         return rows
 
+    def _join_lookups(self, parts: Iterable[Message], scope: Scope, rows: _Rows) -> None:
+        """A scalar subquery that finds each row's group is an outer join to the groups."""
+        for syntax in (each for part in parts for each in walk(part, stop_at=pb.SelectStmt)):
+            if isinstance(syntax, pb.SubLink) and syntax.sub_link_type == pb.EXPR_SUBLINK:
+                inner = scope.subquery(syntax)
+                gaps = self.rows(inner).gaps if _is_correlated(inner) else {}
+                rows.joined_outer |= gaps.keys() - rows.gaps.keys()
+                rows.gaps = {**gaps, **rows.gaps}
+
     def _filter(self, condition: pb.Node, step: Step, rows: _Rows) -> None:
         """A plain IN or EXISTS is a join: it loses the rows of withheld groups, and invents none."""
-        for test in _conjuncts(condition):
+        for test in conjuncts(condition):
             rows.is_part = True
             link = test.sub_link
             if test.HasField("sub_link") and link.sub_link_type in (pb.ANY_SUBLINK, pb.EXISTS_SUBLINK):
@@ -158,8 +180,11 @@ class _Tracer:
         """The gaps in whose place an earlier step has put a value, such as the 0 of a spine's count."""
         found = []
         for source in scope.reads(value):
-            if isinstance(source, Column) and (step := source.item.step) and not step.is_opaque:
-                for earlier in (row[source.position] for row in step.rows):
+            step, position = (
+                (source.item.step, source.position) if isinstance(source, Column) else (source, 0)
+            )
+            if step and not step.is_opaque:
+                for earlier in (row[position] for row in step.rows):
                     found.append(self._filled(earlier, step.scope))
                     parts = walk(earlier) if isinstance(earlier, pb.Node) else ()
                     if any(tested for part in parts for tested in _tested_for_null(part)):
@@ -168,7 +193,7 @@ class _Tracer:
 
     def _keep_large(self, condition: pb.Node, scope: Scope, rows: _Rows) -> None:
         """Withheld groups are small, so few of them would pass a test such as count(*) > 1000."""
-        for test in (each.a_expr for each in _conjuncts(condition)):
+        for test in (each.a_expr for each in conjuncts(condition)):
             operator = builtin_name(test.name) if test.kind == pb.AEXPR_OP else ""
             if operator in (">", ">=", "<", "<="):
                 larger, smaller = (test.lexpr, test.rexpr) if ">" in operator else (test.rexpr, test.lexpr)
@@ -275,6 +300,8 @@ class _Tracer:
                 return syntax.item.step is not None and self.rows(syntax.item.step).totals[syntax.position]
             case pb.ColumnRef():
                 return (column := scope.column(syntax)) is not None and self._is_total(column, scope)
+            case pb.SubLink(sub_link_type=pb.EXPR_SUBLINK) if _is_correlated(scope.subquery(syntax)):
+                return self.rows(scope.subquery(syntax)).totals[0]
             case pb.TypeCast(arg=inner):
                 return is_total(inner)
             case pb.FuncCall(args=[first, *_]) if builtin_name(syntax.funcname) in (
@@ -345,10 +372,25 @@ def _joined(*all_gaps: Gaps) -> Gaps:
     return joined
 
 
-def _conjuncts(condition: pb.Node) -> list[pb.Node]:
-    if condition.bool_expr.boolop == pb.AND_EXPR:
-        return [each for part in condition.bool_expr.args for each in _conjuncts(part)]
-    return [condition] if condition.WhichOneof("node") else []
+def _per_row_parts(select: pb.SelectStmt) -> list[Message]:
+    """Those that are evaluated before any step across rows."""
+    messages = (each for clause in clauses(select) for each in walk(clause, stop_at=pb.SelectStmt))
+    calls = (
+        each
+        for each in messages
+        if is_aggregate(each) or (isinstance(each, pb.FuncCall) and each.HasField("over"))
+    )
+    return [select.where_clause, *select.group_clause, *select.window_clause, *calls]
+
+
+def _is_correlated(step: Step) -> bool:
+    scope = step.scope
+    read = (
+        each
+        for test, where in [(step.select.where_clause, scope), *scope.conditions]
+        for each in where.reads(test)
+    )
+    return any(isinstance(each, Column) and each.item not in scope.items for each in read)
 
 
 def _needs_someone(test: pb.A_Expr) -> bool:

@@ -79,7 +79,7 @@ def filtered(value: Expr, condition: Expr) -> Expr:
 
 def bind_aggregate(call: pb.FuncCall, scope: Scope, block: int, windows: Sequence[pb.WindowDef]) -> Expr:
     name = builtin_name(call.funcname)
-    over = _over(call.over, windows, scope) if call.HasField("over") else None
+    over = bind_over(call.over, windows, scope) if call.HasField("over") else None
     if name in GATHERERS:
         gathered = bind_gathering(name, call, scope, block, over)
         check_orderable(*gathered.arguments)
@@ -208,7 +208,7 @@ def _positional(name: str, call: pb.FuncCall, arguments: list[Expr], over: Over)
     return ExactAggregate(sql, values, result, Ties.POSITIONAL, over=over)
 
 
-def _over(window: pb.WindowDef, windows: Sequence[pb.WindowDef], scope: Scope) -> Over:
+def bind_over(window: pb.WindowDef, windows: Sequence[pb.WindowDef], scope: Scope) -> Over:
     named = {each.name: each for each in windows}
     chain = [named[window.name] if window.name else window]
     while chain[-1].refname:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 
 from postgast import pg_query_pb2 as pb
@@ -11,9 +12,20 @@ from pgveil.model.errors import Unsupported
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.function import Form
 from pgveil.rewriter.ownership import coalesce
-from pgveil.rewriter.plan import ColumnValue, Constant, Derived, Expr, Injected, SetOperator, Sort, written
+from pgveil.rewriter.plan import (
+    ColumnValue,
+    Constant,
+    Derived,
+    ExactAggregate,
+    Expr,
+    Injected,
+    SetOperator,
+    Sort,
+    written,
+)
 from pgveil.rewriter.relational import joins, layers
-from pgveil.rewriter.relational.aggregates import bind_aggregate, check_orderable
+from pgveil.rewriter.relational.across import Across
+from pgveil.rewriter.relational.aggregates import bind_aggregate, bind_over, check_orderable
 from pgveil.rewriter.relational.clauses import (
     GroupBy,
     direction,
@@ -23,20 +35,25 @@ from pgveil.rewriter.relational.clauses import (
     named_output,
     targets,
 )
+from pgveil.rewriter.relational.correlations import GROUPS, aggregate_name, correlation, gives_one_row
 from pgveil.rewriter.relational.dependencies import TableGroup
 from pgveil.rewriter.relational.gathering import check_gathering
+from pgveil.rewriter.relational.lookups import Answer
 from pgveil.rewriter.relational.names import Ctes, Definition, look_up, with_ctes
+from pgveil.rewriter.relational.rank_steps import RankSteps, Steps
 from pgveil.rewriter.relational.repeats import with_repeats
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.relational.scanner import Scanner
+from pgveil.rewriter.relational.sessions import within_person
 from pgveil.rewriter.relational.subqueries import bind_sublink, reads_sensitive
 from pgveil.rewriter.relational.unions import combine
 from pgveil.rewriter.relational.unnesting import listed_element, unnest_in_from, with_listed_unnest
+from pgveil.rewriter.relational.windows import bind_shared
 from pgveil.rewriter.scalar.calls import call, cast, construct, placeholders, unify
 from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
 from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax.tree import parse_one, strings, unwrap
-from pgveil.rewriter.trees import nodes, outside_columns
+from pgveil.rewriter.trees import nodes, outside_columns, substitute
 from pgveil.rewriter.types import BOOL, INT8, INTEGERS, Type
 
 # Has the stage compute a subquery first. Gives that input's number and columns, or None for private rows.
@@ -51,13 +68,25 @@ class AcrossPeople(Unsupported):
 
 
 class Binder:
-    """Serves one input. Without a `stager` it reads public tables only."""
+    """Serves one input. Without a `stager` it reads public tables only.
 
-    def __init__(self, context: Context, stager: Stager | None, noisy: Container[int] = ()) -> None:
-        self._context, self._stager = context, stager
+    `ask` releases aggregates of rows that it has bound. `steps` are those of its ranks across people.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        stager: Stager | None,
+        noisy: Container[int] = (),
+        ask: Callable[["Binder", Rows, pb.SelectStmt, Fraction], Answer] | None = None,
+        steps: Steps | None = None,
+    ) -> None:
+        self._context, self._stager, self._ask = context, stager, ask
         self._noisy = noisy  # The inputs that the stage computes from releases.
         self.scanner = Scanner(context)
-        self.caps: set[int] = set()
+        self.rank_steps = RankSteps(steps)
+        self._across = ask and Across(self.scanner, partial(ask, self), self.rank_steps)
+        self.remarks: set[str] = set()  # For the notice.
         self._has_sorted = False
         self.hides_sensitive = False  # In a subquery, where its diversity cannot be counted.
 
@@ -68,17 +97,28 @@ class Binder:
 
     def source(self, select: pb.SelectStmt, ctes: Ctes, parent: Scope | None = None) -> Rows:
         """FROM and WHERE. Ensures: no row mixes people."""
-        rows = (
-            self._item(select.from_clause[0], ctes, parent, parent) if select.from_clause else self._one_row()
-        )
-        for item in select.from_clause[1:]:
-            rows = joins.inner(rows, self._item(item, ctes, parent, self.scope(rows, ctes, parent)))
+        rows = self._from(select, ctes, parent)
         if select.HasField("where_clause"):
             rows = rows.where(bind_condition(select.where_clause, self.scope(rows, ctes, parent)))
         rows = with_listed_unnest(select, rows, self.scope(rows, ctes, parent), self.scanner)
         rows = joins.settle_owner(rows, parent.owners if parent else (), self.scanner)
         rows, cap = joins.cap_rows(rows, self.scanner)
-        self.caps.update([cap] if cap else ())
+        if cap:
+            self.remarks.add(
+                f"People with over {cap:,} rows on one side of a many-to-many join are left out."
+            )
+        return rows
+
+    def names_in(self, select: pb.SelectStmt, ctes: Ctes) -> Scope:
+        """Those that its FROM brings."""
+        return self.scope(self._from(select, ctes, None), ctes)
+
+    def _from(self, select: pb.SelectStmt, ctes: Ctes, parent: Scope | None) -> Rows:
+        rows = (
+            self._item(select.from_clause[0], ctes, parent, parent) if select.from_clause else self._one_row()
+        )
+        for item in select.from_clause[1:]:
+            rows = joins.inner(rows, self._item(item, ctes, parent, self.scope(rows, ctes, parent)))
         return rows
 
     def subquery(self, select: pb.SelectStmt, ctes: Ctes, parent: Scope | None) -> Rows:
@@ -87,13 +127,40 @@ class Binder:
             rows = self._block(select, ctes, parent)
             staged = self._stager(select, ctes) if self._stager and self._only_reads_answers(rows) else None
         except Unsupported as refusal:
+            is_across = isinstance(refusal, AcrossPeople)
             try:
+                if is_across and parent and (looked_up := self._correlated(select, ctes, parent)):
+                    return looked_up
                 staged = self._stager and self._stager(select, ctes)
             except Unsupported as other:
-                raise (other if isinstance(refusal, AcrossPeople) else refusal) from None
+                raise (other if is_across else refusal) from None
             if not staged:
                 raise
         return self._injected(*staged) if staged else rows
+
+    def _correlated(self, select: pb.SelectStmt, around: Ctes, parent: Scope) -> Rows | None:
+        """The one row of an aggregate across people, if it is for a group that the block around names."""
+        if not (self._across and gives_one_row(select)):
+            return None
+        ctes = with_ctes(select, around)
+        inner = Binder(self._context, self._stager, self._noisy, self._ask).names_in(select, ctes)
+        if (found := correlation(select, inner)) is None:
+            return None
+        figures = self._across.correlated(found, inner, parent, partial(self._groups, ctes))
+        columns = [(aggregate_name(at), figure) for at, figure in enumerate(figures)]
+        rows = self._one_row()
+        scope = self.scope(replace(rows, tables={GROUPS: columns}), ctes, parent)
+        if found.result.HasField("where_clause"):
+            rows = rows.where(bind_condition(found.result.where_clause, scope))
+        return replace(rows, columns=[(each.name, each.bind(scope)) for each in targets(found.result, scope)])
+
+    def _groups(self, ctes: Ctes, select: pb.SelectStmt) -> Answer:
+        if not (staged := self._stager and self._stager(select, ctes)):
+            raise Unsupported(
+                "this subquery could give a row the aggregates of another person",
+                hint="Equate the person's key on both sides, or a key that many people share.",
+            )
+        return Answer(staged[0], [kind for _, kind in staged[1]])
 
     def _only_reads_answers(self, rows: Rows) -> bool:
         """Then it belongs on the stage, where rough figures and withheld groups can be followed."""
@@ -145,7 +212,7 @@ class Binder:
         keys = (
             self._keys(select, rows, plain) if grouped or (rows.owner and is_plain_distinct(select)) else ()
         )
-        scope = replace(plain, bind_special=partial(self._aggregate_or_sublink, select, block, ctes))
+        scope = replace(plain, bind_special=partial(self._aggregate_or_sublink, select, rows, block, ctes))
         values = tuple(target.bind(scope) for target in outputs)
 
         def ordering(node: pb.Node) -> Expr:
@@ -164,11 +231,18 @@ class Binder:
                 (bind_condition(select.having_clause, scope),) if select.HasField("having_clause") else ()
             )
             check_gathering(rows, (above, having), block, after_sort=self._has_sorted)
-            rows, (above, having) = layers.group(rows, keys, block, (above, having), self.scanner)
+            rows, owner = within_person(rows, keys, self.scanner, self.remarks)
+            rows, (above, having) = layers.group(rows, (*keys, *owner), block, (above, having), self.scanner)
             rows = rows.where(*having)
         check_gathering(rows, above, block, after_sort=self._has_sorted)
         self._has_sorted |= bool(order)
-        rows, (values, order, distinct) = layers.window(rows, block, above, self.scanner)
+        for window in layers.aggregates_in(above, block):
+            rows, replacement = self._of_one_person(rows, window)
+            above = substitute(above, {window: replacement})
+        rows, above = layers.window(rows, block, above, self.scanner)
+        rows, (values, order, distinct) = self._across.windows(rows, above) if self._across else (rows, above)
+        rows, owner = within_person(rows, distinct, self.scanner, self.remarks) if distinct else (rows, ())
+        order, distinct = (*map(Sort, owner), *order), (*owner, *distinct)
         rows = replace(
             rows, columns=[(target.name, value) for target, value in zip(outputs, values, strict=True)]
         )
@@ -179,6 +253,12 @@ class Binder:
             else rows
         )
 
+    def _of_one_person(self, rows: Rows, window: ExactAggregate) -> tuple[Rows, Expr]:
+        """What takes the place of a window, so that it reads one person's rows at a time."""
+        assert window.over is not None
+        rows, owner = within_person(rows, window.over.partition, self.scanner, self.remarks)
+        return rows, replace(window, over=replace(window.over, partition=(*window.over.partition, *owner)))
+
     def _keys(self, select: pb.SelectStmt, rows: Rows, scope: Scope) -> tuple[Expr, ...]:
         by = GroupBy(select, targets(select, scope), scope)
         if crosses_people(rows, by):
@@ -188,13 +268,18 @@ class Binder:
         return by.keys
 
     def _aggregate_or_sublink(
-        self, select: pb.SelectStmt, block: int, ctes: Ctes, node: pb.Node, scope: Scope
+        self, select: pb.SelectStmt, rows: Rows, block: int, ctes: Ctes, node: pb.Node, scope: Scope
     ) -> Expr | None:
-        if node.HasField("func_call") and (is_aggregate(node.func_call) or node.func_call.HasField("over")):
-            return bind_aggregate(
-                node.func_call, scope, block, [each.window_def for each in select.window_clause]
-            )
-        return self._sublink(ctes, node, scope)
+        call, windows = node.func_call, [each.window_def for each in select.window_clause]
+        if not (is_aggregate(call) or call.HasField("over")):
+            return self._sublink(ctes, node, scope)
+        if call.HasField("over") and self._across:
+            over = bind_over(call.over, windows, scope)
+            if not _is_one_persons(rows, over.partition) and (
+                shared := bind_shared(call, over, scope, windows)
+            ):
+                return shared
+        return bind_aggregate(call, scope, block, windows)
 
     def _sublink(self, ctes: Ctes, node: pb.Node, scope: Scope) -> Expr | None:
         if not node.HasField("sub_link"):
@@ -281,7 +366,12 @@ class Binder:
 
 
 def crosses_people(rows: Rows, by: GroupBy) -> bool:
-    return bool(rows.owner) and not all(keys and rows.confined_by(keys) for keys in by.sets)
+    return bool(rows.owner) and not all(keys and _is_one_persons(rows, keys) for keys in by.sets)
+
+
+def _is_one_persons(rows: Rows, keys: Sequence[Expr]) -> bool:
+    """Whether each group by these keys is, once `within_person` has added to them."""
+    return rows.confined_by(keys) or bool(rows.sessions_among(keys))
 
 
 def _merge(kind: int, left: Expr, right: Expr) -> Expr:

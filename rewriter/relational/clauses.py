@@ -11,7 +11,7 @@ from pgveil.model.errors import TooLarge, Unsupported
 from pgveil.rewriter.plan import Expr, Node
 from pgveil.rewriter.scalar.expressions import bind, known
 from pgveil.rewriter.scope import Scope
-from pgveil.rewriter.syntax.tree import builtin_name, clone, integer, output_name, strings, walk
+from pgveil.rewriter.syntax.tree import builtin_name, children, clone, integer, output_name, strings, walk
 
 MAX_GROUPING_SETS = 16
 
@@ -43,6 +43,23 @@ def is_aggregate(message: Message) -> bool:
         case pb.JsonArrayAgg() | pb.JsonObjectAgg():
             return not message.constructor.HasField("over")
     return False
+
+
+def aggregate_calls(messages: Iterable[Message]) -> list[pb.Node]:
+    """The outermost ones, but none in a subquery."""
+    found = []
+    for message in messages:
+        if isinstance(message, pb.Node) and any(map(is_aggregate, children(message))):
+            found.append(message)
+        elif not isinstance(message, pb.SelectStmt):
+            found += aggregate_calls(children(message))
+    return found
+
+
+def conjuncts(condition: pb.Node) -> list[pb.Node]:
+    if condition.bool_expr.boolop == pb.AND_EXPR:
+        return [each for part in condition.bool_expr.args for each in conjuncts(part)]
+    return [condition] if condition.WhichOneof("node") else []
 
 
 def output_clauses(select: pb.SelectStmt) -> Iterator[pb.Node]:

@@ -6,7 +6,18 @@ from itertools import combinations
 
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.function import Form
-from pgveil.rewriter.ownership import Owner, OwnerKey, Proof, Trust, coalesce, equalities, without_shared
+from pgveil.rewriter.ownership import (
+    SESSION,
+    Owner,
+    OwnerKey,
+    Proof,
+    Trust,
+    coalesce,
+    equalities,
+    session_advice,
+    sessions,
+    without_shared,
+)
 from pgveil.rewriter.plan import (
     ColumnValue,
     Derived,
@@ -34,12 +45,26 @@ MAX_JOINED_ROWS = 10**9
 
 
 class DifferentPeople(Unsupported):
-    def __init__(self, construct: str) -> None:
+    def __init__(self, construct: str, rows: Rows, around: Sequence[Owner] = ()) -> None:
         super().__init__(
             f"{construct} could mix the rows of different people",
             hint="Equate the person's key, or a foreign key on the path to it, with a plain = and AND. "
-            "Or aggregate each side across people first, and join the answers.",
+            "Or aggregate each side across people first, and join the answers."
+            + session_advice(_possible_sessions(rows, around)),
         )
+
+
+def _possible_sessions(rows: Rows, around: Sequence[Owner]) -> Sequence[Expr]:
+    """Two columns that would tie the rows to one person, if both were the ids of sessions."""
+    owners = (*rows.owners, *around)
+    claimed = {each.values[0] for owner in owners for each in sessions(owner)}
+    for pair in rows.equalities:
+        columns = [
+            each for each in pair if isinstance(each, ColumnValue) and (each.unclaimed or each in claimed)
+        ]
+        if len({column.scan for column in columns}) == 2 and not claimed.issuperset(columns):
+            return columns
+    return ()
 
 
 def inner(left: Rows, right: Rows, condition: Expr | None = None) -> Rows:
@@ -70,7 +95,7 @@ def outer(kept: Rows, optional: Rows, condition: Expr, scanner: Scanner) -> Rows
         telling = without_shared(owner, kept.owners)
         at = next((at for at, own in enumerate(kept.owners) if proof.tie(own, telling)), None)
         if at is None:
-            raise DifferentPeople("this outer join")
+            raise DifferentPeople("this outer join", inner(kept, optional, condition))
         for check in _checks(proof, kept.owners[at], owner, scanner):
             condition = written(Form.AND, "{0} AND {1}", (condition, check), BOOL)
         owners[at] += _where_present(owner)
@@ -93,16 +118,29 @@ def outer(kept: Rows, optional: Rows, condition: Expr, scanner: Scanner) -> Rows
 def full(left: Rows, right: Rows, condition: Expr, scanner: Scanner) -> Rows:
     left, right = merge_owners(left, scanner), merge_owners(right, scanner)
     both = inner(_nullable(left), _nullable(right), condition)
+    proof = Proof(both.equalities)
+    if (
+        len(left.owners) == len(right.owners) == 1
+        and (tie := proof.tie(*both.owners))
+        and tie[0].key == SESSION
+    ):
+        left, right = _with_owner_named(left, scanner), _with_owner_named(right, scanner)
+        same = _same_person(Form.EQUALS, left.owner[-1].values[0], right.owner[-1].values[0])
+        condition = written(Form.AND, "{0} AND {1}", (condition, same), BOOL)
+        both = inner(_nullable(left), _nullable(right), condition)
     owners: tuple[Owner, ...] = ()
     if both.owners:
         tie = Proof(both.equalities).tie(*both.owners) if len(left.owners) == len(right.owners) == 1 else None
         if not tie or any(owner_key.trust is not Trust.SURE for owner_key in tie):
-            raise DifferentPeople("this full join")
+            raise DifferentPeople("this full join", both)
         either = [
-            replace(a, values=tuple(map(coalesce, *order)), final=a.final and b.final)
+            replace(
+                a, values=tuple(map(coalesce, *order)), final=a.final and b.final, padded=a.padded or b.padded
+            )
             for a in left.owner
             for b in right.owner
-            if a.trust is b.trust is Trust.SURE and Proof(both.equalities).tie((a,), (b,))
+            if (a.trust is b.trust is Trust.SURE or a.key == SESSION)
+            and Proof(both.equalities).tie((a,), (b,))
             for order in ((a.values, b.values), (b.values, a.values))
         ]
         owners = ((*either, *_where_present(left.owner + right.owner)),)
@@ -116,10 +154,19 @@ def full(left: Rows, right: Rows, condition: Expr, scanner: Scanner) -> Rows:
     )
 
 
+def _with_owner_named(rows: Rows, scanner: Scanner) -> Rows:
+    """Its last owner key is the person's id."""
+    person = OwnerKey(scanner.people(rows.owner), (), (scanner.person(rows.owner),), final=True)
+    return replace(rows, owners=((*rows.owner, person),))
+
+
 def _where_present(owner: Owner) -> Owner:
-    return tuple(
-        replace(each, trust=Trust.WHERE_PRESENT) if each.trust is Trust.SURE else each for each in owner
-    )
+    def loosen(owner_key: OwnerKey) -> OwnerKey:
+        if owner_key.trust is Trust.SURE:
+            return replace(owner_key, trust=Trust.WHERE_PRESENT)
+        return replace(owner_key, padded=True) if owner_key.key == SESSION else owner_key
+
+    return tuple(map(loosen, owner))
 
 
 def _nullable(rows: Rows) -> Rows:
@@ -141,9 +188,11 @@ def _checks(proof: Proof, one: Owner, other: Owner, scanner: Scanner) -> list[Ex
     tie: Sequence[OwnerKey] = proof.tie(one, other) or ()
     if all(owner_key.trust is not Trust.CLAIMED for owner_key in tie):
         return []
-    people = scanner.person(one), scanner.person(other)
-    equals = operator_for("=", *(person.type for person in people))
-    return [written(Form.SAME_OWNER, f"{{0}} {equals} {{1}}", people, BOOL)]
+    return [_same_person(Form.SAME_OWNER, scanner.person(one), scanner.person(other))]
+
+
+def _same_person(form: Form, one: Expr, other: Expr) -> Expr:
+    return written(form, f"{{0}} {operator_for('=', one.type, other.type)} {{1}}", (one, other), BOOL)
 
 
 def merge_owners(rows: Rows, scanner: Scanner) -> Rows:
@@ -166,7 +215,7 @@ def settle_owner(rows: Rows, around: Sequence[Owner], scanner: Scanner) -> Rows:
         else:
             free.append(owner)
     if len(free) + bool(free and tied) > 1:
-        raise DifferentPeople("this join")
+        raise DifferentPeople("this join", rows, around)
     return replace(rows, owners=tuple(free), tied=tuple(tied))
 
 

@@ -6,7 +6,7 @@ from itertools import product
 from typing import TypeVar
 
 from pgveil.model.errors import Unsupported
-from pgveil.rewriter.ownership import uncast
+from pgveil.rewriter.ownership import Equality, first_session_advice, session_advice, uncast
 from pgveil.rewriter.plan import (
     FENCE,
     Call,
@@ -27,7 +27,7 @@ from pgveil.rewriter.relational.rows import PrivateSide, Rows
 from pgveil.rewriter.relational.scanner import Scanner
 from pgveil.rewriter.scalar.expressions import known
 from pgveil.rewriter.scalar.spellings import as_text, from_observable, observable
-from pgveil.rewriter.trees import nodes, output_column, outside_columns, substitute
+from pgveil.rewriter.trees import columns_in, nodes, output_column, outside_columns, substitute
 from pgveil.rewriter.types import INT8, TEXT
 
 # Whatever holds the expressions that will read the new rows. Each step returns it pointed at them.
@@ -47,7 +47,7 @@ def group(
     rows: Rows, keys: Sequence[Expr], block: int, above: _Above, scanner: Scanner
 ) -> tuple[Rows, _Above]:
     """Requires: `rows.confined_by(keys)`."""
-    aggregates = [each for each in _aggregates(above, block) if not each.over]
+    aggregates = [each for each in aggregates_in(above, block) if not each.over]
     if any(outside_columns(aggregate) and not rows.own_columns(aggregate) for aggregate in aggregates):
         # PostgreSQL would compute it over the rows of that query, whoever's they are.
         raise Unsupported(
@@ -84,12 +84,14 @@ def not_grouped() -> Unsupported:
 
 
 def window(rows: Rows, block: int, above: _Above, scanner: Scanner) -> tuple[Rows, _Above]:
-    if not (aggregates := _aggregates(above, block)):
+    if not (aggregates := aggregates_in(above, block)):
         return rows, above
     if not all(rows.confined_by(aggregate.over.partition) for aggregate in aggregates if aggregate.over):
         raise Unsupported(
-            "a window over the rows of several people is not supported",
-            hint="Put the person in its PARTITION BY, or apply the window to the aggregated answer.",
+            "this window over the rows of several people is not supported",
+            hint="Put the person in its PARTITION BY, or apply the window to the aggregated answer. "
+            "Across people, use ntile, percent_rank, or an aggregate without ORDER BY."
+            + first_session_advice(key for each in aggregates if each.over for key in each.over.partition),
         )
     carried, row_key = _carried(rows, rows.own_columns(above)), _row_key(rows)
     if (
@@ -107,6 +109,17 @@ def window(rows: Rows, block: int, above: _Above, scanner: Scanner) -> tuple[Row
     return derived, substitute(above, outputs)
 
 
+def compute(rows: Rows, value: Expr, above: _Above, scanner: Scanner) -> tuple[Rows, _Above]:
+    """Make a value a column."""
+    kept = [
+        *rows.own_columns(substitute(above, {value: Constant("", TEXT)})),
+        *rows.own_columns(tuple(v for _, v in rows.columns)),
+    ]
+    select = Select(rows.relation, _distinct([*_carried(rows, kept), value]))
+    derived, outputs = _derive(rows, select, rows.unique_keys, scanner)
+    return derived, substitute(above, outputs)
+
+
 def pick(
     rows: Rows,
     distinct_on: Sequence[Expr],
@@ -119,12 +132,13 @@ def pick(
     if rows.owner and (limit or offset):
         raise Unsupported(
             "LIMIT or OFFSET over the rows of several people is not supported: one could push out another",
-            hint="Filter with WHERE, or limit the answer. For each person's first rows, use row_number().",
+            hint="Filter with WHERE, or limit the answer. For each person's first rows, use row_number()."
+            + next((session_advice(pair) for pair in rows.equalities if _is_correlation(pair, rows)), ""),
         )
     if not rows.confined_by(distinct_on):
         raise Unsupported(
             "DISTINCT ON over the rows of several people is not supported",
-            hint="Put the person among its expressions, or use GROUP BY.",
+            hint="Put the person among its expressions, or use GROUP BY." + first_session_advice(distinct_on),
         )
     carried = _carried(rows, (known(value) for _, value in rows.columns))
     sorts = [*order, *map(Sort, distinct_on)]
@@ -139,6 +153,10 @@ def pick(
     return _derive(rows, select, keys, scanner)[0]
 
 
+def _is_correlation(pair: Equality, rows: Rows) -> bool:
+    return len(columns_in(pair)) == 2 and len(rows.own_columns(pair)) == 1
+
+
 def _row_key(rows: Rows) -> tuple[Expr, ...] | None:
     """A unique key that can be sorted by."""
     keys = (key for key in rows.unique_keys if all(column.type.kind != "opaque" for column in key))
@@ -149,7 +167,7 @@ def _place(column: ColumnValue) -> tuple[int, str]:
     return column.scan, column.name
 
 
-def _aggregates(root: object, block: int) -> tuple[ExactAggregate, ...]:
+def aggregates_in(root: object, block: int) -> tuple[ExactAggregate, ...]:
     return tuple(
         dict.fromkeys(
             node for node in nodes(root) if isinstance(node, ExactAggregate) and node.block == block

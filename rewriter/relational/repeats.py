@@ -1,14 +1,14 @@
 """Spellings that need every group, put as ones that need none, and so lose nothing to withheld groups."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from google.protobuf.message import Message
 from postgast import pg_query_pb2 as pb
 
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.relational.clauses import (
     GroupBy,
+    aggregate_calls,
     is_aggregate,
     is_plain_distinct,
     output_clauses,
@@ -19,11 +19,11 @@ from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax.patterns import expression
 from pgveil.rewriter.syntax.tree import (
     builtin_name,
-    children,
     clone,
     column_reference,
     integer,
     output_name,
+    parse_one,
     strings,
     walk,
     without_positions,
@@ -41,7 +41,13 @@ def with_repeats(link: pb.SubLink) -> pb.SelectStmt | None:
         return None
     if not _only_drops_repeats(select) or _is_limited(select):
         return None
-    return None if _aggregates(output_clauses(select)) else _ungrouped(select)
+    return None if aggregate_calls(output_clauses(select)) else _ungrouped(select)
+
+
+def distinct_rows(select: pb.SelectStmt) -> pb.SelectStmt:
+    distinct = parse_one('SELECT DISTINCT * FROM (SELECT) "pgveil rows"').select_stmt
+    distinct.from_clause[0].range_subselect.subquery.select_stmt.CopyFrom(select)
+    return distinct
 
 
 class Subquery(NamedTuple):
@@ -74,13 +80,13 @@ def count_as_distinct(select: pb.SelectStmt, source: Subquery, scope: Scope) -> 
     `scope` is the subquery's own.
     """
     groups = source.select
-    if not _only_drops_repeats(groups) or not (calls := _aggregates(output_clauses(select))):
+    if not _only_drops_repeats(groups) or not (calls := aggregate_calls(output_clauses(select))):
         return None
     outputs = targets(groups, scope)
     names = [*source.columns, *(target.name for target in outputs[len(source.columns) :])]
     values = [node.res_target.val for node in groups.target_list]
     keys = [key.value for key, _ in GroupBy(groups, outputs, scope).written if isinstance(key.value, pb.Node)]
-    figures = {name for name, value in zip(names, values, strict=True) if _aggregates([value])}
+    figures = {name for name, value in zip(names, values, strict=True) if aggregate_calls([value])}
     clauses = (*output_clauses(select), select.where_clause, *select.group_clause)
     known = {*names, *(node.res_target.name or "count" for node in select.target_list)} - figures
     references = [
@@ -100,7 +106,7 @@ def count_as_distinct(select: pb.SelectStmt, source: Subquery, scope: Scope) -> 
     for node in counting.target_list if _is_limited(groups) else ():  # A CASE would have another name.
         node.res_target.name = output_name(node.res_target)
     row = pb.RowExpr(args=map(column_reference, hidden), row_format=pb.COERCE_EXPLICIT_CALL)
-    for node in _aggregates(output_clauses(counting)):
+    for node in aggregate_calls(output_clauses(counting)):
         _count_keys(node, pb.Node(row_expr=row), groups)
     alias = pb.Alias(aliasname=source.alias or "pgveil rows")
     counting.from_clause[0].CopyFrom(
@@ -163,13 +169,3 @@ def _ungrouped(select: pb.SelectStmt) -> pb.SelectStmt:
         rows.ClearField(clause)
     rows.limit_option = pb.LIMIT_OPTION_DEFAULT
     return rows
-
-
-def _aggregates(messages: Iterable[Message]) -> list[pb.Node]:
-    found = []
-    for message in messages:
-        if isinstance(message, pb.Node) and any(map(is_aggregate, children(message))):
-            found.append(message)
-        elif not isinstance(message, pb.SelectStmt):
-            found += _aggregates(children(message))
-    return found

@@ -4,11 +4,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from pgveil.rewriter.ownership import Equality, Owner, equalities
-from pgveil.rewriter.plan import ColumnValue, Constant, Expr, Filter, OwnerFacts, Relation, SensitiveColumn
+from pgveil.rewriter.function import Form
+from pgveil.rewriter.ownership import Equality, Owner, OwnerKey, equalities, sessions, uncast
+from pgveil.rewriter.plan import (
+    Call,
+    ColumnValue,
+    Constant,
+    Expr,
+    Filter,
+    Join,
+    JoinKind,
+    OwnerFacts,
+    Relation,
+    SensitiveColumn,
+)
 from pgveil.rewriter.relational.dependencies import Determined, TableGroup
 from pgveil.rewriter.scope import Columns
-from pgveil.rewriter.trees import columns_in
+from pgveil.rewriter.trees import columns_in, operands
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +84,25 @@ class Rows:
 
     def confined_by(self, keys: Sequence[Expr]) -> bool:
         """Whether rows that agree on the keys are all one person's. `WHERE id = 7` does not make them so."""
+        return not self.owner or self._fixed_by(keys).person
+
+    def sessions_among(self, keys: Sequence[Expr]) -> list[OwnerKey]:
+        """Those that rows share if they agree on the keys."""
+        return [each for each in sessions(self.owner) if each.values[0] in self._fixed_by(keys)]
+
+    def _fixed_by(self, keys: Sequence[Expr]) -> Determined:
         joining = [pair for pair in self.equalities if not any(isinstance(side, Constant) for side in pair)]
-        return not self.owner or Determined(self.table_groups, joining, self.owner, values=keys).person
+        return Determined(self.table_groups, joining, self.owner, values=keys)
+
+    def is_present(self, value: Expr) -> bool:
+        """Whether a condition rules out that it is NULL."""
+        tests = (each for each in _conditions(self.relation) if isinstance(each, Call))
+        present = {uncast(each.arguments[0]) for each in tests if each.function.name == "IS NOT NULL"}
+        return uncast(value) in present.union(*self.equalities)
+
+    def may_be_null(self, value: Expr) -> bool:
+        column = uncast(value)
+        return (not isinstance(column, ColumnValue) or column.nullable) and not self.is_present(value)
 
     @property
     def one_row_each(self) -> bool:
@@ -106,3 +135,12 @@ class Rows:
         return [
             key for table_group in self.table_groups for key in table_group.keys if self.given(key).everything
         ]
+
+
+def _conditions(relation: Relation) -> list[Expr]:
+    """Some of those that every row meets."""
+    if isinstance(relation, Filter):
+        return [*_conditions(relation.input), *operands(Form.AND, relation.condition)]
+    if isinstance(relation, Join) and relation.kind is not JoinKind.FULL:
+        return _conditions(relation.left)
+    return []

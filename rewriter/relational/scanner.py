@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pgveil.model.errors import ClientError, TooLarge, Unsupported
-from pgveil.model.policy import Link, Name, Table
+from pgveil.model.policy import Column, Link, Name, Table
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.function import Form
-from pgveil.rewriter.ownership import Owner, OwnerKey, Trust, sure
+from pgveil.rewriter.ownership import SESSION, Owner, OwnerKey, Trust, sure
 from pgveil.rewriter.plan import (
     ColumnValue,
     Derived,
@@ -37,6 +37,7 @@ from pgveil.rewriter.types import BOOL, Type, column_type
 MAX_RELATIONS = 200
 
 _INTERNAL = Type("internal", opaque=True)
+_ID_KINDS = ("int4", "int8", "text", "varchar", "bpchar", "uuid")
 
 
 class Scanner:
@@ -149,6 +150,11 @@ class Scanner:
             owner_key for link in ownership.path[:1] for owner_key in self._link(link, values, Trust.SURE)
         ]
         owner_keys += self._agreeing(table, values)
+        owner_keys += [
+            OwnerKey(ownership.people, SESSION, (values[each.name],), Trust.CLAIMED)
+            for each in table.columns
+            if each.belongs_to_person
+        ]
         rows_are_people = not ownership.path and not ownership.person
         for key in filter(None, (table.primary_key, *table.unique_keys, *table.checked_keys)):
             columns = tuple(values[name] for name in sorted(key))
@@ -243,9 +249,20 @@ def _stored_values(table: Table, scan: int) -> dict[str, ColumnValue]:
             not each.not_null,
             range=each.range,
             sensitive=bool(each.diversity),
+            unclaimed=((table.name, each.name),) if _could_be_session(table, each) else (),
         )
         for each in (*table.columns, *table.hidden_columns)
     }
+
+
+def _could_be_session(table: Table, column: Column) -> bool:
+    """Whether nothing in the policy says what else it is. Only hints depend on this."""
+    ownership = table.ownership
+    if ownership is None or ownership.details or column_type(column).kind not in _ID_KINDS:
+        return False
+    is_key = (column.name,) in (link.columns for link in (*table.foreign_keys, *ownership.path[:1]))
+    is_person = not ownership.path and column.name == ownership.person
+    return not (is_key or is_person or column.belongs_to_person or column.range or column.values)
 
 
 def _all_equal(ones: Sequence[Expr], others: Sequence[Expr], schemas: Sequence[str]) -> Expr:

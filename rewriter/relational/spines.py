@@ -7,6 +7,7 @@ from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.relational.blocks import Binder
+from pgveil.rewriter.relational.clauses import conjuncts
 from pgveil.rewriter.relational.names import Ctes
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.relational.unmatched import Unmatched
@@ -92,7 +93,7 @@ def spine_of(
             raise _tells_who_is_missing("a later join", "Join it by a plain = to one side or the other.")
         else:
             spine = pb.Node(join_expr=_joined(spine, join, join.rarg))
-    unmatched, conditions = Unmatched(private), _conjuncts(select.where_clause)
+    unmatched, conditions = Unmatched(private), conjuncts(select.where_clause)
     tests = [bind_condition(each, binder.scope(rows, ctes)) for each in conditions]
     if any(map(unmatched.fails, tests)):
         return None
@@ -116,9 +117,3 @@ def _select_from(items: Sequence[pb.Node]) -> pb.SelectStmt:
     select = parse_one("SELECT").select_stmt
     select.from_clause.extend(items)
     return select
-
-
-def _conjuncts(condition: pb.Node) -> list[pb.Node]:
-    if condition.bool_expr.boolop == pb.AND_EXPR:
-        return [each for part in condition.bool_expr.args for each in _conjuncts(part)]
-    return [condition] if condition.WhichOneof("node") else []

@@ -22,6 +22,7 @@ from pgveil.rewriter.plan import (
 )
 from pgveil.rewriter.relational.aggregates import check_orderable
 from pgveil.rewriter.relational.joins import DifferentPeople, settle_owner
+from pgveil.rewriter.relational.lookups import has_lookups
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.relational.scanner import Scanner, exists
 from pgveil.rewriter.scalar.calls import call, placeholders
@@ -43,17 +44,17 @@ def bind_sublink(link: pb.SubLink, rows: Rows, scope: Scope, scanner: Scanner, *
             return written(Form.NOT, "NOT {0}", (_in(values, rows, scope, scanner),), BOOL)
         if (operator, is_any) == ("=", True):
             return _in(values, rows, scope, scanner)
-        return _quantified(operator, "ANY" if is_any else "ALL", values, _confined(rows))
+        return _quantified(operator, "ANY" if is_any else "ALL", values, _confined(rows, scope))
     if link.sub_link_type == pb.EXISTS_SUBLINK:
-        return exists(_confined(rows).relation)
+        return exists(_confined(rows, scope).relation)
     if link.sub_link_type == pb.EXPR_SUBLINK and len(rows.columns) == 1:
-        return _scalar(_confined(rows), scanner, guarded)
+        return _scalar(_confined(rows, scope), scanner, guarded)
     raise Unsupported("this kind of subquery is not supported on private rows", hint="Use EXISTS or a join.")
 
 
-def _confined(rows: Rows) -> Rows:
+def _confined(rows: Rows, scope: Scope) -> Rows:
     if rows.owner:
-        raise DifferentPeople("this subquery")
+        raise DifferentPeople("this subquery", rows, scope.owners)
     return rows
 
 
@@ -73,7 +74,7 @@ def _in(values: list[Expr], rows: Rows, scope: Scope, scanner: Scanner) -> Expr:
         return uncast(value) not in owner_values and _may_be_null(value)
 
     def any_row(tests: Iterable[Expr]) -> Expr:
-        return exists(_confined(settle_owner(rows.where(*tests), scope.owners, scanner)).relation)
+        return exists(_confined(settle_owner(rows.where(*tests), scope.owners, scanner), scope).relation)
 
     pairs = list(zip(values, (column for _, column in rows.columns), strict=True))
     tests = {call("=", *pair): any(map(nullable, pair)) for pair in pairs}
@@ -84,9 +85,9 @@ def _in(values: list[Expr], rows: Rows, scope: Scope, scanner: Scanner) -> Expr:
             written("maybe", "{0} IS NOT FALSE", (test,), BOOL) if loose else test
             for test, loose in tests.items()
         )
-    except DifferentPeople:  # The owner's key is missing from this row, as after an outer join.
-        if len(pairs) > 1 or nullable(pairs[0][1]):
-            raise
+    except DifferentPeople:  # The key that ties them can be NULL, as a session's id or after an outer join.
+        if len(pairs) > 1 or (nullable(pairs[0][1]) and not rows.is_present(pairs[0][1])):
+            return written(Form.IN_EVERYONES, "{0}", (any_row(tests),), BOOL)
         sql = "CASE WHEN {1} IS NOT NULL THEN {0} END"
         return written(Form.IN_EVERYONES, sql, (any_row(tests), values[0]), BOOL)
     return written(
@@ -135,6 +136,8 @@ def _quantified(operator: str, quantifier: str, values: list[Expr], rows: Rows) 
 def _scalar(rows: Rows, scanner: Scanner, guarded: bool) -> Expr:
     """A second row is an error in PostgreSQL, and so NULL here."""
     value = known(rows.columns[0][1])
+    if isinstance(rows.relation, Derived) and rows.relation.query is None and has_lookups(value):
+        return value
     if not guarded or rows.given().everything:
         return Subquery(Select(rows.relation, (value,)), value.type)
     number = scanner.number()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pgveil.model.errors import Unsupported
 from pgveil.rewriter.function import Form
-from pgveil.rewriter.ownership import Owner, OwnerKey, sure, uncast
+from pgveil.rewriter.ownership import Owner, OwnerKey, session_advice, sessions, sure, uncast, unclaimed
 from pgveil.rewriter.plan import (
     ColumnValue,
     Derived,
@@ -27,6 +27,17 @@ from pgveil.rewriter.types import TEXT, common_collation
 _Pair = tuple[Expr, Expr]
 
 
+class RowsOfSeveral(Unsupported):
+    """All but UNION ALL compare whole rows, so the owner must be among what is compared."""
+
+    def __init__(self, operator: SetOperator, pairs: Sequence[_Pair]) -> None:
+        super().__init__(
+            f"{operator} would compare the rows of different people here",
+            hint="Select the person's key on both sides, or use UNION ALL, EXISTS or NOT EXISTS."
+            + next(filter(None, map(session_advice, pairs)), ""),
+        )
+
+
 def combine(operator: SetOperator, left: Rows, right: Rows, scanner: Scanner) -> Rows:
     if bool(left.owner) != bool(right.owner):
         raise Unsupported(
@@ -40,9 +51,8 @@ def combine(operator: SetOperator, left: Rows, right: Rows, scanner: Scanner) ->
         kind = one.type if one.type == other.type else one.type.bare
         collation = common_collation([one.type, other.type])
         sensitive = any(column.sensitive for column in columns_in((one, other)))
-        outputs.append(
-            ColumnValue(number, f"c{len(outputs)}", replace(kind, collation=collation), sensitive=sensitive)
-        )
+        column = ColumnValue(number, f"c{len(outputs)}", replace(kind, collation=collation))
+        outputs.append(replace(column, sensitive=sensitive, unclaimed=unclaimed([one, other])))
         return outputs[-1]
 
     def output(one: Expr, other: Expr) -> ColumnValue | None:
@@ -57,14 +67,19 @@ def combine(operator: SetOperator, left: Rows, right: Rows, scanner: Scanner) ->
         if len(values) == len(one.values):
             trust = max(one.trust, other.trust, key=lambda each: each.value)
             final, shared = one.final and other.final, one.shared or other.shared
-            owner += (replace(one, values=values, trust=trust, final=final, shared=shared),)
+            padded = one.padded or other.padded
+            owner += (replace(one, values=values, trust=trust, final=final, shared=shared, padded=padded),)
     relations, sensitive_columns = (
         (left.relation, right.relation),
         list(_paired_sensitive_columns(left.sensitive_columns, right.sensitive_columns)),
     )
+    # Rows of one session are compared with their owner, whom UNION ALL always carries.
+    by_session = not sure(owner) and any(not each.padded for each in sessions(owner))
     if operator is not SetOperator.UNION_ALL:
-        _check_comparable(operator, bool(left.owner), owner, [output(*pair) for _, pair in sensitive_columns])
-    elif left.owner:
+        if left.owner and not (sure(owner) or by_session):
+            raise RowsOfSeveral(operator, pairs)
+        _check_keeps_sensitive(operator, [output(*pair) for _, pair in sensitive_columns])
+    if left.owner and (operator is SetOperator.UNION_ALL or by_session):
         if (people := scanner.people(left.owner)) != scanner.people(right.owner):
             raise Unsupported(
                 "UNION ALL of rows about different populations is not supported",
@@ -88,15 +103,7 @@ def combine(operator: SetOperator, left: Rows, right: Rows, scanner: Scanner) ->
     )
 
 
-def _check_comparable(
-    operator: SetOperator, private: bool, owner: Owner, sensitive_columns: Sequence[Expr | None]
-) -> None:
-    """These operators compare whole rows, so the owner must be among what is compared."""
-    if private and not sure(owner):
-        raise Unsupported(
-            f"{operator} would compare the rows of different people here",
-            hint="Select the person's key on both sides, or use UNION ALL, EXISTS or NOT EXISTS.",
-        )
+def _check_keeps_sensitive(operator: SetOperator, sensitive_columns: Sequence[Expr | None]) -> None:
     if None in sensitive_columns:
         raise Unsupported(
             f"{operator} would lose a sensitive column, whose diversity must be checked",

@@ -1,7 +1,7 @@
 """`NULL IN (subquery)` is false if the subquery has no rows, and otherwise NULL.
 
 Over everyone's rows, one person could decide which. So the plan always gives NULL, and a query that can tell
-that from false is refused.
+that from false is refused. Likewise where the subquery can give a NULL, which turns every false into NULL.
 """
 
 from pgveil.model.errors import Unsupported
@@ -15,11 +15,17 @@ def check_unknowns(
     node: Node, *, null_is_false: bool = False, present: frozenset[Expr] = frozenset()
 ) -> Node:
     """`present`: values that are not NULL wherever the node's result matters. Returns the node."""
-    if is_call(node, Form.IN_EVERYONES) and not null_is_false and uncast(node.arguments[1]) not in present:
-        raise Unsupported(
-            "IN or NOT IN of a NULL depends on whether anyone at all is in the subquery",
-            hint="Put x IS NOT NULL AND before the test, or use EXISTS or NOT EXISTS.",
-        )
+    if is_call(node, Form.IN_EVERYONES) and not null_is_false:
+        if len(node.arguments) == 1:
+            raise Unsupported(
+                "this IN or NOT IN depends on whether anyone at all has a NULL in the subquery",
+                hint="Use EXISTS or NOT EXISTS. Or compare one column, with IS NOT NULL on both sides.",
+            )
+        if uncast(node.arguments[1]) not in present:
+            raise Unsupported(
+                "IN or NOT IN of a NULL depends on whether anyone at all is in the subquery",
+                hint="Put x IS NOT NULL AND before the test, or use EXISTS or NOT EXISTS.",
+            )
     tests: tuple[Expr | None, ...] = ()
     if isinstance(node, Filter | Join):
         tests = (node.condition,)

@@ -151,7 +151,14 @@ class _Estimator(NamedTuple):
         if any(isinstance(item, Derived) and outside_columns(item) for item in items):
             return most
         # An outer join can add a row of NULLs to each.
-        return min(most, prod(1 + self._item(item, (), ORDINARY_ROWS, False).rows for item in items))
+        pending = {item.number: 1 + self._item(item, (), ORDINARY_ROWS, False).rows for item in items}
+        most, rows = min(most, prod(pending.values())), 1.0
+        # Tables that are joined by their keys tell no more rows apart than those before them.
+        for item, _, own in self._in_order(release.rows, is_repeated=False):
+            rows *= own.rows
+            pending.pop(item.number, None)
+            most = min(most, (1 + rows) * prod(pending.values()))
+        return most
 
     def public_work(self, release: Release) -> float:
         """A nested loop can read a public table, and test its rows, again for each of a person's rows."""
@@ -169,9 +176,21 @@ class _Estimator(NamedTuple):
         return not any(isinstance(item, Scan) and self.tables[item.table].ownership for item in items)
 
     def _join(self, relation: Relation, each: float, is_repeated: bool) -> _Work:
-        """Join the tables one by one, by keys wherever that is possible. A joined row costs `each`."""
-        pending, pairs = {item.number: item for item in from_items(relation)}, list(_matches(relation))
+        """A joined row costs `each`."""
         rows, seconds, sides, once = 1.0, 0.0, 0, 0.0
+        for item, by, own in self._in_order(relation, is_repeated):
+            seconds += own.seconds * (rows if isinstance(item, Derived) and item.lateral else 1)
+            if is_repeated and self._is_public_table(item) and not self._has_index(item, by):
+                seconds += self.sizes.rows(item) * each
+            rows, sides, once = rows * own.rows, sides + (own.rows > 1), once + own.once
+        return _Work(rows, seconds + rows * each, sides, once)
+
+    def _in_order(
+        self, relation: Relation, is_repeated: bool
+    ) -> Iterator[tuple[FromItem, tuple[Expr, ...], _Work]]:
+        """Join the tables one by one, by keys where possible. Each comes with its values that are fixed."""
+        pending, pairs = {item.number: item for item in from_items(relation)}, list(_matches(relation))
+        sides = 0
 
         def fixed(item: FromItem) -> tuple[Expr, ...]:
             known = (value for value, other in pairs if _scans_of(other).isdisjoint(pending))
@@ -179,17 +198,15 @@ class _Estimator(NamedTuple):
 
         def rank(item: FromItem) -> tuple[int, ...]:
             by = fixed(item)
-            return self._is_single(item, by), self._depth(item), len(by)
+            return self._is_single(item, by), self._depth(item), len(by), not _has_keys(item)
 
         while pending:
             item = max(pending.values(), key=rank)
-            own = self._item(item, fixed(item), ORDINARY_ROWS if sides < 3 else _FURTHER_ROWS, is_repeated)
-            seconds += own.seconds * (rows if isinstance(item, Derived) and item.lateral else 1)
-            if is_repeated and self._is_public_table(item) and not self._has_index(item, fixed(item)):
-                seconds += self.sizes.rows(item) * each
-            rows, sides, once = rows * own.rows, sides + (own.rows > 1), once + own.once
+            by = fixed(item)
+            own = self._item(item, by, ORDINARY_ROWS if sides < 3 else _FURTHER_ROWS, is_repeated)
+            yield item, by, own
+            sides += own.rows > 1
             del pending[item.number]
-        return _Work(rows, seconds + rows * each, sides, once)
 
     def _query(self, query: Select | SetOperation | None, is_repeated: bool) -> _Work:
         match query:
@@ -248,11 +265,23 @@ class _Estimator(NamedTuple):
         return isinstance(item, Derived) and item.query is None
 
 
+def _has_keys(item: FromItem) -> bool:
+    """Whether it may yet be found by them, if it is joined later."""
+    query = item.query if isinstance(item, Derived) else None
+    return isinstance(query, Select) and _is_keyed(query, {f"c{at}" for at in range(len(query.columns))})
+
+
 def _is_keyed(select: Select, names: set[str]) -> bool:
-    """Whether these of its columns hold all that it groups by."""
-    if select.keys is None and not select.distinct_on:
-        return False
-    return names.issuperset(f"c{at}" for at in range(select.keys or select.distinct_on))
+    """Whether these of its columns hold all that it groups by, or all that its one subquery does."""
+    if select.keys is not None or select.distinct_on:
+        return names.issuperset(f"c{at}" for at in range(select.keys or select.distinct_on))
+    match from_items(select.rows):
+        case [Derived(number, Select() as inner)]:
+            named = (column for at, column in enumerate(select.columns) if f"c{at}" in names)
+            return _is_keyed(
+                inner, {each.name for each in named if isinstance(each, ColumnValue) and each.scan == number}
+            )
+    return False
 
 
 def _is_one_probe(test: Call) -> bool:
@@ -289,6 +318,8 @@ def _matches(relation: Relation) -> Iterator[Equality]:
         side = step.right if isinstance(step, Join) and step.kind is JoinKind.LEFT else step
         within = {item.number for item in from_items(side)}
         tests = operands(Form.AND, step.condition)
-        links = (test.arguments for test in tests if is_call(test, Form.LINK))
+        links = (
+            test.arguments for test in tests if is_call(test, Form.LINK, Form.SAME_OWNER, Form.SAME_GROUP)
+        )
         for one, other in (*equalities(step.condition), *links):
             yield from (pair for pair in ((one, other), (other, one)) if _scans_of(pair[0]) <= within)

@@ -50,7 +50,7 @@ _AWKWARD_POLICY = """
 SELECT pgveil.expose('scales'), pgveil.expose('oddities'), pgveil.expose('essays'), pgveil.expose('staff');
 SELECT pgveil.set_filter('staff', $$lower(btrim(status)) = 'listed'$$);
 """
-_SHUFFLED_TABLES = ("people", "visits", "payments", "doses", "readings", "towns", "scales")
+_SHUFFLED_TABLES = ("people", "visits", "payments", "doses", "clicks", "carts", "readings", "towns", "scales")
 ROW_ORDERS = {"as loaded": "ctid", "reversed": "ctid DESC", "shuffled": "md5(ctid::text)"}
 
 # One more person. Their own rows have ids under 1, and share keys with other people's groups.
@@ -62,6 +62,8 @@ INSERT INTO doses VALUES (0, 1, 0.25, true), (-1, {int}, {float}, {bool}), (0, {
 INSERT INTO payments SELECT * FROM payments WHERE person = 0;
 INSERT INTO readings SELECT 0, n, level, gain, span, code, doc, noted, seen FROM readings WHERE person = 3;
 INSERT INTO readings VALUES (0, 9, {numeric}, {float}, {interval}, {text}, NULL, {timestamp}, {timestamp});
+INSERT INTO clicks VALUES (0, '0.0', 1, 'ash'), (0, '0.0', {int}, {text});
+INSERT INTO carts VALUES (0, '0.0', 1, true), (-1, '0.0', {int}, {bool});
 INSERT INTO staff VALUES (0, 'a secret', 'unlisted', 0);
 """
 _MORE_ROWS = """
@@ -123,6 +125,7 @@ EXTREME_PEOPLE = {
 _WITHOUT_THEM = """
 DELETE FROM readings WHERE person = 0; DELETE FROM staff WHERE id = 0;
 DELETE FROM doses WHERE visit <= 0; DELETE FROM payments WHERE person = 0;
+DELETE FROM carts WHERE visit <= 0; DELETE FROM clicks WHERE person = 0;
 DELETE FROM visits WHERE person = 0; DELETE FROM people WHERE id = 0;
 """
 

@@ -126,9 +126,6 @@ SELECT sum(r) FROM (SELECT rank() OVER (ORDER BY c_acctbal) AS r FROM customer) 
 -- 0A000 an inner function that returns a set
 SELECT count(*) FROM (SELECT 1 FROM customer ORDER BY generate_series(1, 3)) t;
 
--- 0A000 a release that depends on the query around it
-SELECT n_name, (SELECT count(*) FROM customer WHERE c_nationkey = n_nationkey) FROM nation;
-
 -- 0A000 an aggregate hidden in a subquery
 SELECT (SELECT count(c_nationkey)) FROM customer GROUP BY c_nationkey;
 
@@ -255,14 +252,11 @@ SELECT count(*) FROM customer WHERE c_custkey > ALL (SELECT o_custkey FROM order
 -- 0A000 one other person's value
 SELECT count(*) FROM customer WHERE c_acctbal > (SELECT c_acctbal FROM customer WHERE c_custkey = 7);
 
--- 0A000 an average of each row's neighbours
-SELECT count(*) FROM customer a WHERE c_acctbal > (SELECT avg(c_acctbal) FROM customer WHERE c_nationkey = a.c_nationkey);
-
 -- 0A000 a window over a group of people
-SELECT avg(n) FROM (SELECT count(*) OVER (PARTITION BY o_clerk) AS n FROM orders) t;
+SELECT avg(n) FROM (SELECT count(*) OVER (PARTITION BY o_clerk ORDER BY o_orderdate) AS n FROM orders) t;
 
 -- 0A000 a window over a narrowed key
-SELECT avg(n) FROM (SELECT count(*) OVER (PARTITION BY o_custkey::int2) AS n FROM orders) t;
+SELECT avg(n) FROM (SELECT count(*) OVER (PARTITION BY o_custkey::int2 ORDER BY o_orderdate) AS n FROM orders) t;
 
 -- 0A000 an inner DISTINCT ON across people
 SELECT count(*) FROM (SELECT DISTINCT ON (o_clerk) * FROM orders) t;
@@ -299,7 +293,7 @@ SELECT percentile_cont(1.5) WITHIN GROUP (ORDER BY c_acctbal) FROM customer;
 SELECT pgveil.bounded(sum(c_acctbal), 0) FROM customer;
 
 -- 0A000 a window over everyone, with a LATERAL that makes the person look constant
-SELECT avg(m) FROM (SELECT max(c_acctbal) OVER () AS m
+SELECT avg(m) FROM (SELECT max(c_acctbal) OVER (ORDER BY c_nationkey) AS m
 FROM customer, (SELECT) one LEFT JOIN LATERAL (SELECT c_custkey AS who) x ON true WHERE who = c_custkey) t;
 
 -- 0A000 a collation that comes in through a default

@@ -7,6 +7,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from pgveil.rewriter.outer.cutter import MAX_INPUTS
 from support.answers import assert_same_answer, titled
 
 HERE = Path(__file__).parent
@@ -35,6 +36,17 @@ def test_refusal_is_free_and_leaves_the_connection_usable(shop, analyst, title, 
         assert refusal.value.diag.message_hint
     assert shop.charges(analyst) == before
     assert analyst.execute("SELECT count(*) FROM customer").fetchall() == [(1500,)]
+
+
+def test_a_union_may_have_as_many_counts_as_a_statement_may(shop, analyst):
+    counts = (
+        f"SELECT {n}, count(*) FROM customer WHERE c_custkey % 101 = {n}" for n in range(MAX_INPUTS + 1)
+    )
+    *most, one_more = counts
+    sql = " UNION ALL ".join(most)
+    assert_same_answer(analyst.execute(f"{sql} ORDER BY 1"), shop.steward.execute(f"{sql} ORDER BY 1"))
+    with pytest.raises(psycopg.errors.ProgramLimitExceeded, match="100 aggregations"):
+        analyst.execute(f"{sql} UNION ALL {one_more}")
 
 
 @pytest.mark.parametrize("binary", [False, True])

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, reject, settings
 
 from pgveil.model.errors import ClientError
 from support.answers import assert_same_answer
-from support.engine import compile_releases
+from support.engine import compile_releases, made_up_answers
 from support.generated import POLICY, ROWS_OF_NOBODY, SCHEMA, queries
 from support.neighbours import assert_within_sensitivity, neighbours
 from support.proxy import deploy
@@ -26,6 +26,9 @@ INSERT INTO payments VALUES
 INSERT INTO doses VALUES
     (-1, 2147483647, 1.7e308, true), (-1, -2147483648, 'NaN', false), (-2, 0, '-0', NULL),
     (-4, 1, 5e-324, true), (-4, 1, 0.25, true), (-4, 2, -9e29, false), (-5, NULL, NULL, NULL);
+-- Against the steward's word, they have a part in everyone's sessions.
+INSERT INTO clicks SELECT DISTINCT 0, session, -2147483648, 'ash' FROM clicks;
+INSERT INTO carts SELECT DISTINCT -1 - step % 2, session, 0, true FROM clicks WHERE step >= 0;
 """
 
 repeatable = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
@@ -95,4 +98,5 @@ def test_one_person_moves_a_generated_query_by_at_most_its_sensitivity(clinic, q
     except ClientError:
         reject()  # It is refused. Hypothesis draws another in its place.
     for bounded in releases:
-        assert_within_sensitivity(bounded.spec, *neighbours(clinic.steward, bounded, EXTREME_PERSON))
+        sql = bounded.sql(made_up_answers(bounded, [None, "0", "2", "2", "1"]))
+        assert_within_sensitivity(bounded.spec, *neighbours(clinic.steward, bounded, EXTREME_PERSON, sql))

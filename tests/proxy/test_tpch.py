@@ -8,7 +8,7 @@ from support.proxy import deploy
 from support.tpch import load_tpch, tpch_queries
 
 QUERIES = tpch_queries()
-REFUSED = {3: "42501", 10: "42501", 18: "42501", 17: "0A000", 20: "0A000"}
+REFUSED = {3: "42501", 10: "42501", 18: "42501", 20: "0A000"}
 
 # The same query, less its groups of one person.
 WITHOUT_LONERS = {
@@ -38,4 +38,14 @@ def test_refusal_gives_the_reason(tpch, number):
     with pytest.raises(psycopg.Error) as refusal:
         tpch[1].execute(QUERIES[number])
     assert refusal.value.sqlstate == REFUSED[number]
-    assert ("single people" if REFUSED[number] == "42501" else "across people") in str(refusal.value)
+    assert ("single people" if REFUSED[number] == "42501" else "in withheld ones") in str(refusal.value)
+
+
+@pytest.mark.parametrize("number", [17, 20])
+def test_with_noise_an_aggregate_for_each_part_is_refused_since_few_people_buy_each(tpch, number):
+    with (
+        tpch[0].connect(epsilon="0.5") as analyst,
+        pytest.raises(psycopg.errors.FeatureNotSupported) as refusal,
+    ):
+        analyst.execute(QUERIES[number])
+    refusal.match(r"(100|9\d)% of the people are in withheld ones")

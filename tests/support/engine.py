@@ -22,10 +22,12 @@ from pgveil.model.exact import ExactTotals
 from pgveil.model.policy import Name, Policy
 from pgveil.model.release import Mechanism, key_order
 from pgveil.rewriter.catalog import Catalog
+from pgveil.rewriter.plan import Injected, Subquery
 from pgveil.rewriter.render import printed
 from pgveil.rewriter.syntax.statements import split
 from pgveil.rewriter.timing.person_work import estimate_time
 from pgveil.rewriter.timing.public_sizes import PublicSizes
+from pgveil.rewriter.trees import nodes
 
 ANALYST = "in_process"
 # About what a statement gets under the default cap. Under the tests' huge one it would get almost none.
@@ -110,6 +112,26 @@ def compile_releases(steward, sql, k, rho=1, mechanism=Mechanism.GAUSSIAN):
     """The query's releases, as the engine plans them for a minimum group size and a cost."""
     _, plan = _plan(steward, sql, k, rho, mechanism)
     return list(plan.private.values())
+
+
+def made_up_answers(bounded, numbers):
+    """Rows for each earlier answer that a release reads. Noise could make them anything."""
+    spellings = {"date": "20{:0>2}-01-01", "timestamp": "2024-03-01 00:00:00.{}", "bool": "t"}
+    return {
+        node.input: [
+            [number and spellings.get(kind.kind, "{}").format(number).encode() for kind in node.types]
+            for number in (numbers if _has_groups(node, bounded) else numbers[-1:])
+        ]
+        for node in nodes(bounded.release)
+        if isinstance(node, Injected) and all(kind.kind not in ("enum", "opaque") for kind in node.types)
+    }
+
+
+def _has_groups(answer, bounded):
+    """Otherwise it is read as a scalar subquery."""
+    return not any(
+        isinstance(node, Subquery) and node.select.rows == answer for node in nodes(bounded.release)
+    )
 
 
 def time_estimate(steward, sql, answers=None):

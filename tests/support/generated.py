@@ -18,6 +18,8 @@ CREATE TABLE visits (
     id int PRIMARY KEY, person int REFERENCES people, ward int2, cost numeric(6, 2), at timestamp);
 CREATE TABLE payments (person int8 NOT NULL REFERENCES people, amount numeric, method varchar(9), day date);
 CREATE TABLE doses (visit int REFERENCES visits, units int, strength float8, taken bool);
+CREATE TABLE clicks (person int NOT NULL REFERENCES people, session text NOT NULL, step int, page text);
+CREATE TABLE carts (visit int NOT NULL REFERENCES visits, session varchar(9) NOT NULL, items int, paid bool);
 
 INSERT INTO towns
 VALUES (0, 'ash', 2, 0.5), (1, 'Birch', 2, NULL), (2, NULL, 0, 1.25), (3, 'ash', NULL, 2), (7, '', 1, -1);
@@ -38,21 +40,33 @@ FROM twins, generate_series(0, (n % 4 = 1)::int) WHERE n <= 15;
 INSERT INTO doses
 SELECT 1 + n * 3 % 16 + twin, nullif(n % 6, 5) - 1, nullif(n % 5, 2) * 0.25, nullif(n % 4, 3) > 0
 FROM twins, generate_series(0, (n % 5 = 1)::int);
+INSERT INTO clicks
+SELECT 1 + n % 6 + twin, concat(1 + n % 6 + twin, '.', n % 4 / 2),
+       nullif(n % 5, 3), ('{ash, card}'::text[])[n % 3]
+FROM twins;
+-- A session's carts lie in several of its person's visits.
+INSERT INTO carts
+SELECT v.id, concat(person, '.', n % 3 / 2), nullif(n % 4, 2), nullif(n % 3, 1) = 0
+FROM twins JOIN visits v USING (id);
 ANALYZE;
 """
 ROWS_OF_NOBODY = """
 INSERT INTO visits VALUES (999, NULL, 1, 3, '2024-02-28');
 INSERT INTO doses VALUES (999, 1, 0.5, true), (NULL, 2, 0.25, false);
 """
-POLICY = "SELECT pgveil.expose('towns'), pgveil.protect('people', person => 'id')"
+POLICY = """
+SELECT pgveil.expose('towns'), pgveil.protect('people', person => 'id'),
+       pgveil.belongs_to_person('clicks', 'session'), pgveil.belongs_to_person('carts', 'session')"""
 
 # Equal keys of one of these kinds mean one owner. The other kinds are values.
-_KEYS = ("person", "visit")
+_KEYS = ("person", "visit", "session")
 _TABLES = {
     "people": {"id": "person", "town": "int", "name": "text", "born": "date", "member": "bool"},
     "visits": {"id": "visit", "person": "person", "ward": "int", "cost": "numeric", "at": "timestamp"},
     "payments": {"person": "person", "amount": "numeric", "method": "text", "day": "date"},
     "doses": {"visit": "visit", "units": "int", "strength": "float", "taken": "bool"},
+    "clicks": {"person": "person", "session": "session", "step": "int", "page": "text"},
+    "carts": {"visit": "visit", "session": "session", "items": "int", "paid": "bool"},
 }
 _TOWNS = {"code": "int", "name": "text", "size": "int", "rate": "numeric"}
 
@@ -153,6 +167,8 @@ _OF_A_KEY = [
     "mode() WITHIN GROUP (ORDER BY {})",
     "percentile_disc(0.5) WITHIN GROUP (ORDER BY {})",
 ]
+# Across people, by way of an earlier answer. These are whole, so rows can be compared with them.
+_LOOKED_UP = {"count(*)": "int", "count({T})": "int", "sum({int}::int)": "int", "bool_or({bool})": "bool"}
 _POSITIONAL = ["row_number()", "ntile(2)", "lag({})", "lead({}, 2)", "first_value({})"]
 _FRAMES = ["", "ROWS 1 PRECEDING", "ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING"]
 _DIRECTIONS = ["", " DESC", " NULLS FIRST", " DESC NULLS LAST"]
@@ -211,7 +227,9 @@ class Writer:
         self.answerable = True
 
     def query(self):
-        sql = self.pick([self.answer] * 7 + [self.answers_combined, self.spine])()
+        sql = self.pick(
+            [self.answer] * 7 + [self.answers_combined, self.spine, self.tiles, self.for_each_town]
+        )()
         return Query(sql, self.answerable)
 
     def one_in(self, n):
@@ -296,7 +314,18 @@ class Writer:
             block.conditions.append(self.condition(block.columns + _values(around)))
         return block
 
+    def of_group(self, around, kind, comparisons=("=", "IS NOT DISTINCT FROM")):
+        """An aggregate across the people who share a value with the row around it."""
+        block, outer = self.block(), self.pick(_values(around))
+        inner = self.value(block.columns, outer.kind, 1).sql
+        self.answerable &= "." in inner.replace("0.", "") and "SELECT" not in inner
+        block.conditions.append(f"{inner} {self.pick(comparisons)} {outer.sql}")
+        forms = {form: kind for form in _LOOKED_UP if _LOOKED_UP[form] == kind}
+        return self.select(block, [self.aggregate_call(block.columns, forms)])
+
     def scalar(self, around, kind):
+        if self.one_in(4) and kind in ("int", "bool") and _values(around):
+            return self.of_group(around, kind)
         if self.one_in(4) and kind in ("int", "bool"):
             block = self.block()
             forms = {form: kind for form in _EXACT if _EXACT[form] == kind}
@@ -354,7 +383,7 @@ class Writer:
 
     def block(self, kind=None):
         """Of private rows, with a key of that kind."""
-        first_cte, kind = len(self.ctes), kind or self.pick(["person", "person", "visit"])
+        first_cte, kind = len(self.ctes), kind or self.pick(["person", "person", "visit", "session"])
         block = self.using(kind) if self.grows(8) else self.item(self.private(kind), kind)
         while self.grows(3):
             self.pick([self.join, self.join, self.join, self.join_public, self.join_lateral])(block)
@@ -456,6 +485,7 @@ class Writer:
             return self.pick(ctes)
         if self.grows(3):
             ways = [self.projected, self.grouped, self.grouped, self.distinct, self.windowed, self.united]
+            ways += [self.windowed_across]
             return self.maybe_cte(self.pick(ways)(self.block(kind)))
         return self.pick([Relation(*table) for table in _TABLES.items() if kind in table[1].values()])
 
@@ -502,6 +532,23 @@ class Writer:
             call = Value(form.format(argument.sql), "int" if is_number else argument.kind)
             over = f"{partition} {self.order([by, argument, *outputs])} {self.pick(_FRAMES)}"
         return self.relation(block, [*outputs, Value(f"{call.sql} OVER ({over})", call.kind)])
+
+    def across(self, block):
+        """A window over the rows of several people, without its ORDER BY, and values to order it by."""
+        keys = self.some(lambda: self.pick(_values(block.columns)), 0, 2)
+        kinds = self.some(lambda: self.pick(["int", "numeric", "float", "date", "timestamp"]), 1, 2)
+        return f"PARTITION BY {_listed(keys)}" if keys else "", [
+            self.value(block.columns, kind, 1) for kind in kinds
+        ]
+
+    def windowed_across(self, block):
+        outputs, (partition, by) = self.outputs(block), self.across(block)
+        if self.one_in(2):
+            call = self.aggregate_call(block.columns, _LOOKED_UP)
+            return self.relation(block, [*outputs, Value(f"{call.sql} OVER ({partition})", call.kind)])
+        rank = f"{self.pick(['percent_rank', 'cume_dist'])}() OVER ({partition} {self.order(by[:1])})"
+        test = f"({rank} {self.pick(['>', '>=', '<', '<='])} {self.pick(['0.37', '0.71'])})"
+        return self.relation(block, [*outputs, Value(test, "bool")])
 
     def united(self, block):
         outputs = [block.key, *self.some(lambda: self.value(block.columns), 1, 2)]
@@ -564,6 +611,24 @@ class Writer:
         self.answerable &= "SELECT" not in _listed(aggregates)
         by = f"GROUP BY {', '.join(str(at + 1) for at in range(len(keys))) or '()'}"
         return self.select(block, keys + aggregates, f"{by} {self.order_outputs(len(keys + aggregates))}")
+
+    def tiles(self):
+        """Rows that tie are shared out by chance, so nothing reads more of a row than its sort keys."""
+        block = self.block()
+        partition, by = self.across(block)
+        tile = Value(f"ntile({self.pick([2, 3])}) OVER ({partition} {self.order(by)})", "int")
+        rows = self.item(self.relation(block, [tile, *by]))
+        tile, *by = rows.columns
+        counts = [
+            f"count(*) FILTER (WHERE {tile.sql} = 1 AND {self.fill('{bool}', by, 1)})",
+            f"sum({tile.sql})",
+        ]
+        return f"SELECT {', '.join(counts)} FROM {rows.source}"
+
+    def for_each_town(self):
+        block = self.item(Relation("towns", _TOWNS))
+        count = self.of_group(block.columns, "int", ["=", "=", "<"])
+        return self.select(block, [block.columns[0], Value(f"({count})", "int")], "ORDER BY 1")
 
     def answers_combined(self):
         """A query over releases and the lookup table, which reads no private row itself."""
