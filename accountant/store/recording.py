@@ -53,8 +53,17 @@ def record(
     theirs = [(key, each, is_listed[1]) for key, each in others.measured.items()]
     if own is layout:
         return [_table(layout, mine + theirs, [Gap(None, others.rest.value, others.rest.sigma)])]
-    apart = Gap(None, others.rest.value + asked.people.value, hypot(others.rest.sigma, asked.people.sigma))
+    people, sigma = _everyone(asked)
+    apart = Gap(None, others.rest.value + people, hypot(others.rest.sigma, sigma))
     return [_table(own, mine, []), *([_table(layout, theirs, [apart])] if theirs else [])]
+
+
+def _everyone(outcome: Outcome) -> tuple[float, float]:
+    """Its people, and the deviation of that. The first looks at groups can pass over the small ones."""
+    release = outcome.release
+    if not release.withheld:
+        return outcome.people.value, outcome.people.sigma
+    return release.people + release.withheld.value, sqrt(2) * release.withheld.sigma
 
 
 def _table(layout: Layout, slices: Sequence[tuple[Key, Outcome, bool]], rest: Sequence[Gap]) -> Table:

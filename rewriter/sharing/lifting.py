@@ -53,6 +53,8 @@ def possible_lifts(naming: Naming) -> list[Lift]:
     fixed = {*columns_in(keys), *_tied_to_owner(release, release.owner_facts.values)}
     by_column = defaultdict[ColumnValue, dict[str, Expr]](dict)
     for name, test in naming.tests.items():
+        if name in naming.repeated:  # Its other spelling would stay, and keep out the rows to be measured.
+            continue
         if len(columns := columns_in(test)) == 1 and is_plain(test) and not _uses(test, _OURS):
             by_column[columns[0]][name] = test
     lifts = []

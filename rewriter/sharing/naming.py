@@ -53,6 +53,8 @@ class Naming:
         self.parts = parts = take_apart(release, policy.tables)
         self._digests = digests = prints.parts(parts.labels, self.values)
         self.tests = {digests.of(each): each for each in parts.tests}
+        # The names that stand for several of its conditions, such as `x = 1` and `1 = x`.
+        self.repeated = {digests.of(each) for each in {*parts.tests} - {*self.tests.values()}}
         axes = list[Axis]()
         for key in release.keys or ():
             axis = self.axis(key)

@@ -157,3 +157,19 @@ def test_derived_answers_equal_postgresqls(site, full):
     sequences, count = (30, 60) if full else (4, 40)
     derived = sum(check_sequence(site, seed, count) for seed in range(sequences))
     assert derived > sequences * count / 10
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "SELECT count(*) FROM people WHERE team = 'red' AND 'red' = team",
+        "SELECT count(*) FROM people WHERE team = 'red' AND team::text = 'red'::varchar",
+        "SELECT is_new, count(*) FROM people WHERE team IN ('rare', 'nobody') GROUP BY 1",
+    ],
+    ids=["a test written twice", "and with casts", "only small groups are asked for"],
+)
+def test_a_total_has_everyone_whatever_the_statement_before_it_left_out(site, first):
+    site.steward.execute("SELECT pgveil.forget_answers()")
+    with site.connect(options=EXACTLY) as analyst:
+        analyst.execute(first)
+        assert analyst.execute("SELECT count(*) FROM people").fetchone() == (600,)
