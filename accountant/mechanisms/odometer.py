@@ -42,6 +42,6 @@ class Odometer:
 
     def spend(self, *, rho: Fraction = Fraction(), delta: Fraction = Fraction()) -> None:
         spent = Cost(self.spent.rho + rho, self.spent.delta + delta)
-        if spent.rho > self._charge.rho or spent.delta > self._charge.delta:
+        if rho < 0 or delta < 0 or spent.rho > self._charge.rho or spent.delta > self._charge.delta:
             raise Overspent
         self.spent = spent

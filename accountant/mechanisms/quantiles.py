@@ -52,6 +52,7 @@ def measure_quantiles(
     Ensures: `noise.rho`-zCDP, as a sequence of Gaussian mechanisms. Noisy values alone steer them.
     """
     if not groups:
+        odometer.spend(rho=noise.rho)  # A round's δ is in proportion to its whole ρ.
         return []
     buckets = Buckets(measure.grid)
     values = [Values(entries, buckets) for entries in groups]

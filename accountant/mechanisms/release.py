@@ -1,6 +1,6 @@
 """Turn a release's exact totals into measurements: weigh groups, learn bounds, clip, add noise, select."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from fractions import Fraction
 from functools import partial
 from itertools import groupby
@@ -30,7 +30,7 @@ from pgveil.accountant.mechanisms.clipping import (
 )
 from pgveil.accountant.mechanisms.distinct import measure_distinct
 from pgveil.accountant.mechanisms.histogram import look_at_histogram
-from pgveil.accountant.mechanisms.known_keys import known_keys
+from pgveil.accountant.mechanisms.known_keys import Key, known_keys
 from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.quantiles import measure_quantiles
@@ -44,7 +44,6 @@ from pgveil.model.release import (
     Quantiles,
     Range,
     ReleaseSpec,
-    Row,
     Totals,
     bin_edge,
 )
@@ -55,10 +54,17 @@ _COUNT_SHARE, _LOOK_SHARE = Fraction(1, 16), Fraction(1, 10)  # Of a total's cos
 ByGroup = Sequence[Sequence[Measurement]]
 
 
+class _Scope(NamedTuple):
+    """Which groups were measured, in public terms: comparing the candidates would tell who is among them."""
+
+    keys: Set[Key]  # Those that had passed, or else those that were known.
+    has_all_candidates: bool
+
+
 class _Measured(NamedTuple):
     """A measure's totals so far. Those of groups that have not passed are private."""
 
-    numbers: Sequence[tuple[Row, int]]  # Each group's key and flat zone.
+    scope: _Scope
     bounds: Sequence[ClippingBound]
     precision: float  # One over the variance, in multiples of the sensitivity.
     totals: ByGroup
@@ -238,21 +244,23 @@ class Rounds:
             ),
         )
 
-    def _totals(self, number: int, groups: Sequence[ExactGroup], flat_zones: Sequence[int]) -> ByGroup:
+    def _totals(
+        self, number: int, groups: Sequence[ExactGroup], flat_zones: Sequence[int], scope: _Scope
+    ) -> ByGroup:
         """By contribution, and then by group."""
         of = [self._bounded(contribution) for contribution in self._spec.measures[number].contributions]
         entries = [group.totals.get(number, ()) for group in groups]
         noise = self._calibration.measures[number]
         totals = measure_totals(entries, flat_zones, of, noise, self._odometer)
-        numbers = [(group.key, zone) for group, zone in zip(groups, flat_zones, strict=True)]
         bounds, precision = [each.bound for each in of], noise.split(len(of)).sigma ** -2
-        if (earlier := self._measured.get(number)) and (earlier.numbers, earlier.bounds) == (numbers, bounds):
+        if (earlier := self._measured.get(number)) and (earlier.scope, earlier.bounds) == (scope, bounds):
             totals, precision = list(map(joined, earlier.totals, totals)), precision + earlier.precision
-        self._measured[number] = _Measured(numbers, bounds, precision, totals)
+        self._measured[number] = _Measured(scope, bounds, precision, totals)
         return totals
 
     def _totals_of_all(self, number: int, candidates: Candidates, *, as_gates: bool) -> ByGroup:
-        flattened = self._totals(number, candidates.groups, candidates.flat_zones)
+        scope = _Scope(candidates.known, has_all_candidates=True)
+        flattened = self._totals(number, candidates.groups, candidates.flat_zones, scope)
         return list(zip(*map(candidates.gate if as_gates else candidates.restore, flattened), strict=True))
 
     def _measure(self, number: int, groups: Sequence[ExactGroup]) -> ByGroup:
@@ -266,7 +274,8 @@ class Rounds:
             case Totals(as_vector=True):
                 return measure_vectors([group.totals[number] for group in groups], of, noise, odometer)
             case Totals():
-                return list(zip(*self._totals(number, groups, [0] * len(groups)), strict=True))
+                scope = _Scope({tuple(group.key) for group in groups}, has_all_candidates=False)
+                return list(zip(*self._totals(number, groups, [0] * len(groups), scope), strict=True))
             case DistinctValues():
                 return measure_distinct(
                     [group.kept_values[number] for group in groups], of[0], noise, odometer

@@ -25,7 +25,7 @@ _CLEAR_VIEW = 100  # In σ of a histogram.
 def count_people(exact: ExactTotals, noise: Gaussian, odometer: Odometer, beyond: int = 0) -> Measurement:
     """Everyone, or those past the first so many of each group.
 
-    Requires: `beyond` is 0 or at least k - 1, so that a withheld group adds 0 either way.
+    Requires: `beyond` is 0, or no withheld group has more people, so that those add 0 either way.
     Ensures: `noise.rho`-zCDP, since one person's shares add up to at most 1.
     """
     shares = (
@@ -45,9 +45,10 @@ def size_up(
     spec: ReleaseSpec, exact: ExactTotals, ceiling: Fraction, odometer: Odometer
 ) -> tuple[Measurement, bool]:
     """About how many people there are, and whether they are too few for the ceiling to show anything."""
-    beyond = 0
-    if isinstance(spec.selection, Thresholded) and spec.max_groups == 1:
-        beyond = max(spec.selection.min_group_size - 1, ceil(_SMALL_GROUP * Gaussian(ceiling).sigma))
+    beyond, selection = 0, spec.selection
+    # A group that is withheld for want of diversity can have any size.
+    if isinstance(selection, Thresholded) and spec.max_groups == 1 and not selection.needs_diversity:
+        beyond = max(selection.min_group_size - 1, ceil(_SMALL_GROUP * Gaussian(ceiling).sigma))
     needed, spent = fewest_people(ceiling) - beyond, ceiling * _FIRST_LOOK
     people = count_people(exact, Gaussian(spent), odometer, beyond)
     while people.value - 3 * people.sigma < needed and spent < ceiling * _MOST_FOR_PEOPLE and needed > 0:
