@@ -134,12 +134,14 @@ class Outcome:
     rounds: int = 1
     is_searched: bool = False  # A dearer one would find no more groups.
     without_outliers: Sequence[int] = ()  # The contributions whose histograms clearly show none.
+    leaves_nobody: bool = False  # A close count found no people outside the groups that are shown.
     is_hopeless: bool = False  # It stopped early, since there are too few people.
 
 
 class Verdict(NamedTuple):
     shortfall: float  # How many times the cost so far the target seems to need. At most 1: it is met.
     typical_error: float  # The median margin, as a fraction of its figure.
+    lacks_groups: bool = False  # Some may be missing that a dearer release would show.
 
 
 class NoisySlices(NamedTuple):

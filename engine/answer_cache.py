@@ -13,7 +13,7 @@ from pgveil.engine.statement import ExecutionPlan, PrivateStatement
 from pgveil.model.policy import Name
 from pgveil.model.release import Row
 from pgveil.rewriter.digests import digest
-from pgveil.rewriter.fingerprint import Fingerprints, ownerships
+from pgveil.rewriter.fingerprint import Fingerprints, ownerships, reopenings
 from pgveil.rewriter.plan import Release
 
 _FORMAT = 3  # Raise it when the body, or what a plan means, changes. Older answers then match no statement.
@@ -48,6 +48,7 @@ class AnswerCache:
             statement.policy.min_group_size,
             statement.timezone,
             *([statement.target] if statement.target else []),
+            *reopenings(tuple(releases), statement.policy.tables),
         )
         digests = [each.digest for each in self._prints.values()]
         self.key = bytes.fromhex(

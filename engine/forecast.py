@@ -6,17 +6,20 @@ It uses only what this analyst has paid for, so it is free.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
 from fractions import Fraction
 
 from pgveil.accountant.cost import Cost
 from pgveil.engine.answer_cache import cache_for
+from pgveil.engine.desk import Desk
 from pgveil.engine.holdings import Holdings
 from pgveil.engine.known_keys import PublicReader
-from pgveil.engine.planner import Order, Planner, name_release
+from pgveil.engine.planner import Order
+from pgveil.engine.planners import planners
 from pgveil.engine.source import Source
 from pgveil.engine.statement import ExecutionPlan, PrivateStatement
-from pgveil.engine.turns import in_turn
 from pgveil.model.errors import ClientError
+from pgveil.model.spans import BEGINNING, END, Span
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.plan import Injected
 from pgveil.rewriter.trees import columns_in, nodes
@@ -50,10 +53,8 @@ async def _from_holdings(
             found.lines[input_id] = ["Would buy what is missing, which depends on the rows that it is given."]
             found.bought[input_id] = bounded
             continue
-        naming = await in_turn(statement.analyst, name_release, bounded, statement, {})
-        planner = Planner(bounded, naming, statement, reader, {})
-        tables = await holdings.tables(planner.question)
-        await planner.consult(tables, plan.share(bounded, Cost(holdings.usable_ceiling, Fraction())).rho)
+        share = plan.share(bounded, Cost(Fraction(1), Fraction())).rho
+        planner = await anext(planners(bounded, Desk(statement, reader, {}, holdings), share))
         order = None if planner.wanting is None else await anext(planner.orders(), None)
         found.lines[input_id] = list(_describe(bounded, order))
         if order:
@@ -79,9 +80,17 @@ def _describe(bounded: BoundedQuery, order: Order | None) -> Iterator[str]:
     if not order:
         yield from () if names else ["Already paid for: the groups."]
         return
+    if order.spans:
+        yield f"Time that is not at hand: {', '.join(map(_describe_span, order.spans))}."
     labels = [each.label for each in order.recipe.bounded.release.aggregates]
     yield f"Would {'top up' if order.aim.held else 'buy'}: {', '.join(labels) or 'the groups'}."
     if columns := [
         column.label or column.name for each in order.recipe.lifts for column in columns_in(each.view.key)
     ]:
         yield f"The same read measures the other values of {' and '.join(columns)}, for later statements."
+
+
+def _describe_span(span: Span) -> str:
+    start = "the start" if span.start == BEGINNING else span.start
+    end = "on" if span.end == END else f"to {span.end - timedelta(1)}"
+    return f"from {start} {end} ({'closed, and then kept' if span.is_closed else 'open'})"

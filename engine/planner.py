@@ -17,16 +17,18 @@ from pgveil.accountant.store.judging import FULL_STRENGTH, Judge, worst_error
 from pgveil.accountant.store.memory import Memory
 from pgveil.accountant.store.recording import record
 from pgveil.accountant.store.tables import FORMAT, Table
-from pgveil.engine.known_keys import PublicReader
+from pgveil.engine.desk import Desk
 from pgveil.engine.recipes import Recipe, Recipes
 from pgveil.engine.sieves import SieveFinder
 from pgveil.engine.statement import PrivateStatement
 from pgveil.engine.turns import in_turn
+from pgveil.model.domains import KeyValues
 from pgveil.model.release import WEIGHT, Mean, Row, Totals, numbers_in
+from pgveil.model.spans import Span
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.digests import digest
 from pgveil.rewriter.fingerprint import Fingerprints
-from pgveil.rewriter.plan import AggregateKind, OutputAggregate
+from pgveil.rewriter.plan import AggregateKind, ColumnValue, OutputAggregate
 from pgveil.rewriter.sharing.lifting import possible_lifts
 from pgveil.rewriter.sharing.naming import Naming
 
@@ -45,6 +47,7 @@ class Order:
     aim: Aim
     shaped_by: Collection[Table]
     name: str  # The same for orders that measure the same, whichever sibling each asks about.
+    spans: Sequence[Span] = ()  # If it is for only some of the release's time.
 
     def tables(self, asked: Outcome, others: NoisySlices | None) -> list[Table]:
         return _tables(self.recipe, asked, others)
@@ -72,33 +75,45 @@ def siblings_key(naming: Naming) -> str:
 
 
 class Planner:
-    """Serves one release. `ceiling` is its share of the statement's."""
+    """Serves one release."""
 
     derived: Derived
+    gives_way = False
 
     def __init__(
         self,
         bounded: BoundedQuery,
         naming: Naming,
-        statement: PrivateStatement,
-        reader: PublicReader,
-        inputs: Mapping[int, Sequence[Row]],
+        desk: Desk,
+        fixed: Collection[ColumnValue] = (),
+        labels: KeyValues | None = None,
     ) -> None:
-        assert statement.target is not None
-        self._bounded, self.question, self._statement = bounded, naming.question, statement
-        self._target, self._shares = statement.target, shares_of_cost(bounded.spec)
-        self._finder = SieveFinder(naming, statement, reader, inputs)
-        self._recipes = Recipes(bounded, naming, statement, self._finder, reader, inputs)
+        assert desk.statement.target is not None
+        self._bounded, self.question, self._statement = bounded, naming.question, desk.statement
+        self._target, self._shares = desk.statement.target, shares_of_cost(bounded.spec)
+        self._finder, self._holdings = SieveFinder(naming, desk), desk.holdings
+        self._recipes = Recipes(bounded, naming, desk, self._finder, fixed, labels)
         self.memory, self._ceiling = Memory([], self.question.tests), Fraction()
         self.wanting: list[int] | None = None  # The outputs that are worth buying.
 
-    async def consult(self, tables: Sequence[Table], ceiling: Fraction) -> None:
+    @property
+    def used(self) -> set[Table]:
+        return self.derived.tables
+
+    async def consult(self, share: Fraction) -> None:
+        """`share` is the release's, of the statement's ceiling."""
+        tables = await self._holdings.tables([self.question.topic], self.question.tests)
+        await self.look_at(tables, share * self._holdings.usable_ceiling)
+
+    async def look_at(self, tables: Sequence[Table], ceiling: Fraction) -> None:
         self.memory, self._ceiling = Memory(tables, self.question.tests), ceiling
         await self._finder.cover(self.memory)
         await in_turn(self._statement.analyst, self._weigh)
 
-    async def learn(self, bought: Sequence[Table]) -> None:
+    async def learn(self, _order: Order, bought: Sequence[Table]) -> None:
         """Its own purchases need no more sieves."""
+        for table in bought:
+            self._holdings.add(self.question.topic, [table], teaches=self.memory.learns_from(table))
         self.memory = Memory([*self.memory.tables, *bought], self.question.tests)
         await in_turn(self._statement.analyst, self._weigh)
 
@@ -223,7 +238,7 @@ class Planner:
                 for at, each in histograms.items()
                 if each and each.grid == spec.contributions[at].grid
             },
-            worst_error(self._target) if recipe.is_spread and not is_negligible else inf,
+            worst_error=worst_error(self._target) if recipe.is_spread and not is_negligible else inf,
         )
         share -= Fraction(held) / self._ceiling
         own = layout.of_asked()

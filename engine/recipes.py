@@ -1,6 +1,6 @@
 """The ways to buy what a release lacks, and what the mechanisms may take as known. All of this is free."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -9,16 +9,18 @@ from math import inf, prod
 from pgveil.accountant.mechanisms.calibration import can_use_known_keys, has_margins, shares_of_cost
 from pgveil.accountant.store.memory import Memory
 from pgveil.accountant.store.recording import Layout
-from pgveil.engine.known_keys import PublicReader, domain_of, list_keys
+from pgveil.accountant.store.series import Pin
+from pgveil.engine.desk import Desk
+from pgveil.engine.known_keys import domain_of, list_keys
 from pgveil.engine.sieves import SieveFinder
-from pgveil.engine.statement import PrivateStatement
 from pgveil.engine.turns import in_turn
 from pgveil.model.domains import KeyDomain, KeyValues
 from pgveil.model.errors import ClientError
 from pgveil.model.question import Adding, Axis, Sieve
-from pgveil.model.release import Row, Value, key_order
+from pgveil.model.release import Value, key_order
 from pgveil.rewriter.bounded.pooled import BoundedQuery
-from pgveil.rewriter.plan import OutputAggregate, Release
+from pgveil.rewriter.plan import ColumnValue, OutputAggregate, Release
+from pgveil.rewriter.sharing.buckets import UNITS
 from pgveil.rewriter.sharing.lifting import Lift, lifted, possible_lifts, without
 from pgveil.rewriter.sharing.naming import Naming
 from pgveil.rewriter.trees import columns_in
@@ -39,31 +41,43 @@ class Recipe:
 
 
 class Recipes:
-    """Serves one release."""
+    """Serves one release. Tests of the `fixed` columns are not lifted. `labels` are a key's values."""
 
     def __init__(
         self,
         direct: BoundedQuery,
         naming: Naming,
-        statement: PrivateStatement,
+        desk: Desk,
         finder: SieveFinder,
-        reader: PublicReader,
-        inputs: Mapping[int, Sequence[Row]],
+        fixed: Collection[ColumnValue] = (),
+        labels: KeyValues | None = None,
     ) -> None:
-        self._direct, self._naming, self._statement = direct, naming, statement
-        self._finder, self._reader, self._inputs = finder, reader, inputs
+        self._direct, self._naming, self._statement = direct, naming, desk.statement
+        self._finder, self._reader, self._inputs = finder, desk.reader, desk.inputs
+        self._fixed, self._labels = fixed, labels
+
+    async def pins(self) -> dict[str, Pin]:
+        """By axis, for the filters that could be lifted and that ask for one value."""
+        lifts = await self._lifts(Memory([], frozenset()))
+        return {
+            each.view.axis.name: Pin(value, frozenset(each.tests))
+            for each in lifts
+            for value in self._pinned(each)
+        }
+
+    async def _lifts(self, memory: Memory) -> list[Lift]:
+        if not self._statement.reuse:
+            return []
+        lifts = await in_turn(self._statement.analyst, possible_lifts, self._naming, self._fixed)
+        for each in lifts:
+            await self._finder.find(each.view, memory.values(each.view.axis.name) | self._sifted(each))
+        return lifts
 
     async def for_aggregates(
         self, aggregates: Sequence[OutputAggregate], memory: Memory, ceiling: Fraction
     ) -> AsyncIterator[Recipe]:
         """The one that measures most comes first, and the statement's own last."""
-        lifts = (
-            await in_turn(self._statement.analyst, possible_lifts, self._naming)
-            if self._statement.reuse
-            else []
-        )
-        for each in lifts:
-            await self._finder.find(each.view, memory.values(each.view.axis.name) | self._sifted(each))
+        lifts = await self._lifts(memory)
         slices = [each for each in lifts if self._suits_slices(each, memory)]
         keys = await self._as_keys([each for each in lifts if not each.view.axis.of_person], slices, memory)
         for ways in dict.fromkeys([(len(slices), len(keys)), (len(slices), 0)]):
@@ -130,13 +144,17 @@ class Recipes:
         bounded = await in_turn(self._statement.analyst, self._bound, aggregates, slices, keys)
         axes = (*question.axes, *(each.view.axis for each in keys))
         own = lifted(naming.release, aggregates, [], keys)[0]
-        factors = await self._factors(own, axes, keys, memory)
+        factors, listed = await self._factors(own, axes, keys, memory)
         domains = [domain_of(factors, len(axes))] * 2
         if not can_use_known_keys(bounded.spec, ceiling):
             domains = [None, None]
         elif slices and domains[0]:
-            domains[1] = domain_of(await self._factors(without(own, slices), axes, keys, memory), len(axes))
-        searched = self._searched_among(factors, memory)
+            domains[1] = domain_of(
+                (await self._factors(without(own, slices), axes, keys, memory))[0], len(axes)
+            )
+        searched = min(
+            (memory.searched_among(axis) for axis in question.axes if axis.name not in listed), default=inf
+        )
         if keys and not bounded.spec.noise_level.is_negligible and not (domains[0] and searched > -inf):
             return None
         pinned = [value for each in slices for value in self._pinned(each)]
@@ -149,6 +167,7 @@ class Recipes:
             frozenset(name for each in slices for name in each.tests),
             tuple(pinned) if slices and len(pinned) == len(slices) else None,
             self._searchable(keys),
+            listed,
         )
         groups = prod(len(each.rows) for each in factors if not each.is_open)
         groups = groups if len(question.axes) or keys else 1
@@ -178,21 +197,26 @@ class Recipes:
         )
         return frozenset(axis.name for axis in (*free, *(each.view.axis for each in keys)))
 
-    def _searched_among(self, factors: Sequence[KeyValues], memory: Memory) -> float:
-        listed = {at for each in factors if each.is_complete for at in each.positions}
-        axes = (axis for at, axis in enumerate(self._naming.question.axes) if at not in listed)
-        return min(map(memory.searched_among, axes), default=inf)
-
     async def _factors(
         self, release: Release, axes: Sequence[Axis], keys: Sequence[Lift], memory: Memory
-    ) -> list[KeyValues]:
-        """The keys that are known without private rows, and for the others those that have been shown."""
-        listed = await list_keys(release, self._statement, self._reader, self._inputs)
-        factors = {each.positions: each for each in listed}
+    ) -> tuple[list[KeyValues], frozenset[str]]:
+        """The keys' values, as listed or else as shown before, and the axes that are listed."""
+        given = {self._labels.positions: self._labels} if self._labels else {}
+        # A constant in the place of a key that is given spares the search for its values.
+        sought = tuple(UNITS["day"] if (at,) in given else key for at, key in enumerate(release.keys or ()))
+        listed = await list_keys(replace(release, keys=sought), self._statement, self._reader, self._inputs)
+        factors = {each.positions: each for each in listed} | given
+        names = frozenset(
+            axes[at].name for each in factors.values() if not each.is_open for at in each.positions
+        )
         asked = {len(axes) - len(keys) + at: self._pinned(each) for at, each in enumerate(keys)}
         for at, axis in enumerate(axes):
             known = factors.get((at,))
-            if (known and known.is_complete) or (not known and any(at in positions for positions in factors)):
+            if (
+                (at,) in given
+                or (known and known.is_complete)
+                or (not known and any(at in positions for positions in factors))
+            ):
                 continue
             if axis.moment:
                 days = (
@@ -204,7 +228,7 @@ class Recipes:
             values = {each for each in values if at in asked or not self._sieve(axis).rules_out(each)}
             if rows := {(each,) for each in values} | {tuple(row) for row in (known.rows if known else ())}:
                 factors[at,] = KeyValues((at,), sorted(rows, key=key_order))
-        return list(factors.values())
+        return list(factors.values()), names
 
 
 def _calendar(listed: KeyValues | None, days: set[Value]) -> dict[tuple[int, ...], KeyValues]:

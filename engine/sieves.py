@@ -1,21 +1,22 @@
 """Find out what a release's tests and keys make of stored values. It reads nothing private, and is free."""
 
 import logging
-from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from cachetools import LRUCache
 
 from pgveil.accountant.store.memory import Memory
-from pgveil.engine.known_keys import PublicReader, list_keys
+from pgveil.engine.desk import Desk
+from pgveil.engine.known_keys import list_keys
 from pgveil.engine.source import Source
 from pgveil.engine.statement import PrivateStatement
 from pgveil.engine.turns import in_turn
 from pgveil.model.domains import MAX_KNOWN_KEYS
 from pgveil.model.errors import ClientError
 from pgveil.model.question import Sieve
-from pgveil.model.release import Row, Value
+from pgveil.model.release import Value
 from pgveil.rewriter.digests import digest
 from pgveil.rewriter.sharing.buckets import all_around
 from pgveil.rewriter.sharing.naming import Naming, View
@@ -42,14 +43,13 @@ class BorrowedReader:
 class SieveFinder:
     """Serves one release. `sieves` has those that have been found."""
 
-    def __init__(
-        self,
-        naming: Naming,
-        statement: PrivateStatement,
-        reader: PublicReader,
-        inputs: Mapping[int, Sequence[Row]],
-    ) -> None:
-        self._naming, self._statement, self._reader, self._inputs = naming, statement, reader, inputs
+    def __init__(self, naming: Naming, desk: Desk) -> None:
+        self._naming, self._statement, self._reader, self._inputs = (
+            naming,
+            desk.statement,
+            desk.reader,
+            desk.inputs,
+        )
         self.sieves: dict[str, Sieve] = {}
 
     async def cover(self, memory: Memory) -> None:

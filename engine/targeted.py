@@ -8,9 +8,11 @@ from pgveil.accountant.estimates.notice import describe_derived, describe_settle
 from pgveil.accountant.ledger.records import NewAnswer, Purchase
 from pgveil.accountant.store.tables import Table
 from pgveil.engine.answer_cache import Answer, AnswerCache
+from pgveil.engine.desk import Desk
 from pgveil.engine.holdings import Holdings
 from pgveil.engine.inputs import Inputs
-from pgveil.engine.planner import Order, Planner, name_release, siblings_key
+from pgveil.engine.planner import Order, name_release, siblings_key
+from pgveil.engine.planners import AnyPlanner, planners
 from pgveil.engine.purchase import Buyer
 from pgveil.engine.readers import Reader
 from pgveil.engine.sieves import BorrowedReader
@@ -39,8 +41,9 @@ class TargetedAnswer:
         step: Callable[[int, Answer], Awaitable[None]],
     ) -> None:
         self._statement, self._plan, self._ledger, self._inputs = statement, plan, source.ledger, inputs
-        self._reader, self._cache, self._step = reader or BorrowedReader(statement, source), cache, step
+        self._cache, self._step = cache, step
         self._holdings, self._answer = Holdings(statement, plan, source), Answer({}, [], {})
+        self._desk = Desk(statement, reader or BorrowedReader(statement, source), inputs.rows, self._holdings)
         self._used, self._parents = set[Table](), set[Table]()
         self._recipe: bytes | None = None
         self._is_short = self._is_hopeless = self._shows_figures = False
@@ -57,25 +60,11 @@ class TargetedAnswer:
 
     async def derive(self) -> str | None:
         """None if anything has to be bought."""
-        for input_id in self._inputs.pending:
-            if input_id not in self._plan.private:
-                await self._step(input_id, self._answer)
-                continue
-            planner = await self._planner(input_id)
-            if planner.wanting is not None:
-                return None
-            await self._keep(input_id, planner)
-        return await self._keep_free()
+        return await self._keep_free() if await self._fill_inputs(None) else None
 
     async def buy(self, buyer: Buyer) -> str:
         async with buyer.watch.paid():
-            for input_id in self._inputs.pending:
-                if input_id not in self._plan.private:
-                    await self._step(input_id, self._answer)
-                    continue
-                planner = await self._planner(input_id)
-                await self._improve(input_id, planner, buyer)
-                await self._keep(input_id, planner)
+            await self._fill_inputs(buyer)
             if buyer.receipt:
                 return await self._settle(buyer)
         if not buyer.adoption:
@@ -84,25 +73,38 @@ class TargetedAnswer:
             await self._ledger.keep(self._statement.analyst, self._new_answer())
         return describe_settled(buyer.adopted, buyer.adoption.balance, is_lowered=False, is_hopeless=False)
 
-    def _share(self, input_id: int, ceiling: Fraction) -> Fraction:
-        return self._plan.share(self._plan.private[input_id], Cost(ceiling, Fraction())).rho
+    async def _fill_inputs(self, buyer: Buyer | None) -> bool:
+        for input_id in self._inputs.pending:
+            if input_id not in self._plan.private:
+                await self._step(input_id, self._answer)
+                continue
+            if not (planner := await self._settled_planner(input_id, buyer)):
+                return False
+            await self._keep(input_id, planner)
+        return True
 
-    async def _planner(self, input_id: int) -> Planner:
-        statement, bounded, rows = self._statement, self._plan.private[input_id], self._inputs.rows
-        naming = await in_turn(statement.analyst, name_release, bounded, statement, rows)
-        planner = Planner(bounded, naming, statement, self._reader, rows)
-        await self._consult(input_id, planner)
-        return planner
+    async def _settled_planner(self, input_id: int, buyer: Buyer | None) -> AnyPlanner | None:
+        """The one whose answer stands. None if it needs a buyer."""
+        before, poor = buyer.spent if buyer else Fraction(), list[AnyPlanner]()
+        async for planner in planners(self._plan.private[input_id], self._desk, self._share(input_id)):
+            if planner.wanting is not None:
+                if not buyer:
+                    return None
+                await self._improve(input_id, planner, buyer, before)
+            if planner.wanting is None and not planner.gives_way:
+                return planner
+            if planner.wanting is None:
+                poor.append(planner)
+        # A poor sum of buckets is better than nothing, if it has left too little of the ceiling for another.
+        return planner if planner.derived.sources or not poor else poor[0]
 
-    async def _consult(self, input_id: int, planner: Planner) -> None:
-        tables = await self._holdings.tables(planner.question)
-        await planner.consult(tables, self._share(input_id, self._holdings.usable_ceiling))
+    def _share(self, input_id: int) -> Fraction:
+        """Of the statement's ceiling."""
+        return self._plan.share(self._plan.private[input_id], Cost(Fraction(1), Fraction())).rho
 
-    async def _improve(self, input_id: int, planner: Planner, buyer: Buyer) -> None:
-        """Buy until the planner is content, or the release's share of the ceiling is spent."""
-        if planner.wanting is None:
-            return
-        before, rows = buyer.spent, self._inputs.rows
+    async def _improve(self, input_id: int, planner: AnyPlanner, buyer: Buyer, before: Fraction) -> None:
+        """Buy until the planner is content, or the release's share of the ceiling is spent since `before`."""
+        rows = self._inputs.rows
         async for order in planner.orders():
             if not (guard := await buyer.guard(input_id, order, rows)):
                 continue
@@ -117,17 +119,17 @@ class TargetedAnswer:
                     self._is_short = True
                     return
                 if receipt.is_adopted:
-                    await self._consult(input_id, planner)
-                    await self._improve(input_id, planner, buyer)
+                    await planner.consult(self._share(input_id))
+                    if planner.wanting is not None and not planner.gives_way:
+                        await self._improve(input_id, planner, buyer, before)
                     return
-            ceiling = self._share(input_id, receipt.cost.rho)
+            ceiling = self._share(input_id) * receipt.cost.rho
             left = ceiling - (buyer.spent - before)
             if left < ceiling * _WORTH_A_READ:
                 return
             tables = await buyer.measure(order, min(left, ceiling * order.share), guard, rows)
             self._parents.update(order.shaped_by)
-            self._holdings.add(planner.question, tables, planner.memory)
-            await planner.learn(tables)
+            await planner.learn(order, tables)
             self._is_hopeless |= tables[0].is_hopeless
             if planner.wanting is None or tables[0].is_hopeless or not order.recipe.is_spread:
                 return
@@ -141,29 +143,30 @@ class TargetedAnswer:
         later = [prints.of_release(at).digest for at in self._plan.private if at > input_id]
         if later and any(isinstance(step.origin, Staged) for step in pending.values()):
             return None  # What the stage computes for another analyst may differ.
-        terms = self._plan.rho.normalize(), self._share(input_id, Fraction(1)), statement.target
+        terms = self._plan.rho.normalize(), self._share(input_id), statement.target
         self._recipe = bytes.fromhex(digest(order.name, terms, later))
         return self._recipe
 
-    async def _keep(self, input_id: int, planner: Planner) -> None:
+    async def _keep(self, input_id: int, planner: AnyPlanner) -> None:
         derived = planner.derived
         rows, findings = await in_turn(self._statement.analyst, lambda: (derived.rows(), derived.findings()))
         self._answer.releases[input_id], self._answer.findings[input_id] = rows, findings
         self._inputs.keep_release(input_id, self._plan.private[input_id].release, rows, findings)
-        self._used |= derived.tables
+        self._used |= planner.used
         self._shows_figures |= derived.shows_anything
 
     def _new_answer(self) -> NewAnswer:
-        body, oldest = self._cache.pack(self._answer), self._holdings.oldest(self._used)
+        body, oldest = self._cache.pack(self._answer), self._holdings.oldest(self._used, is_current=True)
         return NewAnswer(self._cache.key, body, oldest, self._statement.clock_lag())
 
     async def _keep_free(self) -> str:
         analyst, answer = self._statement.analyst, self._new_answer()
-        assert answer.at is not None
+        oldest = self._holdings.oldest(self._used)
+        assert oldest is not None
         if not self._is_short:
             await self._ledger.keep(analyst, answer)
         self._ledger.uses.note(analyst, charges=self._holdings.charges(self._used))
-        return describe_derived(answer.at, self._holdings.balance, is_short=self._is_short)
+        return describe_derived(oldest, self._holdings.balance, is_short=self._is_short)
 
     async def _settle(self, buyer: Buyer) -> str:
         assert buyer.receipt is not None

@@ -70,9 +70,7 @@ class Ownership:
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    column: (
-        str  # When a row happened: a date or timestamp, unless the table has a problem. It may be hidden.
-    )
+    column: str  # When a row happened: a date or timestamp, unless the table has a problem. It may be hidden.
     closes_after: Decimal  # How many seconds late a row may arrive.
 
 

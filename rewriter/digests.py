@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
+from datetime import date
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
@@ -33,6 +34,8 @@ def _encoded(value: object) -> object:
             return {"bytes": value.hex()}
         case Decimal() | Fraction():
             return {"number": str(value)}
+        case date():
+            return {"date": value.isoformat()}
         case Enum():
             return {"choice": value.name}
         case _ if is_dataclass(value):

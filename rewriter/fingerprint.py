@@ -205,11 +205,21 @@ class PartDigests:
         return digest(name, function.sql, function.total, call.type, arguments)
 
 
-def ownerships(root: object, tables: Mapping[Name, Table]) -> list[tuple[Ownership | None, str]]:
-    """Whose the rows are that a plan reads, and which editions of their tables and of those on the way."""
+def _tables_behind(root: object, tables: Mapping[Name, Table]) -> list[Table]:
+    """Those that a plan reads, and those on the way to their people."""
     names = {node.table for node in nodes(root) if isinstance(node, Scan)}
     names |= {link.table for name in names if (owned := tables[name].ownership) for link in owned.path}
-    return [(tables[name].ownership, tables[name].edition) for name in sorted(names)]
+    return [tables[name] for name in sorted(names)]
+
+
+def ownerships(root: object, tables: Mapping[Name, Table]) -> list[tuple[Ownership | None, str]]:
+    """Whose the rows are that a plan reads, and the editions of their tables."""
+    return [(table.ownership, table.edition) for table in _tables_behind(root, tables)]
+
+
+def reopenings(root: object, tables: Mapping[Name, Table]) -> list[tuple[Name, int]]:
+    """It changes whenever the steward throws away what has been measured of a plan's tables."""
+    return [(table.name, len(table.reopenings)) for table in _tables_behind(root, tables) if table.reopenings]
 
 
 def labels(release: Release) -> dict[int, str]:

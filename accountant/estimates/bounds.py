@@ -14,7 +14,7 @@ from pgveil.accountant.measurements import Floats, LearnedBound, NoisyHistogram
 from pgveil.model.release import bin_edge
 
 # In σ. On the longest grid, empty bins pass the first bar about once in 500,000 histograms.
-_CERTAINLY_PEOPLE = 6.0
+CERTAINLY_PEOPLE = 6.0
 _PROBABLY_PEOPLE = 3.0
 
 _NEARLY_ALL = 0.98
@@ -34,17 +34,17 @@ _DOUBT_IN_ONE, _DOUBT_IN_SEVERAL = 0.12, 0.4
 
 
 def people_seen(histogram: NoisyHistogram) -> float:
-    return _people_in(histogram, _occupied(histogram))
+    return _people_in(histogram, occupied(histogram))
 
 
 def highest_bin(histogram: NoisyHistogram) -> int:
     """Requires: it shows someone."""
-    return histogram.grid[_occupied(histogram)[-1]]
+    return histogram.grid[occupied(histogram)[-1]]
 
 
 def has_outliers(histogram: NoisyHistogram) -> bool:
     """Whether its top lies so far above nearly everyone that a noisier one would miss who is there."""
-    if not (bins := _occupied(histogram)):
+    if not (bins := occupied(histogram)):
         return True
     people = np.cumsum(histogram.people[bins])
     return bool(
@@ -72,7 +72,7 @@ def choose_bound(
     Each of the groups gets noise of deviation sigma * C. A norm of 1 comes to `reach` over all of them.
     `begun` is a bin that has been measured already, and the lower sigma that going on with it would give.
     """
-    if not (bins := _occupied(histogram)):
+    if not (bins := occupied(histogram)):
         return None
     guesses = _Guesses(histogram, bins, clamped)
     sigmas = guesses.by_bound(sigma, begun)
@@ -173,12 +173,12 @@ class _Guesses:
         return replace(bound, squares=squares)
 
 
-def _occupied(histogram: NoisyHistogram) -> range:
+def occupied(histogram: NoisyHistogram) -> range:
     """Find the highest run of bins that noise cannot explain, then follow it both ways while it lasts."""
     people, peaks = histogram.people / histogram.sigma, []
     for width in (1, 2, 4, 8, 16):
         runs = np.convolve(people, np.ones(width))[width - 1 :]
-        for start in np.flatnonzero(runs > _CERTAINLY_PEOPLE * width**0.5)[-1:]:
+        for start in np.flatnonzero(runs > CERTAINLY_PEOPLE * width**0.5)[-1:]:
             peaks.append(int(start + np.argmax(people[start : start + width])))
     if not peaks:
         return range(0)

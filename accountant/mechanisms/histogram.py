@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pgveil.accountant.estimates.bounds import people_seen
+from pgveil.accountant.estimates.history import History, sharpened
 from pgveil.accountant.measurements import NoisyHistogram
 from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.accountant.mechanisms.odometer import Odometer
@@ -35,14 +36,18 @@ def look_at_histogram(
     looks: Sequence[Gaussian],
     odometer: Odometer,
     histogram: NoisyHistogram | None = None,
+    history: History | None = None,
 ) -> tuple[NoisyHistogram, int]:
     """A histogram, and how many looks it took: a second if it shows few people, and a third if nobody.
 
-    It takes none if the histogram that it is given is better than two would be.
+    It takes none if the histogram that it is given is better than two would be, and one if that agrees
+    with its `history`.
     """
     if histogram and histogram.sigma < looks[1].sigma and people_seen(histogram):
         return histogram, 0
     histogram, taken = look_again(histogram, people_by_bin, grid, looks[0], odometer), 1
+    if history and (sharper := sharpened(histogram, history)):
+        return sharper, taken
     for look, enough in zip(looks[1:], (_PLENTY, 0), strict=True):
         if people_seen(histogram) > enough * histogram.sigma:
             break

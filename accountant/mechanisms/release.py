@@ -8,6 +8,7 @@ from math import sqrt
 from typing import NamedTuple, assert_never
 
 from pgveil.accountant.estimates.bounds import choose_bound, people_seen
+from pgveil.accountant.estimates.history import History, clearest
 from pgveil.accountant.measurements import (
     ClippingBound,
     LearnedBound,
@@ -92,11 +93,13 @@ class Rounds:
         exact: ExactTotals,
         odometer: Odometer,
         histograms: Mapping[int, NoisyHistogram] | None = None,
+        history: Mapping[int, History] | None = None,
     ) -> None:
+        """`histograms` are of these very people, and `history` of others like them."""
         self._spec, self._exact, self._odometer = spec, exact, odometer
         self._bounds: list[LearnedBound | None] = [LearnedBound(0)] * len(spec.contributions)
         self._ranges: dict[int, Range] = {}  # Of the contributions that are centred.
-        self._histograms = dict(histograms or {})
+        self._histograms, self._history = dict(histograms or {}), dict(history or {})
         self._candidates: Candidates | None = None
         self._measured: dict[int, _Measured] = {}  # By measure of totals.
 
@@ -165,12 +168,15 @@ class Rounds:
         for number, looks in self._calibration.histograms.items():
             people, grid = self._exact.histograms.get(number, {}), self._spec.contributions[number].grid
             assert grid is not None
+            earlier = histograms.get(number)
+            history = None if earlier else self._history.get(number)
             histograms[number], taken = look_at_histogram(
-                people, grid, looks, self._odometer, histograms.get(number)
+                people, grid, looks, self._odometer, earlier, history
             )
             self._calibration = self._calibration.after_looks(self._spec, number, taken)
         for number in self._calibration.histograms:
-            self._bounds[number] = self._choose_bound(number, histograms[number], candidates)
+            histogram = clearest(histograms[number], self._history.get(number, History()))
+            self._bounds[number] = self._choose_bound(number, histogram, candidates)
 
     def _learn_range(self, contribution: int, bound: LearnedBound) -> None:
         grid = self._spec.contributions[contribution].grid

@@ -10,6 +10,7 @@ from math import inf, sqrt
 
 from pgveil.accountant.cost import LEAST_RHO, Cost
 from pgveil.accountant.estimates.bounds import has_outliers
+from pgveil.accountant.estimates.history import History
 from pgveil.accountant.estimates.margins import TWO_SIDED
 from pgveil.accountant.measurements import Measurement, NoisyHistogram, NoisyRelease, Outcome, Verdict
 from pgveil.accountant.mechanisms.calibration import calibrate, has_margins, is_gate
@@ -28,6 +29,7 @@ _SPARE = 1.1  # Bought beyond the forecast, which is noisy too.
 _NEARLY_ALL = Fraction(2, 3)  # Of what is left. A round that needs more takes all of it.
 _QUICK_SEARCH = Fraction(1, 8)  # Of the ceiling, for the groups and again for a count of those left out.
 _MANY = 200  # In σ at the ceiling. Among fewer people, a quick search would not be the end of it.
+_OF_A_BOUND = 2  # Times what a count of people needs, since most people add less than the bound.
 _TRIAL = Fraction(1, 16)
 
 
@@ -42,6 +44,8 @@ class Aim:
     searched_among: float = inf  # Its keys need no search unless there are more people than this.
     inspected_among: Mapping[int, float] = field(default_factory=dict)  # Likewise for outliers.
     histograms: Mapping[int, NoisyHistogram] = field(default_factory=dict)  # Remembered, by contribution.
+    history: Mapping[int, History] = field(default_factory=dict)  # Those of earlier spans of time.
+    is_part: bool = False  # Of a larger sum, which needs it however few its people are.
     worst_error: float = inf  # It gives up early if even the ceiling would leave more.
 
 
@@ -69,7 +73,7 @@ class _Steering:
     ) -> None:
         self._spec, self._ceiling, self._domain, self._exact = spec, ceiling, domain, exact
         self._aim, self._odometer, self._before = aim, odometer, odometer.spent
-        self._rounds = 0
+        self._rounds, self._in_rounds = 0, Fraction()
 
     @property
     def _spent(self) -> Fraction:
@@ -82,43 +86,41 @@ class _Steering:
     def run(self) -> Outcome:
         spec, aim, ceiling = self._spec, self._aim, self._ceiling.rho
         people, is_hopeless = size_up(spec, self._exact, ceiling, self._odometer)
-        if is_hopeless:
+        if is_hopeless and not aim.is_part:
             rounds = Rounds(spec, self._exact, self._odometer)
             noisy = self._round(rounds, min(LEAST_RHO, ceiling / 64))
             noisy = replace(noisy, threshold=noisy.threshold and fewest_people(ceiling))
             return Outcome(noisy, people, float(self._spent), is_hopeless=True)
-        needs_search, has_searched = people.value > aim.searched_among, False
-        is_quick = spec.max_groups == 1 and people.value > _MANY * Gaussian(ceiling).sigma
+        needs_search = people.value > aim.searched_among
+        may_count = spec.max_groups == 1 and people.value > _MANY * Gaussian(ceiling).sigma
         first = self._first_round(people.value)
-        if not has_margins(spec) or spec.noise_level.is_negligible or (needs_search and not is_quick):
+        if not has_margins(spec) or spec.noise_level.is_negligible or (needs_search and not may_count):
             first = ceiling
         if aim.worst_error < inf:
             first = min(first, ceiling * _TRIAL)
         remembered = self._histograms(people.value) if first < ceiling * _NEARLY_ALL else aim.histograms
-        rounds = Rounds(spec, self._exact, self._odometer, remembered)
-        if needs_search and first < ceiling * _NEARLY_ALL and is_quick and aim.worst_error == inf:
-            noisy = self._round(rounds, max(first, ceiling * _QUICK_SEARCH), ceiling * _QUICK_SEARCH)
-            has_searched = bool(noisy.withheld and noisy.withheld.value < 2 * noisy.withheld.sigma)
-        else:
-            noisy = self._round(rounds, first)
-        is_searched = has_searched or not needs_search
-        most_growth = _MOST_GROWTH
-        for number in range(2, MAX_ROUNDS + 1):
-            measured = self._measured(noisy, people, is_searched=has_searched)
-            if not self._left:
-                return measured
-            shortfall, error = aim.judge(measured)
-            so_far = aim.held + float(self._spent)
-            if is_searched and shortfall <= 1:
-                return measured
-            if number == 2 and error * sqrt(so_far / (aim.held + float(ceiling))) > aim.worst_error:
-                return measured
+        rounds = Rounds(spec, self._exact, self._odometer, remembered, aim.history)
+        noisy, leaves_nobody, most_growth = self._round(rounds, first), False, _MOST_GROWTH
+        while self._left:
+            outcome = self._outcome(noisy, people, leaves_nobody=leaves_nobody)
+            shortfall, error, lacks_groups = aim.judge(outcome)
+            so_far = aim.held + float(self._in_rounds)  # The first looks do not lower the noise.
+            must_search = needs_search and not leaves_nobody
+            if shortfall <= 1 and not must_search:
+                return outcome
+            if self._rounds == 1 and error * sqrt(so_far / (aim.held + float(ceiling))) > aim.worst_error:
+                return outcome
+            if (must_search or lacks_groups) and may_count and self._rounds == 1 and self._left > ceiling / 2:
+                look = ceiling * _QUICK_SEARCH
+                noisy = self._round(rounds, look if must_search else look / 8, for_withheld=look)
+                leaves_nobody = bool(noisy.withheld and noisy.withheld.value < 2 * noisy.withheld.sigma)
+                continue
             growth = max(self._least_growth, min(_SPARE * shortfall, most_growth))
             # Once a forecast has been paid for, a much larger one is likely to be a margin's bad luck.
             most_growth = _MOST_GROWTH if growth == _MOST_GROWTH else _GROWTH_AFTER_FORECAST
-            is_last = number == MAX_ROUNDS or not is_searched
+            is_last = must_search or self._rounds == MAX_ROUNDS - 1
             noisy = self._round(rounds, self._left if is_last else Fraction(so_far * (growth - 1)))
-        return self._measured(noisy, people, is_searched=True)
+        return self._outcome(noisy, people, leaves_nobody=leaves_nobody)
 
     @property
     def _least_growth(self) -> float:
@@ -132,7 +134,8 @@ class _Steering:
         sigma = aim.target.error * each / TWO_SIDED
         if aim.target.minds_sampling:
             sigma = min(sigma, sqrt(each) / 2)
-        needed = max(1, len(spec.measures)) / (2 * sigma**2) if sigma else inf
+        totals = sum(_OF_A_BOUND if each.grid else 1 for each in spec.contributions)
+        needed = max(1, totals) / (2 * sigma**2) if sigma else inf
         if self._least_growth > _LEAST_GROWTH:  # Its first round is of no use to the next.
             needed *= 8
         needed = max(needed - aim.held, aim.held * (_LEAST_GROWTH - 1), float(LEAST_RHO - self._spent))
@@ -141,7 +144,9 @@ class _Steering:
     def _histograms(self, people: float) -> dict[int, NoisyHistogram]:
         histograms = dict(self._aim.histograms)
         learned = [at for at, each in enumerate(self._spec.contributions) if each.grid]
-        for at in (at for at in learned if at not in histograms):
+        for at in (
+            at for at in learned if at not in histograms and not self._aim.history.get(at, History()).alike
+        ):
             seeks_outliers = people > self._aim.inspected_among.get(at, 0)
             histograms[at] = first_histogram(
                 self._exact,
@@ -161,11 +166,12 @@ class _Steering:
         calibration = calibrate(self._spec, cost, self._domain)
         if for_withheld and calibration.withheld:
             calibration = replace(calibration, withheld=Gaussian(calibration.withheld.rho + for_withheld))
-        self._rounds += 1
+        self._rounds, self._in_rounds = self._rounds + 1, self._in_rounds + cost.rho
         return rounds.run(calibration)
 
-    def _measured(self, noisy: NoisyRelease, people: Measurement, *, is_searched: bool) -> Outcome:
+    def _outcome(self, noisy: NoisyRelease, people: Measurement, *, leaves_nobody: bool) -> Outcome:
         # A histogram at least as good as the look for outliers.
         clear = Gaussian(self._ceiling.rho / 33 / max(1, len(noisy.histograms))).sigma
         plain = [at for at, each in noisy.histograms.items() if each.sigma < clear and not has_outliers(each)]
-        return Outcome(noisy, people, float(self._spent), self._rounds, is_searched or not self._left, plain)
+        is_searched = leaves_nobody or not self._left
+        return Outcome(noisy, people, float(self._spent), self._rounds, is_searched, plain, leaves_nobody)

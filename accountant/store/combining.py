@@ -5,7 +5,8 @@ from math import hypot
 
 from pgveil.accountant.estimates.margins import Estimate, margin
 from pgveil.accountant.store.tables import Cell, Stored
-from pgveil.model.question import Adding, Number
+from pgveil.model.question import Adding, Number, Question
+from pgveil.model.release import Count, Sum
 
 
 def of_one_cell(cells: Sequence[Cell], number: Number) -> Stored:
@@ -78,3 +79,17 @@ def added(parts: Sequence[Stored]) -> Stored:
     )
     sampling = hypot(*(each.sampling for each in parts))
     return Stored(total, min(each.rho for each in parts), sampling, parts[0].counted_by)
+
+
+def decimals_of(question: Question) -> dict[str, int]:
+    """Of the counts and sums. Cells are rounded first, so that the figures of any two statements add up."""
+    counts = {each.count: 0 for each in question.spec.outputs if isinstance(each, Count)}
+    sums = {each.total: each.decimals for each in question.spec.outputs if isinstance(each, Sum)}
+    found = counts | sums
+    return {question.numbers[at].name: decimals for at, decimals in found.items() if decimals is not None}
+
+
+def rounded(stored: Stored, decimals: int | None) -> Stored:
+    if decimals is None:
+        return stored
+    return stored._replace(estimate=stored.estimate._replace(value=round(stored.estimate.value, decimals)))

@@ -13,11 +13,11 @@ from pgveil.accountant.estimates.margins import Estimate, margin
 from pgveil.accountant.estimates.notice import Clipping, Findings
 from pgveil.accountant.estimates.outputs import GroupEstimates, Shown
 from pgveil.accountant.estimates.rows import figures_of, row_of
-from pgveil.accountant.store.combining import added, count_behind, of_one_cell
+from pgveil.accountant.store.combining import added, count_behind, decimals_of, of_one_cell, rounded
 from pgveil.accountant.store.fitting import Fit, Unfit
 from pgveil.accountant.store.tables import Cell, Gap, Shape, Stored, Table
 from pgveil.model.question import Key, Number, Question, Sieves
-from pgveil.model.release import WEIGHT, Count, Mean, Measured, Row, Sum, key_order
+from pgveil.model.release import WEIGHT, Mean, Measured, Row, Sum, key_order
 
 _MISSING = Stored(Estimate(0, 0, is_usable=False), 0)
 _CLEARLY = 2  # In σ, for the people in a gap.
@@ -30,7 +30,7 @@ class Source:
     def __init__(self, fits: Sequence[Fit], numbers: Mapping[Measured, Number], question: Question) -> None:
         self.fit, self.tables = max(fits, key=lambda each: each.table.rho), [each.table for each in fits]
         self._numbers, self._is_grouped = numbers, bool(question.axes)
-        self._decimals = _decimals(question)
+        self._decimals = decimals_of(question)
         self.groups = defaultdict[Key, dict[Key, list[Cell]]](lambda: defaultdict(list))
         for fit in fits:
             for group, keys in fit.groups.items():
@@ -82,7 +82,7 @@ class Source:
         missed, doubt = self._missed(group, gaps)
         totals = {}
         for at, number in self._numbers.items():
-            parts = [_rounded(of_one_cell(each, number), self._decimals.get(at)) for each in cells]
+            parts = [rounded(of_one_cell(each, number), self._decimals.get(number.name)) for each in cells]
             total = added(parts)
             size = max(abs(total.estimate.value), total.estimate.spread)
             estimate = total.estimate._replace(
@@ -160,19 +160,6 @@ def _is_shown(cells: Sequence[Cell]) -> bool:
 
 def _people(cells: Sequence[Cell]) -> float:
     return max(cells, key=lambda cell: sum(each.rho for each in cell.numbers.values())).people
-
-
-def _decimals(question: Question) -> dict[Measured, int]:
-    """Of the counts and sums. Cells are rounded first, so that the figures of any two statements add up."""
-    counts = {each.count: 0 for each in question.spec.outputs if isinstance(each, Count)}
-    sums = {each.total: each.decimals for each in question.spec.outputs if isinstance(each, Sum)}
-    return counts | {total: decimals for total, decimals in sums.items() if decimals is not None}
-
-
-def _rounded(stored: Stored, decimals: int | None) -> Stored:
-    if decimals is None:
-        return stored
-    return stored._replace(estimate=stored.estimate._replace(value=round(stored.estimate.value, decimals)))
 
 
 @dataclass(frozen=True)

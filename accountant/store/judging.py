@@ -39,7 +39,7 @@ class Judge:
 
     def verdict(self, outputs: Collection[int]) -> Verdict:
         shortfall = max([self._missing_groups, *map(self.shortfall, outputs)])
-        return Verdict(shortfall, max(map(self.typical_error, outputs), default=0))
+        return Verdict(shortfall, max(map(self.typical_error, outputs), default=0), self._missing_groups > 1)
 
     def wanting(self, full: Mapping[int | None, float], *, has_margins: bool) -> list[int] | None:
         """The outputs that are worth buying, or None. `full` is what the ceiling would give each measure."""
@@ -153,7 +153,7 @@ class Judge:
         if not self._question.axes:
             return True
         source = self._derived.main
-        if all(gap.is_listed for gap in source.fit.gaps()):
+        if all(gap.is_listed or gap.is_empty for gap in source.fit.gaps()):
             return True
         people = source.coverage.everyone
         return all(
@@ -172,6 +172,8 @@ class Judge:
         if not self._derived.sources or self._derived.main.coverage.is_clearly_partial:
             return _UNKNOWN
         source, axes = self._derived.main, self._question.axes
+        if all(gap.is_empty for gap in source.fit.gaps()) and not source.fit.is_spread:
+            return 0
         shown = [{axis.stored(group[at]) for group in source.shown} for at, axis in enumerate(axes)]
         in_use = [
             {value for value in self._memory.values(axis.name) if not self._sieve(axis.name).rules_out(value)}

@@ -9,7 +9,7 @@ from pgveil.model.question import Axis
 from pgveil.model.release import Value
 
 # A search among other people serves for up to this many times as many.
-_REACH = 4
+_REACH = 8
 _MOSTLY = 0.8
 
 

@@ -25,6 +25,7 @@ class Layout:
     slice_tests: frozenset[str] = frozenset()  # That pick the slice that is asked about.
     asked: Key | None = None  # That slice's values, if it has just one of each.
     searchable: frozenset[str] = frozenset()  # The axes whose values no test narrows.
+    listed: frozenset[str] = frozenset()  # Those whose values need no search, if each is then shown.
 
     def pins(self, values: Key) -> Pins:
         return tuple((axis.name, axis.stored(value)) for axis, value in zip(self.slices, values, strict=True))
@@ -76,11 +77,14 @@ def _table(layout: Layout, slices: Sequence[tuple[Key, Outcome, bool]], rest: Se
         for at, axis in enumerate((*layout.slices, *layout.axes))
     ]
     order, first = sorted(range(len(axes)), key=lambda at: axes[at].name), slices[0][1]
+    all_shown = frozenset() if first.release.hidden else layout.listed
     gaps, histograms = [], dict[tuple[Pins, str], NoisyHistogram]()
     for key, outcome, is_listed in slices:
         withheld, pins = outcome.release.withheld, layout.pins(key)
         gaps.append(
-            Gap(pins, withheld.value, withheld.sigma, is_listed) if withheld else Gap(pins, 0, 0, True)
+            Gap(pins, withheld.value, withheld.sigma, is_listed, outcome.leaves_nobody)
+            if withheld
+            else Gap(pins, 0, 0, True)
         )
         for contribution, histogram in outcome.release.histograms.items():
             histograms |= dict.fromkeys(
@@ -100,7 +104,7 @@ def _table(layout: Layout, slices: Sequence[tuple[Key, Outcome, bool]], rest: Se
             for at, axis in enumerate(axes)
             if axis.moment and axis in layout.axes
         },
-        [axis.name for axis in layout.axes if first.is_searched and axis.name in layout.searchable],
+        sorted(layout.searchable & (layout.searchable if first.is_searched else all_shown)),
         [name for each in first.without_outliers for name in _names(layout, first, each)],
         histograms,
         first.is_hopeless,

@@ -3,7 +3,8 @@
 import json
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import date
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from pgveil.accountant.estimates.margins import Estimate
 from pgveil.accountant.measurements import NoisyHistogram
 from pgveil.model.question import Axis, Key
 from pgveil.model.release import Mechanism, Value
+from pgveil.model.spans import Span
 
 FORMAT = 1  # Raise it when a table's fields or their meaning change. Older tables then match no question.
 
@@ -41,6 +43,16 @@ class Gap(NamedTuple):
     people: float
     sigma: float
     is_listed: bool = False  # Each possible key has a cell, so they are all in those that are not shown.
+    is_empty: bool = False  # They are too few for any release to show.
+
+
+class Timed(NamedTuple):
+    """The time that a table is of."""
+
+    spans: Sequence[Span]
+    reopenings: int  # How many the steward had made when it was measured.
+    asked: Pins  # The values of its lifted axes that it was bought for.
+    is_full: bool  # It took its whole ceiling.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -60,6 +72,14 @@ class Table:
         default_factory=dict
     )  # By slice and number.
     is_hopeless: bool = False
+    timed: Timed | None = None
+
+    def relabelled(self, axis: Axis, name: str, tests: frozenset[str], timed: Timed) -> "Table":
+        """With that axis under another name, as the labels of its spans."""
+        axes = [each._replace(name=name) if each.spelling == axis.spelling else each for each in self.axes]
+        order = sorted(range(len(axes)), key=lambda at: axes[at].name)
+        cells = {tuple(key[at] for at in order): cell for key, cell in self.cells.items()}
+        return replace(self, tests=tests, axes=tuple(axes[at] for at in order), cells=cells, timed=timed)
 
     @property
     def shape(self) -> Shape:
@@ -75,6 +95,7 @@ class Table:
             "axes": self.axes,
             "cells": [*self.cells.items()],
             "gaps": self.gaps,
+            "timed": self.timed,
             "spelt": {name: [*each.items()] for name, each in self.spelt.items()},
             "histograms": [
                 [*place, each.grid.start, each.grid.step, each.people.round(3).tolist(), each.sigma]
@@ -82,7 +103,7 @@ class Table:
             ],
             **{name: getattr(self, name) for name in _PLAIN_FIELDS},
         }
-        text = json.dumps(fields, separators=(",", ":"), default=lambda value: value.decode("latin-1"))
+        text = json.dumps(fields, separators=(",", ":"), default=_as_text)
         return zlib.compress(text.encode(), 1)
 
     @staticmethod
@@ -103,11 +124,21 @@ class Table:
                 )
                 for pins, name, start, step, people, sigma in fields["histograms"]
             },
+            timed=fields["timed"] and _timed(*fields["timed"]),
             **{name: fields[name] for name in _PLAIN_FIELDS},
         )
 
 
 _PLAIN_FIELDS = ("rhos", "rho", "people", "threshold", "searched", "without_outliers", "is_hopeless")
+
+
+def _as_text(value: bytes | date) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else value.isoformat()
+
+
+def _timed(spans: Sequence[Any], reopenings: int, asked: Sequence[Any], is_full: bool) -> Timed:
+    read = [Span(date.fromisoformat(start), date.fromisoformat(end), *rest) for start, end, *rest in spans]
+    return Timed(read, reopenings, _pins(asked), is_full)
 
 
 def _value(text: str | None) -> Value:

@@ -1,11 +1,12 @@
 """Days, weeks, months, quarters and years on the session's clock, however a statement spells them."""
 
 import re
-from collections.abc import Iterable
-from datetime import date, timedelta
+from collections.abc import Iterable, Sequence
+from datetime import date
 from typing import NamedTuple
 
 from pgveil.model.release import Value
+from pgveil.model.spans import Span, floor_to, nests
 from pgveil.rewriter.domains.ranges import field_name
 from pgveil.rewriter.function import Form
 from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Values, written
@@ -63,7 +64,7 @@ def as_bucket(key: Expr, values: Values) -> Bucket | None:
         return as_bucket(key.arguments[0], values) if key.arguments[0].type.kind in NUMBERS else None
     if not isinstance(key, Call) or not _is_rising(key, values):
         return None
-    inner = _uncast(key.arguments[-1])
+    inner = uncast_moment(key.arguments[-1])
     if is_call(key, Form.CAST) and isinstance(inner, Call):
         return as_bucket(inner, values)
     if not isinstance(inner, ColumnValue):
@@ -74,7 +75,7 @@ def as_bucket(key: Expr, values: Values) -> Bucket | None:
     return Bucket(inner, unit) if unit in UNITS else None
 
 
-def _uncast(moment: Expr) -> Expr:
+def uncast_moment(moment: Expr) -> Expr:
     """Without the casts that keep the time of day."""
     while is_call(moment, Form.CAST) and moment.type.kind != "date":
         moment = moment.arguments[0]
@@ -112,6 +113,29 @@ def witnesses(expr: Expr, values: Values) -> list[Expr]:
     return [each for argument in varying for each in witnesses(argument, values)]
 
 
+def grain_of(expr: Expr, values: Values) -> str | None:
+    """The longest bucket in which it is sure to stay the same.
+
+    Requires: it is made of calls, constants and one moment's column.
+    """
+    if bucket := as_bucket(expr, values):
+        return bucket.unit
+    if not isinstance(expr, Call):
+        return None
+    varying = [each for each in expr.arguments if columns_in(each)]
+    is_field = len(varying) == 1 and isinstance(uncast_moment(varying[0]), ColumnValue)
+    if is_field and varying[0].type.kind in MOMENTS and (unit := _steady_within(expr, values)):
+        return unit
+    return common_grain([grain_of(each, values) for each in varying])
+
+
+def common_grain(units: Sequence[str | None]) -> str | None:
+    known = [each for each in units if each]
+    if not known or len(known) < len(units):
+        return None
+    return next((each for each in known if all(nests(each, other) for other in known)), "day")
+
+
 def _steady_within(expr: Call, values: Values) -> str | None:
     if expr.function.name in ("extract", "date_part"):
         return _FIELDS.get(field_name(expr, values))
@@ -131,11 +155,5 @@ def first_day(value: Value) -> date | None:
 def all_around(stored: Iterable[Value], unit: str) -> set[Value]:
     """Every bucket of the years that these lie in, and of the week on each side."""
     years = sorted({day.year for day in map(first_day, stored) if day})[-_MOST_YEARS:]
-    days = (date(year, 1, 1) + timedelta(offset) for year in years for offset in range(-7, 374))
-    return {day.isoformat().encode() for day in days if _begins(unit, day)}
-
-
-def _begins(unit: str, day: date) -> bool:
-    if unit in ("day", "week"):
-        return unit == "day" or day.weekday() == 0
-    return day.day == 1 and (day.month - 1) % {"month": 1, "quarter": 3, "year": 12}[unit] == 0
+    spans = (Span(floor_to(date(year - 1, 12, 25), unit), date(year + 1, 1, 8), unit) for year in years)
+    return {day.isoformat().encode() for span in spans for day in span.labels()}

@@ -42,7 +42,7 @@ class Lift:
     tests: Mapping[str, Expr]
 
 
-def possible_lifts(naming: Naming) -> list[Lift]:
+def possible_lifts(naming: Naming, fixed: Collection[ColumnValue] = ()) -> list[Lift]:
     release, keys = naming.release, naming.release.keys or ()
     if not release.owner_facts or naming.is_rigid:
         return []
@@ -50,7 +50,7 @@ def possible_lifts(naming: Naming) -> list[Lift]:
         return []
     if any(isinstance(node, Injected) for node in nodes(release)):  # An earlier answer was for these rows.
         return []
-    fixed = {*columns_in(keys), *_tied_to_owner(release, release.owner_facts.values)}
+    fixed = {*fixed, *columns_in(keys), *_tied_to_owner(release, release.owner_facts.values)}
     by_column = defaultdict[ColumnValue, dict[str, Expr]](dict)
     for name, test in naming.tests.items():
         if name in naming.repeated:  # Its other spelling would stay, and keep out the rows to be measured.

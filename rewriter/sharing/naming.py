@@ -21,7 +21,7 @@ from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.bounded.totals import PersonTotal, TotalKind
 from pgveil.rewriter.digests import digest
 from pgveil.rewriter.domains.equality import is_whole
-from pgveil.rewriter.fingerprint import Fingerprints, PartDigests, labels, ownerships
+from pgveil.rewriter.fingerprint import Fingerprints, PartDigests, labels, ownerships, reopenings
 from pgveil.rewriter.plan import Call, ColumnValue, Constant, Expr, Values
 from pgveil.rewriter.scalar.spellings import has_one_spelling
 from pgveil.rewriter.sharing.buckets import UNIT_VALUES, UNITS, Bucket, as_bucket
@@ -65,6 +65,9 @@ class Naming:
             sorted(map(digests.of, (*parts.core, *parts.row_filters))),
             ownerships(tuple(parts.core), policy.tables),
         ]
+        # Closed buckets outlast a reopening, but for the days that it names.
+        self.lasting_topic = digest(topic, digests.of(release.sensitive_columns))
+        topic.append(reopenings(release, policy.tables))
         # A mode is chosen, and diversity tested, for just these groups of just these rows.
         self.is_rigid = release.mode or bool(release.sensitive_columns)
         if self.is_rigid:
@@ -104,7 +107,7 @@ class Naming:
                 views |= {(axis := self.axis(each.key)).name: View(axis, each.key, each) for each in buckets}
             if isinstance(part, Call | ColumnValue) and self._tells_its_value(part):
                 views.setdefault((axis := self.axis(part)).name, View(axis, part))
-        return {} if self.is_rigid else views
+        return views
 
     def _tells_its_value(self, key: Expr) -> bool:
         """Whether all the rows of a group have the very value that is printed for it."""

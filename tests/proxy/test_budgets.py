@@ -50,7 +50,7 @@ def load_dashboard(office, analyst, now, charts=CHARTS):
 def test_the_stewards_default_epsilon_holds_until_the_session_sets_its_own(office):
     with analyst_with(office, default_epsilon=0.2, max_epsilon=1) as ana:
         ana.execute("SELECT count(*) FROM calls")
-        assert "cost epsilon 0.2." in ana.notices[-1]
+        assert ana.execute("SELECT epsilon::float8 FROM pgveil.my_history").fetchall() == [(0.2,)]
         ana.execute("SET pgveil.epsilon = 2")
         assert sqlstate(ana, "SELECT count(*) FROM calls") == "53400"
         ana.execute("RESET pgveil.epsilon")
@@ -110,7 +110,10 @@ def test_a_dashboard_set_up_as_planned_runs_for_a_year(server, full):
         advice = "SELECT analyst_epsilon, total_epsilon FROM pgveil.plan(1, %s, '1 day', 365, epsilon => 0.1)"
         own, total = office.steward.execute(advice, [len(charts)]).fetchone()
         office.steward.execute("SELECT pgveil.configure('total_epsilon', %s)", [total])
-        with office.serving(), analyst_with(office, own, default_epsilon=0.1, round_times=True) as ana:
+        with (
+            office.serving(),
+            analyst_with(office, own, default_epsilon=0.1, round_times=True, target_error="off") as ana,
+        ):
             for day in range(366):
                 load_dashboard(office, ana, START + timedelta(days=day), charts)
             assert office.charges(ana) == 366 * len(charts)

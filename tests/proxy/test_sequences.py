@@ -10,7 +10,8 @@ from support.proxy import deploy
 SCHEMA = """
 CREATE TYPE tier AS ENUM ('free', 'paid', 'gold');
 CREATE TABLE shops (id int PRIMARY KEY, kind text NOT NULL);
-CREATE TABLE people (id int PRIMARY KEY, team text, tier tier NOT NULL, is_new bool, code char(3), born date);
+CREATE TABLE people (
+    id int PRIMARY KEY, team text, tier tier NOT NULL, is_new bool, code char(3), born date);
 CREATE TABLE sales (
     id int PRIMARY KEY, person int REFERENCES people, shop int NOT NULL REFERENCES shops, channel text,
     day date, moment timestamp, instant timestamptz, amount numeric(8, 2), units int NOT NULL);
@@ -26,7 +27,8 @@ FROM generate_series(1, 600) n;
 -- Too few for a group, but they count in totals.
 UPDATE people SET team = 'rare' WHERE id <= 3;
 INSERT INTO sales
-SELECT n, 1 + pg_temp.pick(n, 6, 600), 1 + pg_temp.pick(n, 7, 4), (ARRAY['web', 'app'])[pg_temp.pick(n, 8, 3)],
+SELECT n, 1 + pg_temp.pick(n, 6, 600), 1 + pg_temp.pick(n, 7, 4),
+       (ARRAY['web', 'app'])[pg_temp.pick(n, 8, 3)],
        moment::date, moment, timezone('UTC', moment),
        nullif(pg_temp.pick(n, 9, 40), 0) * 2.25 - 10, 1 + n % 3
 FROM generate_series(1, 5000) n,

@@ -24,6 +24,7 @@ ALTER TABLE trips ADD FOREIGN KEY (who) REFERENCES staff;
 SELECT pgveil.expose('teams'), pgveil.protect('staff', person => 'id');
 """
 NOON = datetime(2030, 6, 5, 12, tzinfo=UTC)
+FIXED_COST = "-c pgveil.epsilon=0.5"
 TOTAL = "SELECT sum(pay), avg(pay) FROM staff"  # Two fresh answers never agree.
 
 
@@ -41,9 +42,9 @@ def _afresh(firm):
     set_clock(firm.steward, NOON)
 
 
-def connect(firm, analyst=None):
+def connect(firm, analyst=None, options=""):
     """With the default settings."""
-    return firm.connect(analyst, options="-c TimeZone=UTC")
+    return firm.connect(analyst, options=f"-c TimeZone=UTC {options}")
 
 
 def rows(connection, sql, parameters=None):
@@ -212,7 +213,9 @@ def test_only_the_policy_that_an_answer_depends_on_outdates_it(firm, change, und
 
 def test_a_second_analyst_pays_for_it_but_the_database_does_not(firm):
     sql = "SELECT team, sum(pay) FROM staff GROUP BY 1 ORDER BY 1"
-    with connect(firm) as ana, connect(firm) as bob, connect(firm, firm.create_analyst(budget=0.1)) as poor:
+    names = None, None, firm.create_analyst(budget=0.1)
+    ana, bob, poor = (connect(firm, name, FIXED_COST) for name in names)
+    with ana, bob, poor:
         first, spent = rows(ana, sql), database_spend(firm)
         assert rows(bob, sql) == first == rows(bob, sql)
         assert "cost you epsilon 0.5" in bob.notices[0]
@@ -254,7 +257,7 @@ def test_a_cancelled_question_does_not_block_its_repeat(server, firm):
 
 
 def test_a_new_period_brings_a_fresh_answer_and_without_budget_the_newest_paid_one(firm):
-    with connect(firm, firm.create_analyst(budget=0.75)) as ana, connect(firm) as bob:
+    with connect(firm, firm.create_analyst(budget=0.75), FIXED_COST) as ana, connect(firm) as bob:
         first = rows(ana, TOTAL)
         set_clock(firm.steward, NOON + timedelta(hours=11))
         assert rows(ana, TOTAL) == first
