@@ -34,7 +34,8 @@ SELECT pgveil.expose('shops', hide => '{code}', about_nobody => true), pgveil.al
 SELECT pgveil.hide('people', 'ssn'), pgveil.set_filter('people', 'NOT gone'),
        pgveil.set_sensitive('people', 'illness', 2), pgveil.set_values('people', 'town', '{"Köln", "a,b"}'),
        pgveil.set_values('sales', 'day', '{2024-01-31}'), pgveil.set_range('sales', 'total', -0.5, 9),
-       pgveil.set_row_limit('sales', 3), pgveil.belongs_to_person('sales', 'basket');
+       pgveil.set_row_limit('sales', 3), pgveil.set_time('sales', 'day', '36 hours'),
+       pgveil.belongs_to_person('sales', 'basket');
 SELECT pgveil.declare_view('big'), pgveil.hide('big', 'buyer');
 SELECT pgveil.configure('total_epsilon', 30), pgveil.configure('delta', 1e-7),
        pgveil.configure('min_group_size', 7),
@@ -149,7 +150,8 @@ def test_whatever_a_steward_can_store_is_in_the_file_or_is_no_policy(untouched):
         "_config": "only_row reader rho_limit",
         "_analysts": "name verifier epsilon_limit rho_limit renews_from renewed_earlier",
         "_declarations": "relation declared_oid declared_name kind private person parent columns referenced "
-        "picked people_id row_filter filter_columns about owner rebuilt edition",
+        "picked people_id row_filter filter_columns about owner rebuilt edition "
+        "time_column closes_after reopenings",
         "_declared_columns": "relation name number type hidden diversity listed_values",
     }
     for table, known in otherwise.items():
@@ -167,7 +169,7 @@ def test_every_function_that_declares_something_has_its_place_in_the_file(untouc
     by_fields = {name for field in every_field for name in re.findall(r"pgveil\.(\w+)", field.call)}
     by_structure = "declare_view hide show undeclare unlink unignore drop_analyst same_person not_same_person"
     by_structure += " same_people separate_people"
-    no_policy = {"set_password", "rebalance", "record_spend"}
+    no_policy = {"set_password", "rebalance", "record_spend", "reopen"}
     assert {name for (name,) in declaring} - by_fields - set(by_structure.split()) == no_policy
 
 
