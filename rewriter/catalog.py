@@ -13,7 +13,7 @@ from pgveil.rewriter.quoting import identifier
 from pgveil.rewriter.render import constant_rows
 from pgveil.rewriter.syntax.profiles import profile_calls
 from pgveil.rewriter.syntax.template import Template
-from pgveil.rewriter.syntax.tree import walk
+from pgveil.rewriter.syntax.tree import parse_one, walk
 from pgveil.rewriter.types import Type, column_type
 
 
@@ -106,6 +106,15 @@ class Context:
     def saved(self, reference: pb.RangeVar, ctes: Container[str] = ()) -> SavedAnswer | None:
         is_cte = not reference.schemaname and reference.relname in ctes
         return None if is_cte else self.own.saved(self._name(reference))
+
+    def shows_ordered_view(self, select: pb.SelectStmt) -> bool:
+        """Whether its rows come in the order that one of the analyst's views gives them."""
+        if len(select.from_clause) != 1 or select.sort_clause or select.group_clause:
+            return False
+        if not (view := self.own.view(self._name(select.from_clause[0].range_var))):
+            return False
+        inner = parse_one(view.definition or "").select_stmt
+        return bool(inner.sort_clause) or self.shows_ordered_view(inner)
 
     def needs_engine(self, tree: pb.Node) -> bool:
         """Whether it names anything that the stage cannot read by itself."""

@@ -36,7 +36,7 @@ RETURN (SELECT oid FROM pg_namespace WHERE nspname = analyst AND pg_get_userbyid
 CREATE FUNCTION pgveil.lock_workspace(analyst name) RETURNS void LANGUAGE sql
 RETURN pg_advisory_xact_lock(1, hashtext(analyst));
 
--- Values are kept as text that reads the same in any session.
+-- Values are kept as text that reads the same in any session. A cast to text would drop a char's padding.
 CREATE FUNCTION pgveil.rows_of(relation regclass) RETURNS json LANGUAGE plpgsql
 SET search_path FROM CURRENT SET DateStyle = 'ISO, YMD' SET IntervalStyle = postgres
 SET extra_float_digits = 3 SET TimeZone = UTC SET bytea_output = hex AS $$
@@ -44,7 +44,8 @@ DECLARE
     rows json;
 BEGIN
     EXECUTE format('SELECT coalesce(json_agg(ARRAY[%s]::text[]), ''[]'') FROM %s', (
-        SELECT string_agg(format('%I::text', attname), ', ' ORDER BY attnum) FROM pg_attribute
+        SELECT string_agg(format('CASE WHEN num_nonnulls(%1$I) = 1 THEN concat(%1$I) END', attname), ', ' ORDER BY attnum)
+        FROM pg_attribute
         WHERE attrelid = relation AND attnum > 0 AND NOT attisdropped), relation)
     INTO rows;
     RETURN rows;

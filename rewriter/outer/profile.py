@@ -69,9 +69,9 @@ def _rows(table: Table) -> str:
 
 def _facts(column: Column, table: Table, context: Context) -> Iterator[str]:
     """A release for the column's NULLs and range, and one for its common values."""
-    name, kind, source = identifier(column.name), column_type(column).kind, identifier(*table.name)
+    name, kind = identifier(column.name), column_type(column).kind
     is_described = not _identifies(column, table, context)
-    aggregates = {} if column.not_null else {"null": f"avg(({name} IS NULL)::int)"}
+    aggregates = {} if column.not_null else {"null": f"count(*) FILTER (WHERE {name} IS NULL)"}
     is_quantity = is_described and all(column.name not in link.columns for link in table.foreign_keys)
     if is_quantity and kind in _WITH_RANGE:
         aggregates |= {"low": f"min({name})", "high": f"max({name})"}
@@ -79,7 +79,7 @@ def _facts(column: Column, table: Table, context: Context) -> Iterator[str]:
         aggregates["avg"] = f"avg({name})"
     if column.not_null:
         yield f"SELECT {literal(column.name)}, 'null', NULL, 0"
-    if aggregates and _is_answered(sql := _summary(column, aggregates, source), context):
+    if aggregates and _is_answered(sql := _summary(column, aggregates, table), context):
         yield sql
     if is_described and kind in _WITH_COMMON_VALUES and _is_answered(sql := _common(column, table), context):
         yield sql
@@ -94,11 +94,11 @@ def _identifies(column: Column, table: Table, context: Context) -> bool:
     return is_person or (column.name,) in keys
 
 
-def _summary(column: Column, aggregates: dict[str, str], source: str) -> str:
+def _summary(column: Column, aggregates: dict[str, str], table: Table) -> str:
     aliases = {fact: identifier(f"{fact} of {column.name}") for fact in aggregates}
     outputs = ", ".join(f"{sql} AS {aliases[fact]}" for fact, sql in aggregates.items())
     shown = {
-        "null": "NULL::text, round({}, 3)",
+        "null": "NULL::text, round({}::numeric / NULLIF(counted.rows, 0), 3)",
         "avg": "{}::float4::text, NULL::numeric",  # Further digits would be noise.
     }
     rows = ", ".join(
@@ -107,7 +107,8 @@ def _summary(column: Column, aggregates: dict[str, str], source: str) -> str:
     )
     return (
         f"SELECT {literal(column.name)}, fact, value, share "
-        f"FROM (SELECT {outputs} FROM {source}) summary, LATERAL (VALUES {rows}) facts (fact, value, share)"
+        f"FROM (SELECT {outputs} FROM {identifier(*table.name)}) summary, ({count_of(table)}) counted, "
+        f"LATERAL (VALUES {rows}) facts (fact, value, share)"
     )
 
 

@@ -27,6 +27,8 @@ from pgveil.rewriter.types import INT8
 
 def push_down(select: pb.SelectStmt, ctes: Ctes, context: Context, add: Callable[[Input], int]) -> bool:
     """Changes `select` in place if it can: to read its groups, or else its joined and filtered rows."""
+    if context.shows_ordered_view(select):  # The plan would drop the view's ORDER BY.
+        return False
     binder = Binder(context, stager=None)
     with suppress(Unsupported):
         rows = binder.source(select, ctes)

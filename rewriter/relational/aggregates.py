@@ -162,7 +162,11 @@ def _through_numeric(aggregate: ExactAggregate, value: Expr, result: Type) -> Ex
 def _percentile(name: str, call: pb.FuncCall, fraction: Expr, scope: Scope, block: int) -> Expr:
     order = call.agg_order[0].sort_by
     value = known(bind(order.node, scope))
-    literal = call.args[0].a_const if call.args else pb.A_Const()
+    given = call.args[0] if call.args else pb.Node()
+    # PostgreSQL prints a view's fraction with this cast.
+    literal = (
+        given.type_cast.arg if builtin_name(given.type_cast.type_name.names) == "float8" else given
+    ).a_const
     valid = (literal.HasField("fval") or literal.HasField("ival")) and 0 <= float(
         literal.fval.fval or literal.ival.ival
     ) <= 1

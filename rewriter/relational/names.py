@@ -43,6 +43,12 @@ def look_up(item: pb.Node, ctes: Ctes, context: Context) -> Table | Definition |
     table = context.table(reference)
     if table:
         check_usable(table)
+    if (
+        table and table.definition and table.name not in context.catalog.tables
+    ):  # The analyst's hides nothing.
+        return Definition(
+            parse_one(table.definition).select_stmt, {}, tuple(each.name for each in table.columns)
+        )
     return Definition(_view(table, context), {}) if table and table.definition else table
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from support.proxy import deploy
 
-# Each of the 400 small towns has two people, and so is withheld. One ward is too small for a reliable sum.
+# Each of the 400 small towns has two people, and so is withheld.
 CLINIC = """
 CREATE TYPE plan AS ENUM ('basic', 'full');
 CREATE TABLE regions (name text PRIMARY KEY, coast boolean);
@@ -17,6 +17,7 @@ FROM generate_series(1, 6000) n;
 CREATE TABLE visits (patient int REFERENCES patients, ward text, cost numeric(8, 2));
 INSERT INTO visits SELECT id, 'ward ' || (id + n) % 4, 10 + id % 50 FROM patients, generate_series(1, 2) n;
 SELECT pgveil.expose('regions'), pgveil.protect('patients', person => 'id'), pgveil.hide('patients', 'email');
+SELECT pgveil.set_row_limit('visits', 2);
 ANALYZE;
 """
 

@@ -52,6 +52,18 @@ def test_with_noise_it_is_near_the_truth_and_can_be_saved(clinic, noisy):
     assert clinic.charges(noisy) == 1
 
 
+def test_what_a_profile_learns_serves_later_statements(clinic):
+    few = "SELECT town FROM patients WHERE id BETWEEN %s AND %s GROUP BY 1"
+    with clinic.connect(options="") as ana, clinic.connect(options="") as stranger:
+        profile(ana, "'patients', 'town'")
+        assert ana.execute("SELECT count(*) FROM patients").fetchone()[0] == pytest.approx(6000, rel=0.05)
+        assert clinic.charges(ana) == 1
+        # Each town has 80 of these people, and other ones, so that neither is given the other's answer.
+        assert stranger.execute(few, [1001, 1240]).rowcount < ana.execute(few, [2001, 2240]).rowcount
+        profile(ana, "'visits', 'cost'")
+        assert "Would buy" not in str(ana.execute("EXPLAIN SELECT avg(cost) FROM visits").fetchall())
+
+
 def test_only_the_analyst_who_was_told_a_size_has_it_in_the_catalog(clinic, ana, noisy):
     assert noisy.execute(SIZES).fetchone() == (-1, 0)
     told = int(profile(noisy, "'visits', 'ward'")[0][2])

@@ -186,13 +186,24 @@ def test_copy_from_in_the_extended_protocol(ana):
     assert ana.execute("SELECT sum(id) FROM ids").fetchone() == (3,)
 
 
-def test_a_stored_answer_follows_contents_and_definitions(clinic, ana):
-    ana.execute("SET pgveil.reuse = on")
+@pytest.fixture(params=["-c pgveil.epsilon=1e9", ""], ids=["stored answers", "stored measurements"])
+def reusing(clinic, request):
+    """Two connections of one analyst."""
+    name = clinic.create_analyst()
+    with (
+        clinic.connect(name, options=request.param) as one,
+        clinic.connect(name, options=request.param) as other,
+    ):
+        yield one, other
+
+
+def test_what_is_reused_follows_contents_and_definitions(clinic, reusing):
+    ana, other = reusing
     ana.execute("CREATE TABLE wanted AS SELECT 'ward 0' AS ward; CREATE TEMP VIEW v AS TABLE visits")
 
     def ask(connection=ana):
         sql = "SELECT count(*) FROM v WHERE ward IN (SELECT ward FROM wanted)"
-        return connection.execute(sql, prepare=True).fetchone()[0]
+        return pytest.approx(connection.execute(sql, prepare=True).fetchone()[0], abs=250)
 
     assert (ask(), ask(), clinic.charges(ana)) == (3000, 3000, 1)
     ana.execute("INSERT INTO wanted VALUES ('ward 1')")
@@ -201,12 +212,9 @@ def test_a_stored_answer_follows_contents_and_definitions(clinic, ana):
         ana.execute("CREATE OR REPLACE TEMP VIEW v AS SELECT * FROM visits WHERE patient <= 3000")
         assert ask() == 3000
     assert (ask(), clinic.charges(ana)) == (6000, 3)
-    with clinic.connect(ana.info.user) as other:
-        other.execute(
-            "SET pgveil.reuse = on; CREATE TEMP VIEW v AS SELECT * FROM visits WHERE patient <= 600"
-        )
-        assert ask(other) == 600
-        other.execute("DROP TABLE wanted; CREATE TABLE wanted AS SELECT 1 AS n, 'ward 2' AS ward")
+    other.execute("CREATE TEMP VIEW v AS SELECT * FROM visits WHERE patient <= 4500")
+    assert ask(other) == 4500
+    other.execute("DROP TABLE wanted; CREATE TABLE wanted AS SELECT 1 AS n, 'ward 2' AS ward")
     assert ask() == 3000
 
 
