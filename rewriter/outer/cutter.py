@@ -13,7 +13,7 @@ from pgveil.model.errors import Forbidden, TooLarge, Unsupported
 from pgveil.model.policy import Table
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.correlated import key_by_outer_rows, look_up_group
-from pgveil.rewriter.outer.public import push_down
+from pgveil.rewriter.outer.public import push_down, push_filters
 from pgveil.rewriter.outer.releases import Releaser, single_people
 from pgveil.rewriter.outer.saved import reading, saved_input
 from pgveil.rewriter.outer.spines import SpineRewriter
@@ -71,6 +71,8 @@ class Cutter:
         elif not (self._private_source(select, ctes) and self._release_unless_correlated(select, ctes)):
             key_by_outer_rows(select, lambda inner: self._scope_of_one_row(inner, with_ctes(inner, ctes)))
             if self._without_rows or not push_down(select, ctes, self._context, self._add):
+                if not self._without_rows:
+                    push_filters(select, ctes, self._context)
                 for item in select.from_clause:
                     self._from(item, ctes)
         for field, value in select.ListFields():

@@ -7,21 +7,32 @@ from google.protobuf.message import Message
 from postgast import pg_query_pb2 as pb
 
 from pgveil.model.errors import Unsupported
+from pgveil.model.policy import Table
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.split import Split
 from pgveil.rewriter.plan import Expr, Input, Public, Scan, Select, written
 from pgveil.rewriter.relational.aggregates import bind_aggregate, check_orderable
 from pgveil.rewriter.relational.blocks import Binder
-from pgveil.rewriter.relational.clauses import GroupBy, Target, direction, groups_rows, named_output, targets
+from pgveil.rewriter.relational.clauses import (
+    GroupBy,
+    Target,
+    conjuncts,
+    direction,
+    groups_rows,
+    named_output,
+    targets,
+)
+from pgveil.rewriter.relational.correlations import all_of
 from pgveil.rewriter.relational.gathering import GATHERERS
-from pgveil.rewriter.relational.names import Ctes
+from pgveil.rewriter.relational.names import Ctes, look_up
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.scalar.calls import cast
-from pgveil.rewriter.scalar.expressions import bind, known
+from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
 from pgveil.rewriter.scope import Scope
+from pgveil.rewriter.syntax.patterns import expression
 from pgveil.rewriter.syntax.template import hole
-from pgveil.rewriter.syntax.tree import builtin_name, clone
-from pgveil.rewriter.trees import nodes
+from pgveil.rewriter.syntax.tree import builtin_name, clone, parse_one, walk
+from pgveil.rewriter.trees import columns_in, nodes
 from pgveil.rewriter.types import INT8
 
 
@@ -42,6 +53,43 @@ def push_down(select: pb.SelectStmt, ctes: Ctes, context: Context, add: Callable
                 split.read_from(hole(at))
                 select.CopyFrom(attempt)
                 return True
+    return False
+
+
+def push_filters(select: pb.SelectStmt, ctes: Ctes, context: Context) -> None:
+    """Move each condition on one public table into a subquery of that table, for the source to answer.
+
+    The stage has no statistics, so it joins a whole table badly. Changes `select` in place.
+    """
+    for item in (table for each in select.from_clause for table in _joined_tables(each)):
+        table = look_up(item, ctes, context)
+        if not isinstance(table, Table) or table.ownership or table.name.schema == "pgveil":
+            continue
+        binder, filtered = Binder(context, stager=None), parse_one("SELECT *").select_stmt
+        filtered.from_clause.append(item)
+        scope = binder.names_in(filtered, ctes)
+        if tests := [test for test in conjuncts(select.where_clause) if _is_about(test, scope)]:
+            filtered.where_clause.CopyFrom(all_of(tests))
+            alias = pb.Alias(aliasname=item.range_var.alias.aliasname or item.range_var.relname)
+            subquery = pb.RangeSubselect(subquery=pb.Node(select_stmt=filtered), alias=alias)
+            item.CopyFrom(pb.Node(range_subselect=subquery))
+            for test in tests:  # Later steps must still see that the block keeps only some of its groups.
+                test.CopyFrom(expression("true"))
+
+
+def _joined_tables(item: pb.Node) -> list[pb.Node]:
+    """Those whose columns keep their names and are never padded with NULL."""
+    join = item.join_expr
+    if join.HasField("quals") and join.jointype == pb.JOIN_INNER and not join.HasField("alias"):
+        return [*_joined_tables(join.larg), *_joined_tables(join.rarg)]
+    return [item] if item.HasField("range_var") else []
+
+
+def _is_about(test: pb.Node, scope: Scope) -> bool:
+    if any(isinstance(each, pb.SubLink) for each in walk(test)):
+        return False
+    with suppress(Unsupported):
+        return bool(columns_in(bind_condition(test, scope)))
     return False
 
 

@@ -259,3 +259,7 @@ SELECT item, price FROM prices ORDER BY shelf DESC, 1 LIMIT 5 OFFSET 2;
 
 -- an aggregate in a subquery that belongs to the public query around it
 SELECT (SELECT sum(n_nationkey)) FROM nation WHERE false;
+
+-- an answer joined to part of a public table that is too large to read whole
+SELECT item, price, n FROM prices, (SELECT c_nationkey, count(*) AS n FROM customer GROUP BY 1) c
+WHERE item = c_nationkey AND prices.item < 9 AND shelf <> 3 AND n > 10 ORDER BY 1;
