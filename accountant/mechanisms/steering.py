@@ -101,7 +101,7 @@ class _Steering:
         remembered = self._histograms(people.value) if first < ceiling * _NEARLY_ALL else aim.histograms
         rounds = Rounds(spec, self._exact, self._odometer, remembered, aim.history)
         noisy, leaves_nobody, most_growth = self._round(rounds, first), False, _MOST_GROWTH
-        while self._left:
+        while self._left and self._rounds < MAX_ROUNDS:
             outcome = self._outcome(noisy, people, leaves_nobody=leaves_nobody)
             shortfall, error, lacks_groups = aim.judge(outcome)
             so_far = aim.held + float(self._in_rounds)  # The first looks do not lower the noise.
@@ -118,8 +118,11 @@ class _Steering:
             growth = max(self._least_growth, min(_SPARE * shortfall, most_growth))
             # Once a forecast has been paid for, a much larger one is likely to be a margin's bad luck.
             most_growth = _MOST_GROWTH if growth == _MOST_GROWTH else _GROWTH_AFTER_FORECAST
-            is_last = must_search or self._rounds == MAX_ROUNDS - 1
-            noisy = self._round(rounds, self._left if is_last else Fraction(so_far * (growth - 1)))
+            if (
+                self._rounds == MAX_ROUNDS - 1
+            ):  # It has grown slower than foreseen, and has no further chance.
+                growth = max(_LEAST_GROWTH_AFRESH, min(shortfall, 1e6) ** 3)
+            noisy = self._round(rounds, self._left if must_search else Fraction(so_far * (growth - 1)))
         return self._outcome(noisy, people, leaves_nobody=leaves_nobody)
 
     @property

@@ -58,8 +58,10 @@ def _averaged(measured: Sequence[Stored]) -> Stored:
         luck=sum(weight * each.luck for weight, each in weighted),
     )
     counted_by = next((each.counted_by for each in usable if each.counted_by), None)
-    is_better = margin((1, average)) < margin((1, best.estimate))
-    return Stored(average if is_better else best.estimate, rho, best.sampling, counted_by)
+    if margin((1, average)) >= margin((1, best.estimate)):
+        return best._replace(rho=rho)
+    noise = hypot(*(weight * each.noise for (weight, _), each in zip(weighted, usable, strict=True)))
+    return Stored(average, rho, best.sampling, counted_by, noise)
 
 
 def added(parts: Sequence[Stored]) -> Stored:
@@ -77,8 +79,8 @@ def added(parts: Sequence[Stored]) -> Stored:
         centre=sum(each.centre for each in estimates) / len(estimates),
         luck=max(each.luck for each in estimates),
     )
-    sampling = hypot(*(each.sampling for each in parts))
-    return Stored(total, min(each.rho for each in parts), sampling, parts[0].counted_by)
+    sampling, noise = hypot(*(each.sampling for each in parts)), hypot(*(each.noise for each in parts))
+    return Stored(total, min(each.rho for each in parts), sampling, parts[0].counted_by, noise)
 
 
 def decimals_of(question: Question) -> dict[str, int]:

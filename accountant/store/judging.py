@@ -126,7 +126,7 @@ class Judge:
             return 0
         match estimator := self._outputs[output]:
             case Count(number) | Sum(number) if (stored := self._derived.stored(group, number)).sampling:
-                return stored.estimate.sigma / stored.sampling / _OF_SAMPLING
+                return stored.noise / stored.sampling / _OF_SAMPLING
             case Mean():
                 if ratio := self._mean_beside_sampling(group, estimator):
                     return ratio / _OF_SAMPLING
@@ -138,7 +138,7 @@ class Judge:
         total, count = (self._derived.stored(group, each) for each in (estimator.total, estimator.count))
         values, (low, high) = max(1, count.estimate.value), estimator.of_values
         mean = total.estimate.value / values
-        noise = hypot(total.estimate.sigma, (total.estimate.centre - mean) * count.estimate.sigma)
+        noise = hypot(total.noise, (total.estimate.centre - mean) * count.noise)
         if total.sampling and not estimator.centre:
             variance = max(
                 total.sampling**2 - (mean * count.sampling) ** 2, (_LEAST_DEVIATION * total.sampling) ** 2

@@ -138,10 +138,19 @@ def _cells(layout: Layout, outcome: Outcome) -> Iterator[tuple[ReleasedGroup, Ce
                 outcome.rho * layout.shares[at.measure],
                 samplings[at][place],
                 _counted_by(layout, release, at),
+                _noise(release, group, at, estimates[at][place]),
             )
             for at, number in layout.numbers.items()
         }
         yield group, Cell(place < len(shown) and release.threshold is not None, people[place], numbers)
+
+
+def _noise(release: NoisyRelease, group: ReleasedGroup, number: Measured, estimate: Estimate) -> float:
+    bound = None if number == WEIGHT else release.bounds[release.spec.contribution_of(number)]
+    of_forecast = STRETCH * bound.excess_ratio_sigma * estimate.value if bound else 0
+    return sqrt(
+        max(estimate.sigma**2 - of_forecast**2, min(estimate.sigma, group.measurement(number).sigma) ** 2)
+    )
 
 
 def _counted_by(layout: Layout, release: NoisyRelease, number: Measured) -> str | None:

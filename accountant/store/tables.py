@@ -28,6 +28,7 @@ class Stored(NamedTuple):
     rho: float  # That it took.
     sampling: float = 0  # Its deviation among other samples of as many people. 0: unknown.
     counted_by: str | None = None  # The count that the estimate's centre is multiplied by.
+    noise: float = 0  # The part of the estimate's deviation that is no doubt about clipping.
 
 
 class Cell(NamedTuple):
