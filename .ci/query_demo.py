@@ -36,7 +36,7 @@ def main(pgveil: str) -> None:
         analyst, steward = next(printed), next(printed)
         rows = ask(analyst, "SELECT sex, count(*) FROM patients GROUP BY 1")
         assert rows, "the answer has no rows"
-        charges = ask(steward, "SELECT analyst, query FROM pgveil.ledger")
+        charges = ask(steward, "SELECT analyst, query FROM pgveil.statements")
         assert len(charges) == 1, f"expected one charge in the ledger, found {charges}"
         demo.terminate()
         demo.communicate()

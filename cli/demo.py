@@ -57,11 +57,13 @@ def _free_port() -> int:
 
 def _fill(clinic: Clinic) -> None:
     with psycopg.connect(clinic.steward_url, autocommit=True) as steward:
-        steward.execute((files("pgveil.sql") / "demo" / "clinic.sql").read_bytes())
+        for script in ("clinic.sql", "recent.sql"):
+            steward.execute((files("pgveil.sql") / "demo" / script).read_bytes())
         migrate(steward)
         steward.execute("SELECT pgveil.protect('patients', person => 'id')")
         steward.execute("SELECT pgveil.hide('patients', 'name')")
         steward.execute("SELECT pgveil.expose('clinics')")
+        steward.execute("SELECT pgveil.set_time('visits', 'visited_at')")
         steward.execute(
             "SELECT pgveil.create_analyst('ana', password => %s, epsilon => 4)", [clinic.analyst_password]
         )

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from prepare_features import Features, connect, prepare
 from psycopg.sql import SQL, Composable, Identifier
 
-FOLDS = 11  # ExactAggregate 0 is held out, and each of the others makes one step.
+FOLDS = 11  # Fold 0 is held out, and each of the others makes one step.
 LEARNING_RATE = 3.0
 CLIP = 2.0  # The greatest L2 norm of one patient's gradient.
 

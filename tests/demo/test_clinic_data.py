@@ -1,6 +1,7 @@
 """The demo's data has the features of real data that the demo is there to show."""
 
 from contextlib import contextmanager
+from datetime import timedelta
 from importlib.resources import files
 
 import pytest
@@ -27,9 +28,9 @@ def column(connection, query):
     return [value for (value,) in connection.execute(query)]
 
 
-def digests(connection):
-    query = "SELECT md5(string_agg(t::text, '' ORDER BY id)) FROM {} AS t"
-    return [column(connection, query.format(table)) for table in TABLES]
+def digests(connection, last_ids=None):
+    query = "SELECT md5(string_agg(t::text, '' ORDER BY id)) FROM {} AS t WHERE id <= {}"
+    return [column(connection, query.format(table, (last_ids or {}).get(table, "id"))) for table in TABLES]
 
 
 def test_two_loads_give_the_same_data_whatever_the_plan_or_time_zone(server, clinic):
@@ -87,3 +88,28 @@ def test_diagnoses_follow_season_and_age(clinic):
     )
     assert ages["ear infection"] < 15
     assert ages["heart failure"] > 65
+
+
+def test_the_recent_years_run_until_now_like_the_first_three_and_leave_those_alone(clinic):
+    last_ids = {table: column(clinic, f"SELECT max(id) FROM {table}")[0] for table in TABLES}
+    constraints = "SELECT conname FROM pg_constraint WHERE connamespace = 'public'::regnamespace ORDER BY 1"
+    before = digests(clinic), column(clinic, constraints)
+    with clinic.transaction(force_rollback=True):
+        clinic.execute(files("pgveil.sql").joinpath("demo/recent.sql").read_text())
+        assert (digests(clinic, last_ids), column(clinic, constraints)) == before
+        span = clinic.execute(
+            "SELECT min(visited_at)::date::text, localtimestamp - max(visited_at) FROM visits WHERE id > %s",
+            [last_ids["visits"]],
+        ).fetchone()
+        assert span[0] == "2025-01-01"
+        assert timedelta() <= span[1] < timedelta(days=1)
+        first, later = clinic.execute("""
+            SELECT count(*), count(DISTINCT patient_id), sum(prescriptions)::int,
+                   count(*) FILTER (WHERE date_part('isodow', visited_at) > 5),
+                   count(*) FILTER (WHERE diagnosis = 'influenza' AND date_part('month', visited_at) < 3)
+            FROM visits
+            LEFT JOIN (SELECT visit_id AS id, count(*) AS prescriptions FROM prescriptions GROUP BY 1) p
+                USING (id)
+            WHERE date_part('year', visited_at) IN (2023, 2025) GROUP BY date_part('year', visited_at)
+        """).fetchall()
+        assert later == pytest.approx(first, rel=0.1)
