@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import datetime, time, timedelta
+from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
 from math import inf
 from operator import itemgetter
@@ -11,8 +11,9 @@ from urllib.parse import urlencode
 
 from pgveil.console.blocks import Cell, Paragraph, Section, Style, Tiles, table
 from pgveil.console.snapshot import Period, Row, Snapshot
-from pgveil.console.wording import count, day, number, percent, sentence, setting
+from pgveil.console.wording import count, day, number, percent, period_length, sentence, setting
 from pgveil.model.policy import LEAST_EPSILON
+from pgveil.model.reach import period_end
 
 _DAY = timedelta(days=1)
 _HORIZON_DAYS = 3650
@@ -30,6 +31,9 @@ class Forecast:
         cap_left = snapshot.settings.rho_limit - snapshot.settings.rho_spent
         reserving = {budget.analyst for budget in snapshot.budgets if budget.reserved}
         others = [row for row in self._recent.values() if row.analyst not in reserving]
+        months, today = snapshot.limits.budget_months, self._now.astimezone(UTC).replace(tzinfo=None)
+        # The days until a new period of the data brings new budgets.
+        self._period_days = (period_end(today, months) - today.date()).days if months else inf
         self._cap_days = self._days_together(cap_left, list(self._recent.values()))
         self._unreserved_days = self._days_together(cap_left - snapshot.reserved, others)
 
@@ -76,6 +80,8 @@ class Forecast:
     def _when(self, days: float, cause: str = "") -> Cell:
         if days == 0:
             return Cell(f"Used up{cause}", "bad")
+        if self._period_days < days < inf:
+            return Cell("The next period starts first", "quiet")
         if days > _HORIZON_DAYS:
             return Cell("No recent spend" if days == inf else "In over 10 years", "quiet")
         wait = count(round(days), "day") if days >= 1.5 else count(max(1, round(24 * days)), "hour")
@@ -118,6 +124,13 @@ def _used(account: Row) -> Cell:
     return Cell(percent(share), style, share=min(1, share))
 
 
+def _lifetime(budget: Row, months: int | None) -> str:
+    if months:
+        fullest = f"{number(budget.fullest_epsilon)} in the fullest {period_length(months)}"
+        return f"{fullest}, {number(budget.lifetime_epsilon)} for a whole person"
+    return f"{number(budget.lifetime_epsilon)} ever" if budget.lifetime_rho > budget.rho_spent else ""
+
+
 def sections(snapshot: Snapshot) -> list[Section]:
     forecast, cap = Forecast(snapshot), snapshot.settings
     since = cap.now - _REFUSAL_DAYS * _DAY
@@ -137,6 +150,17 @@ def sections(snapshot: Snapshot) -> list[Section]:
         "Runs out": forecast.of_cap(),
         "Charges": Cell(f"{snapshot.charges:,}", note=analysts),
     }
+    months = snapshot.limits.budget_months
+    if months:
+        unit = period_length(months)
+        tiles = {
+            f"ε this {unit}": tiles.pop("ε spent"),
+            f"Fullest {unit}, ε": Cell(number(cap.fullest_epsilon)),
+            "Whole person, ε": Cell(
+                number(cap.lifetime_epsilon), note="for someone who was there throughout"
+            ),
+            **tiles,
+        }
     rows: list[list[Cell | str]] = [
         [
             Cell(budget.analyst, link=f"/ledger?{urlencode({'who': budget.analyst})}"),
@@ -144,9 +168,7 @@ def sections(snapshot: Snapshot) -> list[Section]:
             Cell(
                 f"{number(budget.epsilon_spent)} of {setting(budget.epsilon_limit)}",
                 "number",
-                note=f"{number(budget.lifetime_epsilon)} ever"
-                if budget.lifetime_rho > budget.rho_spent
-                else "",
+                note=_lifetime(budget, months),
             ),
             Cell(day(budget.renews_at), "time") if budget.renews_at else Cell("Never", "quiet"),
             _refused(budget.analyst, times.get(budget.analyst, 0), refusals.get(budget.analyst)),
@@ -160,6 +182,8 @@ def sections(snapshot: Snapshot) -> list[Section]:
         "Used is the share of ρ, which adds up from one statement to the next. ε grows more slowly. "
         "It is a gauge: the guarantee is each budget's limit. Dates assume the pace of the last week."
     )
+    if months:
+        note += f" Each {period_length(months)} of the data has its own budgets. These are the running one's."
     return [
         Section("The whole database", [Tiles(tiles)]),
         Section("Analysts' budgets", [listed, Paragraph(note, "quiet")]),

@@ -8,7 +8,7 @@ from typing import Any
 
 from pgveil.console.blocks import Block, Cell, Paragraph, Section, table
 from pgveil.console.history import Fields, Key, Revision, State
-from pgveil.console.wording import count, exact, listing, moment, percent, sentence, setting
+from pgveil.console.wording import count, exact, listing, moment, percent, period_length, sentence, setting
 
 _MOST_ROWS = 200
 _BRIEF_ABSENCE = timedelta(minutes=10)
@@ -22,8 +22,14 @@ def _shares(shares: Fields) -> str:
 
 # For each field, what it means to have a value, and to have none.
 Wording = dict[str, tuple[Callable[[Any], str], str]]
-_OF_THE_STORE: Wording = {
-    "store_size": (lambda size: f"stored answers may take up {size:,} bytes", "no answers are stored")
+_OF_THE_DATABASE: Wording = {
+    "store_size": (lambda size: f"stored answers may take up {size:,} bytes", "no answers are stored"),
+    "budget_months": (
+        lambda months: (
+            f"budgets now protect one person's rows in one {period_length(months)}, which is weaker"
+        ),
+        "budgets protect the whole person again",
+    ),
 }
 _OF_AN_ANALYST: Wording = {
     "renews": (lambda every: f"the budget renews every {every}", "the budget no longer renews"),
@@ -186,7 +192,7 @@ def _of_the_settings(before: Fields, after: Fields) -> Iterator[str]:
     for key, (name, unit) in names.items():
         if before[key] != after[key]:
             yield f"{name} {_moved(before[key], after[key], unit)}"
-    yield from _worded(before, after, _OF_THE_STORE, told=tuple(names))
+    yield from _worded(before, after, _OF_THE_DATABASE, told=tuple(names))
 
 
 def _of_an_analyst(before: Fields, after: Fields) -> Iterator[str]:

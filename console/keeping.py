@@ -12,6 +12,7 @@ from decimal import MAX_PREC, Decimal, localcontext
 from functools import cache
 
 from pgveil.console.history import History
+from pgveil.console.period_spend import PeriodSpend, Placement
 from pgveil.console.snapshot import BEGINNING, END, Period, Row, Snapshot
 
 # A change is dated by the start of its statement, and holds from its commit.
@@ -23,6 +24,7 @@ class Terms:
     since: datetime
     epsilon: Decimal
     rho: Decimal
+    months: int | None  # The limit is for each period of this length, or else for the whole person.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,7 @@ class Account:
     terms: list[Terms] = field(default_factory=list)
     schedules: list[tuple[datetime, Schedule | None]] = field(default_factory=list)  # Those yet to start.
     spent: Decimal = Decimal()  # Since the last renewal.
+    by_period: PeriodSpend = field(default_factory=PeriodSpend)  # Likewise.
     widest: Decimal = Decimal()  # The largest limit under which anything was charged.
     peak: tuple[float, Terms] | None = None  # The most that was used in the period, and of what.
     breach: Row | None = None  # The period's first charge whose ceiling went past the limit.
@@ -59,30 +62,42 @@ class Account:
 
     def charge(self, row: Row, rho: Decimal, period: Period) -> None:
         self._renew(row.at)
-        reserved, self.spent = self.spent + row.ceiling, self.spent + rho
-        if not rho or not (terms := self._terms(row, reserved)):
-            return
-        self.widest = max(self.widest, terms.rho)
-        if row.at < period.since:
-            return
-        share = float(self.spent) / float(terms.rho)
+        if rho and (terms := self._terms(row)):
+            self.widest = max(self.widest, terms.rho)
+            if row.at >= period.since:
+                self._judge(row, rho, terms)
+        self.spent += rho
+        self.by_period.add(Placement.of(row), rho)
+
+    def _judge(self, row: Row, rho: Decimal, terms: Terms) -> None:
+        share = float(self._after(row, rho, terms)) / float(terms.rho)
         if self.peak is None or share > self.peak[0]:
             self.peak = share, terms
-        if reserved > terms.rho:
+        if self._room(row, terms) < 0:
             self.breach = self.breach or row
+
+    def _after(self, row: Row, rho: Decimal, terms: Terms) -> Decimal:
+        return (
+            self.by_period.fullest(terms.months, Placement.of(row), rho) if terms.months else self.spent + rho
+        )
+
+    def _room(self, row: Row, terms: Terms) -> Decimal:
+        """What is left while the charge's ceiling is reserved."""
+        return terms.rho - self._after(row, row.ceiling, terms)
 
     def _renew(self, moment: datetime) -> None:
         """A new schedule takes over what the running period has spent."""
         while self.schedules and self.schedules[0][0] <= moment:
             since, schedule = self.schedules.pop(0)
             if self._renews_at <= since:
-                self.spent = Decimal()
+                self.spent, self.by_period = Decimal(), PeriodSpend()
             self._schedule = schedule
             self._renews_at = schedule.renewal_after(since) if schedule else END
         if self._schedule and self._renews_at <= moment:
-            self.spent, self._renews_at = Decimal(), self._schedule.renewal_after(moment)
+            self.spent, self.by_period = Decimal(), PeriodSpend()
+            self._renews_at = self._schedule.renewal_after(moment)
 
-    def _terms(self, row: Row, reserved: Decimal) -> Terms | None:
+    def _terms(self, row: Row) -> Terms | None:
         def around(lag: timedelta) -> list[Terms]:
             first = bisect_left(self.terms, row.at - lag, key=lambda terms: terms.since)
             last = bisect_right(self.terms, row.at + lag, key=lambda terms: terms.since)
@@ -90,10 +105,10 @@ class Account:
 
         if not (held := around(timedelta())):
             return None
-        if reserved <= held[-1].rho:
+        if self._room(row, held[-1]) >= 0:
             return held[-1]
         # No limit was checked for spend that the steward entered, so none can have been a moment out of date.
-        return max(held if row.is_recorded else around(_COMMIT_LAG), key=lambda terms: terms.rho)
+        return max(held if row.is_recorded else around(_COMMIT_LAG), key=lambda terms: self._room(row, terms))
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,21 +138,21 @@ def _accounts(snapshot: Snapshot, history: History) -> tuple[Account, defaultdic
 
     first = next((each.before.fields for each in history.revisions if each.topic == "settings"), None)
     first = first or snapshot.limits._asdict()
-    cap, delta = first["total_epsilon"], first["delta"]
-    database = Account([Terms(BEGINNING, cap, rho(cap, delta))])
+    cap, delta, months = first["total_epsilon"], first["delta"], first.get("budget_months")
+    database = Account([Terms(BEGINNING, cap, rho(cap, delta), months)])
     analysts: defaultdict[str, Account] = defaultdict(Account)
     renews: dict[str, str | None] = {}
     for revision in history.revisions:
         fields, at = revision.after.fields, revision.at
         if revision.topic == "settings":
-            cap, delta = fields["total_epsilon"], fields["delta"]
-            database.terms.append(Terms(at, cap, rho(cap, delta)))
+            cap, delta, months = fields["total_epsilon"], fields["delta"], fields.get("budget_months")
+            database.terms.append(Terms(at, cap, rho(cap, delta), months))
             for account in analysts.values():
                 epsilon = account.terms[-1].epsilon
-                account.terms.append(Terms(at, epsilon, rho(epsilon, delta)))
+                account.terms.append(Terms(at, epsilon, rho(epsilon, delta), months))
         elif revision.topic == "analyst" and fields.get("epsilon_limit"):
             account, epsilon = analysts[revision.name], fields["epsilon_limit"]
-            account.terms.append(Terms(at, epsilon, rho(epsilon, delta)))
+            account.terms.append(Terms(at, epsilon, rho(epsilon, delta), months))
             if (every := fields["renews"]) != renews.get(revision.name):
                 renews[revision.name] = every
                 account.schedules.append((at, every and Schedule(at, *snapshot.interval(every))))

@@ -71,6 +71,7 @@ class _Pages:
     def overview(self, request: Request) -> Response:
         with open_snapshot(self._dsn) as snapshot:
             cap, (days, period) = snapshot.settings, _span(request, snapshot)
+            rho, delta = cap.lifetime_rho, cap.lifetime_delta
             return _page(
                 snapshot,
                 "overview",
@@ -80,10 +81,8 @@ class _Pages:
                 days=days,
                 spending=spending.sections(snapshot, period),
                 loss=[
-                    loss.heat_map(snapshot, cap.rho_spent, cap.delta_spent),
-                    loss.household(
-                        snapshot, cap.rho_spent, cap.delta_spent, max(cap.rho_limit, cap.rho_spent)
-                    ),
+                    loss.heat_map(snapshot, rho, delta),
+                    loss.household(snapshot, rho, delta, max(cap.rho_limit, rho)),
                 ],
             )
 

@@ -37,6 +37,7 @@ class _Table:
     allow_rebuilds: bool
     row_filter: str | None
     row_limit: int | None
+    time_column: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +68,7 @@ def limits(snapshot: Snapshot, history: History, period: Period) -> list[Limits]
             each.fields["min_group_size"],
             Decimal(each.fields["total_epsilon"]),
             Decimal(each.fields["delta"]),
+            each.fields.get("budget_months"),
         )
         for each in states
     ]
@@ -193,6 +195,7 @@ class _Tables:
             allow_rebuilds=fields.get("allow_rebuilds", False),
             row_filter=fields["row_filter"],
             row_limit=fields["row_limit"],
+            time_column=fields.get("time_column"),
         )
 
     def _problem(self, name: str, state: State) -> str | None:

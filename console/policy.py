@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from pgveil.console.blocks import Cell, Section, Tiles, table
 from pgveil.console.snapshot import Limits, Row, Snapshot
-from pgveil.console.wording import exact, moment, percent, setting
+from pgveil.console.wording import exact, moment, percent, period_length, setting
 
 _SHOWN_VALUES = 12
 
@@ -19,9 +19,10 @@ def sections(snapshot: Snapshot) -> list[Section]:
 
 
 def tiles(limits: Limits) -> Tiles:
+    each = f", for each {period_length(limits.budget_months)} of the data" if limits.budget_months else ""
     return Tiles(
         {
-            "Total ε": Cell(setting(limits.total_epsilon), note="for all analysts together"),
+            "Total ε": Cell(setting(limits.total_epsilon), note=f"for all analysts together{each}"),
             "δ": Cell(setting(limits.delta), note="for the whole database"),
             "Least group, k": Cell(f"{limits.min_group_size:,}", note="people, before noise"),
         }

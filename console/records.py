@@ -24,7 +24,8 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")  # With the
 _TIME = "least(greatest(at, '1970-01-01Z'), '9000-01-01Z') AS at"
 _LEDGER_ROWS = f"""
     SELECT id, {_TIME}, analyst, address, query, tables, kind, mechanisms, epsilon, rho, delta, reused_from,
-           encode(hash, 'hex') AS hash, settles,
+           encode(hash, 'hex') AS hash, settles, weight, charges_all,
+           nullif(periods, 'empty')::text AS periods,
            (SELECT id FROM pgveil._charges s WHERE s.settles = l.id) AS settled_by
     FROM pgveil._charges l"""
 # A table is given by its name, with or without its schema.
@@ -100,6 +101,8 @@ def particulars(row: Row) -> dict[str, Cell]:
         "ε": Cell(setting(row.epsilon) if row.epsilon else "", note="The most that it was allowed."),
         "ρ": Cell(setting(row.rho)),
         "δ": Cell(setting(row.delta)),
+        "Periods": Cell(row.periods or "", note=f"Each pays ρ times {row.weight}."),
+        "Other periods": Cell("Each pays ρ" if row.charges_all else ""),
         "Settled by": _other_row(row.settled_by, "That row gives back what this one did not use."),
         "Settles": _other_row(row.settles, "This row gives back what that one did not use."),
         "Reuses": _other_row(row.reused_from, "So it counts for the analyst, and not for the database."),

@@ -39,14 +39,15 @@ def compose(today: Snapshot, period: Period) -> Report:
     snapshot = today.under(past_policy.limits(today, history, period)[-1])
     while_charged = past_policy.limits(today, history, kept.charged) if kept.charged else [snapshot.limits]
     so_far = snapshot.total(Period(until=period.until))
-    rho, epsilon = _promise(snapshot, max(kept.database.widest, so_far.rho))
+    spent = summary.against_the_cap(snapshot, period, kept)
+    rho, epsilon = _promise(snapshot, max(kept.database.widest, spent))
     sections = [
         summary.opening(snapshot, period, kept, check, epsilon),
         summary.terms(),
-        summary.figures(snapshot, period, check),
+        summary.figures(snapshot, period, check, spent),
         summary.budgets(kept, check),
         summary.guarantee(snapshot, epsilon, [each.min_group_size for each in while_charged]),
-        loss.household(snapshot, so_far.rho, so_far.delta, rho),
+        loss.household(snapshot, so_far.rho, so_far.delta, max(rho, so_far.rho)),
         loss.heat_map(snapshot, so_far.rho, so_far.delta),
         *spending.sections(snapshot, period),
         refusals.section(snapshot, period),

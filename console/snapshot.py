@@ -49,6 +49,7 @@ class Limits(NamedTuple):
     min_group_size: int
     total_epsilon: Decimal
     delta: Decimal
+    budget_months: int | None = None  # The length of a budget period. None: budgets are for the whole person.
 
 
 class Snapshot:
@@ -231,9 +232,17 @@ class Snapshot:
     def costs(self, until: datetime) -> Iterator[Row]:
         """Each charge, in order: what it settled for, and the `ceiling` that had to fit first."""
         query = """
-            SELECT charge AS id, min(at) AS at, min(analyst) AS analyst, bool_or(is_recorded) AS is_recorded,
-                   sum(rho) AS rho, sum(cap_rho) AS cap_rho, max(rho) AS ceiling
-            FROM pgveil._costs WHERE at < %(until)s GROUP BY charge ORDER BY charge"""
+            WITH costs AS (
+                SELECT charge AS id, min(at) AS at, min(analyst) AS analyst, sum(rho) AS rho,
+                       sum(cap_rho) AS cap_rho, max(rho) AS ceiling, bool_or(is_recorded) AS is_recorded
+                FROM pgveil._costs WHERE at < %(until)s GROUP BY charge
+            )
+            SELECT costs.*, weight, charges_all,
+                   CASE WHEN lower(periods) BETWEEN '0001-01-01' AND '9999-01-01' THEN lower(periods) END
+                   AS first_day,
+                   CASE WHEN upper(periods) BETWEEN '0001-01-01' AND '9999-01-01' THEN upper(periods) END
+                   AS end_day
+            FROM costs JOIN pgveil._charges USING (id) ORDER BY id"""
         return self._stream(query, until=until)
 
     def answers(self, period: Period) -> list[Row]:

@@ -6,7 +6,7 @@ from math import ceil
 from pgveil.console.blocks import Block, Cell, Facts, Paragraph, Section, Tiles, Verdict, table
 from pgveil.console.keeping import Account, Keeping
 from pgveil.console.snapshot import Period, Row, Snapshot
-from pgveil.console.wording import count, day, listing, moment, number, percent, setting
+from pgveil.console.wording import count, day, listing, moment, number, percent, period_length, setting
 
 _TERMS = {
     "Analyst": "Someone who asks the database questions, called statements. The steward sets their rules.",
@@ -38,10 +38,20 @@ def opening(snapshot: Snapshot, period: Period, keeping: Keeping, check: Row, pr
         blocks.append(Paragraph(text, "warn"))
     if check.ok:
         (spent,) = snapshot.epsilons([snapshot.total(Period(until=period.until)).rho])
-        blocks += map(Paragraph, _for_one_person(promise, spent, snapshot.limits.delta))
+        if months := snapshot.limits.budget_months:
+            blocks += map(Paragraph, _for_one_period(promise, spent, months))
+        else:
+            blocks += map(Paragraph, _for_one_person(promise, spent, snapshot.limits.delta))
     if outside := _outside_the_guarantee(snapshot, period):
         blocks.append(Paragraph(outside))
     return Section("In short", blocks)
+
+
+def against_the_cap(snapshot: Snapshot, period: Period, keeping: Keeping) -> Decimal:
+    """The ρ that the cap limits, at the period's end: the whole person's, or the fullest budget period's."""
+    if months := snapshot.limits.budget_months:
+        return keeping.database.by_period.fullest(months)
+    return Decimal(snapshot.total(Period(until=period.until)).rho)
 
 
 def _verdict(snapshot: Snapshot, period: Period, keeping: Keeping, check: Row) -> Verdict:
@@ -64,8 +74,10 @@ def _verdict(snapshot: Snapshot, period: Period, keeping: Keeping, check: Row) -
             f"{count(len(keeping.analysts), 'analyst')} paid {charges} for answers about people, and none "
             "went past the privacy budget that they had at the time."
         )
-    used = percent(_share_of_cap(snapshot, snapshot.total(Period(until=period.until)).rho))
-    detail += f" By the period's end, {used} of the whole database's budget was used. The ledger is intact."
+    used = percent(_share_of_cap(snapshot, against_the_cap(snapshot, period, keeping)))
+    where = f" for the fullest {period_length(months)}" if (months := snapshot.limits.budget_months) else ""
+    detail += f" By the period's end, {used} of the whole database's budget{where} was used."
+    detail += " The ledger is intact."
     return Verdict("Everyone stayed within their limits.", "good", detail)
 
 
@@ -106,6 +118,18 @@ def _for_one_person(limit: Decimal, spent: Decimal, delta: Decimal) -> list[str]
     return [meaning, promise]
 
 
+def _for_one_period(limit: Decimal, whole: Decimal, months: int) -> list[str]:
+    unit = period_length(months)
+    return [
+        "What that means for one person: analysts saw no row of a private table, only figures about groups, "
+        f"with random noise added. The steward has chosen a budget for each {unit} of the data. The answers "
+        f"can be {_odds(limit)} times as likely with one person's rows of one {unit} as without them.",
+        "That is weaker than a budget for the whole person, whose loss grows for as long as they are in the "
+        f"data. For someone who was there throughout, the answers so far can be {_odds(whole)} times as "
+        "likely with all of their data as without it. That is a gauge, and no limit holds it.",
+    ]
+
+
 def _odds(epsilon: Decimal) -> str:
     return f"up to {number(epsilon.exp())}" if epsilon < 14 else "over a million"
 
@@ -123,14 +147,15 @@ def terms() -> Section:
     return Section("The words in this report", [Facts({term: Cell(text) for term, text in _TERMS.items()})])
 
 
-def figures(snapshot: Snapshot, period: Period, check: Row) -> Section:
+def figures(snapshot: Snapshot, period: Period, check: Row, spent: Decimal) -> Section:
+    """`spent` is the ρ that counts against the cap."""
     limits, within, so_far = (
         snapshot.limits,
         snapshot.total(period),
         snapshot.total(Period(until=period.until)),
     )
-    epsilon_within, epsilon = snapshot.epsilons([within.rho, so_far.rho])
-    share, cap = _share_of_cap(snapshot, so_far.rho), setting(limits.total_epsilon)
+    epsilon_within, epsilon, whole = snapshot.epsilons([within.rho, spent, so_far.rho])
+    share, cap = _share_of_cap(snapshot, spent), setting(limits.total_epsilon)
     tiles = {
         "Total ε": Cell(
             number(min(epsilon, limits.total_epsilon) if share <= 1 else epsilon),
@@ -143,13 +168,21 @@ def figures(snapshot: Snapshot, period: Period, check: Row) -> Section:
         "Ledger": Cell("Intact", "good") if check.ok else Cell("Damaged", "bad", note=check.problem),
     }
     text = f"By the period's end, analysts had used {percent(share)} of the database's budget of ε = {cap}. "
+    if limits.budget_months:
+        unit = period_length(limits.budget_months)
+        tiles = {
+            f"Fullest {unit}, ε": tiles.pop("Total ε"),
+            "Whole person, ε": Cell(number(whole), note="for someone who was there throughout"),
+            **tiles,
+        }
+        text += f"That is for the fullest {unit} of the data: each has a budget of its own. "
     if share > 1:
         text += "That is more than all of it: the budget was lowered, or spending from elsewhere was entered."
     elif percent(share) != percent(float(epsilon / limits.total_epsilon)):
         (allowed,) = snapshot.rhos([limits.total_epsilon], limits.delta)
         text += (
             f"The total of {number(epsilon)} out of {cap} looks like more, but ε rises fast with the first "
-            f"answers and then ever more slowly. The share is that of ρ: {number(so_far.rho)} of "
+            f"answers and then ever more slowly. The share is that of ρ: {number(spent)} of "
             f"{number(allowed)}. For the same reason, the ε of periods, analysts or tables does not add up "
             "to the total."
         )
@@ -201,11 +234,13 @@ def guarantee(snapshot: Snapshot, promise: Decimal, least_groups: list[int]) -> 
     floor = f"no figure by group has depended on a group of fewer than {min(least_groups):,} people"
     if others:
         floor += f" (k was {listing(f'{k:,}' for k in others)} for part of the period)"
+    months = snapshot.limits.budget_months
+    unit = f"each person's rows in one {period_length(months)}" if months else "each person"
     paragraphs = [
         "Analysts never see rows of a private table. They get counts, sums and other aggregates about many "
         f"people, with noise, and {floor}. The most that an answer can cost is charged before the data is "
         "read, and what it did not need is given back.",
-        f"The guarantee is differential privacy for each person, with ε = {setting(promise)} and δ = "
+        f"The guarantee is differential privacy for {unit}, with ε = {setting(promise)} and δ = "
         f"{setting(snapshot.limits.delta)}. It holds whatever else analysts know. It is the limit that was "
         "set, not the amount that was spent: what is asked next, and what that costs, can depend on "
         "earlier answers. The spend shows how near the limit has come. Renewing an analyst's budget "
@@ -214,4 +249,9 @@ def guarantee(snapshot: Snapshot, promise: Decimal, least_groups: list[int]) -> 
         "published copies, access that bypasses pgveil, a person who is recorded under two identities, or "
         "what response times may reveal. Facts about a whole population are meant to be learned.",
     ]
+    if months:
+        paragraphs.append(
+            "A whole person, and what is known of them without a time, is covered only by the sum over all "
+            "the periods in which they have rows."
+        )
     return Section("The guarantee", [Paragraph(text) for text in paragraphs])

@@ -32,6 +32,10 @@ def setting(value: Decimal | float) -> str:
     return exact(value, plain_digits=12)
 
 
+def period_length(months: int) -> str:
+    return {1: "month", 3: "quarter", 12: "year"}.get(months, f"period of {months} months")
+
+
 def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.01 else f"{int(100 * share + 1e-9):,}%"
 

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
+from functools import reduce
+from operator import or_
 
 from pgveil.accountant.cost import Cost
 from pgveil.accountant.estimates.rows import noisy_rows
@@ -26,6 +28,7 @@ from pgveil.engine.statement import ExecutionPlan, PrivateStatement, charge_for
 from pgveil.engine.timing_guard import TimingGuard
 from pgveil.engine.turns import in_turn
 from pgveil.model.errors import TooLarge
+from pgveil.model.reach import Reach
 from pgveil.model.release import Row
 from pgveil.rewriter.timing.skips import find_skips
 
@@ -47,6 +50,8 @@ class Buyer:
         self.receipt: Receipt | None = None  # Of the reservation.
         self._odometer = Odometer(Cost(Fraction(), Fraction()))
         self.adoption: Receipt | None = None  # Of someone else's measurements.
+        self._reach = Reach()  # The periods that are reserved, or about to be.
+        self.was_confined = False  # An order was turned down for reading outside them.
 
     @property
     def spent(self) -> Fraction:
@@ -59,9 +64,18 @@ class Buyer:
     async def guard(
         self, input_id: int, order: Order, inputs: Mapping[int, Sequence[Row]]
     ) -> TimingGuard | None:
-        """None if lifting would let one person slow the read too much."""
+        """None if lifting would let one person slow the read too much, or it reads periods that it may not.
+
+        The last order that gets a guard before `reserve` decides which periods are reserved.
+        """
         bounded, statement = order.recipe.bounded, self._statement
-        guard = self._guards[input_id]
+        guard, asked = self._guards[input_id], self._plan.reaches[input_id]
+        reach = await in_turn(statement.analyst, statement.reach, bounded)
+        if order.recipe.lifts and not asked.covers(reach):
+            return None
+        if self.receipt and not self._reach.covers(reach):
+            self.was_confined = True
+            return None
         if bounded is not self._plan.private[input_id]:
             skips = await in_turn(statement.analyst, find_skips, bounded.hardened, statement.policy.tables)
             guard = TimingGuard(bounded, skips, replace(statement, values=bounded.values), self._reader)
@@ -71,6 +85,9 @@ class Buyer:
             if order.recipe.lifts:
                 return None
             raise
+        if not self.receipt:
+            later = (each for at, each in self._plan.reaches.items() if at > input_id)
+            self._reach = reduce(or_, later, reach)
         return guard
 
     async def reserve(self, recipe: bytes | None) -> Receipt:
@@ -78,7 +95,7 @@ class Buyer:
 
         If the receipt is for someone else's measurements, nothing is reserved yet.
         """
-        charge = charge_for(self._statement, self._plan)
+        charge = charge_for(self._statement, self._plan, self._reach)
         rho = charge.rho - Decimal(self.adopted.numerator) / self.adopted.denominator
         receipt = await self._ledger.reserve(
             replace(charge, rho=rho, thresholds=True), recipe, self._statement.timezone
@@ -97,6 +114,7 @@ class Buyer:
         recipe, reader, receipt, odometer = order.recipe, self._reader, self.receipt, self._odometer
         bounded, ceiling = recipe.bounded, receipt.cost * (rho / receipt.cost.rho)
         k = self._statement.policy.min_group_size
+        assert self._reach.covers(await in_turn(self._statement.analyst, self._statement.reach, bounded))
 
         def add_noise() -> tuple[Outcome, NoisySlices | None]:
             if recipe.layout.slices:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
 from fractions import Fraction
+from functools import reduce
+from operator import or_
 from time import time
 
 from cachetools import LRUCache
@@ -21,12 +23,14 @@ from pgveil.engine.turns import in_turn
 from pgveil.model.agreement import Family
 from pgveil.model.errors import ClientError
 from pgveil.model.policy import Name, Policy
+from pgveil.model.reach import Reach
 from pgveil.model.release import Mechanism, Thresholded
 from pgveil.model.target import Target
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.constants import trials
 from pgveil.rewriter.fingerprint import SessionDigests
 from pgveil.rewriter.outer.families import families
+from pgveil.rewriter.periods import reach
 from pgveil.rewriter.plan import AggregateKind, Public, Release, Scan, Values
 from pgveil.rewriter.query import Query, Request
 from pgveil.rewriter.render import Renderer, printing
@@ -78,6 +82,12 @@ class PrivateStatement:
         """How far that clock is behind by now. The stage, whose clock it is, runs on this machine."""
         return timedelta(seconds=0 if self.clock is None else max(0, time() - self.clock))
 
+    def reach(self, bounded: BoundedQuery) -> Reach:
+        """The periods that a read is charged to. Without budget periods, all reads have the same."""
+        if not (months := self.policy.budget_months):
+            return Reach()
+        return reach(bounded.release, bounded.values, self.policy.tables, self.timezone, months)
+
     def _tables_read(self) -> set[Name]:
         """Its own, those on their paths to the person, and the public ones that may list its keys."""
         tables, origins = self.policy.tables, tuple(each.origin for each in self.query.inputs.values())
@@ -128,6 +138,7 @@ class ExecutionPlan:
     private: Mapping[int, BoundedQuery]
     skips: Mapping[int, Skips]
     families: Sequence[Family]  # The releases whose figures must agree.
+    reaches: Mapping[int, Reach]  # Of each release.
 
     @property
     def thresholds(self) -> int:
@@ -183,11 +194,18 @@ def write_sql(statement: PrivateStatement, rho: Decimal) -> ExecutionPlan:
         input_id: find_skips(each.hardened, statement.policy.tables) for input_id, each in private.items()
     }
     return ExecutionPlan(
-        rho, public, private, skips, list(families(statement.query.inputs, statement.values))
+        rho,
+        public,
+        private,
+        skips,
+        list(families(statement.query.inputs, statement.values)),
+        {input_id: statement.reach(each) for input_id, each in private.items()},
     )
 
 
-def charge_for(statement: PrivateStatement, plan: ExecutionPlan) -> Charge:
+def charge_for(statement: PrivateStatement, plan: ExecutionPlan, reads: Reach | None = None) -> Charge:
+    """`reads` is for a statement that will read other periods than its releases ask for."""
+    reads = reads or reduce(or_, plan.reaches.values(), Reach())
     releases = tuple(each.release for each in plan.private.values())
     tables = {".".join(node.table) for node in nodes(releases) if isinstance(node, Scan)}
     functions = {each.kind for release in releases for each in release.aggregates}
@@ -202,4 +220,5 @@ def charge_for(statement: PrivateStatement, plan: ExecutionPlan) -> Charge:
         statement.address,
         sorted(tables),
         sorted({name for each in plan.private.values() for name in mechanism_names(each.spec)}),
+        reads if statement.policy.budget_months else None,
     )

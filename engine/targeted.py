@@ -95,6 +95,11 @@ class TargetedAnswer:
                 return planner
             if planner.wanting is None:
                 poor.append(planner)
+        if buyer and buyer.was_confined and not planner.derived.sources and not poor:
+            raise BudgetExhausted(
+                "the stored days cannot answer this statement, and it has not paid for their periods again",
+                hint="SET pgveil.reuse = off to measure its whole range. The charge stays.",
+            )
         # A poor sum of buckets is better than nothing, if it has left too little of the ceiling for another.
         return planner if planner.derived.sources or not poor else poor[0]
 

@@ -75,7 +75,7 @@ class Timing:
 
 
 class Reopening(NamedTuple):
-    """Times whose stored figures serve no more. The ends are in ISO 8601, with an offset for a timestamptz."""
+    """Times whose stored figures serve no more. The ends are ISO 8601, with an offset for a timestamptz."""
 
     since: str | None
     until: str | None  # Not included.
@@ -124,6 +124,7 @@ class Policy:
     verifiers: Mapping[str, str] = field(repr=False)  # Each analyst's SCRAM verifier.
     preferences: Mapping[str, Preferences] = field(default_factory=dict)  # By analyst.
     awaited: frozenset[Name] = frozenset()  # Declared names whose tables were dropped or renamed.
+    budget_months: int | None = None  # The length of a budget period. None: budgets are for the whole person.
 
     @staticmethod
     def from_json(text: str) -> "Policy":

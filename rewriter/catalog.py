@@ -34,6 +34,8 @@ _OWN_VIEWS = (
         expires="timestamptz",
         percent_left="numeric",
         ceiling_epsilon="numeric",
+        budget_period="text",
+        fullest_epsilon="numeric",
     ),
     _own_view(
         "my_history",

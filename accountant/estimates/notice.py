@@ -59,16 +59,24 @@ def findings(release: NoisyRelease) -> Findings:
 
 
 def describe_cost(epsilon: Decimal, balance: Balance) -> str:
-    return f"This answer cost epsilon {_number(epsilon)}. {_describe_balance(balance)}"
+    return f"This answer cost epsilon {_number(epsilon)}.{_charged_to(balance)} {_describe_balance(balance)}"
 
 
 def describe_settled(rho: Fraction, balance: Balance, *, is_lowered: bool, is_hopeless: bool) -> str:
     """As a share of the budget, since a cost that noisy values chose is no ε by itself."""
-    opening = f"This answer took {percent(float(rho / Fraction(balance.rho_limit)))} of your budget"
+    share = rho * balance.weight / Fraction(balance.rho_limit)
+    opening = f"This answer took {percent(float(share))} of your budget"
     opening += ", and stopped early: there are too few people." if is_hopeless else "."
     if is_lowered:
         opening += " The budget is nearly spent, so it was allowed less than usual."
-    return f"{opening} {_describe_left(balance)}"
+    return f"{opening}{_charged_to(balance)} {_describe_left(balance)}"
+
+
+def _charged_to(balance: Balance) -> str:
+    if not balance.periods:
+        return ""
+    why = ", at four times the price of rows that all lie in one period" if balance.weight > 1 else ""
+    return f" It is charged to {balance.periods}{why}."
 
 
 def describe_derived(oldest: datetime, balance: Balance, *, is_short: bool) -> str:

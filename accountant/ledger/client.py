@@ -28,6 +28,7 @@ from pgveil.accountant.ledger.records import (
 from pgveil.accountant.ledger.savings import Savings
 from pgveil.accountant.ledger.store import MeasurementCache, Uses, describe, unpack
 from pgveil.model.errors import BudgetExhausted, ClientError
+from pgveil.model.reach import Reach
 
 _REMEMBERED_PRICES = 1000
 _FOR_THE_ANALYST = ("28000", "42501", "53400", "55000")  # With a hint, these are the ledger's own words.
@@ -89,7 +90,8 @@ class Ledger:
         arguments += [describe(purchase), [each.body for each in purchase.measurements]]
         if answer:
             arguments += [answer.question, answer.body, answer.at, answer.clock_lag, answer.is_shared]
-        return _balance(await self._write(self._settlements, arguments))
+        balance = _balance(await self._write(self._settlements, arguments))
+        return replace(balance, periods=receipt.balance.periods, weight=receipt.balance.weight)
 
     async def keep(self, analyst: str, answer: NewAnswer) -> None:
         """Store an answer that was derived for free. It is never shared."""
@@ -163,6 +165,7 @@ class Ledger:
         arguments = (
             *(charge.analyst, charge.query, charge.rho, charge.thresholds, charge.epsilon, charge.kind),
             *(charge.address, charge.tables, charge.mechanisms, key, zone, json.dumps(self._mark)),
+            charge.reach and _describe_reach(charge.reach),
         )
         return await self._write(calls, arguments)
 
@@ -203,9 +206,14 @@ def _balance(row: asyncpg.Record) -> Balance:
 
 def _receipt(charge: Charge, rho: Decimal, row: asyncpg.Record) -> Receipt:
     mark, cost = json.loads(row["mark"]), Cost(Fraction(rho), Fraction(row["delta"]))
-    return Receipt(
-        mark["charges"], charge.analyst, cost, _balance(row), bytes.fromhex(mark["head"]), charge.rho
-    )
+    balance = replace(_balance(row), periods=row["periods"], weight=row["weight"])
+    return Receipt(mark["charges"], charge.analyst, cost, balance, bytes.fromhex(mark["head"]), charge.rho)
+
+
+def _describe_reach(reach: Reach) -> str:
+    since, until = ("" if day in (date.min, date.max) else day for day in (reach.since, reach.until))
+    days = f"[{since},{until})" if reach.is_timed else "empty"
+    return json.dumps({"days": days, "replaces": reach.replaces, "charges_all": reach.charges_all})
 
 
 def _rounded_up(amount: Fraction) -> Decimal:

@@ -7,6 +7,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 from pgveil.accountant.cost import Cost
+from pgveil.model.reach import Reach
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +17,8 @@ class Balance:
     queries_left: int  # If each spent all of the statement's ε.
     rho_limit: Decimal
     rho_left: Decimal  # Of the analyst's budget or the cap, whichever has less.
+    periods: str | None = None  # Those that a charge fell on, in words. The figures are of the fullest.
+    weight: int = 1  # They paid this many times its ρ.
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,7 @@ class Charge:
     address: str
     tables: Sequence[str]
     mechanisms: Sequence[str]
+    reach: Reach | None = None  # None: under budget periods, the ledger assumes the worst.
 
 
 @dataclass(frozen=True, slots=True)

@@ -159,6 +159,12 @@ SETTINGS = (
     _configure("total_epsilon", number, _rises),
     _configure("delta", number, _rises),
     _configure("min_group_size", whole, _falls),
+    Field(
+        "budget_period",
+        _interval,
+        "SELECT pgveil.configure('budget_period', %(value)s::text)",
+        opens=lambda _, new: new is not None,
+    ),
     _configure("store_size", _size, _never),
 )
 

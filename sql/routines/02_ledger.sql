@@ -21,18 +21,31 @@ CREATE OR REPLACE FUNCTION pgveil._chained(previous bytea, entry pgveil.ledger) 
 RETURN sha256(previous || convert_to((jsonb_build_array(
     entry.id, extract(epoch FROM entry.at), entry.analyst, entry.query, entry.rho, entry.delta, entry.epsilon,
     entry.kind, entry.address, entry.tables, entry.mechanisms, entry.reused_from)
-    || CASE WHEN entry.settles IS NULL THEN '[]' ELSE jsonb_build_array(entry.settles) END)::text, 'UTF8'));
+    || CASE WHEN entry.settles IS NULL THEN '[]' ELSE jsonb_build_array(entry.settles) END
+    || CASE WHEN num_nonnulls(entry.periods, entry.weight, entry.charges_all) = 0 THEN '[]'
+            ELSE jsonb_build_array(lower(entry.periods), upper(entry.periods), isempty(entry.periods), entry.weight,
+                                   entry.charges_all) END)::text, 'UTF8'));
 
 -- One row for each charge, at its net cost. `epsilon` is that of its ceiling: what a statement settles for depends on
 -- its noisy figures, so that is no guarantee for the statement taken alone.
 CREATE OR REPLACE VIEW pgveil.statements AS
 SELECT c.id, c.at, c.analyst, c.query, c.rho + coalesce(s.rho, 0) AS rho, c.delta + coalesce(s.delta, 0) AS delta,
        c.epsilon, c.kind, c.address, c.tables, c.mechanisms, c.reused_from,
-       coalesce(original.rho, c.rho) AS ceiling_rho, s.id AS settled_by
+       coalesce(original.rho, c.rho) AS ceiling_rho, s.id AS settled_by, c.periods, c.weight, c.charges_all
 FROM pgveil.ledger c
 LEFT JOIN pgveil.ledger s ON s.settles = c.id
 LEFT JOIN pgveil.ledger original ON original.id = c.reused_from
 WHERE c.settles IS NULL;
+
+-- Whether the running totals by budget period are the ledger's. An altered row may make that impossible to work out.
+CREATE OR REPLACE FUNCTION pgveil._spans_agree() RETURNS boolean STABLE LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN pgveil._budget_months() IS NULL OR NOT EXISTS (
+        SELECT FROM pgveil._span_spend kept FULL JOIN pgveil._spans_of_ledger() counted USING (analyst, kind, span)
+        WHERE (kept.cap_rho, kept.cap_delta) IS DISTINCT FROM (counted.cap_rho, counted.cap_delta));
+EXCEPTION WHEN data_exception THEN
+    RETURN false;
+END $$;
 
 -- `first_bad_id` and `problem` are NULL if the ledger is whole.
 CREATE OR REPLACE FUNCTION pgveil.verify_ledger()
@@ -55,6 +68,8 @@ WITH entries AS (
     SELECT least(w.last_id + (w.last_id < t.charges)::int, t.charges + 1),
            CASE WHEN w.last_id < t.charges THEN 'is missing' ELSE 'does not agree with the running totals' END
     FROM whole w, pgveil._total_spend t WHERE (w.last_id, w.head, w.rho, w.delta) <> (t.charges, t.head, t.rho, t.delta)
+    UNION ALL
+    SELECT last_id, 'does not agree with the running totals' FROM whole WHERE NOT pgveil._spans_agree()
 )
 SELECT first.id IS NULL, charges, encode(head, 'hex'), first.id, 'row ' || first.id || ' ' || first.problem
 FROM whole LEFT JOIN (SELECT * FROM faults ORDER BY id, problem DESC LIMIT 1) AS first ON true

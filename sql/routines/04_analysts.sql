@@ -190,6 +190,9 @@ DECLARE
 BEGIN
     PERFORM pgveil._check_delta(wanted);
     SELECT * INTO spent FROM pgveil._total_spend FOR UPDATE;
+    IF config.budget_months IS NOT NULL THEN
+        SELECT rho, delta INTO spent.rho, spent.delta FROM pgveil._fullest('(,)');
+    END IF;
     IF wanted * 0.5 <= spent.delta THEN
         RAISE invalid_parameter_value USING
             MESSAGE = 'that delta is too small for what is already spent',
@@ -233,12 +236,14 @@ BEGIN
         PERFORM pgveil._check_cap(is_reserving => false);
     WHEN 'delta' THEN
         PERFORM pgveil._set_delta(number);
+    WHEN 'budget_period' THEN
+        PERFORM pgveil._set_budget_period(value);
     WHEN 'store_size' THEN
         UPDATE pgveil._config SET store_size = pgveil._store_size(value);
     ELSE
         RAISE undefined_object USING
             MESSAGE = format('there is no setting called %L', name),
-            HINT = 'The settings are min_group_size, total_epsilon, delta and store_size.';
+            HINT = 'The settings are min_group_size, total_epsilon, delta, budget_period and store_size.';
     END CASE;
 END $$;
 

@@ -29,7 +29,7 @@ BEGIN
         ), keys AS MATERIALIZED (
             SELECT relation, parent, constraint_oid FROM pgveil._foreign_keys
         ), facts (hash) AS (
-            SELECT hash_record_extended((c.reader, min_group_size, delta), 0) FROM pgveil._config c
+            SELECT hash_record_extended((c.reader, min_group_size, delta, budget_months), 0) FROM pgveil._config c
             UNION ALL SELECT hash_record_extended((name, verifier, default_epsilon, refresh, round_times, rough_figures,
                                                    target_error), 0)
                       FROM pgveil._analysts
@@ -226,6 +226,7 @@ $$;
 CREATE OR REPLACE FUNCTION pgveil._policy_but_tables() RETURNS jsonb STABLE LANGUAGE sql AS $$
 SELECT jsonb_build_object(
     'version', pgveil.policy_version(), 'reader', reader, 'min_group_size', min_group_size, 'delta', delta,
+    'budget_months', budget_months,
     'verifiers', (SELECT coalesce(jsonb_object_agg(name, verifier), '{}') FROM pgveil._analysts
                   WHERE verifier IS NOT NULL),
     'preferences', (SELECT coalesce(jsonb_object_agg(name, jsonb_build_object(

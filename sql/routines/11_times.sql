@@ -24,6 +24,8 @@ BEGIN
                 HINT = 'It says how late a row may arrive. For example: closes_after => ''6 hours''.';
         END IF;
     END IF;
+    PERFORM pgveil._retime("table") FROM pgveil._declarations
+    WHERE relation = "table" AND time_column IS DISTINCT FROM "column";
     PERFORM pgveil._add_reopening("table", NULL, NULL) FROM pgveil._declarations
     WHERE relation = "table" AND time_column IS NOT NULL AND time_column IS DISTINCT FROM "column";
     UPDATE pgveil._declarations

@@ -45,7 +45,7 @@ CREATE OR REPLACE FUNCTION pgveil._refuse_charge(account pgveil._accounts, rho n
 RETURNS void
 STABLE LANGUAGE plpgsql AS $$
 DECLARE
-    fits numeric := pgveil._largest_epsilon(pgveil._rho_left(account, kind), account.delta);
+    fits numeric := pgveil._largest_epsilon(pgveil._pays_for(account, pgveil._rho_left(account, kind)), account.delta);
     advice text := coalesce('SET pgveil.epsilon = ' || fits || ' or less would still fit.',
                             'No pgveil.epsilon is small enough for what is left.');
     budget record;
@@ -54,8 +54,15 @@ BEGIN
         WHEN pgveil._ceiling(account, rho, kind) > 0
         THEN ' With SET pgveil.target_error = 0.05, a statement takes only what it needs of what is left.'
         ELSE ' Stored answers are still free.' END;
+    IF account.periods IS NOT NULL THEN
+        advice := format('Each period of the data has a budget, and the statement is charged to %s%s. '
+                         'Limit its time column to a period that has some left. %s',
+                         pgveil._name_periods(account.periods), CASE WHEN account.weight > 1 THEN ', four times over' END, advice);
+    END IF;
+    rho := rho * account.weight;
     IF on_cap AND rho > pgveil._left_of_cap(account) THEN
-        SELECT * INTO budget FROM pgveil.settings;
+        SELECT total_epsilon, pgveil._epsilon_spent(rho_limit - account.database_rho_left, rho_limit, total_epsilon, delta)
+               AS epsilon_spent INTO budget FROM pgveil._config;
         RAISE configuration_limit_exceeded USING
             MESSAGE = format('the whole database''s privacy budget is too small for this statement: '
                              'epsilon %s of %s is spent%s', budget.epsilon_spent, budget.total_epsilon,
@@ -113,12 +120,19 @@ END $$;
 CREATE OR REPLACE FUNCTION pgveil._append(entry pgveil.ledger, total pgveil._total_spend, account pgveil._accounts)
 RETURNS pgveil._total_spend LANGUAGE plpgsql AS $$
 DECLARE
-    kinds jsonb := coalesce(account.rho_by_kind, '{}');
+    months int := pgveil._budget_months();
+    kinds jsonb;
     on_cap int := (entry.reused_from IS NULL)::int;
 BEGIN
     entry.id := total.charges + 1;
     entry.at := greatest(pgveil._now(), total.charged_at);
     entry.hash := pgveil._chained(total.head, entry);
+    IF months IS NOT NULL THEN
+        PERFORM pgveil._add_to_spans(entry, account.renewed, months);
+        -- The totals for the whole person go on beside those.
+        SELECT * INTO account FROM pgveil._accounts WHERE analyst = entry.analyst;
+    END IF;
+    kinds := coalesce(account.rho_by_kind, '{}');
     kinds := kinds || jsonb_build_object(entry.kind, coalesce((kinds -> entry.kind)::numeric, 0) + entry.rho);
     WITH entered AS (
         INSERT INTO pgveil.ledger SELECT entry.*
@@ -136,13 +150,17 @@ BEGIN
     RETURN total;
 END $$;
 
--- An account's totals of rho once `entry` is appended, without reading them again.
+-- An account's totals of rho once `entry` is appended.
 CREATE OR REPLACE FUNCTION pgveil._after(account pgveil._accounts, entry pgveil.ledger) RETURNS pgveil._accounts
-IMMUTABLE LANGUAGE plpgsql AS $$
+STABLE LANGUAGE plpgsql AS $$
 BEGIN
     account.rho_spent := account.rho_spent + entry.rho;
     account.lifetime_rho := account.lifetime_rho + entry.rho;
-    IF entry.reused_from IS NULL THEN
+    IF account.periods IS NOT NULL THEN  -- Another period may be the fullest now.
+        entry.periods := account.periods;
+        entry.weight := account.weight;
+        RETURN pgveil._in_periods(account, entry);
+    ELSIF entry.reused_from IS NULL THEN
         account.database_rho_left := account.database_rho_left - entry.rho;
     END IF;
     RETURN account;
@@ -173,15 +191,16 @@ CREATE OR REPLACE FUNCTION pgveil.charge(
     analyst text, query text, rho numeric, thresholds boolean,
     epsilon numeric DEFAULT NULL, kind text DEFAULT 'counts', address text DEFAULT NULL,
     tables text[] DEFAULT '{}', mechanisms text[] DEFAULT '{}',
-    question bytea DEFAULT NULL, zone text DEFAULT 'UTC', seen jsonb DEFAULT NULL
+    question bytea DEFAULT NULL, zone text DEFAULT 'UTC', seen jsonb DEFAULT NULL, reach jsonb DEFAULT NULL
 ) RETURNS TABLE (delta numeric, epsilon_limit numeric, epsilon_spent numeric, queries_left bigint,
-                 mark jsonb, answered_at timestamptz, body bytea, rho_limit numeric, rho_left numeric)
+                 mark jsonb, answered_at timestamptz, body bytea, rho_limit numeric, rho_left numeric,
+                 periods text, weight int)
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
 DECLARE
     total pgveil._total_spend := pgveil._lock_spend();
-    account pgveil._accounts := pgveil._account(analyst, rho);
+    entry pgveil.ledger := pgveil._reaching(reach);
+    account pgveil._accounts := pgveil._account(analyst, rho, entry);
     stored pgveil._answers;
-    entry pgveil.ledger;
 BEGIN
     PERFORM pgveil._check_charge(query, thresholds, kind), pgveil._check_standing(account, seen);
     IF account.max_epsilon IS NOT NULL AND rho > pgveil.rho(account.max_epsilon, account.delta) THEN
@@ -193,17 +212,17 @@ BEGIN
         -- An answer from a clock that stood still counts later rows than that time had. It stays its buyer's.
         SELECT * INTO stored FROM pgveil._answers a
         WHERE a.question = charge.question AND a.is_shared AND a.clock_lag < interval '1 second'
-          AND pgveil._is_current(a.at - a.clock_lag, account.refresh, zone)
+          AND pgveil._is_current(a.at - a.clock_lag, account.refresh, zone) AND pgveil._reaches_alike(entry, a.charge)
         ORDER BY a.charge DESC LIMIT 1;
     END IF;
-    IF rho > least(pgveil._left_of_budget(account), pgveil._left_of_share(account, kind),
-                   CASE WHEN stored.charge IS NULL THEN pgveil._left_of_cap(account) END) THEN
+    IF rho * account.weight > least(pgveil._left_of_budget(account), pgveil._left_of_share(account, kind),
+                                    CASE WHEN stored.charge IS NULL THEN pgveil._left_of_cap(account) END) THEN
         PERFORM pgveil._refuse_charge(account, rho, kind, on_cap => stored.charge IS NULL);
     END IF;
 
     delta := coalesce(stored.delta, CASE WHEN thresholds THEN pgveil._delta_for(account, rho) ELSE 0 END);
     entry := ROW(NULL, NULL, analyst, query, rho, delta, epsilon, kind, address, tables, mechanisms, stored.charge,
-                 NULL, NULL);
+                 NULL, NULL, entry.periods, entry.weight, entry.charges_all);
     total := pgveil._append(entry, total, account);
     IF stored.charge IS NULL THEN
         INSERT INTO pgveil._unsettled VALUES (total.charges, false);
@@ -216,5 +235,7 @@ BEGIN
     SELECT * INTO epsilon_limit, epsilon_spent, queries_left, rho_limit, rho_left FROM pgveil._balance(account, rho);
     answered_at := stored.at - stored.clock_lag;
     body := stored.body;
+    periods := pgveil._name_periods(account.periods);
+    weight := account.weight;
     RETURN NEXT;
 END $$;

@@ -9,8 +9,8 @@ CREATE OR REPLACE FUNCTION pgveil._ceiling(account pgveil._accounts, rho numeric
 RETURNS numeric STABLE LANGUAGE plpgsql AS $$
 DECLARE
     budget_left numeric := pgveil._left_of_budget(account);
-    available numeric := least(budget_left, pgveil._left_of_share(account, kind),
-                               CASE WHEN on_cap THEN pgveil._left_of_cap(account) END);
+    available numeric := pgveil._pays_for(account, least(budget_left, pgveil._left_of_share(account, kind),
+                                                         CASE WHEN on_cap THEN pgveil._left_of_cap(account) END));
 BEGIN
     IF account.max_epsilon IS NOT NULL THEN
         rho := least(rho, pgveil.rho(account.max_epsilon, account.delta));
@@ -31,20 +31,21 @@ CREATE OR REPLACE FUNCTION pgveil.reserve(
     analyst text, query text, rho numeric, thresholds boolean,
     epsilon numeric DEFAULT NULL, kind text DEFAULT 'counts', address text DEFAULT NULL,
     tables text[] DEFAULT '{}', mechanisms text[] DEFAULT '{}',
-    recipe bytea DEFAULT NULL, zone text DEFAULT 'UTC', seen jsonb DEFAULT NULL
+    recipe bytea DEFAULT NULL, zone text DEFAULT 'UTC', seen jsonb DEFAULT NULL, reach jsonb DEFAULT NULL
 ) RETURNS TABLE (id bigint, charged_rho numeric, delta numeric, is_adopted boolean, mark jsonb,
-                 epsilon_limit numeric, epsilon_spent numeric, queries_left bigint, rho_limit numeric, rho_left numeric)
+                 epsilon_limit numeric, epsilon_spent numeric, queries_left bigint, rho_limit numeric, rho_left numeric,
+                 periods text, weight int)
 SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
 DECLARE
     total pgveil._total_spend := pgveil._lock_spend();
-    account pgveil._accounts := pgveil._account(analyst, rho);
+    entry pgveil.ledger := pgveil._reaching(reach);
+    account pgveil._accounts := pgveil._account(analyst, rho, entry);
     adopted pgveil._purchases;
     ceiling numeric;
-    entry pgveil.ledger;
 BEGIN
     PERFORM pgveil._check_charge(query, thresholds, kind), pgveil._check_standing(account, seen);
     IF recipe IS NOT NULL THEN
-        adopted := pgveil._adoptable(account, recipe, pgveil._ceiling(account, rho, kind, on_cap => false), zone);
+        adopted := pgveil._adoptable(account, recipe, pgveil._ceiling(account, rho, kind, on_cap => false), zone, entry);
     END IF;
     is_adopted := adopted.charge IS NOT NULL;
     ceiling := coalesce(adopted.ceiling, pgveil._ceiling(account, rho, kind));
@@ -57,9 +58,11 @@ BEGIN
     charged_rho := coalesce(adopted.rho, ceiling);
     delta := coalesce(adopted.delta, CASE WHEN thresholds THEN pgveil._delta_for(account, ceiling) ELSE 0 END);
     entry := ROW(NULL, NULL, analyst, query, charged_rho, delta, epsilon, kind, address, tables, mechanisms,
-                 adopted.charge, NULL, NULL);
+                 adopted.charge, NULL, NULL, entry.periods, entry.weight, entry.charges_all);
     total := pgveil._append(entry, total, account);
     id := total.charges;
+    periods := pgveil._name_periods(account.periods);
+    weight := account.weight;
     IF is_adopted THEN
         PERFORM pgveil._add_holder(adopted.charge, account);
     ELSE
@@ -79,7 +82,8 @@ BEGIN
     rho := least(reservation.rho, greatest(coalesce(rho, reservation.rho), pgveil._least_cost(reservation.rho)));
     RETURN ROW(NULL, NULL, reservation.analyst, '', rho - reservation.rho,
                least(delta, reservation.delta) - reservation.delta, NULL, reservation.kind, NULL, reservation.tables,
-               '{}', NULL, NULL, reservation.id)::pgveil.ledger;
+               '{}', NULL, NULL, reservation.id, reservation.periods, reservation.weight,
+               reservation.charges_all)::pgveil.ledger;
 END $$;
 
 -- Ends a charge, once: releases what a reservation did not use, and stores what was bought.
@@ -110,7 +114,7 @@ BEGIN
     IF NOT FOUND THEN
         RAISE object_not_in_prerequisite_state USING MESSAGE = format('charge %s is already settled', charge);
     END IF;
-    account := pgveil._account(entry.analyst, entry.rho);
+    account := pgveil._account(entry.analyst, entry.rho, entry);
 
     settlement := pgveil._settlement(entry, rho, delta);
     -- A renewal since the reservation has given the analyst all of it back already.

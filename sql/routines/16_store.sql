@@ -132,13 +132,15 @@ END $$;
 
 -- The oldest current purchase of a recipe that an analyst could have made themselves, with a ceiling of `most`.
 -- Its settled price and its measurements depend on the data, so they have no say.
-CREATE OR REPLACE FUNCTION pgveil._adoptable(account pgveil._accounts, wanted bytea, most numeric, zone text)
+CREATE OR REPLACE FUNCTION pgveil._adoptable(account pgveil._accounts, wanted bytea, most numeric, zone text,
+                                             entry pgveil.ledger)
 RETURNS pgveil._purchases STABLE LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (
         SELECT p FROM pgveil._purchases p
         WHERE recipe = wanted AND at >= pgveil._before_period(account.refresh)
           AND pgveil._is_current(at, account.refresh, zone) AND ceiling <= most AND account.analyst <> ALL (holders)
+          AND pgveil._reaches_alike(entry, charge)
           AND parents <@ ARRAY(SELECT charge FROM pgveil._purchases parent
                                WHERE parent.charge = ANY (p.parents) AND account.analyst = ANY (parent.holders))
         ORDER BY charge LIMIT 1);

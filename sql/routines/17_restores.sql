@@ -24,7 +24,8 @@ END $$;
 
 CREATE OR REPLACE FUNCTION pgveil._enter_spend(name text, rho numeric, delta numeric, note text) RETURNS void
 LANGUAGE sql AS $$
-SELECT pgveil._append(ROW(NULL, NULL, name, note, rho, delta, NULL, 'recorded', NULL, '{}', '{}', NULL, NULL, NULL),
+SELECT pgveil._append(ROW(NULL, NULL, name, note, rho, delta, NULL, 'recorded', NULL, '{}', '{}', NULL, NULL, NULL,
+                          NULL, NULL, NULL),
                       pgveil._lock_spend(), (SELECT a FROM pgveil._accounts a WHERE analyst = name))
 $$;
 
@@ -36,7 +37,7 @@ BEGIN
         RAISE invalid_parameter_value USING MESSAGE = 'note must say where the spend happened';
     END IF;
     PERFORM pgveil._check_analyst(analyst), pgveil._lock_spend();
-    PERFORM pgveil._enter_spend(analyst, rho, pgveil._delta_for(pgveil._account(analyst, rho), rho), note);
+    PERFORM pgveil._enter_spend(analyst, rho, pgveil._delta_for(pgveil._account(analyst, rho, pgveil._reaching(NULL)), rho), note);
 END $$;
 
 -- Enters what proxies saw and the ledger has lost, and lets them answer again.

@@ -41,16 +41,27 @@ BEGIN
     RETURN z;
 END $$;
 
+CREATE OR REPLACE FUNCTION pgveil._has_times() RETURNS boolean STABLE LANGUAGE sql
+RETURN EXISTS (SELECT FROM pgveil._declarations WHERE time_column IS NOT NULL);
+
+-- How many loads of a dashboard one budget pays for. The days can start and end inside a refresh period.
+-- A budget period pays for its own, and four times for the two at each edge, which may read its neighbour too.
+CREATE OR REPLACE FUNCTION pgveil._loads(refresh interval, days int) RETURNS numeric STABLE LANGUAGE sql
+RETURN (SELECT CASE WHEN months IS NULL OR NOT pgveil._has_times() THEN ceil(days / refresh_days) + 1
+                    ELSE ceil(least(days, 31 * months) / refresh_days) + 14 * ceil(1 / refresh_days) END
+        FROM pgveil._budget_months() AS months, LATERAL (SELECT extract(epoch FROM refresh) / 86400) AS _ (refresh_days));
+
 -- What it takes for each analyst to keep a dashboard fresh, on top of what the database has spent, if every
 -- statement spends all of `epsilon`. The `likely` budgets go by what the ledger's latest statements cost.
-CREATE OR REPLACE FUNCTION pgveil.plan(analysts int, charts int, refresh interval, days int, epsilon float8 DEFAULT 0.5,
-                                       same_charts boolean DEFAULT false)
+CREATE OR REPLACE FUNCTION pgveil._plan_budgets(analysts int, charts int, refresh interval, days int, epsilon float8,
+                                                same_charts boolean)
 RETURNS TABLE (statements bigint, analyst_epsilon numeric, total_epsilon numeric, count_noise numeric, least_group bigint,
                likely_analyst_epsilon numeric, likely_total_epsilon numeric)
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
 DECLARE
     cap pgveil.settings;
     rho numeric;
+    on_one_budget numeric;
     needed numeric;
     sigma float8;
     likely_part numeric;
@@ -63,10 +74,10 @@ BEGIN
     PERFORM pgveil._check_refresh(refresh), pgveil._check_statement_epsilon('epsilon', epsilon::numeric);
     SELECT * INTO cap FROM pgveil.settings;
     rho := pgveil.rho(epsilon::numeric, cap.delta);
-    -- The span can start and end inside a period.
     statements := charts * (ceil(days * 86400.0 / extract(epoch FROM refresh)) + 1);
-    needed := rho * statements * CASE WHEN same_charts THEN 1 ELSE analysts END;
-    analyst_epsilon := pgveil._epsilon_for(rho * statements);
+    on_one_budget := charts * pgveil._loads(refresh, days);
+    needed := rho * on_one_budget * CASE WHEN same_charts THEN 1 ELSE analysts END;
+    analyst_epsilon := pgveil._epsilon_for(rho * on_one_budget);
     total_epsilon := pgveil._epsilon_for(cap.rho_spent + needed);
     count_noise := round(1 / sqrt(2 * rho), 1);
     -- As in accountant/mechanisms/selection.py, for a chart with two figures, keys that are not known and people who may be in many groups.
@@ -78,11 +89,79 @@ BEGIN
     FROM (SELECT s.rho AS cost FROM pgveil.statements s WHERE kind <> 'recorded' ORDER BY id DESC LIMIT 1000) AS latest
     HAVING count(*) > 0;
     IF FOUND THEN
-        likely_analyst_epsilon := pgveil._epsilon_for(likely_part * rho * statements);
+        likely_analyst_epsilon := pgveil._epsilon_for(likely_part * rho * on_one_budget);
         likely_total_epsilon := pgveil._epsilon_for(cap.rho_spent + likely_part * needed);
     END IF;
     RETURN NEXT;
 END $$;
+
+-- How many statements that each spend all of their ceiling a budget pays for, as `_ceiling` tapers it: at `rho` for two
+-- thirds, then in proportion to what is left, and at last at the floor.
+CREATE OR REPLACE FUNCTION pgveil._statements_in(rho_limit numeric, rho numeric) RETURNS numeric IMMUTABLE LANGUAGE sql
+RETURN rho_limit / rho * (1 + ln(rho / greatest(rho / 16, pgveil._least_cost(rho))) / 3);
+
+-- The settings with which a new analyst's `budget` lasts, even if every statement spends all that it may.
+CREATE OR REPLACE FUNCTION pgveil._plan_settings(analysts int, charts int, wanted interval, days int, same_charts boolean,
+                                                 budget float8, window_days int)
+RETURNS TABLE (default_epsilon numeric, first_epsilon numeric, target_error numeric, round_times boolean,
+               refresh interval, lasts_days bigint)
+STABLE ROWS 1 LANGUAGE plpgsql AS $$
+DECLARE
+    cap pgveil.settings;
+    has_times boolean := pgveil._has_times();
+    is_endless boolean := has_times AND pgveil._budget_months() IS NOT NULL;
+    -- The first load reads the whole window, and each later one only what is new.
+    first_loads int := CASE WHEN has_times THEN window_days ELSE 1 END;
+    available numeric;
+    rho numeric;
+    room numeric;  -- For each chart, in statements.
+    first_rho numeric;
+BEGIN
+    PERFORM pgveil._check_epsilon(budget::numeric);
+    IF (window_days > 0) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'window_days must be at least 1', HINT = 'It is the number of days that a chart shows.';
+    END IF;
+    SELECT * INTO cap FROM pgveil.settings;
+    available := greatest(0, least(pgveil.rho(budget::numeric, cap.delta),
+                                   (cap.rho_limit - cap.rho_spent) / CASE WHEN same_charts THEN 1 ELSE analysts END));
+    refresh := wanted;
+    LOOP
+        rho := available / charts / (pgveil._loads(refresh, days) + CASE WHEN is_endless THEN 4 ELSE first_loads END);
+        default_epsilon := coalesce(pgveil._largest_epsilon(rho, cap.delta), pgveil._least_epsilon());
+        rho := pgveil.rho(default_epsilon, cap.delta);
+        -- The cap has no taper.
+        room := least(pgveil._statements_in(pgveil.rho(budget::numeric, cap.delta), rho),
+                      (cap.rho_limit - cap.rho_spent) / CASE WHEN same_charts THEN 1 ELSE analysts END / rho) / charts;
+        EXIT WHEN room >= pgveil._loads(refresh, days) + 1 OR refresh >= make_interval(days => least(days, 3650));
+        refresh := CASE WHEN refresh < '12 hours' THEN refresh * 2
+                        ELSE make_interval(days => floor(extract(epoch FROM refresh) / 86400)::int + 1) END;
+    END LOOP;
+    -- It may take half of the room that is to spare. Under budget periods it reads several, so it costs four times.
+    first_rho := rho * least(first_loads, 1 + (room - pgveil._loads(refresh, days)) / 2 / CASE WHEN is_endless THEN 4 ELSE 1 END);
+    first_epsilon := greatest(default_epsilon, pgveil._largest_epsilon(greatest(0, first_rho), cap.delta));
+    target_error := 0.05;
+    round_times := true;
+    IF NOT is_endless OR room < pgveil._loads(refresh, days) THEN
+        lasts_days := least(1e18, greatest(0, floor(room - pgveil.rho(first_epsilon, cap.delta) / rho))
+                                  * extract(epoch FROM refresh) / 86400);
+    END IF;
+    RETURN NEXT;
+END $$;
+
+-- Both ways round: the budgets that statements of `epsilon` need, and the settings that `budget` allows.
+CREATE OR REPLACE FUNCTION pgveil.plan(analysts int, charts int, refresh interval, days int, epsilon float8 DEFAULT 0.5,
+                                       same_charts boolean DEFAULT false, budget float8 DEFAULT 4, window_days int DEFAULT 30)
+RETURNS TABLE (statements bigint, analyst_epsilon numeric, total_epsilon numeric, count_noise numeric, least_group bigint,
+               likely_analyst_epsilon numeric, likely_total_epsilon numeric,
+               default_epsilon numeric, first_epsilon numeric, target_error numeric, round_times boolean,
+               refresh interval, lasts_days bigint)
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE sql AS $$
+-- The first checks the arguments that both take.
+SELECT * FROM pgveil._plan_budgets(analysts, charts, refresh, days, epsilon, same_charts) AS budgets,
+     pgveil._plan_settings(CASE WHEN budgets.statements > 0 THEN analysts END, charts, refresh, days, same_charts,
+                           budget, window_days)
+$$;
 
 CREATE OR REPLACE FUNCTION pgveil._kinds() RETURNS text[]
 IMMUTABLE LANGUAGE sql RETURN ARRAY['counts', 'sums', 'quantiles', 'vectors'];
@@ -116,7 +195,7 @@ DECLARE
     weights float8[];
 BEGIN
     PERFORM pgveil._check_analyst(name);
-    SELECT * INTO account FROM pgveil._accounts WHERE analyst = name;
+    SELECT * INTO account FROM pgveil._all_accounts() WHERE analyst = name;
     IF account.shares IS NULL THEN
         RAISE object_not_in_prerequisite_state USING
             MESSAGE = format('the budget of analyst "%s" has no shares', name), HINT = 'Give it some with pgveil.set_shares.';

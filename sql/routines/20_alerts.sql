@@ -65,7 +65,7 @@ WITH refusals AS MATERIALIZED (
            r.last IS NOT NULL AS was_refused,
            (SELECT string_agg(key, ' and ' ORDER BY key) FROM jsonb_each(a.shares)
             WHERE pgveil._left_of_share(a, key) < needed AND (value::numeric > 0 OR key = ANY (r.kinds))) AS spent_kinds
-    FROM pgveil._accounts a LEFT JOIN refusals r USING (analyst) LEFT JOIN pgveil._analyst_spend s USING (analyst),
+    FROM pgveil._all_accounts() a LEFT JOIN refusals r USING (analyst) LEFT JOIN pgveil._analyst_spend s USING (analyst),
     pgveil.rho(a.default_epsilon, a.delta) AS ceiling,
     LATERAL (SELECT CASE WHEN a.target_error = 'off' OR r.last >= coalesce(s.charged_at, r.last) THEN ceiling
                          ELSE pgveil._least_cost(ceiling) END) AS statement (needed)
@@ -104,7 +104,7 @@ END $$;
 -- What is wrong now. `level` orders the states of one alert, so that its record keeps the worst.
 CREATE OR REPLACE VIEW pgveil._troubles (kind, subject, level, message) AS
 WITH accounts AS MATERIALIZED (
-    SELECT * FROM pgveil._accounts WHERE rho_limit > 0
+    SELECT * FROM pgveil._all_accounts() WHERE rho_limit > 0
 ), recent AS (
     SELECT analyst, at > pgveil._now() - interval '1 hour' AS is_last_hour, date_trunc('day', at, 'UTC') AS day,
            sum(rho) AS rho
@@ -120,7 +120,8 @@ FROM accounts
 WHERE rho_spent >= 0.8 * rho_limit AND NOT suspended AND (expires <= pgveil._now()) IS NOT TRUE
 UNION ALL
 SELECT 'cap', 'database', rho_spent / rho_limit,
-       format('%s%% of the whole database''s budget is used, and it does not renew', floor(100 * rho_spent / rho_limit))
+       format('%s%% of the whole database''s budget %s', floor(100 * rho_spent / rho_limit),
+              CASE WHEN budget_period IS NULL THEN 'is used, and it does not renew' ELSE 'for the running period is used' END)
 FROM pgveil.settings WHERE rho_spent >= 0.8 * rho_limit AND rho_limit > 0
 UNION ALL
 -- The cap has its own alert, which one for each analyst would bury.
@@ -216,9 +217,10 @@ STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql
 AS 'SELECT first_bad_id, problem FROM pgveil._ledger_fault';
 
 -- The settings without the running totals, which may be what is damaged.
-CREATE OR REPLACE FUNCTION pgveil._read_limits() RETURNS TABLE (min_group_size int, total_epsilon numeric, delta numeric)
+CREATE OR REPLACE FUNCTION pgveil._read_limits()
+RETURNS TABLE (min_group_size int, total_epsilon numeric, delta numeric, budget_months int)
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql
-AS 'SELECT min_group_size, total_epsilon, delta FROM pgveil._config';
+AS 'SELECT min_group_size, total_epsilon, delta, budget_months FROM pgveil._config';
 
 CREATE OR REPLACE FUNCTION pgveil._read_settings() RETURNS SETOF pgveil.settings
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS 'TABLE pgveil.settings';

@@ -1,6 +1,6 @@
 """Stored measurements: who holds them, who may adopt them, and which are forgotten first."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 import psycopg
 import pytest
@@ -25,6 +25,7 @@ def office(server):
 def desk(office):
     """On an empty store, at noon."""
     set_clock(office.steward, NOON)
+    office.steward.execute("DELETE FROM pgveil._purchases WHERE is_permanent")
     run(office, "SELECT pgveil.forget_answers('-100 years'), pgveil.configure('store_size', '1GB')")
     run(office, "SELECT pgveil.configure('total_epsilon', 1e22)")
     run(office, "UPDATE pgveil._total_spend SET charged_at = '-infinity' RETURNING 1")
@@ -68,6 +69,38 @@ def test_holdings_last_for_the_refresh_period_by_the_statements_clock(office, de
     assert (desk.bodies(ana), desk.bodies(ana, zone="Asia/Tokyo")) == ([b"at noon"], [])
     set_clock(office.steward, NOON + timedelta(hours=12))
     assert desk.bodies(ana) == []
+
+
+def test_closed_measurements_outlive_the_period_the_size_limit_and_forgetting(office, desk, ana, bob):
+    first, second = date(2029, 12, 30), date(2029, 12, 31)
+    desk.buy(ana, measured(b"first", closed_until=first), measured(b"open"))
+    desk.buy(
+        ana, measured(b"second", closed_until=second), measured(bytes(2 << 20), b"u", closed_until=second)
+    )
+    assert len(desk.holdings(ana, since=second).current) == 3
+    set_clock(office.steward, NOON + 400 * DAY)
+    run(office, "SELECT pgveil.forget_answers(), pgveil.configure('store_size', '1MB')")
+    desk.buy(ana, measured(b"today"))
+    assert desk.bodies(ana) == [b"first", b"second", b"today"]
+    assert desk.bodies(bob) == []
+    found = desk.holdings(ana, since=first, zone="Asia/Tokyo")
+    assert {each.body: each.key in found.current for each in found.measurements} == {
+        b"second": False,
+        b"today": True,
+    }
+    assert found.local_now == (NOON + 400 * DAY).replace(hour=21, tzinfo=None)
+
+
+def test_a_search_reads_few_of_20000_closed_measurements(office, desk, ana):
+    days = [NOON.date() - back * DAY for back in range(20_000)]
+    desk.buy(ana, *(measured(b"day", closed_until=day) for day in days))
+    set_clock(office.steward, NOON + 2 * DAY)
+    read = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = '_holdings'"
+    with office.steward.transaction():
+        ((before,),) = run(office, read)
+        search = "SELECT length(keys) / 16 FROM pgveil.holdings(%s, 1, '{t}', '{}', 'UTC', since => %s)"
+        assert run(office, search, ana, days[30]) == [(30,)]
+        assert run(office, read)[0][0] - before < 100
 
 
 def test_a_suspended_analyst_holds_nothing(office, desk, ana):

@@ -1,5 +1,6 @@
 """What a report says of its period, when the policy has changed in it or since."""
 
+import json
 import random
 import re
 from contextlib import suppress
@@ -9,7 +10,7 @@ from decimal import Decimal
 import psycopg
 import pytest
 
-from pgveil.console import changes, html, keeping, past_policy, policy, report
+from pgveil.console import budgets, chain, changes, html, keeping, past_policy, policy, report
 from pgveil.console.history import History
 from pgveil.console.snapshot import Period, open_snapshot
 from pgveil.console.wording import percent
@@ -35,6 +36,9 @@ CALLS = {
     "set_values('people', 'town', '{Ely, York}')": "Column town has the known values Ely and York.",
     "set_sensitive('people', 'town', 2)": "only if it has 2 different values",
     "set_row_limit('visits', 3)": "At most 3 rows of each person's are counted.",
+    "configure('budget_period', '3 months')": "one person's rows in one quarter, which is weaker.",
+    "configure('budget_period', 'off')": "Budgets protect the whole person again.",
+    "reopen('visits')": "was reopened",
     "set_filter('people', 'age > 17')": "Analysts get only rows where (age > 17).",
     "link('notes', 'visit', 'visits', 'id')": "from visit to public.visits counts as a foreign key.",
     "protect('people', person => 'id')": "Its rows belong to people through public.visits.",
@@ -105,6 +109,29 @@ def test_each_day_s_policy_is_rebuilt_as_it_was_and_each_change_is_told_in_words
             told = " ".join(map(changes.describe, history.within(period)))
             assert words in told, call
             assert not re.search(r"[a-z]_[a-z]|NULL|None|True|the setting", told), call
+
+
+def test_under_budget_periods_each_month_is_judged_and_the_whole_person_is_shown(clinic):
+    def charge(days, epsilon):
+        reach = json.dumps({"days": days, "replaces": False, "charges_all": False})
+        return f"charge('ana', 'q', pgveil.rho({epsilon}, 1e-6), false, reach => '{reach}')"
+
+    clinic.on(1, "create_analyst('ana', 'pw')", "configure('budget_period', '1 month')")
+    clinic.on(2, *(charge(f"[2029-{month:02}-05,2029-{month:02}-06)", 4) for month in range(1, 13)))
+    clinic.on(3, charge("[2030-01-01,)", 2))
+    sections = read(clinic)
+    assert "Everyone stayed within their limits" in sections["In short"]
+    assert "weaker than a budget for the whole person" in sections["In short"]
+    assert "Fullest month, ε 4" in sections["What was spent"]
+    assert "Whole person, ε 17.2" in sections["What was spent"]
+    assert "each person's rows in one month, with ε = 10" in sections["The guarantee"]
+    with open_snapshot(clinic.dsn) as snapshot:
+        overview = text_of(budgets.sections(snapshot))
+        assert "[2030-01-01,2030-02-01)" in text_of(chain.row_sections(snapshot, 13))
+    assert "in the fullest month, 17.2 for a whole person" in overview
+
+    clinic.on(4, "record_spend('ana', 0.001, 'on a clone')")
+    assert "The budget of analyst ana was passed" in read(clinic)["In short"]
 
 
 def test_a_report_has_its_period_s_policy_and_lists_what_has_changed_since(clinic):

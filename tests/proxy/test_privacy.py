@@ -112,7 +112,9 @@ def test_of_30_racing_connections_one_is_answered_and_the_spend_survives_a_resta
         deployment.proxy.process.kill()
     with deployment.serving(), deployment.connect(name, epsilon="0.05") as analyst:
         assert sqlstate(analyst, COUNT) == "53400"
-        assert analyst.execute("TABLE pgveil.my_budget").fetchall() == [(1, 1, 0, 1, None, None, 0, 0)]
+        assert analyst.execute("TABLE pgveil.my_budget").fetchall() == [
+            (1, 1, 0, 1, None, None, 0, 0, None, 1)
+        ]
         assert deployment.charges(analyst) == 1
 
 

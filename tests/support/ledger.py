@@ -23,8 +23,8 @@ def cost(rho, delta=0):
     return Cost(Fraction(rho), Fraction(delta))
 
 
-def measured(body, topic=b"t", filters=(), teaches=False):
-    return NewMeasurement(topic, filters, teaches, body)
+def measured(body, topic=b"t", filters=(), teaches=False, closed_until=None):
+    return NewMeasurement(topic, filters, teaches, body, closed_until)
 
 
 class Desk:
