@@ -1,7 +1,7 @@
-"""Measure errors and margins. PARTS are any of clinic, peers, weeks, tails, small, margins and shapes.
+"""Measure errors and margins. PARTS: defaults, clinic, peers, weeks, tails, small, margins and shapes.
 
-The clinic is asked through the proxy. In the other parts the engine answers each query once, and the
-accountant then releases the same read many times with fresh noise.
+The first two ask the clinic through the proxy. In the other parts the engine answers each query once, and
+the accountant then releases the same read many times with fresh noise.
 """
 
 import json
@@ -37,6 +37,7 @@ ERRORS = {
     "95th percentile of cost": "SELECT percentile_cont(0.95) WITHIN GROUP (ORDER BY cost) FROM visits",
 }
 SERIES = "SELECT date_trunc('week', visited_at), count(*) FROM visits GROUP BY 1"
+BY_INSURANCE = "SELECT insurance, count(*) FROM patients GROUP BY 1"
 THRESHOLDS = {
     "People to appear: count": "SELECT sex, count(*) FROM patients GROUP BY 1",
     "People to appear: count, known keys": "SELECT smoker, count(*) FROM patients GROUP BY 1",
@@ -95,10 +96,33 @@ def threshold(analyst, sql):
     return re.search(r"needs about ([\d,]+)", analyst.notices[-1])[1]
 
 
-def clinic(deployment, runs, **_):
-    steward = deployment.steward
+def load_clinic(steward):
     steward.execute((files("pgveil.sql") / "demo" / "clinic.sql").read_bytes())
     steward.execute("SELECT pgveil.protect('patients', person => 'id')")
+
+
+def first_answer(deployment, sql):
+    """Of a new analyst: the figures by key, and the share of a default budget that they took."""
+    # Without reuse, or they would be given the noise that an earlier analyst has bought.
+    with deployment.connect(deployment.create_analyst("4"), options="-c pgveil.reuse=off") as analyst:
+        figures = {row[:-1]: row[-1] for row in analyst.execute(sql)}
+        query = "SELECT rho_spent / rho_limit FROM pgveil.budgets WHERE analyst = %s"
+        return figures, deployment.steward.execute(query, [analyst.info.user]).fetchone()[0]
+
+
+def defaults(deployment, runs, **_):
+    load_clinic(steward := deployment.steward)
+    with deployment.serving():
+        show("", "Median error", "Median share of the budget")
+        for name, sql in {**ERRORS, "People by insurance": BY_INSURANCE, "Visits by week": SERIES}.items():
+            truth = {row[:-1]: row[-1] for row in steward.execute(sql)}
+            answers, shares = zip(*(first_answer(deployment, sql) for _ in range(runs)), strict=True)
+            errors = (abs((each.get(key) or 0) / true - 1) for each in answers for key, true in truth.items())
+            show(name, f"{statistics.median(errors):.2%}", f"{statistics.median(shares):.3%}")
+
+
+def clinic(deployment, runs, **_):
+    load_clinic(steward := deployment.steward)
     with deployment.serving():
         analysts = [deployment.connect(deployment.create_analyst("10"), each) for each in EPSILONS]
         show("ε", *EPSILONS)
@@ -299,7 +323,8 @@ def show(*cells):
     print(*cells, sep=" | ", flush=True)
 
 
-PARTS = {part.__name__: part for part in (clinic, peers, weeks, tails, small, margins, shapes)}
+PARTS = {part.__name__: part for part in (defaults, clinic, peers, weeks, tails, small, margins, shapes)}
+CAPS = {"defaults": "100", "clinic": "10"}
 
 
 @click.command(help=__doc__)
@@ -312,7 +337,7 @@ PARTS = {part.__name__: part for part in (clinic, peers, weeks, tails, small, ma
 def main(parts, **options):
     with run_source_server() as server:
         for name in parts or PARTS:
-            with deploy(server, total_epsilon="10" if name == "clinic" else "1e22") as deployment:
+            with deploy(server, total_epsilon=CAPS.get(name, "1e22")) as deployment:
                 PARTS[name](deployment, **options)
 
 
