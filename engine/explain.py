@@ -1,8 +1,11 @@
 """EXPLAIN of a query on declared tables. It is free, and reads no private rows."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import date, timedelta
 from fractions import Fraction
+from functools import reduce
 from math import prod
+from operator import or_
 
 from pgveil.accountant.cost import Cost
 from pgveil.accountant.estimates.coverage import describe_reliance, percent
@@ -16,6 +19,7 @@ from pgveil.engine.known_keys import key_domain
 from pgveil.engine.source import Source
 from pgveil.engine.statement import ExecutionPlan, PrivateStatement
 from pgveil.model.domains import MAX_KNOWN_KEYS
+from pgveil.model.reach import Reach
 from pgveil.model.release import ReleaseSpec
 from pgveil.rewriter.quoting import literal
 
@@ -45,6 +49,8 @@ def _lines(
     foreseen: Forecast,
 ) -> Iterator[str]:
     yield f"Cost: {_cost(statement, plan, cost, foreseen)}"
+    if statement.policy.budget_months and foreseen.bought:
+        yield f"Periods: {_periods(reduce(or_, map(statement.reach, foreseen.bought.values())))}"
     if statement.target and plan.private:
         sampling = ", and noise under half of the sampling error" if statement.target.minds_sampling else ""
         yield f"Target: margins of {percent(statement.target.error)}{sampling}"
@@ -69,9 +75,19 @@ def _cost(statement: PrivateStatement, plan: ExecutionPlan, cost: Cost, foreseen
     if not statement.target:
         delta = f", delta {float(cost.delta):.3g}" if plan.thresholds and cost.delta else ""
         return f"epsilon {statement.epsilon:g} (rho {plan.rho:.4g}{delta})"
-    if foreseen.most < cost.rho:
+    if foreseen.most < cost.rho and not statement.policy.budget_months:  # Other periods may allow more.
         return f"at most rho {float(foreseen.most):.4g}, a lower ceiling since the budget is nearly spent"
     return f"at most epsilon {statement.epsilon:g} (rho {plan.rho:.4g}), and less if the target needs less"
+
+
+def _periods(reach: Reach) -> str:
+    if not reach.is_timed:
+        return "every period pays, since it reads no table with a time"
+    first = "the beginning" if reach.since == date.min else f"{reach.since:%Y-%m}"
+    last = "the running period" if reach.until == date.max else f"{reach.until - timedelta(days=1):%Y-%m}"
+    price = "four times" if reach.replaces else "four times if that is more than one period"
+    others = ". Every other period pays once" if reach.charges_all else ""
+    return f"from {first} to {last}. Each pays {price}{others}"
 
 
 def _mechanisms(spec: ReleaseSpec, dearest: Calibration, rho: Fraction) -> Iterator[str]:

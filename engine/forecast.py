@@ -15,10 +15,11 @@ from pgveil.engine.desk import Desk
 from pgveil.engine.holdings import Holdings
 from pgveil.engine.known_keys import PublicReader
 from pgveil.engine.planner import Order
-from pgveil.engine.planners import planners
+from pgveil.engine.planners import AnyPlanner, planners
 from pgveil.engine.source import Source
 from pgveil.engine.statement import ExecutionPlan, PrivateStatement
 from pgveil.model.errors import ClientError
+from pgveil.model.reach import Reach
 from pgveil.model.spans import BEGINNING, END, Span
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.plan import Injected
@@ -55,13 +56,25 @@ async def _from_holdings(
             continue
         share = plan.share(bounded, Cost(Fraction(1), Fraction())).rho
         planner = await anext(planners(bounded, Desk(statement, reader, {}, holdings), share))
-        order = None if planner.wanting is None else await anext(planner.orders(), None)
+        order = (
+            None
+            if planner.wanting is None
+            else await _first_order(planner, statement, plan.reaches[input_id])
+        )
         found.lines[input_id] = list(_describe(bounded, order))
         if order:
             found.bought[input_id] = order.recipe.bounded
     if found.bought:
         found.most = holdings.usable_ceiling
     return found
+
+
+async def _first_order(planner: AnyPlanner, statement: PrivateStatement, asked: Reach) -> Order | None:
+    """As in `Buyer.guard`, no filter is lifted into other budget periods."""
+    async for order in planner.orders():
+        if not order.recipe.lifts or asked.covers(statement.reach(order.recipe.bounded)):
+            return order
+    return None
 
 
 async def _is_stored(statement: PrivateStatement, plan: ExecutionPlan, source: Source) -> bool:

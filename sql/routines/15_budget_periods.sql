@@ -67,7 +67,6 @@ DECLARE
 BEGIN
     IF EXISTS (SELECT FROM pgveil._retimed r WHERE r.last_charge >= charge.id AND r.tables && charge.tables) THEN
         charge.periods := NULL;
-        charge.charges_all := true;
     END IF;
     charge := pgveil._placed(charge, months);
     everywhere := charge.charges_all::int;
@@ -161,12 +160,13 @@ BEGIN
     SELECT array_agg(DISTINCT spelt) INTO changed
     FROM above JOIN tops USING (ancestor) JOIN pgveil._names n USING (relation),
          unnest(ARRAY[n.schema || '.' || n.name, last_schema || '.' || last_name]) AS spelt;
+    PERFORM pgveil._lock_spend() WHERE pgveil._budget_months() IS NOT NULL;  -- Or a charge could slip in before the commit.
     SELECT max(id) INTO last_charge FROM pgveil.ledger WHERE periods IS NOT NULL AND tables && changed;
     IF last_charge IS NOT NULL THEN
         INSERT INTO pgveil._retimed VALUES (changed, (pgveil._lock_spend()).charges);
         PERFORM pgveil._recount_spans();
         IF pgveil._budget_months() IS NOT NULL THEN
-            RAISE WARNING 'the rows of % change their periods, so earlier statements on them now count for every period', target
+            RAISE WARNING 'the rows of % change their periods, so earlier statements on them now count for every period so far', target
                 USING HINT = 'pgveil.settings and pgveil.budgets show what is spent.';
         END IF;
     END IF;

@@ -1,12 +1,18 @@
 """Budgets for each period of the data, as an analyst meets them."""
 
+import asyncio
 from datetime import UTC, date, datetime, timedelta
+from unittest.mock import AsyncMock, Mock
 
 import psycopg
 import pytest
 
+from pgveil.engine.purchase import Buyer
+from pgveil.model.reach import Reach
 from support import events
 from support.clock import set_clock
+from support.engine import planned
+from support.ledger import cost
 from support.proxy import deploy
 
 SCHEMA = """
@@ -65,6 +71,32 @@ def test_a_target_pays_for_the_months_that_are_asked_about(shop):
             ("[2021-03-01,2021-04-01)", 1, False),
         ]
     assert shop.steward.execute("SELECT ok FROM pgveil.verify_ledger()").fetchone() == (True,)
+
+
+def test_explain_names_the_periods_before_they_pay(shop):
+    with shop.connect(options="") as analyst:
+        for sql, words in [
+            (BOTH, "from 2020-03 to 2020-04."),
+            ("SELECT count(*) FROM users", "every period"),
+        ]:
+            assert f"Periods: {words}" in str(analyst.execute(f"EXPLAIN {sql}").fetchall())
+
+
+def test_no_order_reads_outside_the_periods_that_were_reserved(shop):
+    (statement, plan), (_, wider) = (planned(shop.steward, sql, 5) for sql in (MARCH, BOTH))
+    (input_id,) = plan.private
+    asked, other = (Mock(recipe=Mock(bounded=each.private[input_id], lifts=())) for each in (plan, wider))
+    source = Mock(ledger=Mock(reserve=AsyncMock(return_value=Mock(is_adopted=False, cost=cost(1)))))
+    buyer = Buyer(statement, plan, source, Mock(), Mock(), {input_id: AsyncMock()})
+
+    async def buy():
+        assert await buyer.guard(input_id, asked, {})
+        await buyer.reserve(None)
+        assert await buyer.guard(input_id, other, {}) is None
+        assert await buyer.guard(input_id, asked, {})
+
+    asyncio.run(buy())
+    assert source.ledger.reserve.call_args.args[0].reach == Reach(date(2020, 3, 1), date(2020, 4, 1))
 
 
 def test_a_filter_on_the_time_is_not_lifted_into_other_periods(shop):

@@ -178,7 +178,7 @@ def test_another_time_column_moves_rows_between_months_so_earlier_charges_count_
     assert spent(monthly) == [0, 1, 0, 0]
     monthly.run("SELECT pgveil.set_time('events', 'day')")
     charge(monthly, APRIL)
-    assert spent(monthly) == [4, 5, 4, 1]
+    assert spent(monthly) == [4, 5, 4, 0]
 
 
 def test_the_call_says_how_much_weaker_it_is(monthly):

@@ -38,7 +38,7 @@ SELECT pgveil.hide('people', 'ssn'), pgveil.set_filter('people', 'NOT gone'),
        pgveil.belongs_to_person('sales', 'basket');
 SELECT pgveil.declare_view('big'), pgveil.hide('big', 'buyer');
 SELECT pgveil.configure('total_epsilon', 30), pgveil.configure('delta', 1e-7),
-       pgveil.configure('min_group_size', 7),
+       pgveil.configure('min_group_size', 7), pgveil.configure('budget_period', '3 months'),
        pgveil.configure('store_size', '5 MB');
 SELECT pgveil.create_analyst('ana', 'pw', 2.5, '1 month'), pgveil.create_analyst('bob', 'pw');
 SELECT pgveil.set_shares('ana', counts => 1, sums => 2), pgveil.set_workspace_quota('ana', '1 MB');
