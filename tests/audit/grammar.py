@@ -98,6 +98,7 @@ class HostileWriter(Writer):
         "sum(DISTINCT {numeric})": "numeric",
     }
     strays_one_in = 100  # They are refused, and so only cost the audit a query.
+    correlates_one_in = 24  # Likewise, whenever noise withholds some of the clinic's small groups.
 
     def private(self, kind):
         if kind == "person" and self.grows(8):

@@ -218,6 +218,7 @@ class Writer:
 
     forms, within_a_person = _FORMS, _WITHIN_A_PERSON
     strays_one_in = 25
+    correlates_one_in = 4
 
     def __init__(self, random):
         self.pick = random.choice
@@ -324,7 +325,7 @@ class Writer:
         return self.select(block, [self.aggregate_call(block.columns, forms)])
 
     def scalar(self, around, kind):
-        if self.one_in(4) and kind in ("int", "bool") and _values(around):
+        if self.one_in(self.correlates_one_in) and kind in ("int", "bool") and _values(around):
             return self.of_group(around, kind)
         if self.one_in(4) and kind in ("int", "bool"):
             block = self.block()
@@ -626,6 +627,8 @@ class Writer:
         return f"SELECT {', '.join(counts)} FROM {rows.source}"
 
     def for_each_town(self):
+        if not self.one_in(self.correlates_one_in // 4):
+            return self.answer()
         block = self.item(Relation("towns", _TOWNS))
         count = self.of_group(block.columns, "int", ["=", "=", "<"])
         return self.select(block, [block.columns[0], Value(f"({count})", "int")], "ORDER BY 1")
