@@ -137,6 +137,8 @@ class Releaser:
             share=self._share,
             owner_facts=rows.owner_facts,
         )
+        if self._binder.scanner.may_mix_owners(release.rows):
+            release = replace(release, one_row_each=False, one_group_each=not keys, owner_facts=None)
         self._binder.rank_steps.check(release)
         return join_lookups(release)
 

@@ -185,8 +185,10 @@ def _as_nullable(node: Node) -> Node:
 
 def _checks(proof: Proof, one: Owner, other: Owner, scanner: Scanner) -> list[Expr]:
     """Where a tie rests on the steward's word, a condition that makes it true."""
-    tie: Sequence[OwnerKey] = proof.tie(one, other) or ()
+    tie = proof.tie(one, other)
+    assert tie is not None
     if all(owner_key.trust is not Trust.CLAIMED for owner_key in tie):
+        scanner.note_tie(tie[0])
         return []
     return [_same_person(Form.SAME_OWNER, scanner.person(one), scanner.person(other))]
 

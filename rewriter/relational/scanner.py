@@ -31,12 +31,13 @@ from pgveil.rewriter.scalar.expressions import bind_condition
 from pgveil.rewriter.scalar.moment_text import NO_ORDER, SESSION_ORDER
 from pgveil.rewriter.scalar.spellings import as_text
 from pgveil.rewriter.scope import Scope
-from pgveil.rewriter.trees import output_column, substitute
-from pgveil.rewriter.types import BOOL, Type, column_type
+from pgveil.rewriter.trees import nodes, output_column, substitute
+from pgveil.rewriter.types import BOOL, INT8, Type, column_type
 
 MAX_RELATIONS = 200
 
 _INTERNAL = Type("internal", opaque=True)
+_ONE = written("one", "1", (), INT8)
 _ID_KINDS = ("int4", "int8", "text", "varchar", "bpchar", "uuid")
 
 
@@ -46,6 +47,7 @@ class Scanner:
     def __init__(self, context: Context) -> None:
         self._catalog = context.catalog
         self._numbers = itertools.count(1)
+        self._tied_by_count = set[Name]()
 
     def number(self) -> int:
         if (number := next(self._numbers)) > MAX_RELATIONS:
@@ -119,7 +121,9 @@ class Scanner:
         # The table's own keys repeat, once for each owner.
         copy_key = frozenset({*(replace(column, nullable=False) for column in key.values()), whose})
         table_group = TableGroup(
-            frozenset({*rows.scans, pairs.number}), (copy_key,), per_person=table.ownership.one_row_each
+            frozenset({*rows.scans, pairs.number}),
+            (copy_key,) if _has_index(table, step.columns) else (),
+            per_person=table.ownership.one_row_each,
         )
         private_side = PrivateSide(copies, table_group, owner, table.row_limit)
         return replace(
@@ -200,7 +204,7 @@ class Scanner:
     def with_person(self, relation: Relation, owner: Owner, *, by_id: bool = False) -> tuple[Relation, Expr]:
         """The rows that have an owner, and that owner. With `by_id` it is comparable between queries."""
         while (person := _person(owner, by_id)) is None:
-            parent, condition = self._step(owner)
+            parent, condition = self._follow(self._nearest(owner))
             relation, owner = Join(relation, parent.relation, condition), parent.owner
         if not isinstance(person, ColumnValue) or person.nullable:
             relation = Filter(relation, written(Form.HAS_OWNER, "{0} IS NOT NULL", (person,), BOOL))
@@ -215,19 +219,39 @@ class Scanner:
         """The owner's id as an expression, for where no join can be added."""
         if (person := _person(owner, by_id=True)) is not None:
             return person
-        parent, condition = self._step(owner)
+        step = self._nearest(owner)
+        parent, condition = self._follow(step)
         person = self.person(parent.owner)
-        return Subquery(Select(Filter(parent.relation, condition), (person,)), person.type)
+        select = Select(Filter(parent.relation, condition), (person,))
+        if not _has_index(self._catalog.tables[step.table], step.key):  # A second row would be an error.
+            first = Derived(self.number(), replace(select, order=((0, ""),), limit=_ONE))
+            select = Select(first, (output_column(first.number, 0, person),))
+        return Subquery(select, person.type)
 
-    def _step(self, owner: Owner) -> tuple[Rows, Expr]:
-        """The table that is nearest to the person, and the condition that finds the one row in it."""
+    def note_tie(self, owner_key: OwnerKey) -> None:
+        """Two rows were taken for one person's because they agree on this key."""
+        table = self._catalog.tables.get(owner_key.table)
+        if table and table.ownership and set(owner_key.key) in map(set, table.checked_keys):
+            is_person = not table.ownership.path and owner_key.key == (table.ownership.person,)
+            self._tied_by_count.update(() if is_person else [table.name])
+
+    def may_mix_owners(self, relation: Relation) -> bool:
+        """Whether a row could join two owners, should a key without an index have repeated since its count.
+
+        That takes two scans of its table. With one, that scan's row decides the owner.
+        """
+        scans = {node for node in nodes(relation) if isinstance(node, Scan)}
+        return any(sum(scan.table == name for scan in scans) > 1 for name in self._tied_by_count)
+
+    def _nearest(self, owner: Owner) -> OwnerKey:
+        """The key of the table that is nearest to the person."""
         tables = self._catalog.tables
 
         def distance(owner_key: OwnerKey) -> int:
             ownership = tables[owner_key.table].ownership
             return len(ownership.path) if ownership else 0
 
-        return self._follow(min((each for each in sure(owner) if each.key), key=distance))
+        return min((each for each in sure(owner) if each.key), key=distance)
 
     def _follow(self, owner_key: OwnerKey) -> tuple[Rows, Expr]:
         parent = self.scan(self._catalog.tables[owner_key.table])
@@ -253,6 +277,11 @@ def _stored_values(table: Table, scan: int) -> dict[str, ColumnValue]:
         )
         for each in (*table.columns, *table.hidden_columns)
     }
+
+
+def _has_index(table: Table, key: Sequence[str]) -> bool:
+    """False for a hidden key too, of which the policy does not say."""
+    return set(key) in map(set, (table.primary_key, *table.unique_keys))
 
 
 def _could_be_session(table: Table, column: Column) -> bool:
