@@ -108,6 +108,15 @@ BEGIN
             MESSAGE = 'a table cannot have a serial column, or anything else that it computes',
             HINT = 'Use a plain column, and fill it yourself.';
     END IF;
+    -- A constant such as '16384'::regclass needs no privilege, and would keep its owner from dropping that table.
+    IF EXISTS (
+        SELECT FROM pg_class c JOIN pg_rewrite r ON ev_class = c.oid
+        JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = r.oid
+        WHERE relnamespace = schema AND refobjid IN (SELECT pgveil.others_objects()))
+    THEN
+        RAISE insufficient_privilege USING
+            MESSAGE = 'a view cannot refer to another analyst''s objects', HINT = 'Write the number as an oid.';
+    END IF;
     IF (SELECT count(*) FROM pg_class WHERE relnamespace = schema) > 500 THEN
         RAISE program_limit_exceeded USING
             MESSAGE = 'a schema holds at most 500 tables, views and indexes', HINT = 'Drop some.';

@@ -167,6 +167,19 @@ def test_a_write_that_sql_executes_by_its_protocol_name_is_held_to_the_same_rule
     eventually(lambda: clinic.steward.execute(kept, [ana.info.user]).fetchone())
 
 
+@pytest.mark.parametrize(
+    ("number", "kind"),
+    [("oid", "regclass"), ("reltype", "regtype"), ("relnamespace", "regnamespace")],
+)
+def test_another_analysts_view_cannot_keep_a_table_from_being_dropped(clinic, ana, number, kind):
+    ana.execute("CREATE TABLE notes ()")
+    (oid,) = ana.execute(f"SELECT {number} FROM pg_class WHERE oid = 'notes'::regclass").fetchone()
+    with clinic.connect() as bob:
+        refusal = sqlstate(bob, f"CREATE TEMP VIEW peg AS SELECT '{oid}'::{kind}")
+        ana.execute(f"DROP TABLE notes; DROP SCHEMA {ana.info.user}")
+    assert refusal == "42501"
+
+
 def test_another_analyst_reads_neither_rows_nor_definitions(clinic, ana):
     ana.execute("""CREATE TABLE notes AS SELECT 'a secret' AS note;
                    CREATE VIEW hunch AS SELECT count(*) FROM patients WHERE town = 'a secret';
