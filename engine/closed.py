@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
-from datetime import timedelta
 from fractions import Fraction
 from math import inf, sqrt
 
@@ -22,10 +21,11 @@ from pgveil.model.question import Adding, Axis
 from pgveil.model.release import WEIGHT, numbers_in
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.digests import digest
+from pgveil.rewriter.fingerprint import reopenings
 from pgveil.rewriter.sharing.buckets import Bucket
 from pgveil.rewriter.sharing.naming import Naming
 from pgveil.rewriter.sharing.pieces import Piece
-from pgveil.rewriter.sharing.timeline import Timeline, reopened
+from pgveil.rewriter.sharing.timeline import Timeline, first_open_day, reopened
 
 
 class ClosedPlanner:
@@ -39,7 +39,14 @@ class ClosedPlanner:
         self._tests = question.tests - timeline.lower.keys() - timeline.upper.keys()
         self._axes = [axis for at, axis in enumerate(question.axes) if at not in timeline.keys]
         moment = naming.axis(timeline.moment)
-        self._topic = digest(naming.lasting_topic, moment.spelling, sorted(axis.name for axis in self._axes))
+        # Only the timed table's reopenings name days. Any other's drops every bucket that read it.
+        again = reopenings(naming.release, desk.statement.policy.tables)
+        self._topic = digest(
+            naming.lasting_topic,
+            moment.spelling,
+            sorted(axis.name for axis in self._axes),
+            *((name, count) for name, count in again if name != timeline.table.name),
+        )
         self._finder = SieveFinder(naming, desk)
         self._pins: dict[str, Pin] = {}
         self._tables, self._ceiling = list[Table](), Fraction()
@@ -62,8 +69,7 @@ class ClosedPlanner:
 
     @property
     def _window(self) -> Window:
-        timeline, time = self._timeline, self._timeline.table.time
-        assert time is not None
+        timeline, holdings = self._timeline, self._desk.holdings
         takes_nulls = timeline.moment.nullable and not (timeline.lower or timeline.upper)
         return Window(
             timeline.start,
@@ -73,7 +79,9 @@ class ClosedPlanner:
             timeline.grain,
             self._adds_up,
             timeline.moves,
-            (self._desk.holdings.local_now - timedelta(seconds=float(time.closes_after))).date(),
+            first_open_day(
+                timeline, holdings.local_now, self._desk.statement.timezone, holdings.database_zone
+            ),
         )
 
     def _series(self) -> list[Series]:

@@ -34,6 +34,7 @@ class Holdings:
 
     def __init__(self, statement: PrivateStatement, plan: ExecutionPlan, source: Source) -> None:
         self._statement, self._plan, self._ledger = statement, plan, source.ledger
+        self.database_zone = source.database.settings["TimeZone"]
         self._held: dict[Table, HeldMeasurement] = {}
         self._earlier: set[Table] = set()  # Those from before the running refresh period.
         self._bought: list[_Bought] = []

@@ -180,6 +180,18 @@ def _midnight(day: date) -> datetime:
     return datetime.combine(day, time())
 
 
+def first_open_day(timeline: Timeline, now: datetime, zone: str, database_zone: str) -> date:
+    """`now` is on the session's clock. Times without a zone may be on the database's, which can be behind."""
+    assert timeline.table.time is not None
+    if timeline.moment.type.kind != "timestamptz" and zone != database_zone:
+        if {zone, database_zone} <= _ZONES:
+            there = now.replace(tzinfo=ZoneInfo(zone)).astimezone(ZoneInfo(database_zone))
+            now = min(now, there.replace(tzinfo=None))
+        else:
+            now -= timedelta(2)  # More than any two zones differ.
+    return (now - timedelta(seconds=float(timeline.table.time.closes_after))).date()
+
+
 def reopened(timeline: Timeline, first: int, zone: str) -> list[Span]:
     """The session's days that the steward has reopened, from that reopening on."""
     return [

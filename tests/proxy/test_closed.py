@@ -142,6 +142,28 @@ def test_late_rows_reopen_nothing_but_the_steward_can(office, ana):
     assert second.items() < first.items()
 
 
+def test_reopening_a_table_that_is_joined_to_the_timed_one_drops_the_buckets_that_read_it(office, ana):
+    joined = DAILY.replace("calls", "calls JOIN notes ON call = id")
+    ana.last_days(DAILY)
+    ana.last_days(joined)
+    office.steward.execute("SELECT pgveil.reopen('notes')")
+    office.connect().close()
+    assert "from 2030-02-28 to 2030-03-19" in ana.would_buy(joined, days=20)[0]
+    assert not ana.would_buy(DAILY, days=20)
+
+
+def test_a_day_without_a_zone_stays_open_while_it_lasts_in_the_databases_zone(office):
+    office.steward.execute("SELECT pgveil.set_time('people', 'joined', closes_after => '1 hour')")
+    ana = Analyst(office, "Pacific/Kiritimati")
+    try:
+        set_clock(office.steward, datetime(2030, 3, 19, 12, tzinfo=UTC))  # There, it is the 20th at 2.
+        (line,) = ana.would_buy("SELECT count(*) FROM people WHERE joined >= %s AND joined < %s")
+    finally:
+        ana.connection.close()
+        office.steward.execute("SELECT pgveil.set_time('people', NULL)")
+    assert line.endswith("from 2030-03-19 to 2030-03-19 (open).")
+
+
 @pytest.mark.parametrize(
     ("change", "undo"),
     [
