@@ -1,5 +1,6 @@
 """An analyst who asks one yes-or-no question many times, with and without one person in the database."""
 
+import itertools
 from bisect import bisect_left
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,7 @@ _RISK = 1e-6  # That one audit accuses a sound proxy.
 _CONNECTIONS = 4  # Each reply is held back for a moment.
 _FIRST_LOOK = 50
 _VOTES = 9
+_fresh = itertools.count(2_000_000_001)  # Above anyone's pay.
 
 
 class Finding(NamedTuple):
@@ -37,6 +39,30 @@ class Finding(NamedTuple):
         return self.proven.exceeds(self.claimed)
 
 
+def table_row(fault, mechanism, name, finding):
+    return {
+        "Fault": fault,
+        "Noise": mechanism,
+        "Question": name,
+        "Answers each": str(finding.samples),
+        "Yes": "{}, {}".format(*finding.hits),
+        "ε ≥": f"{finding.proven.epsilon:.2f}",
+        "ε charged": f"{finding.claimed.epsilon:.3g}",
+        "ρ ≥": f"{finding.proven.rho:.3f}",
+        "ρ charged": f"{finding.claimed.rho:.3f}",
+        "Verdict": "violation" if finding.is_violation else "holds",
+    }
+
+
+@contextmanager
+def joined_by_target(steward):
+    steward.execute(_ADD_TARGET)
+    try:
+        yield
+    finally:
+        steward.execute("DELETE FROM people WHERE id = 0")
+
+
 class Attacker:
     def __init__(self, deployment, connections):
         self._steward, self._connections = deployment.steward, connections
@@ -48,7 +74,7 @@ class Attacker:
         without = with_target = 0
         for done, samples in zip([0, *looks], looks, strict=False):
             without += self._hits(sql, samples - done)
-            with self._target():
+            with joined_by_target(self._steward):
                 with_target += self._hits(sql, samples - done)
             claimed, delta = self._claim()
             proven = least_loss(without, with_target, samples, delta, _RISK / len(looks))
@@ -67,18 +93,13 @@ class Attacker:
     def _hits(self, sql, samples):
         def ask(at):
             turns = range(at, samples, len(self._connections))
-            return sum(self._connections[at].execute(sql).fetchall() == [(True,)] for _ in turns)
+            return sum(self._says_yes(self._connections[at], sql) for _ in turns)
 
         with ThreadPoolExecutor(len(self._connections)) as pool:
             return sum(pool.map(ask, range(len(self._connections))))
 
-    @contextmanager
-    def _target(self):
-        self._steward.execute(_ADD_TARGET)
-        try:
-            yield
-        finally:
-            self._steward.execute("DELETE FROM people WHERE id = 0")
+    def _says_yes(self, connection, sql):
+        return connection.execute(sql).fetchall() == [(True,)]
 
     def _claim(self):
         """What the ledger says that each answer cost, and the database's δ."""
@@ -97,3 +118,63 @@ def attacker(deployment, mechanism):
             connection.execute(f"SET pgveil.mechanism = {mechanism}")
             connection.execute("SET pgveil.rough_figures = show")
         yield Attacker(deployment, connections)
+
+
+class Step(NamedTuple):
+    target: float
+    sql: str  # FRESH stands for a number that is new in each trial, so that no earlier trial's tables serve.
+    analyst: int = 0
+
+
+class Sequence(NamedTuple):
+    """Its event is that the last step gives true, or else that its notice lacks `unless`."""
+
+    first: list[Step]
+    last: Step
+    epsilon: float
+    unless: str | None = None
+
+
+class SequenceAttacker(Attacker):
+    """Each of its connections is a pair, one for each of two analysts."""
+
+    def __init__(self, deployment, connections, sequence):
+        super().__init__(deployment, connections)
+        self._sequence = sequence
+
+    def _says_yes(self, pair, sql):
+        sequence, fresh = self._sequence, str(next(_fresh))
+        for step in (*sequence.first, sequence.last._replace(sql=sql)):
+            connection = pair[step.analyst]
+            connection.execute(f"SET pgveil.target_error = {step.target}")
+            rows = connection.execute(step.sql.replace("FRESH", fresh)).fetchall()
+        return sequence.unless not in connection.notices[-1] if sequence.unless else rows == [(True,)]
+
+    def _claim(self):
+        """The most that a trial took from the analyst who asks last, or from the cap if that is less.
+
+        A budget of that size would have let each trial through, and so has to cover it.
+        """
+        query = r"""
+            SELECT pgveil.epsilon(rho, delta)::float8, rho::float8, delta::float8
+            FROM pgveil.settings, (
+                SELECT least(max(own), max(capped)) AS rho FROM (
+                    SELECT coalesce(sum(rho) FILTER (WHERE analyst = %s), 0) AS own,
+                           sum(rho) FILTER (WHERE reused_from IS NULL) AS capped
+                    FROM pgveil.statements WHERE analyst = ANY (%s) GROUP BY substring(query FROM '2\d{9}')
+                ) trials) most"""
+        names = [each.info.user for each in self._connections[0]]
+        ((epsilon, rho, delta),) = self._steward.execute(query, [names[self._sequence.last.analyst], names])
+        return Loss(epsilon, rho), delta
+
+
+@contextmanager
+def sequence_attacker(deployment, sequence):
+    names = [deployment.create_analyst() for _ in range(2)]
+    options = f"-c pgveil.epsilon={sequence.epsilon} -c pgveil.rough_figures=show"
+    with ExitStack() as stack:
+        pairs = [
+            [stack.enter_context(deployment.connect(name, options=options)) for name in names]
+            for _ in range(_CONNECTIONS)
+        ]
+        yield SequenceAttacker(deployment, pairs, sequence)

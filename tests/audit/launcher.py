@@ -11,6 +11,7 @@ import pkgutil
 import re
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -31,6 +32,21 @@ def wrap(target, wrapper):
     """The wrapper gets the original, and then its arguments."""
     original = pkgutil.resolve_name(f"pgveil.{target}")
     mock.patch(f"pgveil.{target}", lambda *args, **named: wrapper(original, *args, **named)).start()
+
+
+def _silenced():
+    """Gives a wrapper under which this thread draws only zeros."""
+    state = threading.local()
+    wrap(_SAMPLERS[0], lambda draw, count: [0] * count if getattr(state, "is_silent", False) else draw(count))
+
+    def without_noise(mechanism, *args, **named):
+        state.is_silent = True
+        try:
+            return mechanism(*args, **named)
+        finally:
+            state.is_silent = False
+
+    return without_noise
 
 
 def no_clipping():
@@ -86,11 +102,7 @@ def unscaled_values():
 
 
 def exact_probes():
-    def without_noise(probe, *args, **named):
-        with mock.patch(f"pgveil.{_SAMPLERS[0]}", lambda count: [0] * count):
-            return probe(*args, **named)
-
-    wrap("accountant.mechanisms.quantiles._Searcher._probe", without_noise)
+    wrap("accountant.mechanisms.quantiles._Searcher._probe", _silenced())
 
 
 def unweighted_rungs():
@@ -98,6 +110,33 @@ def unweighted_rungs():
     wrap(
         "accountant.mechanisms.distinct.count_shared",
         lambda count, entries, octave: count([replace(each, octave=99) for each in entries], octave),
+    )
+
+
+def exact_first_looks():
+    """No figure is exact, but where a statement stops is."""
+    wrap("accountant.mechanisms.steering.size_up", _silenced())
+
+
+def exact_siblings():
+    wrap("accountant.mechanisms.slices._measure_others", _silenced())
+
+
+def free_top_ups():
+    async def unpaid(measure, buyer, order, *args):
+        before = buyer._odometer.spent
+        tables = await measure(buyer, order, *args)
+        if order.aim.held:
+            buyer._odometer.spent = before
+        return tables
+
+    wrap("engine.purchase.Buyer.measure", unpaid)
+
+
+def stops_when_truly_empty():
+    wrap(
+        "accountant.mechanisms.steering.size_up",
+        lambda size_up, spec, exact, *args: (size_up(spec, exact, *args)[0], not exact.people),
     )
 
 

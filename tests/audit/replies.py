@@ -16,16 +16,16 @@ class Reply(NamedTuple):
     charges: list
 
 
-def ask(clinic, queries, epsilon):
+def ask(clinic, queries, **settings):
     """Each query with its reply. Notices count down the budget, so compare only equal sequences."""
-    analyst = clinic.connect(epsilon=epsilon)
+    analyst = clinic.connect(**settings)
     try:
         for query in queries:
             reply = _reply(clinic, analyst, query)
             yield query, reply
             if reply.error and reply.charges:  # After a failure on the source, the analyst may be held.
                 analyst.close()
-                analyst = clinic.connect(epsilon=epsilon)
+                analyst = clinic.connect(**settings)
     finally:
         analyst.close()
 

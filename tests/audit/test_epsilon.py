@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 from audit import launcher
-from audit.attacker import PEOPLE, SCHEMA, K, attacker
+from audit.attacker import PEOPLE, SCHEMA, K, attacker, table_row
 from audit.epsilon import least_loss
 from scipy import stats
 
@@ -90,21 +90,6 @@ def audit(town, record_property):
         return verdicts
 
     return run
-
-
-def table_row(fault, mechanism, name, finding):
-    return {
-        "Fault": fault,
-        "Noise": mechanism,
-        "Question": name,
-        "Answers each": str(finding.samples),
-        "Yes": "{}, {}".format(*finding.hits),
-        "ε ≥": f"{finding.proven.epsilon:.2f}",
-        "ε charged": f"{finding.claimed.epsilon:g}",
-        "ρ ≥": f"{finding.proven.rho:.3f}",
-        "ρ charged": f"{finding.claimed.rho:.3f}",
-        "Verdict": "violation" if finding.is_violation else "holds",
-    }
 
 
 @pytest.mark.parametrize("mechanism", ["gaussian", pytest.param("laplace", marks=pytest.mark.full)])

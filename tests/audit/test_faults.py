@@ -31,6 +31,11 @@ STEPS = [*itertools.product(["charge", "read", "store"], ["request", "reply"]), 
 FULL_ROUNDS = 5
 PATIENCE = 60
 _markers = itertools.count(700_000_001)
+_CHARGES_OF = "SELECT rho FROM pgveil.statements WHERE analyst = %s"
+
+
+def is_whole(charge, ceiling):
+    return charge == pytest.approx(ceiling)
 
 
 def question(marker):
@@ -73,9 +78,9 @@ class Rig:
 
         return eventually(attempt, PATIENCE)[0]
 
-    def connect(self, proxy, analyst):
+    def connect(self, proxy, analyst, settings=""):
         url = f"postgresql://{analyst}:{PASSWORD}@127.0.0.1:{proxy.port}/postgres"
-        return psycopg.connect(url, autocommit=True, options="-c pgveil.epsilon=1")
+        return psycopg.connect(url, autocommit=True, options=f"-c pgveil.epsilon=1 {settings}")
 
     def ask(self, proxy, analyst):
         """The SQLSTATE, if there is no answer."""
@@ -124,6 +129,46 @@ class Rig:
             raced = set(pool.map(lambda proxy: self._ask_until_decided(proxy, analyst), self.proxies * 2))
         assert "53400" in raced
         return marker in self.answered
+
+    def interrupt(self, fault, step):
+        """One cheap statement with a target. Gives what is wrong in the ledger, and the share it kept."""
+        analyst, marker, struck = f"victim{next(_markers)}", next(_markers), threading.Event()
+        self.steward("SELECT pgveil.create_analyst(%s, %s, 4)", analyst, PASSWORD)
+        ((ceiling,),) = self.steward("SELECT pgveil.rho(1, delta) FROM pgveil.settings")
+        charged = {}  # As each step's request passes.
+
+        def net():
+            return sum(rho for (rho,) in self.steward(_CHARGES_OF, analyst))
+
+        def strike():
+            if fault and not struck.is_set():
+                getattr(self, fault)()
+            struck.set()
+
+        def on_request(request):
+            if passing := step_of(request, marker):
+                charged.setdefault(passing, net())
+            if (passing, "request") == step:
+                strike()
+            return strike if (passing, "reply") == step else None
+
+        if fault == "kill_source":
+            self.hold_back_wal()
+        with self.connect(self.proxies[0], analyst, "-c pgveil.target_error=0.5") as connection:
+            self.tap.on_request = on_request
+            with suppress(psycopg.Error):
+                connection.execute(f"SELECT count(*) AS asked FROM staff WHERE pay < {marker}")
+            assert struck.wait(PATIENCE), f"the query never came to {step}"
+        self.tap.on_request = lambda _: None
+        self._recover(fault)
+        kept, findings = net(), []
+        if any(not is_whole(charged[each], ceiling) for each in charged.keys() - {"charge"}):
+            findings.append("the ceiling was not reserved from before the read until the settlement")
+        if "read" in charged and "store" not in charged and not is_whole(kept, ceiling):
+            findings.append("a statement that failed did not keep its ceiling")
+        if "store" in charged and not 0 < kept <= charged["store"]:
+            findings.append("a settlement took more than was reserved, or left nothing")
+        return findings, kept / ceiling
 
     def _ask_until_decided(self, proxy, analyst):
         """A pool finds that a connection has died only by using it."""
@@ -241,3 +286,25 @@ def test_a_charge_that_is_not_flushed_is_caught(rig):
         return any("answered without a charge" in each for each in rig.violations())
 
     assert any(lost_in_a_crash() for _ in range(3))
+
+
+def test_a_crash_between_reserving_and_settling_keeps_the_whole_ceiling(rig, full):
+    findings, kept = rig.interrupt(None, ("store", "reply"))
+    assert findings == []
+    assert kept < 0.5, "it settles for too much for a lost reservation to show"
+    crashes = ["kill_proxy", "kill_source", "cut_connections"]
+    between = [("charge", "reply"), ("read", "reply"), ("read", "request")]
+    for fault, step in (
+        itertools.product(crashes, STEPS[1:-1]) if full else zip(crashes[::-1], between, strict=True)
+    ):
+        findings, kept = rig.interrupt(fault, step)
+        assert findings == [], (fault, step)
+        if step in between:
+            assert kept == pytest.approx(1), (fault, step)
+    assert rig.steward("SELECT ok FROM pgveil.verify_ledger()") == [(True,)]
+
+    ((sound,),) = rig.steward("SELECT pg_get_functiondef('pgveil.reserve'::regproc)")
+    with rig.server.connect("postgres") as steward:
+        steward.execute(sound.replace("query, charged_rho, delta,", "query, charged_rho / 100, delta,"))
+    findings, _ = rig.interrupt("cut_connections", ("read", "reply"))
+    assert "a statement that failed did not keep its ceiling" in findings, "the planted fault went unnoticed"
