@@ -156,7 +156,9 @@ def full(left: Rows, right: Rows, condition: Expr, scanner: Scanner) -> Rows:
 
 def _with_owner_named(rows: Rows, scanner: Scanner) -> Rows:
     """Its last owner key is the person's id."""
-    person = OwnerKey(scanner.people(rows.owner), (), (scanner.person(rows.owner),), final=True)
+    person = OwnerKey(
+        scanner.people(rows.owner), (), (scanner.person(rows.owner, must_exist=True),), final=True
+    )
     return replace(rows, owners=((*rows.owner, person),))
 
 

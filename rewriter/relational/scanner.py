@@ -215,15 +215,22 @@ class Scanner:
         ownership = self._catalog.tables[owner_key.table].ownership
         return ownership.people if ownership else owner_key.table
 
-    def person(self, owner: Owner) -> Expr:
-        """The owner's id as an expression, for where no join can be added."""
+    def person(self, owner: Owner, *, must_exist: bool = False) -> Expr:
+        """The owner's id as an expression, for where no join can be added.
+
+        Unless `must_exist`, it may be an id that nobody has. `with_person` leaves those rows out later.
+        """
         if (person := _person(owner, by_id=True)) is not None:
             return person
         step = self._nearest(owner)
+        table = self._catalog.tables[step.table]
+        is_indexed = _has_index(table, step.key)
+        if not (must_exist or is_indexed) and _is_persons_id(step, table):
+            return step.values[0]  # Looking it up would read the whole table for each row.
         parent, condition = self._follow(step)
-        person = self.person(parent.owner)
+        person = self.person(parent.owner, must_exist=must_exist)
         select = Select(Filter(parent.relation, condition), (person,))
-        if not _has_index(self._catalog.tables[step.table], step.key):  # A second row would be an error.
+        if not is_indexed:  # A second row would be an error.
             first = Derived(self.number(), replace(select, order=((0, ""),), limit=_ONE))
             select = Select(first, (output_column(first.number, 0, person),))
         return Subquery(select, person.type)
@@ -231,9 +238,9 @@ class Scanner:
     def note_tie(self, owner_key: OwnerKey) -> None:
         """Two rows were taken for one person's because they agree on this key."""
         table = self._catalog.tables.get(owner_key.table)
-        if table and table.ownership and set(owner_key.key) in map(set, table.checked_keys):
-            is_person = not table.ownership.path and owner_key.key == (table.ownership.person,)
-            self._tied_by_count.update(() if is_person else [table.name])
+        is_counted = table and set(owner_key.key) in map(set, table.checked_keys)
+        if table and is_counted and not _names_person(owner_key.key, table):
+            self._tied_by_count.add(table.name)
 
     def may_mix_owners(self, relation: Relation) -> bool:
         """Whether a row could join two owners, should a key without an index have repeated since its count.
@@ -282,6 +289,17 @@ def _stored_values(table: Table, scan: int) -> dict[str, ColumnValue]:
 def _has_index(table: Table, key: Sequence[str]) -> bool:
     """False for a hidden key too, of which the policy does not say."""
     return set(key) in map(set, (table.primary_key, *table.unique_keys))
+
+
+def _names_person(key: tuple[str, ...], table: Table) -> bool:
+    return table.ownership is not None and not table.ownership.path and key == (table.ownership.person,)
+
+
+def _is_persons_id(pointer: OwnerKey, table: Table) -> bool:
+    """Whether it points at the person column, and compares just as that does."""
+    return _names_person(pointer.key, table) and (
+        pointer.values[0].type == _stored_values(table, 0)[pointer.key[0]].type
+    )
 
 
 def _could_be_session(table: Table, column: Column) -> bool:

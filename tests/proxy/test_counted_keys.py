@@ -16,6 +16,10 @@ SELECT pgveil.link('cards', 'email', 'people', 'email'), pgveil.link('people', '
        pgveil.link('scans', 'ticket', 'tickets', 'id');
 SELECT pgveil.protect('people', 'id'), pgveil.protect_rows('tickets');
 SELECT pgveil.protect_details('homes');
+CREATE TABLE users AS SELECT generate_series(1, 100) AS id;
+CREATE TABLE hits AS SELECT n % 110 AS who, n % 330 AS visit FROM generate_series(1, 660) n;
+SELECT pgveil.link('hits', 'who', 'users', 'id');
+SELECT pgveil.protect('users', 'id'), pgveil.belongs_to_person('hits', 'visit');
 """
 REPEATS = """
 INSERT INTO homes SELECT 7, 1 FROM generate_series(1, 50);
@@ -52,3 +56,14 @@ def test_looking_up_the_owner_of_a_row_that_has_two_does_not_fail(loaded):
     with loaded.connect() as analyst:
         (count,) = analyst.execute("SELECT count(*) FROM scans a JOIN scans b USING (ticket)").fetchone()
     assert count == 101  # One scan is there for each of its two owners.
+
+
+@pytest.mark.parametrize("key", ["who", "visit"])
+def test_people_without_an_index_are_not_searched_for_each_row(loaded, key):
+    rows = f"hits a JOIN hits b USING ({key})"
+    truth = f"SELECT count(*) FROM {rows} WHERE b.who IN (TABLE users)"
+    with loaded.connect() as analyst:
+        plan = "\n".join(line for (line,) in analyst.execute(f"EXPLAIN SELECT count(*) FROM {rows}"))
+        answer = analyst.execute(f"SELECT count(*) FROM {rows}").fetchall()
+    assert answer == loaded.steward.execute(truth).fetchall()
+    assert plan.count('"public"."users"') == 1, plan
