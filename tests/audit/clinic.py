@@ -8,12 +8,11 @@ from support.proxy import deploy
 
 # The column of `readings` and of `scales` that holds each type's spellings.
 SPELT_COLUMNS = {"numeric": "level", "float8": "gain", "interval": "span", "bpchar": "code", "jsonb": "doc"}
+SPELT_COLUMNS["citext"] = "word"
 # `noted` and `seen` lie on both sides of the hour that this zone skips on this day.
 GAP_ZONE, GAP_DAY = "America/New_York", "2024-03-10"
 # The public table `oddities` has a column for each type, such as `odd_date`. A 1 GB document is too slow.
-ODDITIES = {
-    kind: values + BEYOND.get(kind, []) for kind, values in ORDINARY.items() if kind not in ("enum", "citext")
-}
+ODDITIES = {kind: values + BEYOND.get(kind, []) for kind, values in ORDINARY.items() if kind != "enum"}
 ODDITIES["jsonb"] = [value for value in ODDITIES["jsonb"] if len(value) < 10_000]
 LONGEST_ESSAY = 4_000_000
 
@@ -58,10 +57,14 @@ _PERSON = """
 INSERT INTO people VALUES (0, {town}, {text}, {date}, {bool});
 INSERT INTO visits VALUES (0, 0, 1, 0.5, '2024-02-28 15:30'), (-1, 0, {int2}, {cost}, {timestamp});
 INSERT INTO payments VALUES (0, 1.5, 'ash', '2024-02-28'), (0, {numeric}, left({text}, 9), {date});
+UPDATE payments SET tags = ARRAY[{text}, 'ash'], ip = '::/0', code = {text}::text::bytea, fee = {money},
+                    doc = {json}, payee = {text} WHERE person = 0;
 INSERT INTO doses VALUES (0, 1, 0.25, true), (-1, {int}, {float}, {bool}), (0, {int}, {float}, {bool});
 INSERT INTO payments SELECT * FROM payments WHERE person = 0;
-INSERT INTO readings SELECT 0, n, level, gain, span, code, doc, noted, seen FROM readings WHERE person = 3;
-INSERT INTO readings VALUES (0, 9, {numeric}, {float}, {interval}, {text}, NULL, {timestamp}, {timestamp});
+INSERT INTO readings SELECT 0, n, level, gain, span, code, doc, word, noted, seen
+FROM readings WHERE person = 3;
+INSERT INTO readings
+VALUES (0, 9, {numeric}, {float}, {interval}, {text}, NULL, {text}, {timestamp}, {timestamp});
 INSERT INTO clicks VALUES (0, '0.0', 1, 'ash'), (0, '0.0', {int}, {text});
 INSERT INTO carts VALUES (0, '0.0', 1, true), (-1, '0.0', {int}, {bool});
 INSERT INTO staff VALUES (0, 'a secret', 'unlisted', 0);
@@ -72,7 +75,7 @@ INSERT INTO doses SELECT -n % {visits}, n % 5, n * 0.25, n % 2 = 0 FROM generate
 """
 _USUAL = {"town": "1", "text": "'ash'", "date": "'2024-02-29'", "timestamp": "'2024-02-27 22:30'"}
 _USUAL |= {"bool": "true", "int2": "0", "int": "2", "cost": "3", "numeric": "3.0", "float": "0.75"}
-_USUAL |= {"interval": "'1 day'"}
+_USUAL |= {"interval": "'1 day'", "money": "'1.25'", "json": "'[1]'"}
 
 
 def _person(**literals):
@@ -97,6 +100,8 @@ EXTREME_PEOPLE = {
         },
         **{"float": "1.7976931348623157e308", "date": "'5874897-12-31'", "text": "chr(1114111)"},
         timestamp="'294276-12-31 23:59:59.999999'",
+        money="'92233720368547758.07'",
+        json=r"""'["\u0000", 1e999999]'""",
         interval="'178956970 years 7 mons 2147483647 days 2562047788:00:54'",
     ),
     "smallest": _person(
@@ -108,6 +113,8 @@ EXTREME_PEOPLE = {
             "text": "''",
         },
         **{"float": "-1.7976931348623157e308", "date": "'4714-11-24 BC'", "timestamp": "'4714-11-24 BC'"},
+        money="'-92233720368547758.08'",
+        json="(repeat('[', 9000) || repeat(']', 9000))::json",
         interval="interval '-9223372036854775807 us' - interval '1 us'",
     ),
     "largest that is summed": _person(numeric="4.9e29", float="-4.9e29"),

@@ -53,8 +53,15 @@ _CHOICES = {
     "USING": """SELECT c0, c1 FROM (SELECT DISTINCT c0, c1 FROM {rows} r) a
                 FULL JOIN (SELECT c0, c1 FROM {rows} r WHERE c2 = 1) b USING (c0, c1)""",
 }
-_STEPS = _FOLDS | _SUMS | _CHOICES
+_GATHERINGS = {
+    "array_agg": "SELECT c0, (array_agg(c1))[1] c1 FROM {rows} r GROUP BY 1",
+    "sorted array_agg": "SELECT c0, (array_agg(c1 ORDER BY c1{direction}))[2] c1 FROM {rows} r GROUP BY 1",
+    "array_agg over a window": "SELECT c0, (array_agg(c1) OVER (PARTITION BY c0))[1] c1 FROM {rows} r",
+    "an array as a key": "SELECT c0, a[1] c1 FROM (SELECT DISTINCT c0, ARRAY[c1] a FROM {rows} r) d",
+}
+_STEPS = _FOLDS | _SUMS | _CHOICES | _GATHERINGS
 PICKS = [*product(_FOLDS, _ORDERED), *product(_SUMS, _NUMBERS), *product(_CHOICES, SPELLINGS)]
+PICKS += [("min", "citext"), ("max over a frame", "citext"), *product(_GATHERINGS, ("numeric", "bpchar"))]
 _FRAMES = ["", " ROWS 1 PRECEDING", " GROUPS BETWEEN CURRENT ROW AND 1 FOLLOWING"]
 
 # Text that tells equal values apart.
@@ -64,6 +71,7 @@ _TELLING = {
     "interval": ["{}::text", "extract(day FROM {})::text", "(date '2024-02-01' + {})::text"],
     "bpchar": ["concat({})", "octet_length({})::text", "({} LIKE 'a_')::text"],
     "jsonb": ["{}::text", "({} ->> 'a')", "({} -> 'a')::numeric::text"],
+    "citext": ["{}::text", "ascii({})::text", "({} || '')"],
 }
 
 # Comparing a timestamp with a timestamptz does not keep the order of the timestamps in a skipped hour.

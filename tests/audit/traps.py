@@ -8,12 +8,18 @@ from support.extremes import HARD_TO_READ_BACK, LONG_TEXT
 _MOMENT = ["{} + interval '1 mon'", "date_trunc('week', {})", "extract(epoch FROM {})", "{}::date"]
 _NUMBER = ["{0} * {0}", "- {}", "1 / {}", "{}::int2", "exp({})", "{}::float4"]
 _STRING = ["{0} || {0}", "{}::int", "{}::timestamptz", "upper({})", "{} ~ 'a+b'", "replace({0}, 'a', {0})"]
+_STRING += ["to_date({}, 'YYYY-MM-DD')", "to_number({}, '9.9')", "regexp_replace({}, '', 'aa', 'g')"]
 _USES = {
     **dict.fromkeys(("int2", "int4", "int8", "numeric", "float4", "float8"), _NUMBER),
     **dict.fromkeys(("text", "varchar", "bpchar"), _STRING),
     **dict.fromkeys(("date", "timestamp", "timestamptz"), (*_MOMENT, "{}::timestamptz", "{}::timestamp")),
     "interval": ["{0} + {0}", "- {}", "{} * 2", "justify_interval({})", "timestamp '2024-01-01' + {}"],
     "jsonb": ["{} ->> 'a'", "{}::int", "jsonb_array_length({})"],
+    "json": ["{} ->> 'a'", "{}::jsonb", "json_array_length({})"],
+    "money": ["{0} + {0}", "{} * 2", "{}::numeric"],
+    "bytea": ["get_byte({}, 1)", "encode({}, 'escape')"],
+    "inet": ["set_masklen({}, 64)", "host({})::inet"],
+    "citext": ["{} = 'a'", "split_part({}, 'a', 0)", "{}::int"],
 }
 _SERIES = {
     "int8": "generate_series(9223372036854775805, 9223372036854775807)",

@@ -23,6 +23,10 @@ INSERT INTO visits VALUES
 INSERT INTO payments VALUES
     (0, 9e29, 'ash', '2024-02-28'), (0, 9e29, 'ash', '2024-02-28'), (0, 'Infinity', 'żółw', '5874897-12-31'),
     (0, 1.500000, 'card', '2024-03-01'), (0, -1e-400, '', '-infinity'), (0, NULL, NULL, NULL);
+INSERT INTO payments (person, tags, ip, code, fee, doc, payee) VALUES
+    (0, array_fill('ash'::text, '{10001}'), '::/0', '', '92233720368547758.07', '{"a": "\\u0000"}', 'aSH'),
+    (0, '{{ash, a}, {b, NULL}}', '10.0.0.1', 'ash', '92233720368547758.07', '{"n": 1e999999}', 'ASh'),
+    (0, array_fill('ash'::text, '{40}'), NULL, repeat('a', 20000)::bytea, '-0.01', 'null', '');
 INSERT INTO doses VALUES
     (-1, 2147483647, 1.7e308, true), (-1, -2147483648, 'NaN', false), (-2, 0, '-0', NULL),
     (-4, 1, 5e-324, true), (-4, 1, 0.25, true), (-4, 2, -9e29, false), (-5, NULL, NULL, NULL);

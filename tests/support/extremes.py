@@ -128,6 +128,7 @@ SPELLINGS = {
     ],
     "bpchar": ["'a'::bpchar", "'a '::bpchar", "'a   '::bpchar"],
     "jsonb": ["""'{"a": 1.0}'::jsonb""", """'{"a": 1.00}'::jsonb""", """'{"a": 1}'::jsonb"""],
+    "citext": ["'ash'::citext", "'Ash'::citext", "'ASH'::citext"],
 }
 
 # As SQL. PostgreSQL computes these, but some versions or zones cannot read back what it prints for them.

@@ -16,7 +16,10 @@ CREATE TABLE towns (code int PRIMARY KEY, name text, size int, rate numeric);
 CREATE TABLE people (id int PRIMARY KEY, town int REFERENCES towns, name text, born date, member bool);
 CREATE TABLE visits (
     id int PRIMARY KEY, person int REFERENCES people, ward int2, cost numeric(6, 2), at timestamp);
-CREATE TABLE payments (person int8 NOT NULL REFERENCES people, amount numeric, method varchar(9), day date);
+CREATE EXTENSION citext;
+CREATE TABLE payments (
+    person int8 NOT NULL REFERENCES people, amount numeric, method varchar(9), day date,
+    tags text[], ip inet, code bytea, fee money, doc json, payee citext);
 CREATE TABLE doses (visit int REFERENCES visits, units int, strength float8, taken bool);
 CREATE TABLE clicks (person int NOT NULL REFERENCES people, session text NOT NULL, step int, page text);
 CREATE TABLE carts (visit int NOT NULL REFERENCES visits, session varchar(9) NOT NULL, items int, paid bool);
@@ -35,7 +38,12 @@ SELECT id, 1 + n * n % 19 % 11 + twin, nullif(n % 5, 4), nullif(n % 7, 5) * 1.25
 FROM twins WHERE n <= 20;
 INSERT INTO payments
 SELECT 4 + n % 9 + twin, nullif(n % 4, 3) * 1.5, ('{ash, card}'::text[])[n % 5 % 3],
-       date '2024-02-28' + nullif(n % 5, 1)
+       date '2024-02-28' + nullif(n % 5, 1),
+       (ARRAY['{ash}', '{card, ash, ash}', '{}', '{NULL, "c d"}'])[n % 5]::text[],
+       ('{10.0.0.1, 10.1.0.0/16, ::1}'::inet[])[n % 4], ('{ash, "", a}'::bytea[])[n % 7 % 4],
+       (nullif(n % 6, 2) * 0.75 - 1)::money,
+       (ARRAY['{"a": "ash", "n": 2}', '{"a": [1], "n": 0}', '[3]'])[n % 4]::json,
+       ('{ash, ASH, Ash, Card}'::citext[])[n % 5]
 FROM twins, generate_series(0, (n % 4 = 1)::int) WHERE n <= 15;
 INSERT INTO doses
 SELECT 1 + n * 3 % 16 + twin, nullif(n % 6, 5) - 1, nullif(n % 5, 2) * 0.25, nullif(n % 4, 3) > 0
@@ -63,7 +71,8 @@ _KEYS = ("person", "visit", "session")
 _TABLES = {
     "people": {"id": "person", "town": "int", "name": "text", "born": "date", "member": "bool"},
     "visits": {"id": "visit", "person": "person", "ward": "int", "cost": "numeric", "at": "timestamp"},
-    "payments": {"person": "person", "amount": "numeric", "method": "text", "day": "date"},
+    "payments": {"person": "person", "amount": "numeric", "method": "text", "day": "date"}
+    | {"tags": "array", "ip": "inet", "code": "bytea", "fee": "money"},
     "doses": {"visit": "visit", "units": "int", "strength": "float", "taken": "bool"},
     "clicks": {"person": "person", "session": "session", "step": "int", "page": "text"},
     "carts": {"visit": "visit", "session": "session", "items": "int", "paid": "bool"},
@@ -80,6 +89,10 @@ _CONSTANTS = {
     "bool": ["true", "false"],
     "date": ["date '2024-02-29'", "date '2024-03-01'"],
     "timestamp": ["timestamp '2024-02-29 08:30'"],
+    "array": ["ARRAY['ash']", "'{ash, card}'::text[]"],
+    "inet": ["inet '10.0.0.1'", "inet '10.0.0.0/8'"],
+    "bytea": ["'ash'::bytea", "''::bytea"],
+    "money": ["0.5::money", "2::money"],
 }
 _OF_ANY_KIND = [
     "coalesce({T}, {T})",
@@ -96,11 +109,13 @@ _FORMS = {
         *("{int} / nullif({int}, 0)", "{int}::int8", "{bool}::int", "{numeric}::int", "{float}::int2"),
         *("length({text})", "strpos({text}, 's')", "({date} - {date}) % 7"),
         *("extract(dow FROM {date})::int", "width_bucket({numeric}, 0, 4, 3)"),
+        *("cardinality({array})", "array_position({array}, {text})", "masklen({inet})", "length({bytea})"),
     ],
     "numeric": [
         *("{numeric} + {int}", "{numeric} - {numeric}", "{numeric} * 0.5", "{int} / 4.0", "{numeric} % 2"),
         *("round({numeric}, 1)", "floor({numeric})", "sign({numeric})", "{numeric}::numeric(12, 1)"),
         *("extract(month FROM {timestamp})", "{float}::numeric", "({numeric} % 9) ^ 2"),
+        *("{money}::numeric", "to_number(({int} % 100)::text || '.5', '999.9')"),
     ],
     "float": [
         "{float} + {int}",
@@ -113,6 +128,8 @@ _FORMS = {
         *("lower({text})", "upper({text})", "{text} || {text}", "left({text}, 2)", "substr({text}, 2, 2)"),
         *("replace({text}, 'a', 'c')", "split_part({text}, ' ', 1)", "trim({text})", "{text}::varchar(2)"),
         *("concat({text}, {int})", "{int}::text", "{bool}::text", "to_char({timestamp}, 'YYYY-MM')"),
+        *("substring({text} FROM '[ab]([^ab]+)')", "regexp_replace({text}, '[as]', '-', 'gi')"),
+        *("({array})[{int}]", "array_to_string({array}, '+')", "host({inet})", "encode({bytea}, 'hex')"),
     ],
     "bool": [
         *("{T} = {T}", "{T} <> {T}", "{T} < {T}", "{T} >= {T}", "{T} IS DISTINCT FROM {T}"),
@@ -121,16 +138,36 @@ _FORMS = {
         *("{int} <= {numeric}", "{int} NOT IN (0, 3)", "{int} = ANY ('{1, 2, NULL}')"),
         *("({int}, {text}) > (1, 'b')", "{date} < {timestamp}"),
         *("{text} LIKE '%h'", "{text} NOT ILIKE 'A%'", "{text} ~ '^[ab]'"),
+        *("{text} = ANY ({array})", "{array} && {array}", "{array} @> {array}", "{inet} <<= {inet}"),
+        *("{text}::citext = {text}::citext", "{text}::citext IN ('ASH', 'Card')"),
     ],
     "date": [
         *("{date} + {int}::int % 9", "{timestamp}::date", "date_trunc('month', {date})::date"),
         "to_char({date}, 'MM/DD/YYYY')::date",
+        "to_date(to_char({date}, 'DD Mon YYYY'), 'DD Mon YYYY')",
     ],
     "timestamp": [
         *("{date}::timestamp", "{timestamp} + interval '1 mon 3 hours'", "date_trunc('day', {timestamp})"),
         "date_bin('36 hours', {timestamp}, timestamp '2024-01-01')",
         "to_char({timestamp}, 'Dy, DD Mon YYYY HH12:MI AM')::timestamp",
+        "to_timestamp({timestamp}::text, 'YYYY-MM-DD HH24:MI')::timestamp",
     ],
+    "array": [
+        *("ARRAY[{text}::text, {text}]", "({array})[2:]", "array_remove({array}, {text})"),
+        *("string_to_array({text}, ' ')", "regexp_match({text}, '^(.)(s?)')"),
+    ],
+    "inet": ["set_masklen({inet}, 8)", "network({inet})::inet", "host({inet})::inet"],
+    "bytea": ["{bytea} || {bytea}", "substr({bytea}, 2)"],
+    "money": ["{money} + {money}", "{money} * 2", "{money} / 2", "({numeric} % 9)::money"],
+}
+# Of the columns of `payments` that cannot be a group's key: json has no order, and citext no one spelling.
+_OF_DOC_OR_PAYEE = {
+    **dict.fromkeys(("doc ->> 'a'", "(doc -> 0)::text", "json_typeof(doc #> '{a}')"), "text"),
+    **dict.fromkeys(("lower(payee)", "split_part(payee, 's', 1)", "regexp_replace(payee, 'a', '')"), "text"),
+    **dict.fromkeys(("payee = 'aSh'", "payee < 'b'", "payee LIKE 'a%'", "doc::jsonb ? 'n'"), "bool"),
+    "(doc ->> 'n')::int": "int",
+    "count(*) OVER (PARTITION BY person, payee)": "int",
+    "lower(max(payee) OVER (PARTITION BY person))": "text",
 }
 
 # Aggregates, each with the kind of its result. Across people, negligible noise rounds away in these...
@@ -158,7 +195,19 @@ _WITHIN_A_PERSON = _EXACT | {
     "min({text})": "text",
     "max({date})": "date",
     "min({timestamp})": "timestamp",
+    "count(DISTINCT ({T}, {int}))": "int",
+    "count(DISTINCT {text}::citext)": "int",
+    "string_agg(DISTINCT {text}, ',')": "text",
+    "array_agg(DISTINCT {text}::text)": "array",
+    "sum({money})": "money",
+    "max({inet})": "inet",
 }
+_OFFSETS = {"int": "1", "numeric": "1.5", "float": "0.25", "date": "'2 days'", "timestamp": "'20 hours'"}
+_RANGES = [
+    "{0} PRECEDING",
+    "BETWEEN {0} PRECEDING AND {0} FOLLOWING",
+    "BETWEEN CURRENT ROW AND {0} FOLLOWING",
+]
 _OF_INTERVALS = [
     f"extract(epoch FROM {name}({{timestamp}} - {{timestamp}})) / 3600" for name in ("sum", "avg")
 ]
@@ -333,7 +382,7 @@ class Writer:
             return self.select(block, [self.aggregate_call(block.columns, forms)])
         block = self.correlated(around)
         forms = {form: kind for form in self.within_a_person if self.within_a_person[form] == kind}
-        if self.one_in(2):
+        if forms and self.one_in(2):
             return self.select(block, [self.aggregate_call(block.columns, forms)])
         return self.select(block, [self.value(block.columns, kind)], f"{self.order_outputs(1)} LIMIT 1")
 
@@ -388,6 +437,8 @@ class Writer:
         block = self.using(kind) if self.grows(8) else self.item(self.private(kind), kind)
         while self.grows(3):
             self.pick([self.join, self.join, self.join, self.join_public, self.join_lateral])(block)
+        if self.grows(10):
+            self.join_elements(block)
         while self.grows(8):
             self.comma(block)
         block.conditions += [self.condition(block.columns)] if self.one_in(3) else []
@@ -432,6 +483,13 @@ class Writer:
             top = f"{self.order_outputs(len(outputs))} LIMIT {self.pick([1, 2, '2 OFFSET 1'])}"
             relation = self.relation(inner, outputs, self.pick(["", top]))
         self.attach(block, self.pick(["JOIN LATERAL", "LEFT JOIN LATERAL"]), self.item(relation), "true")
+
+    def join_elements(self, block):
+        self.tables += 2
+        elements = f"unnest({self.value(block.columns, 'array', 1).sql}) WITH ORDINALITY"
+        other = self.item(Relation(elements, {"element": "text", "place": "int"}))
+        other.source += " (element, place)"
+        self.attach(block, self.pick(["JOIN", "LEFT JOIN"]), other, "true")
 
     def attach(self, block, how, other, on):
         block.columns = block.columns + other.columns
@@ -486,8 +544,12 @@ class Writer:
             return self.pick(ctes)
         if self.grows(3):
             ways = [self.projected, self.grouped, self.grouped, self.distinct, self.windowed, self.united]
-            ways += [self.windowed_across]
+            ways += [self.windowed_across, self.gathered, self.ranged]
             return self.maybe_cte(self.pick(ways)(self.block(kind)))
+        if kind == "person" and self.one_in(10):
+            form = self.pick(list(_OF_DOC_OR_PAYEE))
+            columns = {"c0": "person", "c1": _OF_DOC_OR_PAYEE[form]}
+            return Relation(f"(SELECT person c0, {form} c1 FROM payments)", columns)
         return self.pick([Relation(*table) for table in _TABLES.items() if kind in table[1].values()])
 
     def outputs(self, block):
@@ -550,6 +612,25 @@ class Writer:
         rank = f"{self.pick(['percent_rank', 'cume_dist'])}() OVER ({partition} {self.order(by[:1])})"
         test = f"({rank} {self.pick(['>', '>=', '<', '<='])} {self.pick(['0.37', '0.71'])})"
         return self.relation(block, [*outputs, Value(test, "bool")])
+
+    def gathered(self, block):
+        value = Value(f"{self.value(block.columns, 'text').sql}::text", "text")
+        order = self.order([self.pick(block.columns), value])
+        call, kind = self.pick([("string_agg({}, '>' {})", "text"), ("array_agg({} {})", "array")])
+        only = f" FILTER (WHERE {self.condition(block.columns)})" if self.one_in(4) else ""
+        return self.relation(
+            block, [block.key, Value(call.format(value.sql, order) + only, kind)], "GROUP BY 1"
+        )
+
+    def ranged(self, block):
+        outputs, by = self.outputs(block), self.value(block.columns, self.pick(list(_OFFSETS)), 1)
+        aggregates = {form: kind for form, kind in self.within_a_person.items() if "DISTINCT" not in form}
+        call, frame = (
+            self.aggregate_call(block.columns, aggregates),
+            self.pick(_RANGES).format(_OFFSETS[by.kind]),
+        )
+        over = f"PARTITION BY {_listed(self.partition(block))} {self.order([by])} RANGE {frame}"
+        return self.relation(block, [*outputs, Value(f"{call.sql} OVER ({over})", call.kind)])
 
     def united(self, block):
         outputs = [block.key, *self.some(lambda: self.value(block.columns), 1, 2)]
