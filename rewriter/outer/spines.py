@@ -79,6 +79,9 @@ class SpineRewriter:
                 f"ARRAY[spine.k{at}::{key.type.bare.sql}] = ARRAY[released.k{at}]"
                 for at, key in enumerate(self._keys)
             ]
+            # In an array of arrays, NULL is the same as an empty one.
+            arrays = (at for at, key in enumerate(self._keys) if key.type.is_array)
+            same += [f"(spine.k{at} IS NULL) = (released.k{at} IS NULL)" for at in arrays]
             same += ["spine.set = released.set"] if len(self._by.sets) > 1 else []
             source += f" LEFT JOIN {subquery(groups)} released ON {' AND '.join(same) or 'true'}"
         if self._needs_single_rows:
@@ -146,7 +149,12 @@ class SpineRewriter:
 
     def _boxed(self, released: str, call: pb.FuncCall) -> str:
         name = builtin_name(call.funcname)
-        if name == "pgveil.vector_sum" or (call.agg_within_group and call.args and _is_array(call.args[0])):
+        is_array = call.agg_within_group and (
+            _is_array(call.args[0])
+            if call.args
+            else bind(call.agg_order[0].sort_by.node, self._scope).type.is_array
+        )
+        if name == "pgveil.vector_sum" or is_array:
             raise Unsupported(
                 f"this {name} would take in the public rows that nobody matches", hint="Use an inner join."
             )

@@ -55,7 +55,7 @@ _SPELLINGS = {spelling for name in _FIELDS for spelling in (name, name.lower())}
     "Day",
 }
 _FIELD = re.compile(f"(FM|fm)?({'|'.join(sorted(_SPELLINGS, key=len, reverse=True))})")
-_GAP = re.compile(r' ?(?P<word>"[A-Za-z]+"|Z$) ?|[-/.,:;_ ]*')
+_GAP = re.compile(r' ?(?P<word>"[A-Za-z]+"|Z$) ?|[-/.,:;_ ]{0,4}')
 # These begin like a field above, but are others.
 _OTHER_FIELDS = re.compile("(?i)DDD|SSSS|YYY(?!Y)")
 

@@ -40,6 +40,7 @@ from pgveil.rewriter.scalar.guards import (
     MAX_VALUE_BYTES,
 )
 from pgveil.rewriter.scalar.moment_text import READ_MOMENT
+from pgveil.rewriter.scalar.money_functions import CONVERT_MONEY
 from pgveil.rewriter.scalar.regex_functions import takes_regex
 from pgveil.rewriter.scalar.signatures import BY_FORMAT
 from pgveil.rewriter.scalar.text_functions import PADS, PATTERN_MATCHES, REGEX_MATCHES, SEARCHES
@@ -247,6 +248,8 @@ class RowCost:
 
 def _series_seconds(call: Call) -> float:
     """A numeric's logarithm or power is summed as a series, unless the exponent is whole."""
+    if call.function.name == CONVERT_MONEY:
+        return _WHOLE_POWER_SECONDS
     if call.type.kind != "numeric" or call.function.name not in (*_THROUGH_FLOATS, "ln", "log", "log10"):
         return 0
     exponent = call.arguments[-1]
@@ -275,7 +278,7 @@ def _pairs(call: Call, lengths: list[int]) -> float:
     name = call.function.name
     if name in ("*", "/", "%", "mod", "div"):
         return prod(lengths) / 16  # A numeric has four digits to a word.
-    if takes_regex(call.function) or searches_by_regex(call.function):
+    if takes_regex(call.function) or searches_by_regex(call.function) or call.function.total == BY_FORMAT:
         return lengths[0] * sum(lengths[1:])  # Each character can be matched, and replaced.
     if name in ("#>", "#>>") and call.function.parameters[0] == "json":
         return 2 * prod(lengths)  # A step from the end of an array parses all of it again.

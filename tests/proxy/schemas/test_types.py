@@ -186,6 +186,9 @@ STATEMENTS = [
     """SELECT count(*) FROM members m WHERE EXISTS (SELECT FROM posts WHERE email = m.email AND topic =
        'DOGS')""",
     "SELECT count(*) FROM posts a JOIN posts b USING (email) WHERE a.topic = b.topic",
+    """SELECT t, count(id) FROM (VALUES ('{}'::text[], 0), (NULL, 1), ('{a}', 2)) v (t, m)
+       LEFT JOIN posts ON n <= m GROUP BY 1 ORDER BY 1""",
+    "SELECT lower(dom), count(*) FROM ants GROUP BY 1",
     "SELECT * FROM topics WHERE name <> 'cats' ORDER BY name",
     "SELECT min(name), sum(fee), max(fee::numeric), array_agg(name), string_agg(name, ',') FROM topics",
     """SELECT substring(name::text FROM '^(.*)s'), to_date('2460000' || left(name, 0), 'J') FROM topics

@@ -40,3 +40,9 @@ VALUES ('CATS', '{a,z}', 1234.5, '10.0.0.0/8'), ('dogs', '{b,"c d"}', -0.01, '19
 
 SELECT pgveil.expose('forum.topics'), pgveil.protect('forum.members', person => 'email');
 SELECT pgveil.set_filter('forum.members', $$status OPERATOR("{ext}".=) 'active'$$);
+
+SET search_path = forum, "{ext}";
+CREATE VIEW ants AS
+SELECT email, split_part(email, '@', 2) AS dom FROM members WHERE city IN ('oslo', 'Bern') AND email LIKE '%@ant%';
+RESET search_path;
+SELECT pgveil.declare_view('forum.ants');
