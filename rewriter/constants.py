@@ -8,12 +8,15 @@ from pgveil.model.release import Row
 from pgveil.rewriter.function import Form
 from pgveil.rewriter.plan import Call, Constant, Injected, Node, Origin, Values
 from pgveil.rewriter.render import Renderer, column_array
+from pgveil.rewriter.scalar.array_functions import ARRAY_MATCHES
 from pgveil.rewriter.scalar.citext import MAX_SOUGHT_BYTES, OVERLOADED, searches_by_regex
 from pgveil.rewriter.scalar.formats import ALWAYS_READ, guarded_template
 from pgveil.rewriter.scalar.guards import (
+    MAX_ARRAY_ELEMENTS,
     MAX_FIXED_BYTES,
     MAX_PADDED_LENGTH,
     MAX_STRING_BYTES,
+    MAX_TEXT_BYTES,
     MAX_VALUE_BYTES,
 )
 from pgveil.rewriter.scalar.json_functions import JSON_REGEXES
@@ -43,6 +46,7 @@ _SETTINGS = {
     "bytea_output": (rb"hex", "hex"),
     "lc_monetary": (rb"POSIX|(C|en_US)([.].*)?", "'C'"),
 }
+_IN_PLACE_OF_CAST = {"bytea_output": "encode", "lc_monetary": "a cast to numeric"}
 # Other formats fail on some values, or depend on the session's locale.
 _NUMBER_FORMAT = rb"(?i)(FM)?[-+$%90, ]*(\.[-+$%90, ]*)?(MI|PR)?"
 _INTERVAL_FORMAT = rb'(?i)((FM)?(YYYY|MM|DD|HH24|HH12|HH|MI|SS|MS|US)(?![A-Z])|[-:., /]|"[^"\\]*")*'
@@ -139,6 +143,18 @@ def _check_sizes(parts: list[Node], values: Values) -> None:
     documents = (values[node] for node in parts if isinstance(node, Constant) and node.type.name == "jsonb")
     if any(len(document or b"") > MAX_STRING_BYTES for document in documents):
         raise TooLarge(f"a jsonb constant is longer than {MAX_STRING_BYTES:,} bytes", hint="Shorten it.")
+    matched = (
+        each
+        for node in parts
+        if isinstance(node, Call) and node.function.name in ARRAY_MATCHES
+        for each in node.arguments
+    )
+    lists = (values[each] or b"" for each in matched if isinstance(each, Constant) and each.type.is_array)
+    if any(each.count(b",") >= MAX_ARRAY_ELEMENTS or len(each) > MAX_TEXT_BYTES // 2 for each in lists):
+        raise TooLarge(
+            f"a constant beside &&, @> or <@ may have {MAX_ARRAY_ELEMENTS:,} elements and half a megabyte",
+            hint="Unnest the column, and use = ANY.",
+        )
     regexes = {each for node in parts if isinstance(node, Call) for each in _regexes(node)}
     if len(regexes) > MAX_REGEXES:
         raise TooLarge(
@@ -201,7 +217,7 @@ def _check_argument(name: str, first_kind: str, value: bytes) -> None:
     if name in _SETTINGS and not re.fullmatch(_SETTINGS[name][0], value):
         raise Unsupported(
             f"a column cannot be written as text under this session's {name}",
-            hint=f"Run SET {name} = {_SETTINGS[name][1]}, or use to_char.",
+            hint=f"Run SET {name} = {_SETTINGS[name][1]}, or use {_IN_PLACE_OF_CAST.get(name, 'to_char')}.",
         )
     if name == "to_char" and first_kind in _FORMATS and not re.fullmatch(_FORMATS[first_kind][0], value):
         raise Unsupported(

@@ -218,6 +218,7 @@ allowed where pgveil can prove that the time is linear. Their flags are `g` and 
 | `\\w+@\\w+\\.com` | Each letter could start a match that fails late | `@\\w+\\.com`, or `^` first |
 
 The first two rules do not apply to `regexp_replace` unless its replacement uses a group.
+`python benchmarks/patterns.py URL` times random allowed patterns on texts that are made to be slow.
 
 ## Formats
 
@@ -261,6 +262,7 @@ if the exponent of `power` is 1e15 or more.
 These are refused before the charge:
 
 - A constant in italics that is longer than {MAX_FIXED_BYTES:,} bytes.
+- A large array that is a constant beside `&&`, `@>` or `<@`.
 - Padding to more than {MAX_PADDED_LENGTH:,} characters.
 - A regular expression with back-references, lookaround, a repeated anchor or an option other than `(?i)`.
   With its bounds written out it may have {MAX_ATOMS} characters and {MAX_ANCHORS} anchors,

@@ -36,6 +36,7 @@ MAX_ROW_BYTES = 900 * 2**20
 _ANY_LENGTH = 2**30
 _PAGE = 8192  # A longer stored value goes from row to row as a pointer, until a function copies it.
 _NUMERIC_BYTES = 131_072 + 16_383 + 2  # Printed.
+_SWELL = 8  # A jsonb or an array can be so many times as large as its text.
 _FIXED_BYTES = 100  # Any other built-in scalar, stored or printed.
 
 _SIZES = {
@@ -106,9 +107,9 @@ class WorstWidths:
     def _by_origin(self, value: Expr, stored: int) -> int:
         match value:
             case Constant():
-                return 8 * len(self._values[value] or b"")  # A jsonb can be larger than its text.
+                return _SWELL * len(self._values[value] or b"")
             case ColumnValue() if isinstance(self._lineage.item(value), Injected):
-                return MAX_VALUE_BYTES
+                return MAX_VALUE_BYTES * (_SWELL if value.type.kind in ("jsonb", "array") else 1)
             case ColumnValue() if isinstance(self._lineage.item(value), Unnested):
                 return MAX_TEXT_BYTES
             case ColumnValue():

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import psycopg
 import pytest
 
+from pgveil.rewriter.scalar.guards import MAX_VALUE_BYTES
 from support.answers import assert_same_answer
 from support.proxy import sqlstate
 
@@ -289,6 +290,13 @@ def test_a_large_array_is_unnested_into_no_rows(site, analyst):
         assert analyst.execute(sql).fetchall() == [(0,)]
 
 
+def test_an_injected_array_is_limited_by_its_stored_size(analyst):
+    """Its text can be under the limit on one value, since each `1,` is stored in 8 bytes."""
+    rows = "SELECT DISTINCT email, a FROM members, (VALUES ('{1}'::int8[])) v (a)"
+    plan = str(analyst.execute(f"EXPLAIN SELECT count(a) FROM ({rows}) t").fetchall())
+    assert f"[:]) <= {MAX_VALUE_BYTES}" in plan
+
+
 def test_formats_patterns_and_offsets_can_be_parameters(site, analyst):
     sql = """SELECT count(*), sum(x) FROM (
                  SELECT count(*) OVER (PARTITION BY email ORDER BY n RANGE %s PRECEDING) x FROM posts
@@ -315,6 +323,12 @@ def test_formats_patterns_and_offsets_can_be_parameters(site, analyst):
                 ("22023", "encode(token, 'rot13')"),
                 ("0A000", "url::json"),
                 ("0A000", "tags || tags"),
+                (
+                    "54000",
+                    "scores && string_to_array(lpad('', 1000, '1')"
+                    + " || lpad('', 1000, '1')" * 10
+                    + ", NULL)::int[]",
+                ),
                 ("0A000", "unnest(tags) || unnest(labels)"),
                 ("0A000", "generate_subscripts(tags, 1)"),
                 ("0A000", "string_agg(url, '') OVER (PARTITION BY email ORDER BY n)"),
