@@ -117,6 +117,7 @@ def compile_releases(steward, sql, k, rho=1, mechanism=Mechanism.GAUSSIAN):
 def made_up_answers(bounded, numbers):
     """Rows for each earlier answer that a release reads. Noise could make them anything."""
     spellings = {"date": "20{:0>2}-01-01", "timestamp": "2024-03-01 00:00:00.{}", "bool": "t"}
+    spellings |= {"array": "{{{}}}", "inet": "10.0.0.{}", "cidr": "10.0.0.{}"}
     return {
         node.input: [
             [number and spellings.get(kind.kind, "{}").format(number).encode() for kind in node.types]

@@ -653,10 +653,14 @@ class Writer:
 
     def answer(self):
         block, rolls_up = self.block(), self.one_in(5)
-        if (
-            rolls_up
-        ):  # By columns only: PostgreSQL 15 sorts wrongly by a rolled-up key that it aggregates away.
-            keys = list(dict.fromkeys(self.some(lambda: self.pick(_values(block.columns)), 1, 2)))
+        # PostgreSQL 15 sorts wrongly by a rolled-up key that is an expression, or is equated with a constant.
+        tests = " ".join([block.source, *block.conditions])
+        free = [
+            each for each in _values(block.columns) if not re.search(rf"= {each.sql}\b|\b{each.sql} =", tests)
+        ]
+        rolls_up = rolls_up and bool(free)
+        if rolls_up:
+            keys = list(dict.fromkeys(self.some(lambda: self.pick(free), 1, 2)))
         else:
             keys = [block.key] if self.strays() else self.some(lambda: self.value(block.columns), 0, 2)
         exact = keys + self.some(lambda: self.aggregate_call(block.columns, _EXACT), 1, 2)
