@@ -113,8 +113,9 @@ def _compared(
         f"{percentile}({float(fraction)!r}) WITHIN GROUP (ORDER BY v{at}{' DESC' if key.descending else ''})"
         for at, fraction in enumerate(fractions)
     ]
+    widened = "::numeric" if key.value.type == INT8 else ""  # Noise can put a cut at the type's very end.
     near = [_NEAR[key.value.type.kind].format(cut=cut, margin=f"pgveil.margin({cut})") for cut in cuts]
-    edges = [f"{cut} {sign} {width}" for cut, width in zip(cuts, near, strict=True) for sign in "-+"]
+    edges = [f"{cut}{widened} {sign} {width}" for cut, width in zip(cuts, near, strict=True) for sign in "-+"]
     figures = partitions.figures(edges, values, share)
     below, above = (1, -1) if key.descending else (-1, 1)
     sql = f"CASE WHEN {{0}} THEN {below} WHEN {{1}} THEN {above} ELSE 0 END"

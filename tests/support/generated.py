@@ -433,7 +433,7 @@ class Writer:
 
     def block(self, kind=None):
         """Of private rows, with a key of that kind."""
-        first_cte, kind = len(self.ctes), kind or self.pick(["person", "person", "visit", "session"])
+        first_cte, kind = len(self.ctes), kind or self.pick(["person", "person", "visit"] * 2 + ["session"])
         block = self.using(kind) if self.grows(8) else self.item(self.private(kind), kind)
         while self.grows(3):
             self.pick([self.join, self.join, self.join, self.join_public, self.join_lateral])(block)
@@ -538,7 +538,7 @@ class Writer:
 
     def private(self, kind):
         """Its first key of that kind names the owner of every row."""
-        self.tables += 1
+        self.tables += 2 if kind == "session" else 1  # No table has one row for each, so joins grow fast.
         ctes = [relation for _, relation in self.ctes if relation.columns["c0"] == kind]
         if ctes and self.one_in(2):
             return self.pick(ctes)
