@@ -29,6 +29,7 @@ def test_an_empty_ledger_verifies(steward):
 
 def test_a_change_to_any_column_is_found(ledger):
     values = {"text": "'x'", "numeric": "7", "bigint": "1", "ARRAY": "'{x}'", "bytea": "'x'"}
+    values |= {"daterange": "'(,)'", "integer": "1", "boolean": "true"}
     columns = ledger.rows(
         "SELECT column_name, data_type FROM information_schema.columns "
         "WHERE (table_schema, table_name) = ('pgveil', 'ledger') AND column_name <> 'id'"
