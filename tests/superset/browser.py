@@ -9,6 +9,7 @@ from io import BytesIO
 from PIL import Image
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.ui import WebDriverWait
 
 FLAGS = (
@@ -57,6 +58,15 @@ class Browser:
 
     def click(self, selector):
         self.wait(lambda: self.find(selector))[0].click()
+
+    def toggle(self, values):
+        """In the dashboard's filter, choose those that are not chosen and drop those that are."""
+        (search,) = self.wait(lambda: self.find("[data-test=filter-bar] .ant-select input"))
+        for value in values:
+            search.send_keys(Keys.CONTROL, "a")
+            search.send_keys(value)  # The list draws only the options that are in view.
+            self.click(f".ant-select-item-option[title='{value}']")
+        search.send_keys(Keys.ESCAPE)
 
     def screenshot(self, path):
         time.sleep(2)  # Charts grow into place, and nothing says when they have.

@@ -11,7 +11,7 @@ from api import Superset
 from browser import logged_in
 from dashboard import REQUESTS, add_dashboard, add_datasets
 
-COST = pytest.StashKey[str]()
+REPORT = pytest.StashKey[list[str]]()
 
 
 class Steward:
@@ -31,6 +31,9 @@ class Steward:
 
     def charges(self):
         return self.value("SELECT count(*) FROM pgveil.statements")
+
+    def share_spent(self, analyst):
+        return self.value("SELECT rho_spent / rho_limit FROM pgveil.budgets WHERE analyst = %s", analyst)
 
     def create_analyst(self, name, budget):
         """Returns the URL to connect with."""
@@ -91,10 +94,10 @@ def first_load(browser, dashboard, steward, pytestconfig):
         "SELECT epsilon_spent, epsilon_limit, rho_spent, rho_limit FROM pgveil.budgets WHERE analyst = 'ana'"
     )
     charges = steward.charges() - before
-    pytestconfig.stash[COST] = (
+    pytestconfig.stash[REPORT] = [
         f"The dashboard's first load: {charges} charges, epsilon {spent:.2f} of {limit}, "
         f"rho {rho:.4f} of {rho_limit:.4f} ({rho / rho_limit:.0%} of the budget)."
-    )
+    ]
     if path := os.environ["SCREENSHOT"]:
         browser.screenshot(path)
     return Load(exchanges, before, charges)
@@ -115,5 +118,5 @@ def direct(superset):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if COST in config.stash:
-        terminalreporter.write_line(config.stash[COST])
+    for line in config.stash.get(REPORT, []):
+        terminalreporter.write_line(line)

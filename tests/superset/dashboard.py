@@ -58,7 +58,7 @@ CHARTS = {
         "x_axis_time_format": "%b %y",
         "xAxisLabelRotation": 45,
     },
-    "Mode diagnoses": {
+    "Commonest diagnoses": {
         "dataset": "visits",
         "viz_type": "echarts_timeseries_bar",
         "x_axis": "diagnosis",
@@ -99,6 +99,15 @@ CHARTS = {
 WIDTHS = ((3, 3, 6), (4, 4, 4))
 # The filter asks for its list of values too.
 REQUESTS = len(CHARTS) + 1
+
+
+def results(exchanges):
+    """By the chart's name, or by None for the filter's list of values."""
+    found = {}
+    for exchange in exchanges:
+        assert "result" in exchange["response"], exchange["response"]
+        (found[exchange["request"]["form_data"].get("name")],) = exchange["response"]["result"]
+    return found
 
 
 def add_datasets(superset, database):

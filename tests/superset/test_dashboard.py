@@ -1,16 +1,7 @@
 """The dashboard, as Chromium loads and draws it."""
 
 import pytest
-from dashboard import CHARTS, REQUESTS, add_chart
-
-
-def results(exchanges):
-    """By the chart's name, or by None for the filter's list of values."""
-    found = {}
-    for exchange in exchanges:
-        assert "result" in exchange["response"], exchange["response"]
-        (found[exchange["request"]["form_data"].get("name")],) = exchange["response"]["result"]
-    return found
+from dashboard import CHARTS, REQUESTS, add_chart, results
 
 
 def figures(rows):
@@ -63,13 +54,18 @@ def test_every_chart_is_drawn(browser, dashboard):
 
 
 @pytest.mark.parametrize("name", [*CHARTS, None], ids=[*CHARTS, "the filter"])
-def test_without_noise_a_charts_answer_is_postgresqls(superset, first_load, noiseless, direct, name):
+def test_without_noise_a_charts_answer_is_postgresqls(superset, steward, first_load, noiseless, direct, name):
     result = results(first_load.exchanges)[name]
     # SQL Lab would put its own LIMIT in place of the chart's.
     sql = f"SELECT * FROM ({result['query'].strip().removesuffix(';')}) AS chart"
     answer, truth = (figures(superset.sql_lab(database, sql)) for database in (noiseless, direct))
     assert answer == pytest.approx(truth, rel=1e-6)
-    assert result["sql_rowcount"] == len(truth) > 0, "with the default noise, a group was withheld"
+    # The running quarter may have too few visits yet.
+    quarter = steward.value("SELECT date_trunc('quarter', now())::date::text")
+    needed = [labels for labels in truth if not any(label.startswith(quarter) for label in labels)]
+    assert len(truth) >= result["sql_rowcount"] >= len(needed) > 0, (
+        "with the default noise, a group was withheld"
+    )
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [("Patients seen in 2024", 0.01), ("Billed in 2024", 0.2)])
@@ -82,8 +78,7 @@ def test_choosing_a_department_pays_once_for_each_chart(browser, dashboard, stew
     browser.open(dashboard)
     browser.exchanges(REQUESTS)
     before = steward.charges()
-    browser.click("[data-test=filter-bar] .ant-select-selector")
-    browser.click(".ant-select-item-option[title=cardiology]")
+    browser.toggle(["cardiology"])
     browser.click("[data-test=filter-bar__apply-button]:enabled")
     filtered = results(browser.exchanges(len(CHARTS)))
     assert set(filtered) == set(CHARTS)

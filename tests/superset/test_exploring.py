@@ -76,8 +76,11 @@ def test_sql_lab_answers_an_aggregate_for_one_charge(superset, clinic, steward):
 def test_sql_lab_keeps_a_setting_for_one_run(superset, clinic, steward):
     superset.sql_lab(clinic, "SET pgveil.epsilon = 1; SELECT count(*) FROM patients WHERE smoker")
     superset.sql_lab(clinic, "SELECT count(*) FROM patients WHERE NOT smoker")
-    (default,), (raised,) = steward.rows("SELECT rho FROM pgveil.ledger ORDER BY id DESC LIMIT 2")
-    assert raised > default == steward.value("SELECT rho FROM pgveil.ledger WHERE id = 1")
+    (ceiling, cost), (raised, raised_cost) = steward.rows(
+        "SELECT ceiling_rho, rho FROM pgveil.statements ORDER BY id DESC LIMIT 2"
+    )
+    assert raised_cost == raised > ceiling > cost
+    assert ceiling == steward.value("SELECT ceiling_rho FROM pgveil.statements WHERE id = 1")
 
 
 def test_sql_lab_shows_public_rows_plans_and_the_budget(superset, clinic, direct, steward, free):
