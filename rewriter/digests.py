@@ -14,7 +14,7 @@ from pgveil.model.release import Row
 
 def digest(*parts: object) -> str:
     """Of JSON's own types and those in `_encoded`. Any other is an error."""
-    return sha256(json.dumps(parts, default=_encoded, sort_keys=True).encode()).hexdigest()
+    return sha256(_ENCODER.encode(parts).encode()).hexdigest()
 
 
 def rows_digest(rows: Iterable[Row]) -> str:
@@ -41,3 +41,6 @@ def _encoded(value: object) -> object:
         case _ if is_dataclass(value):
             return {"fields": [getattr(value, each.name) for each in fields(value)]}
     raise TypeError(f"a {type(value).__name__} has no encoding")
+
+
+_ENCODER = json.JSONEncoder(default=_encoded, sort_keys=True, check_circular=False)

@@ -14,9 +14,10 @@ from pgveil.rewriter.syntax.template import Template
 from pgveil.rewriter.types import INT8, Type, collated
 
 
-@dataclass(frozen=True, slots=True)
 class Node:
-    """Anything that `nodes` and `substitute` look inside."""
+    """Anything that `nodes` and `substitute` look inside. Each kind is a frozen dataclass."""
+
+    __slots__ = ("_children",)  # Where `children` keeps its result.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Search plans, and change them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cache
 from itertools import count
@@ -23,6 +23,7 @@ from pgveil.rewriter.plan import (
 )
 
 _T = TypeVar("_T")
+_N = TypeVar("_N", bound=Node)
 
 
 @cache
@@ -35,16 +36,29 @@ def part_names(node: object) -> tuple[str, ...]:
     return _compared_fields(kind)
 
 
-def nodes(root: object, *, stop_at: type[Node] | tuple[type[Node], ...] = Constant) -> Iterator[Node]:
+def _roots(parts: object) -> list[Node]:
+    """The nodes among tuples, however those are nested."""
+    if type(parts) is tuple:
+        return [node for part in parts for node in _roots(part)]
+    return [parts] if isinstance(parts, Node) else []
+
+
+def children(node: Node) -> Sequence[Node]:
+    """Those directly below it. They are found once, since every statement's plan is searched many times."""
+    found: Sequence[Node] | None = getattr(node, "_children", None)
+    if found is None:
+        found = _roots(tuple(getattr(node, name) for name in part_names(node)))
+        object.__setattr__(node, "_children", found)
+    return found
+
+
+def nodes(root: object, *, stop_at: type[Node] | tuple[type[Node], ...] = ()) -> Iterator[Node]:
     """Every node in a tree or a tuple of trees, subqueries included, but nothing below a `stop_at`."""
-    pending = [root]
+    pending = _roots(root)[::-1]
     while pending:
-        if type(part := pending.pop()) is tuple:
-            pending += reversed(part)
-        elif isinstance(part, Node):
-            yield part
-            if not isinstance(part, (ColumnValue, Constant, stop_at)):
-                pending += [getattr(part, name) for name in reversed(part_names(part))]
+        yield (node := pending.pop())
+        if (below := children(node)) and not isinstance(node, stop_at):
+            pending += below[::-1]
 
 
 def columns_in(root: object) -> list[ColumnValue]:
@@ -84,24 +98,26 @@ def substitute(root: _T, replacements: Mapping[Any, Node]) -> _T:
     elif isinstance(root, Node) and root in replacements:
         new = replacements[root]
     elif isinstance(root, Node) and not isinstance(root, ColumnValue | Constant):
-        new = replace(
-            root, **{name: substitute(getattr(root, name), replacements) for name in part_names(root)}
-        )
+        new = with_parts(root, lambda part: substitute(part, replacements))
     return new  # type: ignore[no-any-return]
 
 
-def with_parts(node: _T, change: Callable[[Any], Node]) -> _T:
+def with_parts(node: _N, change: Callable[[Any], Node]) -> _N:
     """The node, with `change` applied to each node directly below it."""
+
+    old = children(node)
+    new = list(map(change, old))
+    if all(map(is_, new, old)):
+        return node
+    replacements = iter(new)
 
     def changed(part: object) -> object:
         if type(part) is tuple:
-            new = tuple(map(changed, part))
-            return part if all(map(is_, new, part)) else new
-        return change(part) if isinstance(part, Node) else part
+            return tuple(map(changed, part))
+        return next(replacements) if isinstance(part, Node) else part
 
-    parts = {name: getattr(node, name) for name in part_names(node)}
-    changes = {name: new for name, part in parts.items() if (new := changed(part)) is not part}
-    return replace(node, **changes) if changes else node  # type: ignore[type-var]
+    parts = {name: changed(getattr(node, name)) for name in part_names(node)}
+    return replace(node, **parts)  # type: ignore[type-var]
 
 
 def rewrite(root: _T, rule: Callable[[Any], Node]) -> _T:

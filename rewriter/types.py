@@ -91,7 +91,7 @@ class Type:
 
     @property
     def bare(self) -> "Type":
-        return replace(self, modifiers=(), collation=None)
+        return replace(self, modifiers=(), collation=None) if self.modifiers or self.collation else self
 
     @property
     def array(self) -> "Type":
