@@ -16,7 +16,7 @@ RETURN sha256(convert_to(names::text, 'UTF8'));
 --
 --     epsilon = rho (1 + t) + (L - ln(1 + t)) / t - ln(1 + 1/t)
 --
--- and the best t has rho t^2 = L - ln(1 + t). Both functions find it by bisection and then use the line above,
+-- and the best t has rho t^2 = L - ln(1 + t). Both functions search for it and then use the line above,
 -- so a search that ends early errs on the safe side.
 
 -- ln(1 + x), accurate for tiny x too.
@@ -77,25 +77,20 @@ IMMUTABLE STRICT SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE
 DECLARE
     cost float8 := rho;
     l float8 := ln(2 / delta::float8);
-    low float8;
-    high float8;
     t float8;
+    step float8;
     epsilon float8;
     places int;
 BEGIN
     IF cost = 0 THEN
         RETURN 0;
     END IF;
-    -- Both bounds follow from 0 <= ln(1 + t) <= t.
-    high := sqrt(l / cost);
-    low := least(high, l) / 2;
-    WHILE high > low * (1 + 1e-7::float8) LOOP
-        t := sqrt(low * high);
-        IF cost * t * t + pgveil._log1p(t) < l THEN
-            low := t;
-        ELSE
-            high := t;
-        END IF;
+    -- Newton's method on ln t, in which the equation is convex. So from above it comes straight down, in a few steps.
+    t := least(sqrt(l / cost), exp(l));
+    LOOP
+        step := (cost * t * t + pgveil._log1p(t) - l) / (2 * cost * t * t + t / (1 + t));
+        t := t * exp(-step);
+        EXIT WHEN (step > 1e-7::float8 AND step < 'Infinity') IS NOT TRUE;
     END LOOP;
     epsilon := (cost * (1 + t) + (l - pgveil._log1p(t)) / t - pgveil._log1p(1 / t)) * (1 + 1e-13::float8);
     IF epsilon <= 0 THEN

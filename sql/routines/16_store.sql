@@ -44,6 +44,7 @@ RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     asked timestamptz := coalesce(paid.at, pgveil._now());
     measured timestamptz := least(oldest, asked);
+    size bigint := pgveil._size(body);
     answer bigint;
 BEGIN
     INSERT INTO pgveil._answers (charge, question, at, clock_lag, rho, delta, body, is_shared, serves_until)
@@ -51,7 +52,7 @@ BEGIN
             coalesce(paid.delta, 0), body, is_shared, measured + account.refresh)
     RETURNING id INTO answer;
     PERFORM pgveil._give_receipt(question, account, answer);
-    UPDATE pgveil._stored_bytes SET bytes = bytes + pgveil._size(body);
+    UPDATE pgveil._stored_bytes SET bytes = bytes + size;
 END $$;
 
 -- Stores an answer that was derived, for free, from measurements that the analyst holds. Nobody else can buy it.
@@ -148,29 +149,40 @@ END $$;
 
 -- The measurements on these topics that the analyst has paid for and that need no other filters, oldest first: the
 -- current ones, and the closed ones that end after `since`. `keys` and `current_keys` hold 16 bytes for each.
--- `ceiling` is what `reserve` would charge now.
--- A connection keeps its plan, so that must not be one that suits only an empty store.
+-- A connection keeps its plan, which may be made while the store is empty. So it is held to whole keys of the indexes.
+CREATE OR REPLACE FUNCTION pgveil._held_keys(account pgveil._accounts, topics bytea[], tests bytea[], zone text,
+                                             since date, OUT keys bytea, OUT current_keys bytea)
+STABLE SET jit = off SET plan_cache_mode = force_generic_plan SET enable_seqscan = off LANGUAGE plpgsql AS $$
+DECLARE
+    earliest timestamptz := pgveil._before_period(account.refresh);
+BEGIN
+    SELECT coalesce(string_agg(uuid_send(key), '' ORDER BY charge, place), ''),
+           coalesce(string_agg(uuid_send(key), '') FILTER (WHERE is_current), '')
+    INTO keys, current_keys
+    FROM (SELECT DISTINCT * FROM unnest(topics) AS wanted_topic, unnest(tests || ''::bytea) AS test) AS wanted,
+    LATERAL (
+        WITH held AS NOT MATERIALIZED (
+            SELECT *, at >= earliest AND pgveil._is_current(at, account.refresh, zone) AS is_current
+            FROM pgveil._holdings
+            WHERE analyst = account.analyst AND topic = wanted_topic AND first_filter = test AND filters <@ tests
+        )
+        SELECT * FROM held WHERE is_current
+        UNION ALL SELECT * FROM held WHERE closed_until > coalesce(since, '-infinity') AND NOT is_current
+        OFFSET 0
+    ) AS served;
+END $$;
+
+-- What `_held_keys` gives, with the budget. `ceiling` is what `reserve` would charge now.
 CREATE OR REPLACE FUNCTION pgveil.holdings(analyst text, rho numeric, topics bytea[], filters bytea[], zone text,
                                            seen jsonb DEFAULT NULL, kind text DEFAULT NULL, since date DEFAULT NULL)
 RETURNS TABLE (keys bytea, ceiling numeric, current_keys bytea, local_now timestamp,
                epsilon_limit numeric, epsilon_spent numeric, queries_left bigint, rho_limit numeric, rho_left numeric)
-STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET plan_cache_mode = force_custom_plan
-ROWS 1 LANGUAGE plpgsql AS $$
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE plpgsql AS $$
 DECLARE
     account pgveil._accounts := pgveil._account(analyst, rho);
 BEGIN
     PERFORM pgveil._check_standing(account, seen);
-    WITH held AS NOT MATERIALIZED (
-        SELECT h.*, at >= pgveil._before_period(account.refresh) AND pgveil._is_current(at, account.refresh, zone) AS is_current
-        FROM pgveil._holdings h
-        WHERE h.analyst = holdings.analyst AND topic = ANY (topics) AND first_filter = ANY (holdings.filters || ''::bytea)
-          AND h.filters <@ holdings.filters
-    )
-    SELECT coalesce(string_agg(uuid_send(key), '' ORDER BY charge, place), ''),
-           coalesce(string_agg(uuid_send(key), '') FILTER (WHERE is_current), '')
-    INTO keys, current_keys
-    FROM (SELECT * FROM held WHERE is_current
-          UNION ALL SELECT * FROM held WHERE closed_until > coalesce(since, '-infinity') AND NOT is_current) AS served;
+    SELECT * INTO keys, current_keys FROM pgveil._held_keys(account, topics, filters, zone, since);
     local_now := pgveil._now() AT TIME ZONE zone;
     ceiling := pgveil._ceiling(account, rho, kind);
     SELECT * INTO epsilon_limit, epsilon_spent, queries_left, rho_limit, rho_left FROM pgveil._balance(account, rho);
