@@ -7,15 +7,15 @@ from dataclasses import replace
 from datetime import date, timedelta
 from decimal import ROUND_CEILING, Context, Decimal
 from fractions import Fraction
-from functools import partial
-from itertools import chain, count
+from functools import lru_cache, partial
+from itertools import chain, count, islice
 from typing import Any
 
 import asyncpg
 
 from pgveil.accountant.cost import Cost
 from pgveil.accountant.ledger.batches import Batches
-from pgveil.accountant.ledger.database import Pool
+from pgveil.accountant.ledger.database import Connection, Pool
 from pgveil.accountant.ledger.records import (
     Balance,
     Charge,
@@ -35,7 +35,8 @@ _FOR_THE_ANALYST = ("28000", "42501", "53400", "55000")  # With a hint, these ar
 _ON_HOLD = "PV001"
 _UPWARD = Context(prec=12, rounding=ROUND_CEILING)
 
-_Calls = Batches[Sequence[Any], asyncpg.Record]
+_Rows = list[asyncpg.Record]
+_Calls = Batches[Sequence[Any], _Rows]
 
 
 class OnHold(Exception):
@@ -47,6 +48,7 @@ class Ledger:
         self._pool = pool
         self._charges, self._reservations = self._batches("charge"), self._batches("reserve")
         self._settlements, self._keeps = self._batches("settle"), self._batches("keep")
+        self._recalls = _Calls(self._recall_all)
         self._measurements, self.uses = MeasurementCache(pool), Uses(pool)
         self.savings = Savings(pool)
         self._prices: dict[tuple[Decimal, Decimal], Decimal] = {}
@@ -101,9 +103,9 @@ class Ledger:
         self, analyst: str, rho: Decimal, question: bytes, zone: str, clock_lag: timedelta
     ) -> StoredAnswer | None:
         """The newest answer that the analyst has paid for."""
-        for row in await self._call(
-            "recall", analyst, rho, question, zone, json.dumps(self._mark), clock_lag
-        ):
+        with _passing_on_refusals():
+            rows = await self._recalls.submit((analyst, rho, question, zone, clock_lag))
+        for row in rows:
             return StoredAnswer(row["answered_at"], row["body"], _balance(row), row["is_current"])
         return None
 
@@ -159,7 +161,7 @@ class Ledger:
             self._mark = {**mark, "analysts": {}}
 
     def _batches(self, function: str) -> _Calls:
-        return Batches(partial(self._call_for_each, function))
+        return Batches(partial(self._write_all, function))
 
     async def _pay(self, calls: _Calls, charge: Charge, key: bytes | None, zone: str) -> asyncpg.Record:
         arguments = (
@@ -171,7 +173,7 @@ class Ledger:
 
     async def _write(self, calls: _Calls, arguments: Sequence[Any]) -> asyncpg.Record:
         with _passing_on_refusals():
-            row = await calls.submit(arguments)
+            (row,) = await calls.submit(arguments)
         if mark := row.get("mark"):
             self._remember(json.loads(mark))
         return row
@@ -180,22 +182,36 @@ class Ledger:
         with _passing_on_refusals():
             return await self._pool.fetch(*_statement(function, [arguments]))
 
-    async def _call_for_each(
-        self, function: str, calls: Sequence[Sequence[Any]]
-    ) -> Sequence[asyncpg.Record | Exception]:
-        """In one transaction. If that fails then each alone, so that nobody's refusal is another's."""
-        results = list[asyncpg.Record | Exception]()
-        # On the same connection, so that nothing is repeated after a commit whose reply was lost.
+    async def _write_all(self, function: str, calls: Sequence[Sequence[Any]]) -> Sequence[_Rows | Exception]:
+        # On one connection, so that nothing is repeated after a commit whose reply was lost.
         async with self._pool.acquire() as connection:
-            if len(calls) > 1:
-                with suppress(asyncpg.PostgresError):
-                    return await connection.fetch(*_statement(function, calls))
-            for arguments in calls:
-                try:
-                    results += await connection.fetch(*_statement(function, [arguments]))
-                except Exception as error:
-                    results.append(error)
-        return results
+            return await _call_for_each(connection, function, calls)
+
+    async def _recall_all(self, calls: Sequence[Sequence[Any]]) -> Sequence[_Rows | Exception]:
+        """Those who ask the same share one call."""
+        distinct, seen = list(dict.fromkeys(calls)), json.dumps(self._mark)
+        arguments = [(*asked, seen, clock_lag) for *asked, clock_lag in distinct]
+        found = dict(zip(distinct, await _call_for_each(self._pool, "recall", arguments), strict=True))
+        return [found[each] for each in calls]
+
+
+async def _call_for_each(
+    connection: Connection, function: str, calls: Sequence[Sequence[Any]]
+) -> Sequence[_Rows | Exception]:
+    """In one transaction. If that fails then each alone, so that nobody's refusal is another's."""
+    if len(calls) > 1:
+        with suppress(asyncpg.PostgresError):
+            by_call = [list[asyncpg.Record]() for _ in calls]
+            for row in await connection.fetch(*_statement(function, calls)):
+                by_call[row["place"]].append(row)
+            return by_call
+    results = list[_Rows | Exception]()
+    for arguments in calls:
+        try:
+            results.append(await connection.fetch(*_statement(function, [arguments])))
+        except Exception as error:
+            results.append(error)
+    return results
 
 
 def _balance(row: asyncpg.Record) -> Balance:
@@ -222,12 +238,17 @@ def _rounded_up(amount: Fraction) -> Decimal:
 
 def _statement(function: str, calls: Sequence[Sequence[Any]]) -> list[Any]:
     """The SQL and its arguments. Not `fetchmany`, which can leave its transaction open when cancelled."""
-    numbers = count(1)
+    return [_sql(function, tuple(map(len, calls))), *chain(*calls)]
+
+
+@lru_cache
+def _sql(function: str, widths: Sequence[int]) -> str:
+    parameters = (f"${number}" for number in count(1))
     selects = (
-        f"SELECT *, {at} AS place FROM pgveil.{function}({', '.join(f'${next(numbers)}' for _ in arguments)})"
-        for at, arguments in enumerate(calls)
+        f"SELECT *, {at} AS place FROM pgveil.{function}({', '.join(islice(parameters, width))})"
+        for at, width in enumerate(widths)
     )
-    return [f"{' UNION ALL '.join(selects)} ORDER BY place", *chain(*calls)]
+    return " UNION ALL ".join(selects)
 
 
 @contextmanager

@@ -155,3 +155,24 @@ def test_answers_stored_at_once_each_keep_their_question(deployment):
         return [(await ledger.recall(analyst, RHO, each, "UTC", timedelta())).body for each in questions]
 
     assert charge_at_once(deployment, [analyst] * 3, store_and_recall) == [b"cc", b"aa", b"bb"]
+
+
+@pytest.mark.parametrize("is_suspended", [False, True])
+def test_those_who_recall_at_once_each_get_what_is_their_own(deployment, is_suspended):
+    ana, bob, cyd = (deployment.create_analyst() for _ in range(3))
+
+    async def store_and_recall(ledger, receipts):
+        for paid in receipts:
+            await ledger.settle(paid, paid.cost, Purchase(), NewAnswer(b"q", paid.analyst.encode()))
+        deployment.steward.execute(
+            "SELECT pgveil.configure_analyst(%s, 'suspended', %s)", [bob, is_suspended]
+        )
+        recalls = (ledger.recall(each, RHO, b"q", "UTC", timedelta()) for each in (cyd, ana, bob, ana))
+        return await asyncio.gather(*recalls, return_exceptions=True)
+
+    unpaid, first, bobs, second = charge_at_once(deployment, [ana, bob], store_and_recall)
+    assert (unpaid, first.body, second.body) == (None, ana.encode(), ana.encode())
+    if is_suspended:
+        assert bobs.sqlstate == "42501"
+    else:
+        assert bobs.body == bob.encode()
