@@ -9,7 +9,7 @@ from cachetools import LRUCache
 
 from pgveil.accountant.estimates.coverage import Coverage
 from pgveil.accountant.estimates.notice import Clipping, Findings
-from pgveil.engine.statement import ExecutionPlan, PrivateStatement
+from pgveil.engine.statement import REMEMBERED_STATEMENTS, ExecutionPlan, PrivateStatement
 from pgveil.model.policy import Name
 from pgveil.model.release import Row
 from pgveil.rewriter.digests import digest
@@ -114,7 +114,7 @@ def _placed(stored: Sequence[Any], digests: Sequence[str]) -> list[tuple[int | N
     return placed + [(None, each) for _, each in unplaced]
 
 
-_caches: LRUCache[str, AnswerCache] = LRUCache(maxsize=256)
+_caches: LRUCache[str, AnswerCache] = LRUCache(REMEMBERED_STATEMENTS)
 
 
 def cache_for(

@@ -3,7 +3,7 @@
 All of this is free, and none of it touches the source.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from pgveil.engine import settings
 from pgveil.engine.source import Database
 from pgveil.engine.stage_session import ResultColumn, SessionState, StageSession
-from pgveil.engine.statement import PrivateStatement
+from pgveil.engine.statement import REMEMBERED_STATEMENTS, PrivateStatement
 from pgveil.engine.turns import in_turn
 from pgveil.model.errors import Unsupported
 from pgveil.model.policy import Name, Policy, Preferences
@@ -25,6 +25,7 @@ from pgveil.rewriter.plan import Constant, Values
 from pgveil.rewriter.query import Query, Request, compile_request, open_request
 from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.row_filters import check_filters, filters_in
+from pgveil.rewriter.steady import is_steady
 from pgveil.rewriter.syntax.statements import Statement
 from pgveil.rewriter.time_limits import round_time_limits
 from pgveil.rewriter.types import STRINGS, TEXT, Type, is_known, parameter_type
@@ -34,9 +35,11 @@ _STYLES = ("DateStyle", "IntervalStyle")
 _READING = ("search_path", "client_encoding", *_STYLES)
 # These decide what casts to text and to_char give.
 _WRITING = ("extra_float_digits", "lc_monetary", "lc_numeric", "lc_time")
+_SETTINGS = (*settings.CHECKED, *_READING, *_WRITING)
 
 _LONGEST_REMEMBERED = 4000
-_compiled: LRUCache[str, tuple[Request, Query]] = LRUCache(maxsize=512)
+_compiled: LRUCache[str, tuple[Request, Query]] = LRUCache(REMEMBERED_STATEMENTS)
+_prepared: LRUCache[Hashable, PrivateStatement] = LRUCache(REMEMBERED_STATEMENTS)
 _collations_here = set[Name]()
 
 
@@ -53,11 +56,14 @@ async def prepare(
     """None if the statement reads no declared table or saved answer after all."""
     analyst, stage = caller.analyst, caller.stage
     statement = await _written_out(statement, caller)
-    state = await stage.session_state(statement.relations, [*settings.CHECKED, *_READING, *_WRITING])
-    parameters = [parameter_type(oid) for oid in stage.parameter_types]
-    context = Context(catalog, state.schemas, parameters, own=OwnRelations(state.relations or ()))
+    state = await stage.session_state(statement.relations, _SETTINGS)
     reading = (*stage.parameter_types, *(state.settings[name] for name in _READING))
     key = digest(policy.version, analyst, statement.text, state.schemas, state.relations, reading)
+    occasion = (key, stage.parameters, caller.address, state.timeout, *state.settings.values())
+    if repeat := _prepared.get(occasion):
+        return repeat
+    parameters = [parameter_type(oid) for oid in stage.parameter_types]
+    context = Context(catalog, state.schemas, parameters, own=OwnRelations(state.relations or ()))
     if key not in _compiled and not await in_turn(analyst, context.needs_engine, statement.tree):
         return None
     settings.check_session(state.settings, database.time_zones)
@@ -68,7 +74,7 @@ async def prepare(
     values = await stage.rehearse(query.fill(query.outer, {}), needed)
     rounded = _rounded_time_limits(query, values, policy.preferences.get(analyst, Preferences()))
     is_small = key in _compiled and sum(len(each or b"") for each in values.values()) <= _LONGEST_REMEMBERED
-    return PrivateStatement(
+    prepared = PrivateStatement(
         analyst=analyst,
         address=caller.address,
         text=statement.text.strip(),
@@ -88,6 +94,15 @@ async def prepare(
         identity=digest(key, [*values.values()], state.settings, stage.parameters) if is_small else "",
         clock=_clock(query, needed, state),
     )
+    if _may_remember(prepared, needed, stage.parameters):
+        _prepared[occasion] = prepared
+    return prepared
+
+
+def _may_remember(statement: PrivateStatement, needed: Sequence[Constant], parameters: bytes) -> bool:
+    """Whether a repeat, under the same policy and settings, has nothing more to learn from the stage."""
+    is_small = bool(statement.identity) and len(parameters) <= _LONGEST_REMEMBERED
+    return is_small and not statement.request.text and all(is_steady(each, parameters) for each in needed)
 
 
 async def _check_collations(query: Query, stage: StageSession) -> None:

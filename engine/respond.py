@@ -42,8 +42,8 @@ async def respond(
             reason = "user request" if cancelled.done() else "statement timeout"
             raise Cancelled(f"canceling statement due to {reason}", hint="A charge that was made stays.")
         finally:
-            task.cancel()
-            await asyncio.sleep(0)  # Lets it stop using the stage. It can finish with the source by itself.
+            if task.cancel():
+                await asyncio.sleep(0)  # Lets it stop using the stage. It finishes with the source by itself.
 
 
 async def _respond(

@@ -38,6 +38,7 @@ from pgveil.rewriter.timing.skips import Skips, find_skips
 from pgveil.rewriter.trees import nodes
 
 MAX_INPUT_ROWS = 200_000
+REMEMBERED_STATEMENTS = 1024  # For so many, a worker keeps the work that a repeat need not do again.
 
 _FINEST_TARGET = 0.001
 
@@ -150,7 +151,7 @@ class ExecutionPlan:
         return Cost(cost.rho * bounded.release.share / shares, cost.delta / max(1, self.thresholds))
 
 
-_planned: LRUCache[str, ExecutionPlan] = LRUCache(maxsize=256)
+_planned: LRUCache[str, ExecutionPlan] = LRUCache(REMEMBERED_STATEMENTS)
 
 
 async def plan_execution(statement: PrivateStatement, source: Source) -> ExecutionPlan:

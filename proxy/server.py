@@ -1,6 +1,7 @@
 """One process of the proxy: its source, its stage and its listener, from start to stop."""
 
 import asyncio
+import gc
 import logging
 import resource
 import sys
@@ -26,6 +27,7 @@ from pgveil.proxy.wire.channel import Channel
 log = logging.getLogger(__name__)
 
 _SPARE_FILES = 1024  # For the source, the parsers and Python.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,8 +90,16 @@ async def serve(
         monitor.report()
         stack.callback(asyncio.create_task(monitor.run()).cancel)
         stack.callback(asyncio.create_task(acceptor.workspaces.follow()).cancel)
+        _spare_the_collector()
         on_ready(Server(stage, acceptor, monitor, accepting))
         await follower.follow()
+
+
+def _spare_the_collector() -> None:
+    """It would search the modules again and again, and a statement's objects just before they are freed."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _allow_files(wanted: int) -> None:

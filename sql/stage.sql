@@ -13,19 +13,26 @@ BEGIN
 END $$;
 
 -- No SET clause: it reports the caller's own settings, and finds tables by the caller's search_path.
+-- Every statement on declared tables calls it, and loops take a fraction of the time that subqueries would.
 CREATE FUNCTION pgveil.session_state(tables text[], settings text[]) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    name text;
+    chosen text[] := '{}';
+    schemas text[] := '{}';
 BEGIN
+    FOREACH name IN ARRAY settings LOOP
+        chosen := pg_catalog.array_append(chosen, current_setting(name));
+    END LOOP;
+    FOREACH name IN ARRAY tables LOOP
+        schemas := pg_catalog.array_append(schemas, (pg_identify_object_as_address(
+            'pg_catalog.pg_class'::regclass, to_regclass(quote_ident(name)), 0)).object_names[1]);
+    END LOOP;
     RETURN json_build_object(
-        'settings', (SELECT json_object_agg(name, current_setting(name)) FROM unnest(settings) AS name),
+        'settings', json_object(settings, chosen),
         'transaction_began', extract(epoch FROM pg_catalog.now()),
         'statement_began', extract(epoch FROM pg_catalog.statement_timestamp()),
         'timeout', nullif(extract(epoch FROM current_setting('statement_timeout')::interval), 0),
-        'schemas', (
-            SELECT json_object_agg(name, (
-                SELECT nspname
-                FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
-                WHERE c.oid = to_regclass(quote_ident(name))))
-            FROM unnest(tables) AS name),
+        'schemas', json_object(tables, schemas),
         'relations', CASE WHEN pg_my_temp_schema() <> 0 OR to_regnamespace(quote_ident(session_user)) IS NOT NULL
                           THEN pgveil.own_relations(tables) END);
 END $$;

@@ -11,6 +11,7 @@ from time import monotonic
 from cachetools import LRUCache
 
 from pgveil.engine import settings
+from pgveil.engine.statement import REMEMBERED_STATEMENTS
 from pgveil.engine.turns import in_turn
 from pgveil.model.errors import ClientError, ProtocolViolation, TooDeep, Unsupported
 from pgveil.proxy.frontend.implicit_block import ImplicitBlock
@@ -30,7 +31,7 @@ _UNNAMED = wire.Bind(b"", b"")
 _IN_BINARY = _UNNAMED._replace(result_formats=b"\0\1\0\1")
 _LONGEST_REMEMBERED = 4000
 _MOST_BOUND_WRITES = 100
-_remembered: LRUCache[str, Sequence[Statement]] = LRUCache(maxsize=512)
+_remembered: LRUCache[str, Sequence[Statement]] = LRUCache(REMEMBERED_STATEMENTS)
 
 
 class ClientSession:

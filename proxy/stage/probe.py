@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from pgveil.engine.stage_session import ResultColumn, SessionState
@@ -28,8 +29,7 @@ class Probe:
 
     async def session_state(self, tables: Iterable[str], settings: Iterable[str]) -> SessionState:
         description = self._relay.send_hidden(wire.describe(b"S", self._bind.statement))
-        arrays = (f"ARRAY[{', '.join(map(literal, each))}]::text[]" for each in (tables, settings))
-        state = await self._fetch(f"pgveil.session_state({', '.join(arrays)})")
+        state = await self._fetch(f"pgveil.session_state({_array(*tables)}, {_array(*settings)})")
         self.parameter_types, self._columns = wire.parameter_types(_only(b"t", description)), description[-1]
         return SessionState(**state)
 
@@ -130,6 +130,13 @@ class Probe:
             return sql.encode(self._relay.codec)
         except UnicodeEncodeError:
             raise Unsupported("the query needs a name that client_encoding lacks", hint="Use UTF8.") from None
+
+
+@lru_cache
+def _array(*names: str) -> str:
+    """As one literal, which the stage reads quickest."""
+    quoted = (name.replace("\\", "\\\\").replace('"', '\\"') for name in names)
+    return literal("{" + ",".join(f'"{name}"' for name in quoted) + "}")
 
 
 def _printed_rows(reply: Sequence[bytes]) -> list[Row]:

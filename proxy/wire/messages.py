@@ -4,6 +4,7 @@ import codecs
 import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 from pgveil.model.errors import ClientError, ProtocolViolation, Unsupported
@@ -168,6 +169,7 @@ def move_position(report: bytes, offset: int | None) -> bytes:
     return _report(report[:1], fields)
 
 
+@cache
 def python_codec(encoding: str) -> str:
     """Python's name for one of PostgreSQL's encodings."""
     name = _CODECS.get(encoding) or encoding.replace("WIN", "cp").replace("KOI8", "koi8_")
