@@ -32,6 +32,7 @@ class ClippingBound(NamedTuple):
     unit: float = 1
     is_guess: bool = False  # None could be learned, so a total that is clipped to it can be far off.
     ends: Range | None = None  # If values are measured from the middle of this range, and not from zero.
+    multiple: float = 0  # Of the count that it follows, which was taken off each person before clipping.
 
     @property
     def size(self) -> float:
@@ -100,6 +101,7 @@ class LearnedBound:
     excess_ratio: float = 0.0  # What the excess should come to, over the total that it is measured with,
     excess_ratio_sigma: float = 0.0  # and the deviation of that.
     squares: float = 0.0  # The sum of everyone's squared norm, which tells the sampling error.
+    rest: "LearnedBound | None" = None  # If a multiple of a count is taken off: the bound on what is left.
 
 
 class ReleasedGroup(NamedTuple):

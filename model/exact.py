@@ -2,8 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pgveil.model.release import Row, Value
+
+
+class Profile(NamedTuple):
+    """How someone's vector s lies beside that of a count c. It bounds their s - mc, whatever m is."""
+
+    bin: int
+    count_bin: int
+    ratio: int  # The multiple of c that is nearest to s is at most 2 ** (ratio / RATIO_STEPS).
+    angle: int  # What is left of s beside that is at most bin_edge(angle) of it.
 
 
 @dataclass(slots=True, repr=False)
@@ -13,6 +23,8 @@ class BinTotals:
     bins: Sequence[int]
     totals: Sequence[int]  # Each divided by its bin's edge, in 1/UNIT.
     signs: int | None = None  # If the measure is clamped: the people above zero, less those below.
+    profile: Profile | None = None  # If the measure follows a count: that of all these people,
+    count: int = 0  # and their count, divided by its own bin's edge.
 
 
 @dataclass(slots=True, repr=False)
@@ -53,6 +65,8 @@ class ExactTotals:
     people: int = 0  # The sum of all groups' shares, before the HAVING.
     # Histograms of those below zero, where values may be measured from a centre.
     negatives: Mapping[int, Mapping[int, int]] = field(default_factory=dict)
+    # People by their profile, for the contributions that follow a count.
+    profiles: Mapping[int, Mapping[Profile, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, repr=False)

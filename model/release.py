@@ -39,6 +39,10 @@ FACTOR_BITS = 64
 # The lowest bin, which holds the vectors that are zero or as good as.
 ZERO_BIN = -180
 
+# The grids of a `Profile`: so many ratios to an octave, and no angle below this one.
+RATIO_STEPS, LEAST_ANGLE = 6, -6
+ZERO_RATIO = ZERO_BIN // 2 * RATIO_STEPS  # It holds the ratios that are zero, or less.
+
 # A value as PostgreSQL prints it, in the database's encoding. None is NULL.
 Value = bytes | None
 Row = Sequence[Value]
@@ -108,6 +112,8 @@ class Totals:
     clamped: bool = False  # One contribution, and each person in one group: clip to exactly the bound.
     # With one value each, the count of the values. They may then be measured from a centre.
     counted_by: "Measured | None" = None
+    # With several rows each, a count that it may be about in proportion to. See `Profile`.
+    follows: "Measured | None" = None
 
 
 @dataclass(frozen=True, slots=True)

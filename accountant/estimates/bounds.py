@@ -11,7 +11,7 @@ import numpy as np
 from pgveil.accountant.estimates.excess import CHANCE, STRETCH, STRETCH_BINS, turn
 from pgveil.accountant.estimates.tails import guess_tails
 from pgveil.accountant.measurements import Floats, LearnedBound, NoisyHistogram
-from pgveil.model.release import bin_edge
+from pgveil.model.release import ZERO_BIN, bin_edge
 
 # In σ. On the longest grid, empty bins pass the first bar about once in 500,000 histograms.
 CERTAINLY_PEOPLE = 6.0
@@ -66,6 +66,7 @@ def choose_bound(
     clamped: bool = False,
     may_stretch: bool = True,
     begun: tuple[int, float] | None = None,
+    lowest: int = ZERO_BIN,
 ) -> LearnedBound | None:
     """The bound C with the least expected error, or None if the histogram shows nobody.
 
@@ -74,7 +75,7 @@ def choose_bound(
     """
     if not (bins := occupied(histogram)):
         return None
-    guesses = _Guesses(histogram, bins, clamped)
+    guesses = _Guesses(histogram, bins, clamped, lowest)
     sigmas = guesses.by_bound(sigma, begun)
     # The excess pays where many groups share its estimate. Otherwise it is kept to test for unseen people.
     if with_excess and may_stretch and groups > 1 and 1 < histogram.sigma < guesses.people / _FEW:
@@ -90,7 +91,7 @@ def choose_bound(
 class _Guesses:
     """Equally likely guesses at the people in each bin, and what each candidate bound would do to them."""
 
-    def __init__(self, histogram: NoisyHistogram, bins: range, clamped: bool) -> None:
+    def __init__(self, histogram: NoisyHistogram, bins: range, clamped: bool, lowest: int) -> None:
         self._sigma, self._clamped, self._top = histogram.sigma, clamped, len(bins) - 1
         self.people = _people_in(histogram, bins)
         tails = guess_tails(histogram.people, histogram.sigma, bins[-1], self.people)
@@ -99,6 +100,7 @@ class _Guesses:
         )  # By guess and bin.
         self._bins = histogram.grid[bins[0]] + histogram.grid.step * np.arange(self._counts.shape[1])
         self._candidates = self._bins[max(0, self._top - _DEEPEST) :]
+        self._candidates = self._candidates[self._candidates >= min(lowest, self._bins[-1])]
         self._bounds = bin_edge(1) ** self._candidates
         self._edges = bin_edge(1) ** self._bins[:, None]
         self._norms = self._edges * bin_edge(-histogram.grid.step) ** 0.5  # Midway up each bin.
@@ -163,14 +165,21 @@ class _Guesses:
         beyond = self._sigma * self._fading**3 * self._norms[self._top, 0] * _BEYOND
         loss_noise = hypot(high - loss, beyond, *(self._sigma * each_loses[: self._top]))
         loss_chance = _SKEW * np.median(self._likely @ each_loses**2) ** 0.5
-        shares = [float(each / mass) for each in (loss, loss_noise, loss_chance)]
-        shares.append(float(self._fading))
-        if with_excess:
-            total, excess, variance = (float(np.median(each[:, best])) for each in self._turned())
-            shares += [excess / total, variance**0.5 / total]
-        squares = float(np.median(self._likely @ (self._norms[:, 0] - each_loses) ** 2))
-        bound = LearnedBound(int(self._candidates[best]), round(3 * self._sigma), self.people, mass, *shares)
-        return replace(bound, squares=squares)
+        bound = LearnedBound(
+            bin=int(self._candidates[best]),
+            unseen=round(3 * self._sigma),
+            people=self.people,
+            mass=mass,
+            loss=float(loss / mass),
+            loss_noise=loss_noise / mass,
+            loss_chance=float(loss_chance / mass),
+            fading=float(self._fading),
+            squares=float(np.median(self._likely @ (self._norms[:, 0] - each_loses) ** 2)),
+        )
+        if not with_excess:
+            return bound
+        total, excess, variance = (float(np.median(each[:, best])) for each in self._turned())
+        return replace(bound, excess_ratio=excess / total, excess_ratio_sigma=variance**0.5 / total)
 
 
 def occupied(histogram: NoisyHistogram) -> range:

@@ -23,9 +23,10 @@ def unclipped(
 ) -> list[Estimate]:
     """One contribution's totals. `shown` is the share of all people who are in these groups."""
     totals, sigma = np.array([each.value for each in measured]), measured[0].sigma
+    bound = bound.rest or bound
     stretched = 1 + STRETCH * bound.excess_ratio
     kept = bound.mass * (1 - min(bound.loss, 0.9)) / stretched
-    is_signed = _is_signed(measured, kept * shown**2)
+    is_signed = bool(measured[0].bound.multiple) or _is_signed(measured, kept * shown**2)
     people = None if weights is None else np.clip(weights, 0, None) / max(bound.people, sum(weights))
     masses = _masses(abs(totals), kept, people, is_signed=is_signed)
     # The totals add up to more than the norms where people are in several groups.

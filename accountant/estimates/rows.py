@@ -7,6 +7,7 @@ from pgveil.accountant.estimates.clipping import unclipped
 from pgveil.accountant.estimates.margins import Estimate
 from pgveil.accountant.estimates.order import families, in_order
 from pgveil.accountant.estimates.outputs import GroupEstimates, Shown, present
+from pgveil.accountant.estimates.rests import leaders, with_count
 from pgveil.accountant.measurements import NoisyRelease
 from pgveil.model.release import NoiseLevel, Quantiles, ReleaseSpec, Row, Totals
 
@@ -22,6 +23,13 @@ def noisy_rows(release: NoisyRelease) -> list[Row]:
 def group_estimates(release: NoisyRelease) -> list[GroupEstimates]:
     measures = len(release.spec.measures) if release.spec.outputs else 0
     by_measure = [_estimates(release, number) for number in range(measures)]
+    for number in sorted(range(measures), key=lambda number: len(leaders(release.spec, number))):
+        if release.groups and release.groups[0].measurements[number][0].bound.multiple:
+            counts = by_measure[leaders(release.spec, number)[0]]
+            by_measure[number] = [
+                [with_count(release.spec, number, rest, count, group.measurements[number][0].bound.multiple)]
+                for group, (rest,), (count,) in zip(release.groups, by_measure[number], counts, strict=True)
+            ]
     return [
         GroupEstimates(group.weight and Estimate.of(group.weight), estimates)
         for group, *estimates in zip(release.groups, *by_measure, strict=True)

@@ -79,6 +79,15 @@ class Calibration:
         looks = (*self.histograms[contribution], look)
         return replace(self, histograms={**self.histograms, contribution: looks}, measures=tuple(measures))
 
+    def reshared(self, weights: Mapping[int, Fraction]) -> "Calibration":
+        """With the cost of those measures divided anew. Ensures: the same `rho`."""
+        each = sum(self.measures[number].rho for number in weights) / sum(weights.values(), Fraction())
+        measures = (
+            replace(noise, rho=each * weights[number]) if number in weights else noise
+            for number, noise in enumerate(self.measures)
+        )
+        return replace(self, measures=tuple(measures))
+
 
 def noise_level(rho: Fraction, mechanism: Mechanism) -> NoiseLevel:
     """Weights grow only once selection's noise is a small fraction of a person, and all reach 1."""

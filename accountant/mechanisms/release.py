@@ -1,6 +1,7 @@
 """Turn a release's exact totals into measurements: weigh groups, learn bounds, clip, add noise, select."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from itertools import groupby
@@ -8,7 +9,9 @@ from math import sqrt
 from typing import NamedTuple, assert_never
 
 from pgveil.accountant.estimates.bounds import choose_bound, people_seen
+from pgveil.accountant.estimates.excess import STRETCH_BINS
 from pgveil.accountant.estimates.history import History, clearest
+from pgveil.accountant.estimates.rests import is_gain, leaders, may_follow, weights
 from pgveil.accountant.measurements import (
     ClippingBound,
     LearnedBound,
@@ -30,11 +33,12 @@ from pgveil.accountant.mechanisms.clipping import (
     measure_vectors,
 )
 from pgveil.accountant.mechanisms.distinct import measure_distinct
-from pgveil.accountant.mechanisms.histogram import look_at_histogram
+from pgveil.accountant.mechanisms.histogram import look_again, look_at_histogram
 from pgveil.accountant.mechanisms.known_keys import Key, known_keys
 from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.quantiles import measure_quantiles
+from pgveil.accountant.mechanisms.rests import people_by_rest, rests
 from pgveil.accountant.mechanisms.selection import Selection
 from pgveil.model.exact import ExactGroup, ExactTotals
 from pgveil.model.release import (
@@ -51,6 +55,7 @@ from pgveil.model.release import (
 
 _SEES_ANYONE = 0.1  # A histogram with less noise than this would show one person.
 _COUNT_SHARE, _LOOK_SHARE = Fraction(1, 16), Fraction(1, 10)  # Of a total's cost, to find its lower end.
+_RESTS_SHARE = Fraction(1, 12)  # And for the histogram of what is left beside a count.
 
 ByGroup = Sequence[Sequence[Measurement]]
 
@@ -100,6 +105,7 @@ class Rounds:
         self._bounds: list[LearnedBound | None] = [LearnedBound(0)] * len(spec.contributions)
         self._ranges: dict[int, Range] = {}  # Of the contributions that are centred.
         self._histograms, self._history = dict(histograms or {}), dict(history or {})
+        self._rests: dict[int, tuple[float, NoisyHistogram]] = {}  # By contribution, with their multiple.
         self._candidates: Candidates | None = None
         self._measured: dict[int, _Measured] = {}  # By measure of totals.
 
@@ -177,6 +183,36 @@ class Rounds:
         for number in self._calibration.histograms:
             histogram = clearest(histograms[number], self._history.get(number, History()))
             self._bounds[number] = self._choose_bound(number, histogram, candidates)
+        followers = [number for number in range(len(self._spec.measures)) if leaders(self._spec, number)]
+        gains = {
+            number: gain for number in followers if (gain := self._follow(number, candidates)) is not None
+        }
+        if gains:
+            self._calibration = self._calibration.reshared(weights(self._spec, gains))
+
+    def _follow(self, number: int, candidates: Candidates | None) -> int | None:
+        """Learn a bound on a measure less a multiple of its count. By how many bins it is lower, if it is."""
+        spec = self._spec
+        (at,), (counted,) = (spec.measures[each].contributions for each in (number, leaders(spec, number)[0]))
+        own, count, grid = self._bounds[at], self._bounds[counted], spec.contributions[at].grid
+        sigma = Gaussian(self._calibration.measures[number].rho * _RESTS_SHARE).sigma
+        multiple, histogram = self._rests.get(at, (0, None))
+        if not (own and count and grid and (histogram or may_follow(own, count, sigma))):
+            return None
+        if not histogram or sigma < histogram.sigma / 2:
+            multiple = multiple or own.mass / count.mass
+            people = people_by_rest(self._exact.profiles.get(at, {}), multiple)
+            histogram = look_again(histogram, people, grid, self._look(at, _RESTS_SHARE), self._odometer)
+            self._rests[at] = multiple, histogram
+        whole = self._chooser(at, self._histograms[at], candidates)(may_stretch=False) or own
+        # No lower than this, so that the excess reaches whoever the total's own bound would have.
+        rest = self._chooser(at, histogram, candidates, multiple)(
+            may_stretch=False, clamped=False, lowest=whole.bin - STRETCH_BINS
+        )
+        if not (rest and is_gain(whole, rest)):
+            return None
+        self._bounds[at] = replace(own, rest=rest)
+        return whole.bin - rest.bin
 
     def _learn_range(self, contribution: int, bound: LearnedBound) -> None:
         grid = self._spec.contributions[contribution].grid
@@ -197,10 +233,25 @@ class Rounds:
     def _choose_bound(
         self, contribution: int, histogram: NoisyHistogram, candidates: Candidates | None
     ) -> LearnedBound | None:
-        spec = self._spec
         self._ranges.pop(contribution, None)
-        if not (people := people_seen(histogram)):
+        if not people_seen(histogram):
             return LearnedBound(ZERO_BIN) if histogram.sigma < _SEES_ANYONE else None
+        choose = self._chooser(contribution, histogram, candidates)
+        if any(
+            isinstance(measure, Totals) and measure.counted_by and contribution in measure.contributions
+            for measure in self._spec.measures
+        ):
+            bound = choose(may_stretch=False)
+            if bound and is_worth_centring(bound):
+                self._learn_range(contribution, bound)
+                return bound
+        return choose()
+
+    def _chooser(
+        self, contribution: int, histogram: NoisyHistogram, candidates: Candidates | None, multiple: float = 0
+    ) -> Callable[..., LearnedBound | None]:
+        """`choose_bound`, with all that the release says of how the bound will be used."""
+        spec, people = self._spec, max(1, people_seen(histogram))
         users = [
             (measure, noise)
             for measure, noise in zip(spec.measures, self._calibration.measures, strict=True)
@@ -217,7 +268,7 @@ class Rounds:
         # A vector of L2 norm 1 adds up to about √t over someone's t groups, and so do their weights.
         reach = min(max(1, weight / people), 1 if is_l1 else sqrt(min(groups, spec.max_groups)))
         clamped = all(isinstance(measure, Totals) and measure.clamped for measure, _ in users)
-        choose = partial(
+        return partial(
             choose_bound,
             histogram,
             sigma,
@@ -225,24 +276,21 @@ class Rounds:
             reach,
             with_excess=with_excess,
             clamped=clamped,
-            begun=self._begun(contribution, sigma),
+            begun=self._begun(contribution, multiple, sigma),
         )
-        if any(isinstance(measure, Totals) and measure.counted_by for measure, _ in users):
-            bound = choose(may_stretch=False)
-            if bound and is_worth_centring(bound):
-                self._learn_range(contribution, bound)
-                return bound
-        return choose()
 
-    def _begun(self, contribution: int, sigma: float) -> tuple[int, float] | None:
+    def _begun(self, contribution: int, multiple: float, sigma: float) -> tuple[int, float] | None:
         """The bin of the earlier rounds, and the noise that one more under it would leave."""
         for number, (_, bounds, precision, _) in self._measured.items():
-            if self._spec.measures[number].contributions == (contribution,) and not bounds[0].is_guess:
+            is_alike = bounds[0].multiple == multiple and not bounds[0].is_guess
+            if self._spec.measures[number].contributions == (contribution,) and is_alike:
                 return bounds[0].bin, (precision + sigma**-2) ** -0.5
         return None
 
     def _bounded(self, number: int) -> Bounded:
         contribution, learned = self._spec.contributions[number], self._bounds[number]
+        if learned and learned.rest:
+            return Bounded(contribution, ClippingBound(learned.rest.bin, multiple=self._rests[number][0]))
         return Bounded(
             contribution,
             ClippingBound(
@@ -256,6 +304,8 @@ class Rounds:
         """By contribution, and then by group."""
         of = [self._bounded(contribution) for contribution in self._spec.measures[number].contributions]
         entries = [group.totals.get(number, ()) for group in groups]
+        if multiple := of[0].bound.multiple:
+            entries = [rests(each, multiple) for each in entries]
         noise = self._calibration.measures[number]
         totals = measure_totals(entries, flat_zones, of, noise, self._odometer)
         bounds, precision = [each.bound for each in of], noise.split(len(of)).sigma ** -2

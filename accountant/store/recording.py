@@ -6,6 +6,7 @@ from math import hypot, sqrt
 
 from pgveil.accountant.estimates.excess import STRETCH
 from pgveil.accountant.estimates.margins import Estimate
+from pgveil.accountant.estimates.rests import with_count
 from pgveil.accountant.estimates.rows import group_estimates
 from pgveil.accountant.measurements import NoisyHistogram, NoisyRelease, NoisySlices, Outcome, ReleasedGroup
 from pgveil.accountant.store.tables import Cell, Gap, Pins, Shape, Stored, Table
@@ -147,7 +148,7 @@ def _cells(layout: Layout, outcome: Outcome) -> Iterator[tuple[ReleasedGroup, Ce
 
 def _noise(release: NoisyRelease, group: ReleasedGroup, number: Measured, estimate: Estimate) -> float:
     bound = None if number == WEIGHT else release.bounds[release.spec.contribution_of(number)]
-    of_forecast = STRETCH * bound.excess_ratio_sigma * estimate.value if bound else 0
+    of_forecast = STRETCH * bound.excess_ratio_sigma * estimate.value if bound and not bound.rest else 0
     return sqrt(
         max(estimate.sigma**2 - of_forecast**2, min(estimate.sigma, group.measurement(number).sigma) ** 2)
     )
@@ -155,11 +156,8 @@ def _noise(release: NoisyRelease, group: ReleasedGroup, number: Measured, estima
 
 def _counted_by(layout: Layout, release: NoisyRelease, number: Measured) -> str | None:
     measure = None if number == WEIGHT else release.spec.measures[number.measure]
-    return (
-        layout.numbers[measure.counted_by].name
-        if isinstance(measure, Totals) and measure.counted_by
-        else None
-    )
+    count = (measure.counted_by or measure.follows) if isinstance(measure, Totals) else None
+    return layout.numbers[count].name if count else None
 
 
 def _hidden(release: NoisyRelease, group: ReleasedGroup, number: Measured) -> Estimate:
@@ -170,6 +168,12 @@ def _hidden(release: NoisyRelease, group: ReleasedGroup, number: Measured) -> Es
     zone = (release.spec.selection.min_group_size - 1) * (measured.bound.size if measure else 1)
     bound = measure and release.bounds[release.spec.contribution_of(number)]
     value, centre = measured.value, sum(measured.bound.ends or (0, 0)) / 2
+    if measured.bound.multiple and isinstance(measure, Totals) and measure.follows:
+        rest, count = (
+            Estimate.of(measured)._replace(loss_sigma=zone / 2),
+            _hidden(release, group, measure.follows),
+        )
+        return with_count(release.spec, number.measure, rest, count, measured.bound.multiple)
     if centre and isinstance(measure, Totals) and measure.counted_by:
         value += centre * group.measurement(measure.counted_by).value
     excess = value * STRETCH * bound.excess_ratio if bound else 0

@@ -27,6 +27,7 @@ from pgveil.model.release import (
 )
 from pgveil.rewriter.bounded import distinct, quantiles
 from pgveil.rewriter.bounded.builder import SpecBuilder
+from pgveil.rewriter.bounded.profiles import with_counts_to_follow
 from pgveil.rewriter.bounded.totals import (
     MAX_MEASURE_DIGITS,
     PersonTotal,
@@ -80,11 +81,14 @@ class Decomposition:
             for each in release.sensitive_columns
         ]
         max_groups = 1 if release.one_group_each else MAX_GROUPS_PER_PERSON
+        measures = self._builder.measures
+        if not noise_level.is_negligible:
+            measures = with_counts_to_follow(measures, self.totals, [*outputs.values()], release)
         self.spec = ReleaseSpec(
             Thresholded(min_group_size, max_groups, bool(diversity)) if release.keys else Ungrouped(),
             noise_level,
             tuple(map(self._describe, self.totals)),
-            tuple(self._builder.measures),
+            tuple(measures),
             tuple(outputs[each] for each in release.aggregates if not release.mode),
             (*diversity, *release.remarks),
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pgveil.model.release import Mechanism, ReleaseSpec
 from pgveil.rewriter.bounded import kept
 from pgveil.rewriter.bounded.keys import KeySpelling
+from pgveil.rewriter.bounded.profiles import counts_followed
 from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, PersonTotal, TotalKind
 from pgveil.rewriter.plan import ColumnValue, Release
 from pgveil.rewriter.render import Renderer
@@ -32,7 +33,7 @@ def _one_of(value: str) -> str:
 
 
 class PerPerson:
-    """Its columns are the keys, the sensitive ones, `groups`, and each total{i}, norm{i} and values{i}."""
+    """Its columns: the keys, the sensitive ones, `groups`, each total{i}, norm{i}, dot{i} and values{i}."""
 
     def __init__(
         self,
@@ -64,6 +65,7 @@ class PerPerson:
             *arrays,
         ]
         source = f"FROM {nested(self._totals())} per_person"
+        columns += [f"{self._dot(*pair)} AS dot{pair[0]}" for pair in counts_followed(self._spec).items()]
         if self._release.one_group_each:
             return select(
                 [*columns, "1 AS groups", *(f"abs({self._size(at)}) AS norm{at}" for at in self.normed)],
@@ -156,8 +158,18 @@ class PerPerson:
             return f"sum(abs({self._size(at)})) OVER person"
         return f"sqrt(sum({self._size(at)} ^ 2) OVER person)"
 
-    def _size(self, at: int) -> str:
+    def _dot(self, at: int, count: int) -> str:
+        product = f"{self._size(at)} * {self._size(count)}"
+        if self._could_underflow(at):
+            product += f" * sign(total{at})::float8"
+        return product if self._release.one_group_each else f"sum({product}) OVER person"
+
+    def _could_underflow(self, at: int) -> bool:
+        """Whether a total's square could, as a float8."""
         scale = self.totals[at].size.scale
-        if scale is None or scale > MAX_MEASURE_DIGITS:  # Its square could underflow a float8.
+        return scale is None or scale > MAX_MEASURE_DIGITS
+
+    def _size(self, at: int) -> str:
+        if self._could_underflow(at):
             return f"GREATEST(abs(total{at}), 1e-{MAX_MEASURE_DIGITS})::float8"
         return f"total{at}::float8"

@@ -12,13 +12,22 @@ from functools import partial
 from math import log
 from typing import Any, NamedTuple, assert_never
 
-from pgveil.model.exact import BinTotals, BucketCount, ExactGroup, ExactSlices, ExactTotals, KeptValues
+from pgveil.model.exact import (
+    BinTotals,
+    BucketCount,
+    ExactGroup,
+    ExactSlices,
+    ExactTotals,
+    KeptValues,
+    Profile,
+)
 from pgveil.model.policy import Name, Table
 from pgveil.model.release import (
     UNIT,
     ZERO_BIN,
     DistinctValues,
     Measure,
+    Measured,
     Mode,
     NoiseLevel,
     Quantiles,
@@ -33,6 +42,7 @@ from pgveil.rewriter.bounded import distinct, quantiles
 from pgveil.rewriter.bounded.kept import Kept
 from pgveil.rewriter.bounded.measures import Decomposition
 from pgveil.rewriter.bounded.per_person import PerPerson, nested, select
+from pgveil.rewriter.bounded.profiles import counts_followed, ratio_and_angle
 from pgveil.rewriter.plan import Release, Scan, Values
 from pgveil.rewriter.render import Renderer, printed
 from pgveil.rewriter.safety.harden import harden
@@ -94,18 +104,21 @@ class BoundedQuery:
     def totals(self, records: Iterable[Iterable[Any]]) -> ExactTotals:
         """Give names to what the SQL returned."""
         groups, histograms, everyone = [], defaultdict[int, Counter[int]](Counter), 0
+        profiles = {at: Counter[Profile]() for at in counts_followed(self.spec)}
         for key, weight, share, histogram, *entries in records:
             if key is None:
                 everyone += share or 0
             else:
                 groups.append(self._group(key, weight, share, entries))
-            for contribution, bin, people in histogram or ():
+            for contribution, bin, people, *profile in histogram or ():
                 histograms[contribution][bin] += people
+                if contribution in profiles:
+                    profiles[contribution][Profile(bin, *profile)] += people
         if isinstance(self.spec.selection, Ungrouped):
             groups = groups or [self._group((), 0, 0, [None] * len(self.spec.measures))]
             everyone = groups[0].share or 0
         negatives = {~number: histograms.pop(number) for number in list(histograms) if number < 0}
-        return ExactTotals(groups, histograms, everyone, negatives)
+        return ExactTotals(groups, histograms, everyone, negatives, profiles)
 
     def _group(
         self, key: Row, weight: int, share: int, entries: Sequence[Sequence[Sequence[int]] | None]
@@ -115,6 +128,11 @@ class BoundedQuery:
         for number, (measure, found) in enumerate(zip(self.spec.measures, entries, strict=True)):
             width, rows = len(measure.contributions), found or ()
             match measure:
+                case Totals(follows=Measured()):
+                    totals[number] = [
+                        BinTotals([bin], [total], signs[0] if signs else None, Profile(bin, *profile), count)
+                        for (bin, total, *signs), (count, *profile) in ((row[:-4], row[-4:]) for row in rows)
+                    ]
                 case Totals(clamped=True):
                     totals[number] = [BinTotals([bin], [total], signs) for bin, total, signs in rows]
                 case Totals() | Mode():
@@ -151,6 +169,7 @@ class _Writer:
         self._centred = [
             each.contributions[0] for each in spec.measures if isinstance(each, Totals) and each.counted_by
         ]
+        self._followed = counts_followed(spec)
         # The others are at most their bound by now: proven to be, or scaled down to it.
         self._binned = [at for at in people.normed if at in self._learned or not self._factor(at)]
 
@@ -204,7 +223,10 @@ class _Writer:
             f"count(total{at}) - 2 * count(*) FILTER (WHERE total{at} < 0) AS signs{at}" for at in clamped
         ]
         bins += [f"total{at} < 0 AS negative{at}" for at in self._centred]
+        for at, count in self._followed.items():
+            bins += ratio_and_angle(at, count, one_group_each=self._spec.max_groups == 1)
         columns = [*group_by, *bins, "count(*) AS people", *sums, *signs]
+        group_by += [f"{name}{at}" for at in self._followed for name in ("ratio", "angle")]
         group_by += [f"negative{at}" for at in self._centred]
         return select(columns, "FROM norms", [*group_by, *(f"bin{at}" for at in self._binned)])
 
@@ -258,7 +280,15 @@ class _Writer:
         first = measure.contributions[0]
         signs = [f"sum(signs{first})::int8"] if isinstance(measure, Totals) and measure.clamped else []
         sides = [f"negative{first}"] if first in self._centred else []
-        return [*bins, *totals, *signs], "FROM bins", [*(bin for bin in bins if bin != "0"), *sides]
+        entry, profile = [*bins, *totals, *signs], self._profile(first)
+        if profile:
+            count = self._followed[first]
+            entry += [self._in_units(f"sum(total{count})", count, f"bin{count}"), *profile]
+        return entry, "FROM bins", [*(bin for bin in bins if bin != "0"), *sides, *profile]
+
+    def _profile(self, at: int) -> list[str]:
+        """Its columns beside the contribution's own bin."""
+        return [f"bin{self._followed[at]}", f"ratio{at}", f"angle{at}"] if at in self._followed else []
 
     def _kept(self, measure: Measure) -> Kept:
         at = measure.contributions[0]
@@ -305,14 +335,11 @@ class _Writer:
 
     def _histograms(self, keys: Sequence[str] = (), more: Sequence[str] = ()) -> list[str]:
         """Someone in t groups has been counted t times. Those below zero come again, under ~contribution."""
-        counts = [
-            select(
-                [*keys, *more, f"ARRAY[{at}, bin{at}, sum(people)::int8 / groups]"],
-                "FROM bins",
-                [*keys, f"bin{at}", "groups"],
-            )
-            for at in self._learned
-        ]
+        counts, padding = [], ["0"] * 3 if self._followed else []
+        for at in self._learned:
+            entry = [str(at), f"bin{at}", "sum(people)::int8 / groups", *(self._profile(at) or padding)]
+            group_by = [*keys, f"bin{at}", *self._profile(at), "groups"]
+            counts.append(select([*keys, *more, f"ARRAY[{', '.join(entry)}]"], "FROM bins", group_by))
         return counts + [
             select(
                 [*keys, *more, f"ARRAY[{~at}, bin{at}, sum(people)::int8]"],

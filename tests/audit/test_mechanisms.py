@@ -8,11 +8,12 @@ import pytest
 from scipy import stats
 
 from pgveil.accountant.cost import Cost
-from pgveil.accountant.mechanisms import candidates, centring, clipping, known_keys
+from pgveil.accountant.mechanisms import candidates, centring, clipping, known_keys, rests
 from pgveil.accountant.mechanisms.calibration import calibrate
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.release import release
 from pgveil.accountant.mechanisms.selection import Selection
+from pgveil.model.release import RATIO_STEPS
 from support.engine import compile_releases
 from support.lockstep import COST, all_keys, largest_squared_move
 from support.neighbours import neighbours
@@ -26,6 +27,8 @@ INSERT INTO people SELECT n, 0, '2001-01-01', 64 FROM generate_series(1, 30) n;
 INSERT INTO people SELECT n, 1, '2002-01-01', 64 FROM generate_series(101, 99 + {K}) n;
 CREATE TABLE crowd AS SELECT n AS id, n / {K} AS ward, 64 AS income FROM generate_series(0, {K} * 2000 - 1) n;
 ALTER TABLE crowd ADD PRIMARY KEY (id);
+CREATE TABLE stays AS SELECT n / 8 + 1 AS id, n % 2 AS ward, 64 AS fee FROM generate_series(0, 239) n;
+SELECT pgveil.protect('stays', person => 'id');
 SELECT pgveil.protect('people', person => 'id'), pgveil.protect('crowd', person => 'id')"""
 THE_KTH = "INSERT INTO people VALUES (0, 1, '2002-01-01', 64)"
 
@@ -61,6 +64,14 @@ def sign_ignored(patch):
     patch.setattr(centring, "_factors", lambda bin, _is_negative, ends: factors(bin, False, ends))
 
 
+def profile_without(**fields):
+    def plant(patch):
+        rebinned = rests._rebinned
+        patch.setattr(rests, "_rebinned", lambda profile, m: rebinned(profile._replace(**fields), m))
+
+    return plant
+
+
 CASES = {
     "flat zone of weights": (
         "SELECT ward, count(*) FROM people GROUP BY 1",
@@ -83,6 +94,16 @@ CASES = {
         "SELECT avg(income) FROM people",
         "INSERT INTO people VALUES (0, 0, NULL, -64)",
         sign_ignored,
+    ),
+    "angle to the count": (
+        "SELECT ward, avg(fee) FROM stays GROUP BY 1",
+        "INSERT INTO stays VALUES (0, 0, 64 + 900), (0, 1, 64 - 900)",
+        profile_without(angle=-20),
+    ),
+    "ratio to the count": (
+        "SELECT count(*), avg(fee) FROM stays",
+        "INSERT INTO stays VALUES (0, 0, 9000)",
+        profile_without(ratio=6 * RATIO_STEPS),
     ),
 }
 

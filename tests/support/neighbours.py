@@ -16,7 +16,9 @@ from pgveil.accountant.mechanisms.clipping import (
 from pgveil.accountant.mechanisms.distinct import count_kept, count_shared
 from pgveil.accountant.mechanisms.quantiles import weight_norm
 from pgveil.accountant.mechanisms.ranks import Ranks, Values, leverage
+from pgveil.accountant.mechanisms.rests import people_by_rest, rests
 from pgveil.model.release import (
+    RATIO_STEPS,
     SENSITIVITY,
     UNIT,
     ZERO_BIN,
@@ -117,7 +119,29 @@ def _move_of_a_rank(measure, old, new, limit):
     return max(moves)
 
 
+def assert_rests_within_sensitivity(spec, before, after):
+    """For multiples near each of the person's own ratios, where the least slack is left, and for others."""
+    for number, measure in enumerate(spec.measures):
+        if not getattr(measure, "follows", None):
+            continue
+        was, now = (Counter(each.profiles[measure.contributions[0]]) for each in (before, after))
+        near = [
+            2 ** ((each.ratio + step) / RATIO_STEPS) for each in now - was for step in (-3, -1, -0.5, 0, 2)
+        ]
+        for multiple in (1e-20, 1, 37.5, 1e25, *near):
+            bins = people_by_rest(now, multiple)
+            bins.subtract(people_by_rest(was, multiple))
+            assert sum(map(abs, bins.values())) <= 1
+            for bound in (*(+bins), 0):
+                totals = [
+                    [clip(rests(group.totals[number], multiple), [bound])[0] for group in pair]
+                    for pair in shared_groups(before, after)
+                ]
+                assert _squared_norm([new - old for old, new in totals], in_l1=False) <= 1
+
+
 def assert_within_sensitivity(spec, before, after):
+    assert_rests_within_sensitivity(spec, before, after)
     assert largest_move(spec, before, after) <= 1
     assert_in_lockstep(spec, before, after)
     for contribution in range(len(spec.contributions)):
