@@ -1,9 +1,11 @@
 """Connect with asyncpg to what a DSN names, and no less safely than libpq would."""
 
+import asyncio
 import os
 import socket
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,6 +59,24 @@ class Driver(asyncpg.Connection):
     def __init__(self, protocol: Any, transport: Any, *others: Any) -> None:
         super().__init__(protocol, transport, *others)
         self.socket: socket.socket = transport.get_extra_info("socket")
+        self._wire: asyncio.Transport = transport
+
+    @contextmanager
+    def handed_to(self, protocol: asyncio.Protocol) -> Iterator[None]:
+        """Requires: it leaves the server ready for a query, or raises. The connection then ends."""
+        own = self._wire.get_protocol()
+        self._wire.set_protocol(protocol)
+        protocol.connection_made(self._wire)
+        try:
+            yield
+        except BaseException:
+            self.terminate()
+            raise
+        if self._wire.is_closing():  # The driver has not been told.
+            self.terminate()
+        else:
+            self._wire.set_protocol(own)
+            self._wire.resume_reading()
 
 
 class Host(NamedTuple):

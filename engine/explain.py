@@ -37,8 +37,15 @@ async def explain(statement: PrivateStatement, plan: ExecutionPlan, source: Sour
             calibrations[input_id] = calibrate(
                 bounded.spec, share, await key_domain(bounded, statement, reader, {})
             )
-    lines = ", ".join(map(literal, _lines(statement, plan, cost, calibrations, foreseen)))
-    return f'SELECT pg_catalog.unnest(ARRAY[{lines}]) AS "QUERY PLAN"'
+    return _as_rows(_lines(statement, plan, cost, calibrations, foreseen))
+
+
+def explain_stream(sql: str) -> str:
+    return _as_rows(["Cost: nothing", "Public, exact, streamed:", *_indented(sql)])
+
+
+def _as_rows(lines: Iterable[str]) -> str:
+    return f'SELECT pg_catalog.unnest(ARRAY[{", ".join(map(literal, lines))}]) AS "QUERY PLAN"'
 
 
 def _lines(

@@ -35,7 +35,9 @@ _STYLES = ("DateStyle", "IntervalStyle")
 _READING = ("search_path", "client_encoding", *_STYLES)
 # These decide what casts to text and to_char give.
 _WRITING = ("extra_float_digits", "lc_monetary", "lc_numeric", "lc_time")
-_SETTINGS = (*settings.CHECKED, *_READING, *_WRITING)
+# These decide how rows are printed.
+_PRINTING = ("client_encoding", "TimeZone", *_STYLES, "extra_float_digits", "bytea_output")
+_SETTINGS = tuple(dict.fromkeys((*settings.CHECKED, *_READING, *_WRITING, *_PRINTING)))
 
 _LONGEST_REMEMBERED = 4000
 _compiled: LRUCache[str, tuple[Request, Query]] = LRUCache(REMEMBERED_STATEMENTS)
@@ -70,7 +72,7 @@ async def prepare(
     request, query = await _compile_once(key, statement, context, caller)
     check_filters(query.inputs.values(), state.settings["TimeZone"], database.settings["TimeZone"])
     await _check_collations(query, stage)
-    needed = constants(each.origin for each in query.inputs.values())
+    needed = constants([*(each.origin for each in query.inputs.values()), *filter(None, [query.whole])])
     values = await stage.rehearse(query.fill(query.outer, {}), needed)
     rounded = _rounded_time_limits(query, values, policy.preferences.get(analyst, Preferences()))
     is_small = key in _compiled and sum(len(each or b"") for each in values.values()) <= _LONGEST_REMEMBERED
@@ -90,6 +92,7 @@ async def prepare(
         shows_rough=settings.shows_rough(state.settings["pgveil.rough_figures"]),
         timezone=state.settings["TimeZone"],
         timeout=state.timeout,
+        printing={name: state.settings[name] for name in _PRINTING},
         session=SessionDigests(digest(reading, stage.parameters), _styles(state)),
         identity=digest(key, [*values.values()], state.settings, stage.parameters) if is_small else "",
         clock=_clock(query, needed, state),

@@ -10,12 +10,12 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, MutableMapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from time import monotonic, perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import asyncpg
 from cachetools import TTLCache
 
-from pgveil.engine.address import Address
+from pgveil.engine.address import Address, Driver
 from pgveil.engine.headroom import Headroom
 from pgveil.engine.pool import DRIVER_ERRORS as DRIVER_ERRORS
 from pgveil.engine.pool import Connection, Pool, PoolState
@@ -24,6 +24,8 @@ from pgveil.engine.shares import Shares
 from pgveil.model.errors import ClientError
 from pgveil.model.policy import Name
 from pgveil.rewriter.quoting import identifier, literal
+
+_T = TypeVar("_T")
 
 MAX_READERS = 16
 LOCK_SECONDS = 30  # How long a statement waits for its tables.
@@ -85,7 +87,7 @@ class _Transaction:
     """It outlives an error, with its locks."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._driver = connection, connection.driver
+        self._connection, self.driver = connection, connection.driver
         self._planner: Planner | None = _USUAL
         self._has_failed = False
 
@@ -101,19 +103,19 @@ class _Transaction:
 
     async def lock(self, key: int) -> None:
         await self._recover()
-        await self._driver.execute(f"SELECT pg_advisory_xact_lock({key}); {_SAVEPOINT}")
+        await self.driver.execute(f"SELECT pg_advisory_xact_lock({key}); {_SAVEPOINT}")
 
     async def read(self, sql: str, planner: Planner, on_error: OnError | None) -> list[asyncpg.Record]:
         await self._recover()
         if self._planner != planner:
-            await self._driver.execute(
+            await self.driver.execute(
                 f"SET LOCAL enable_nestloop = {planner.nested_loops};"
                 f"SET LOCAL enable_partitionwise_aggregate = {planner.by_shard};"
                 f"SET LOCAL enable_partitionwise_join = {planner.by_shard}"
             )
             self._planner = planner
         try:
-            return await self._driver.fetch(sql)
+            return await self.driver.fetch(sql)
         except Exception as error:
             self._has_failed = True
             if isinstance(error, asyncpg.InvalidCachedStatementError):  # The driver has now forgotten it.
@@ -124,7 +126,7 @@ class _Transaction:
 
     async def _recover(self) -> None:
         if self._has_failed:
-            await self._driver.execute(f"ROLLBACK TO {_SAVEPOINT}")
+            await self.driver.execute(f"ROLLBACK TO {_SAVEPOINT}")
             self._has_failed, self._planner = False, None
 
 
@@ -164,15 +166,22 @@ class Reader:
         return rows
 
     async def _read(self, sql: str, planner: Planner, on_error: OnError | None) -> list[asyncpg.Record]:
+        return await self._on_a_server(lambda transaction: transaction.read(sql, planner, on_error))
+
+    async def use_driver(self, read: Callable[[Driver], Awaitable[None]]) -> None:
+        """For a read of public rows that does its own confirming. Nothing may be read after it."""
+        await self._on_a_server(lambda transaction: read(transaction.driver))
+
+    async def _on_a_server(self, read: Callable[[_Transaction], Awaitable[_T]]) -> _T:
         if self._replica:
             try:
                 async with self._replica.pool.acquire() as connection:
                     transaction = _Transaction(connection)
                     await transaction.begin(*self._request)
-                    return await transaction.read(sql, planner, on_error)
+                    return await read(transaction)
             except DRIVER_ERRORS:
                 self._replica = None  # No noise has been drawn, so reading again reveals nothing.
-        return await self._primary.read(sql, planner, on_error)
+        return await read(self._primary)
 
     async def read_public(self, sql: str) -> list[tuple[Any, ...]]:
         try:

@@ -1,12 +1,13 @@
 """Respond to a prepared statement: plan it, then explain or answer it, unless it is ended first."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from pgveil.engine.answer import answer
-from pgveil.engine.explain import explain
+from pgveil.engine.explain import explain, explain_stream
 from pgveil.engine.holds import Watch, held_error
 from pgveil.engine.locales import Locales
 from pgveil.engine.presentation import Presentation, check_before_charge
@@ -14,8 +15,12 @@ from pgveil.engine.saved_answers import Sealing
 from pgveil.engine.source import Source, hiding_errors
 from pgveil.engine.stage_session import StageSession
 from pgveil.engine.statement import PrivateStatement, plan_execution
-from pgveil.model.errors import Cancelled
+from pgveil.engine.streaming import Streamed, plan_stream
+from pgveil.model.errors import Cancelled, TooLarge
 from pgveil.model.policy import Name
+from pgveil.rewriter.syntax.delivery import Streaming
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,26 +29,56 @@ class Response:
     notice: str | None = None
     sealing: Sealing | None = None  # For the table that the SQL makes.
     sizes: Sequence[tuple[Name, int]] = ()  # The tables' row counts that it tells.
+    streamed: Streamed | None = None  # Then the rows come from this, and `sql` only stands in for them.
 
 
 async def respond(
-    statement: PrivateStatement, source: Source, stage: StageSession, cancelled: asyncio.Future[None]
+    statement: PrivateStatement,
+    source: Source,
+    stage: StageSession,
+    cancelled: asyncio.Future[None],
+    streaming: Streaming = Streaming.NEVER,
 ) -> Response:
-    """A hold, a request to cancel or statement_timeout ends it, even while the source is stuck."""
     with source.holds.watching(statement.analyst) as watch:
-        task = asyncio.create_task(_respond(statement, source, stage, watch))
-        try:
-            endings: list[asyncio.Future[Any]] = [task, cancelled, watch.ended]
-            await asyncio.wait(endings, timeout=statement.timeout, return_when=asyncio.FIRST_COMPLETED)
-            if watch.ended.done():
-                raise held_error(statement.analyst)
-            if task.done():
-                return task.result()
-            reason = "user request" if cancelled.done() else "statement timeout"
-            raise Cancelled(f"canceling statement due to {reason}", hint="A charge that was made stays.")
-        finally:
-            if task.cancel():
-                await asyncio.sleep(0)  # Lets it stop using the stage. It finishes with the source by itself.
+        work = _stream_or_respond(statement, source, stage, watch, streaming)
+        return await unless_ended(work, statement.timeout, cancelled, watch)
+
+
+async def unless_ended(
+    work: Coroutine[Any, Any, _T],
+    timeout: float | None,
+    cancelled: asyncio.Future[None],
+    watch: Watch | None = None,
+) -> _T:
+    """A hold, a request to cancel or statement_timeout ends it, even while the source is stuck."""
+    task = asyncio.create_task(work)
+    try:
+        endings: list[asyncio.Future[Any]] = [task, cancelled, watch.ended] if watch else [task, cancelled]
+        await asyncio.wait(endings, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if watch and watch.ended.done():
+            raise held_error(watch.analyst)
+        if task.done():
+            return task.result()
+        reason = "user request" if cancelled.done() else "statement timeout"
+        raise Cancelled(f"canceling statement due to {reason}", hint="A charge that was made stays.")
+    finally:
+        if task.cancel():
+            await asyncio.sleep(0)  # Lets it stop using the stage. It finishes with the source by itself.
+
+
+async def _stream_or_respond(
+    statement: PrivateStatement, source: Source, stage: StageSession, watch: Watch, streaming: Streaming
+) -> Response:
+    if streaming is Streaming.NEVER or not (streamed := await plan_stream(statement, stage)):
+        return await _respond(statement, source, stage, watch)
+    if statement.request.explain:
+        return Response(explain_stream(streamed.sql))
+    if streaming is Streaming.IF_LARGE:
+        with suppress(TooLarge):
+            return await _respond(statement, source, stage, watch)
+    with hiding_errors():
+        await Locales(statement, source, stage).check_zones()
+    return Response(statement.request.wrap(streamed.stand_in), streamed=streamed)
 
 
 async def _respond(

@@ -42,6 +42,10 @@ class StageSession(Protocol):
     def parameter_types(self) -> Sequence[int]:
         """Their OIDs. Requires: `session_state` has been called."""
 
+    @property
+    def result_types(self) -> Sequence[int]:
+        """The OIDs of the query's columns. Requires: it has been prepared."""
+
     async def prepared(self, name: str) -> tuple[str, list[str]] | None:
         """The text and the parameter types of one of the session's prepared statements."""
 

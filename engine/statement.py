@@ -75,6 +75,7 @@ class PrivateStatement:
     shows_rough: bool  # Figures that are mostly noise are shown as they are, and not as NULL.
     timezone: str
     timeout: float | None  # In seconds.
+    printing: Mapping[str, str]  # The settings that decide how its rows are printed.
     session: SessionDigests
     identity: str  # The same for a repeat of the very statement. Empty if it is too large to remember.
     clock: float | None  # The time that its constants have read, if any has. In seconds since 1970.

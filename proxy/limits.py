@@ -11,6 +11,10 @@ MAX_PREPARED, MAX_PREPARED_CHARACTERS = 10_000, 8_000_000
 MAX_LOGGING_IN = 1000
 MAX_WORKERS = 64
 
+MAX_STREAMS = 4  # That a session has not read to the end.
+READ_AHEAD = 2**26  # The bytes of a stream that may wait for its client.
+STALL_SECONDS = 30  # For which the source then waits too.
+
 GRACE_SECONDS = 10  # For a cancelled statement to end, and its client to read that.
 
 

@@ -14,9 +14,10 @@ from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.cutter import Cutter, RowsRequested
 from pgveil.rewriter.outer.flow import Flow
 from pgveil.rewriter.outer.profile import count_of, write_out_profiles
+from pgveil.rewriter.outer.whole import whole_query
 from pgveil.rewriter.outer.withheld import reliances
 from pgveil.rewriter.own_relations import Saved
-from pgveil.rewriter.plan import Injected, Input, Public, Release, Staged
+from pgveil.rewriter.plan import Injected, Input, Public, Release, Select, Staged
 from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.relational.clauses import is_aggregate, output_clauses
 from pgveil.rewriter.render import constant_rows
@@ -45,6 +46,7 @@ class Query:
     rows_withheld: bool  # It asked for private rows only to learn their columns.
     saved_reliances: Sequence[Reliance] = ()  # And what they take for granted about saved answers.
     sizes: Sequence[tuple[Name, int]] = ()  # The tables that it profiles, and the input that counts each.
+    whole: Select | None = None  # All of it, if it reads only public tables and the source can run it.
 
     @property
     def has_figures(self) -> bool:
@@ -151,6 +153,14 @@ def compile_query(original: pb.Node, context: Context, *, is_shown: bool = True)
     outer = Template.of(deparse(query))
     inputs = _needed(cutter.inputs, outer.holes)
     compiled = Query(inputs, outer, (), withheld, sizes=tuple(_sizes(profiled, cutter, inputs)))
+    if (
+        is_shown
+        and not profiled
+        and inputs
+        and all(isinstance(each.origin, Public) for each in inputs.values())
+    ):
+        uncut = _without_schemas(original, context).select_stmt
+        return replace(compiled, whole=whole_query(uncut, context, inputs.values()))
     # A list of groups may only be shown. In a table it would pass for all of them.
     traced = outer if is_shown else Template(("SELECT * FROM (", *outer.pieces, ") saved"))
     found = reliances(Flow(inputs, traced)) if compiled.has_figures else ()

@@ -12,6 +12,20 @@ BEGIN
         HINT = 'Send the SELECT itself.';
 END $$;
 
+-- In a portal whose rows come straight from the source. See proxy/stream/portals.py.
+CREATE FUNCTION pgveil.rows_are_streamed() RETURNS SETOF boolean LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE feature_not_supported USING
+        MESSAGE = 'pgveil streams the rows of this cursor, and cannot give them here',
+        HINT = 'Use FETCH, or declare the cursor with SCROLL.';
+END $$;
+
+-- In seconds, or NULL for none.
+CREATE FUNCTION pgveil.timeout() RETURNS numeric LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN nullif(extract(epoch FROM current_setting('statement_timeout')::interval), 0);
+END $$;
+
 -- No SET clause: it reports the caller's own settings, and finds tables by the caller's search_path.
 -- Every statement on declared tables calls it, and loops take a fraction of the time that subqueries would.
 CREATE FUNCTION pgveil.session_state(tables text[], settings text[]) RETURNS json LANGUAGE plpgsql AS $$
@@ -31,7 +45,7 @@ BEGIN
         'settings', json_object(settings, chosen),
         'transaction_began', extract(epoch FROM pg_catalog.now()),
         'statement_began', extract(epoch FROM pg_catalog.statement_timestamp()),
-        'timeout', nullif(extract(epoch FROM current_setting('statement_timeout')::interval), 0),
+        'timeout', pgveil.timeout(),
         'schemas', json_object(tables, schemas),
         'relations', CASE WHEN pg_my_temp_schema() <> 0 OR to_regnamespace(quote_ident(session_user)) IS NOT NULL
                           THEN pgveil.own_relations(tables) END);

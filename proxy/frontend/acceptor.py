@@ -27,6 +27,7 @@ from pgveil.proxy.limits import Limits
 from pgveil.proxy.stage.follower import Follower
 from pgveil.proxy.stage.relay import Relay
 from pgveil.proxy.stage.workspaces import Workspaces
+from pgveil.proxy.stream.portals import Portals
 from pgveil.proxy.wire import messages as wire
 from pgveil.proxy.wire.channel import Channel
 
@@ -169,8 +170,9 @@ class Acceptor:
         self, connection: Connection, startup: Startup, relay: Relay, stage_key: bytes, client_key: bytes
     ) -> None:
         client = connection.client
+        portals = Portals(client, relay, self._source, self._limits.statement_timeout)
         interceptor = Interceptor(
-            startup.user, client.peer, relay, self._source, self._follower, self.workspaces
+            startup.user, client.peer, relay, self._source, self._follower, self.workspaces, portals
         )
         interceptor.on_tables = connection.begin(startup.user, tls=bool(startup.tls)).note_tables
         writer = Writer(startup.user, relay, self.workspaces)
@@ -188,6 +190,7 @@ class Acceptor:
         try:
             await session.run()
         finally:
+            portals.close_all()
             for watchdog in watchdogs:
                 watchdog.cancel()
             del self._cancel_keys[client_key]

@@ -1,7 +1,8 @@
 """Hand a Bind whose statement reads declared tables to the engine, and bind the portal to its response."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from pgveil.engine.prepare import Caller, prepare
 from pgveil.engine.refusals import UNKNOWN_NAME
@@ -13,8 +14,10 @@ from pgveil.proxy.stage.follower import Follower
 from pgveil.proxy.stage.probe import Probe
 from pgveil.proxy.stage.relay import Relay
 from pgveil.proxy.stage.workspaces import Workspaces
+from pgveil.proxy.stream.portals import Portals
 from pgveil.proxy.wire import messages as wire
 from pgveil.rewriter.query import Request
+from pgveil.rewriter.syntax.delivery import Streaming, streaming
 from pgveil.rewriter.syntax.statements import Statement
 
 
@@ -27,16 +30,19 @@ class Interceptor:
         source: Source,
         follower: Follower,
         workspaces: Workspaces,
+        portals: Portals,
     ) -> None:
         self._analyst, self._address = analyst, address
         self._relay, self._source, self._follower = relay, source, follower
-        self._workspaces = workspaces
+        self._workspaces, self.portals = workspaces, portals
         self._cancelled: asyncio.Future[None] | None = None
         self.on_tables: Callable[[Collection[str]], None] = lambda _: None  # For the log.
         relay.on_cancel_backend = follower.stage.pass_on_interrupt
 
     def wants(self, statement: Statement) -> bool:
         """Not a security boundary: a statement that wrongly goes to the stage finds no data there."""
+        if self.portals.concern(statement):
+            return True
         declared = self._follower.catalog.bare_names
         # Any other name could be one of the analyst's own, which never start with pg_.
         return bool(statement.executes) or any(
@@ -71,6 +77,8 @@ class Interceptor:
             self.on_tables(statement.relations.intersection(self._follower.catalog.bare_names))
 
     async def _bind(self, statement: Statement, bind: wire.Bind, keep: bytes) -> str | None:
+        if self.portals.concern(statement) and self.portals.follow(statement, bind, keep):
+            return None
         policy, catalog = self._follower.current()
         probe = Probe(self._relay, bind, self._follower.stage)
         caller = Caller(self._analyst, self._address, probe)
@@ -80,19 +88,33 @@ class Interceptor:
             self._relay.send(bind.encode(), keep=keep)
             return None
         await self._rehearse(statement, private.request, probe)
-        self._cancelled = asyncio.get_running_loop().create_future()
-        self._follower.stage.interruptions[self._relay.pid] = self.cancel
-        try:
-            response = await respond(private, self._source, probe, self._cancelled)
-        finally:
-            self._cancelled = None
-            del self._follower.stage.interruptions[self._relay.pid]
+        way = streaming(statement.tree) if self.portals.has_room else Streaming.NEVER
+        with self._cancellable() as cancelled:
+            response = await respond(private, self._source, probe, cancelled, way)
         if response.sizes:
             await self._workspaces.keep_sizes(self._analyst, response.sizes)
         if response.notice:
             self._relay.notify(response.notice)
         probe.bind_to(response.sql, keep=keep)
+        if response.streamed:
+            await self._relay.confirm()
+            self.portals.open(statement, bind, private, response.streamed, probe.column_names)
         return response.sealing.sql(f"({private.request.made_table})::regclass") if response.sealing else None
+
+    async def stream(self, portal: bytes, most: int) -> None:
+        """Execute one of `portals`."""
+        with self._cancellable() as cancelled:
+            await self.portals.execute(portal, most, cancelled)
+
+    @contextmanager
+    def _cancellable(self) -> Iterator[asyncio.Future[None]]:
+        self._cancelled = asyncio.get_running_loop().create_future()
+        self._follower.stage.interruptions[self._relay.pid] = self.cancel
+        try:
+            yield self._cancelled
+        finally:
+            self._cancelled = None
+            del self._follower.stage.interruptions[self._relay.pid]
 
     async def _with_small_counts(self, statement: Statement, probe: Probe) -> Statement:
         """A LIMIT of 0 or 1 asks only for the columns, also when it is bound as a parameter."""

@@ -5,9 +5,8 @@ from functools import partial
 
 from pgveil.model.errors import TooLarge
 from pgveil.proxy import limits
+from pgveil.proxy.wire.messages import NAME_BYTES
 from pgveil.rewriter.syntax.statements import Statement
-
-_NAME_BYTES = 63  # PostgreSQL tells statements apart by no more than this.
 
 
 class Prepared:
@@ -16,7 +15,7 @@ class Prepared:
         self._characters = 0
 
     def get(self, name: bytes) -> Statement | None:
-        return self._statements.get(name[:_NAME_BYTES])
+        return self._statements.get(name[:NAME_BYTES])
 
     def check_room(self, statement: Statement) -> None:
         named = len(self._statements) - (b"" in self._statements)
@@ -31,7 +30,7 @@ class Prepared:
             )
 
     def put(self, name: bytes, statement: Statement | None) -> Callable[[], object]:
-        name = name[:_NAME_BYTES]
+        name = name[:NAME_BYTES]
         if before := self._statements.pop(name, None):
             self._characters -= len(before.text)
         if statement:

@@ -28,7 +28,7 @@ from pgveil.rewriter.syntax.statements import Statement, split, without_password
 log = logging.getLogger(__name__)
 
 _UNNAMED = wire.Bind(b"", b"")
-_IN_BINARY = _UNNAMED._replace(result_formats=b"\0\1\0\1")
+_IN_BINARY = _UNNAMED._replace(result_formats=wire.BINARY)
 _LONGEST_REMEMBERED = 4000
 _MOST_BOUND_WRITES = 100
 _remembered: LRUCache[str, Sequence[Statement]] = LRUCache(REMEMBERED_STATEMENTS)
@@ -39,7 +39,7 @@ class ClientSession:
         self, analyst: str, client: Channel, relay: Relay, interceptor: Interceptor, writer: Writer
     ) -> None:
         self._analyst, self._client, self._relay, self._interceptor = analyst, client, relay, interceptor
-        self._writer, self._prepared = writer, Prepared()
+        self._writer, self._prepared, self._streamed = writer, Prepared(), interceptor.portals
         self._sequels: LRUCache[bytes, str] = LRUCache(_MOST_BOUND_WRITES)  # By the portal of each write.
         self.busy_since: float | None = None  # None while it waits for the client to send.
 
@@ -89,11 +89,13 @@ class ClientSession:
                     await self._bind(message)
             case b"C" if message[5:6] == b"S":
                 self._relay.send(message, undo=self._prepared.put(wire.BodyReader(message, 6).string(), None))
-            case b"E":
+            case b"C":
+                if message[5:6] == b"P":
+                    self._streamed.close(wire.BodyReader(message, 6).string())
                 self._relay.send(message)
-                if self._sequels:
-                    await self._after_execute(wire.BodyReader(message).string())
-            case b"C" | b"D" | b"S":
+            case b"E":
+                await self._execute(message)
+            case b"D" | b"S":
                 self._relay.send(message)
             case b"H" | b"d" | b"c" | b"f":
                 pass  # Replies are flushed whenever we wait. Stray COPY data is ignored, as by PostgreSQL.
@@ -148,6 +150,7 @@ class ClientSession:
         reader = wire.BodyReader(message)
         portal, sequel = reader.string(), None
         self._sequels.pop(portal, None)
+        self._streamed.close(portal)
         statement = self._prepared.get(reader.string())
         if statement and (shadow := shadowing(statement)):
             self._relay.run_hidden(shadow)
@@ -159,6 +162,15 @@ class ClientSession:
             self._relay.send(message, undo=self._forget(statement) if statement else None)
         if statement and statement.write:
             self._sequels[portal] = sequel or ""
+
+    async def _execute(self, message: bytes) -> None:
+        reader = wire.BodyReader(message)
+        if (portal := reader.string()) in self._streamed:
+            with self._refusing():
+                await self._interceptor.stream(portal, max(0, int.from_bytes(reader.take(4), signed=True)))
+            return
+        self._relay.send(message)
+        await self._after_execute(portal)
 
     async def _before_write(self, statement: Statement) -> None:
         if statement.write:
@@ -177,6 +189,7 @@ class ClientSession:
         if self._relay.failed:
             return
         self._prepared.put(b"", None)
+        self._streamed.close(b"")
         block = ImplicitBlock(self._relay)
         with self._refusing():
             if message[:1] == b"F":
@@ -215,6 +228,7 @@ class ClientSession:
         """Part of a simple query, through the extended protocol, with only a simple query's replies."""
         bind = _IN_BINARY if await self._is_binary(statement.fetches) else _UNNAMED
         sequel = None
+        self._streamed.close(b"")
         await self._before_write(statement)
         parse = wire.parse(b"", self._encode(statement.for_stage or statement.text))
         self._relay.send(parse, keep=b"1", offset=None if statement.for_stage else statement.offset)
@@ -223,6 +237,9 @@ class ClientSession:
         else:
             self._relay.send(bind.encode(), keep=b"2", offset=statement.offset)
         self._relay.send(wire.describe(b"P", b""), keep=b"n")
+        if b"" in self._streamed:
+            await self._interceptor.stream(b"", 0)
+            return
         self._relay.send(wire.execute(b""), keep=keep, offset=statement.offset, undo=self._forget(statement))
         if shadow := shadowing(statement):
             self._relay.run_hidden(shadow)

@@ -38,6 +38,10 @@ class Probe:
         """Of the query that was last checked."""
         return [column.name.decode(self._relay.codec) for column in wire.columns(self._columns)]
 
+    @property
+    def result_types(self) -> list[int]:
+        return [column.type for column in wire.columns(self._columns)]
+
     async def run(self, sql: str) -> None:
         self._prepare(sql, self._hidden, self.parameter_types)
         self._finish(wire.execute(HIDDEN))

@@ -49,6 +49,7 @@ class Relay:
         self.on_error: Callable[[ClientError], None] | None = None  # For the messages sent from now on.
         self.before_idle: Callable[[], Awaitable[None]] | None = None  # Once, when the transaction is over.
         self.on_cancel_backend: Callable[[int], Awaitable[None]] | None = None  # Gets the session's pid.
+        self.on_idle: Callable[[], None] = lambda: None  # Whenever a transaction is over.
         self.pid = 0
         self.failed = False  # After an error the stage skips everything up to the next Sync.
         self.in_transaction = False  # As of the last ReadyForQuery.
@@ -204,6 +205,8 @@ class Relay:
                 raise Overflow(
                     "a subquery that pgveil must compute first is too large", hint="Ask for less at once."
                 )
+        elif kind in wire.ROW_KINDS:
+            self._client.send(message + self._stage.poll_run(kind).messages)
         else:
             self._client.send(message)
         if kind in reply.endings:
@@ -216,6 +219,8 @@ class Relay:
             self._status[name] = reader.string()
         elif message[:1] == b"Z":
             self.in_transaction = message[5:] != b"I"
+            if not self.in_transaction:
+                self.on_idle()
 
     def _fail(self, error: bytes, reply: _Reply) -> None:
         refusal = reply.refusal

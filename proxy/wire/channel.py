@@ -7,6 +7,7 @@ from time import monotonic
 from typing import cast
 
 from pgveil.model.errors import ProtocolViolation, TooLarge
+from pgveil.proxy.wire.messages import HEADER, Run
 
 _READ_AHEAD = 2**18
 
@@ -82,6 +83,20 @@ class Channel(asyncio.Protocol):
         message = bytes(received[:end])
         del received[:end]
         return message
+
+    def poll_run(self, kind: bytes) -> Run:
+        """All messages of this kind that come next and have arrived, without taking them apart."""
+        received, size, unpack = self._received, len(self._received), HEADER.unpack_from
+        end = rows = 0
+        while end + 5 <= size:
+            found, length = unpack(received, end)
+            if found != kind or end + length >= size:
+                break
+            end += length + 1
+            rows += 1
+        run = Run(bytes(received[:end]), rows)
+        del received[:end]
+        return run
 
     async def receive(self, header: int = 5) -> bytes:
         while (message := self.poll(header)) is None:

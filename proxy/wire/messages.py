@@ -56,6 +56,35 @@ def message(kind: bytes, *body: bytes) -> bytes:
 
 SYNC, FLUSH = message(b"S"), message(b"H")
 READY_AND_IDLE = message(b"Z", b"I")
+SUSPENDED, COPY_DONE = message(b"s"), message(b"c")
+TEXT, BINARY = b"\0\1\0\0", b"\0\1\0\1"  # As the result formats of a Bind.
+ROW_KINDS = (b"D", b"d")  # A DataRow, and a row of a COPY.
+NAME_BYTES = 63  # PostgreSQL tells statements and portals apart by no more than this.
+HEADER = struct.Struct("!cI")
+
+
+class Run(NamedTuple):
+    """Whole messages that each hold a row, one after another."""
+
+    messages: bytes
+    rows: int
+
+
+def after(messages: bytes, start: int, count: int) -> int:
+    """Where so many messages end."""
+    for _ in range(count):
+        start += 1 + HEADER.unpack_from(messages, start)[1]
+    return start
+
+
+def plain_formats(formats: bytes) -> bytes:
+    """One spelling for the result formats of a Bind that mean the same."""
+    codes = {formats[at : at + 2] for at in range(2, len(formats), 2)} or {bytes(2)}
+    return b"\0\1" + codes.pop() if len(codes) == 1 else formats
+
+
+def is_binary_copy(response: bytes) -> bool:
+    return response[5] == 1
 
 
 class Bind(NamedTuple):

@@ -56,6 +56,8 @@ from pgveil.rewriter.syntax.tree import parse_one, strings, unwrap
 from pgveil.rewriter.trees import nodes, outside_columns, substitute
 from pgveil.rewriter.types import BOOL, INT8, INTEGERS, Type
 
+CLAMPED_COUNT = "count"  # A LIMIT or an OFFSET that is 0 where it would be negative.
+
 # Has the stage compute a subquery first. Gives that input's number and columns, or None for private rows.
 Stager = Callable[[pb.SelectStmt, Ctes], tuple[int, Sequence[tuple[str, Type]]] | None]
 
@@ -389,4 +391,4 @@ def _count(select: pb.SelectStmt, clause: str, scope: Scope) -> Expr | None:
     # A negative one would fail only once a row ran the subquery.
     if count.sql.isdigit() and count.type.kind in INTEGERS:
         return count
-    return written("count", "CASE WHEN {0} < 0 THEN 0 ELSE {0} END", (cast(count, INT8),), INT8)
+    return written(CLAMPED_COUNT, "CASE WHEN {0} < 0 THEN 0 ELSE {0} END", (cast(count, INT8),), INT8)

@@ -142,6 +142,12 @@ class Statement:
         return str(self.tree.fetch_stmt.portalname)
 
     @property
+    def cursor(self) -> str:
+        """The one that it declares, fetches from or closes, or nothing."""
+        tree = self.tree
+        return self.fetches or str(tree.declare_cursor_stmt.portalname or tree.close_portal_stmt.portalname)
+
+    @property
     def assignment(self) -> tuple[str, str] | None:
         """The name and the value in a SET."""
         setting = self.tree.variable_set_stmt

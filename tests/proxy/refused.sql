@@ -199,7 +199,7 @@ SELECT sum(c_name) FROM customer;
 SELECT count(*) FROM customer; SELEKT 1;
 
 -- 54000 too many public rows
-SELECT sum(item) OVER () FROM prices;
+SELECT item, random() FROM prices;
 
 -- 42501 LIMIT 1 does not turn a refusal into an empty answer
 SELECT count(*) FROM nation WHERE n_nationkey IN (SELECT c_nationkey FROM customer) LIMIT 1;

@@ -19,6 +19,7 @@ CREATE TABLE teams AS SELECT generate_series(0, 3) AS team;
 SELECT pgveil.protect('staff', person => 'id'), pgveil.expose('teams');
 SELECT pgveil.configure('total_epsilon', '1e22');
 """
+ENDLESS = [f"teams t{number}" for number in range(15)]
 # All that one client of a connection could leave to the next.
 STATE = """
 SELECT current_user::text,
@@ -53,6 +54,10 @@ def test_answers_charges_and_alerts_work_and_leave_nothing_on_the_applications_c
         with pooled.connect(name) as ana:
             ana.execute(f"SET TimeZone = 'Etc/GMT+{number}'")
             assert sqlstate(ana, "SELECT 1 / team FROM teams") == "22012"
+            ana.execute("SET client_encoding = LATIN1; SET bytea_output = escape")
+            assert ana.execute("SELECT 'é', team FROM teams ORDER BY 2").fetchall()[-1] == ("é", 3)
+            with ana.transaction():  # A stream that is given up half way.
+                ana.execute(f"DECLARE c NO SCROLL CURSOR FOR SELECT * FROM {', '.join(ENDLESS)}; FETCH c")
             sql = "SELECT team, count(*) FROM staff JOIN teams USING (team) GROUP BY 1 ORDER BY 1"
             return {tuple(ana.execute(sql).fetchall()) for _ in range(4)}
 

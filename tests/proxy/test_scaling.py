@@ -89,6 +89,8 @@ def replicated():
         server = stack.enter_context(run_source_server(fsync="off"))
         deployment = stack.enter_context(deploy(server))
         deployment.steward.execute("""CREATE TABLE staff AS SELECT generate_series(1, 1000) AS id;
+                                      CREATE TABLE teams AS SELECT 1 AS id;
+                                      SELECT pgveil.expose('teams');
                                       SELECT pgveil.protect('staff', person => 'id')""")
         port, kill = stack.enter_context(standby(server))
         url = deployment.dsn.replace(f":{server.cluster.port}/", f":{port}/")
@@ -111,6 +113,10 @@ def test_reads_go_to_a_replica_while_it_keeps_up_and_lives(replicated):
 
         eventually(lambda: count() == 1000 and replica.execute(reads).fetchone()[0])
         assert deployment.charges(analyst) > 0
+        streamed = reads.replace("staff", "teams")
+        eventually(
+            lambda: analyst.execute("TABLE teams").rowcount and replica.execute(streamed).fetchone()[0]
+        )
 
         replica.execute("SELECT pg_wal_replay_pause()")
         eventually(
@@ -125,6 +131,7 @@ def test_reads_go_to_a_replica_while_it_keeps_up_and_lives(replicated):
         before = replica.execute(reads).fetchone()
         eventually(lambda: count() == 1001 and replica.execute(reads).fetchone() > before)
         kill()
+        assert analyst.execute("TABLE teams").fetchall() == [(1,)]
         assert [count() for _ in range(10)] == [1001] * 10
     eventually(lambda: "replica 1" in deployment.proxy.log)
 

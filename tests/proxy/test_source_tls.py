@@ -5,13 +5,14 @@ import os
 import tempfile
 from pathlib import Path
 
+import psycopg
 import pytest
 import trustme
 
 from pgveil.engine.source import open_source
 from pgveil.model.errors import SetupError
 from pgveil.proxy.stage.cluster import _unprivileged
-from support.proxy import deploy
+from support.proxy import Proxy, deploy
 from support.source import run_source_server
 
 
@@ -72,6 +73,18 @@ def test_the_systems_roots_need_tls_and_the_strongest_mode(secured, deployment):
         connect(f"{deployment.dsn}?sslrootcert=system")
     with pytest.raises(SetupError, match="too weak"):
         connect(f"{secured[0]}?sslrootcert=system&sslmode=require")
+
+
+def test_public_rows_stream_over_tls(secured):
+    dsn = f"{secured[0]}?sslmode=require"
+    with psycopg.connect(dsn, autocommit=True) as steward:
+        steward.execute("CREATE TABLE codes AS SELECT generate_series(1, 100000) AS n")
+        steward.execute("SELECT pgveil.expose('codes'), pgveil.create_analyst('ana', 'a long secret', 1)")
+    with (
+        Proxy(dsn) as proxy,
+        psycopg.connect(dsn, user="ana", password="a long secret", port=proxy.port, sslmode="disable") as ana,
+    ):
+        assert [ana.execute("TABLE codes").rowcount for _ in range(3)] == [100_000] * 3
 
 
 def test_a_root_of_ones_own_is_checked(secured):

@@ -1,0 +1,1 @@
+"""Public rows, on their way from the source to the client."""
