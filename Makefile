@@ -30,6 +30,8 @@ bench: .venv/.dev postgres
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/drivers.py
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+	$(BIN)/python benchmarks/budget.py
+	$(BIN)/python benchmarks/dashboard.py
 
 # Other tools, for the benchmarks to compare with. They pin old libraries, which need Python 3.11 or 3.12.
 peers: | $(BIN)/pip

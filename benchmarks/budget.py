@@ -7,6 +7,7 @@ fresh band of c_acctbal to each, so that nothing stored helps, and sets a target
 
 import random
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -21,7 +22,8 @@ import psycopg
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.proxy import Deployment, deploy
+from pgveil.cli.demo import demo_database
+from support.proxy import Deployment, Proxy, deploy
 from support.source import run_source_server
 from support.tpch import load_tpch
 
@@ -159,11 +161,27 @@ def measure(site: Deployment, truth: Truth, only: str, most: int) -> None:
         click.echo(f"Ad hoc, with large groups: {Run(site, truth, islice(large, most), str(GOOD))}")
 
 
+def score_clinic(folder: Path) -> None:
+    with demo_database() as clinic, Proxy(clinic.steward_url) as proxy:
+        analyst = f"postgresql://ana:{clinic.analyst_password}@127.0.0.1:{proxy.port}/clinic"
+        subprocess.run([sys.executable, folder / "score.py", analyst, clinic.steward_url, folder / "clinic.sql"], check=True)
+
+
 @click.command(help=__doc__)
+@click.option(
+    "--usefulness",
+    envvar="USEFULNESS",
+    type=click.Path(exists=True, path_type=Path),
+    help="A folder with a score.py and a clinic.sql, to run on the demo.",
+)
 @click.option("--scale", default=1.0, show_default=True)
 @click.option("--only", default="drill,adhoc,large", show_default=True)
 @click.option("--most", default=20_000, show_default=True, help="Statements in each workload.")
-def main(scale: float, only: str, most: int) -> None:
+def main(usefulness: Path | None, scale: float, only: str, most: int) -> None:
+    if usefulness:
+        score_clinic(usefulness)
+    if not only:
+        return
     with (
         run_source_server(timezone="UTC") as server,
         deploy(server, 20) as site,
