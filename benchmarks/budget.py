@@ -164,7 +164,10 @@ def measure(site: Deployment, truth: Truth, only: str, most: int) -> None:
 def score_clinic(folder: Path) -> None:
     with demo_database() as clinic, Proxy(clinic.steward_url) as proxy:
         analyst = f"postgresql://ana:{clinic.analyst_password}@127.0.0.1:{proxy.port}/clinic"
-        subprocess.run([sys.executable, folder / "score.py", analyst, clinic.steward_url, folder / "clinic.sql"], check=True)
+        subprocess.run(
+            [sys.executable, folder / "score.py", analyst, clinic.steward_url, folder / "clinic.sql"],
+            check=True,
+        )
 
 
 @click.command(help=__doc__)

@@ -49,7 +49,7 @@ class ClosedPlanner:
         )
         self._finder = SieveFinder(naming, desk)
         self._pins: dict[str, Pin] = {}
-        self._tables, self._ceiling = list[Table](), Fraction()
+        self._tables, self._ceiling, self._is_poor_sibling = list[Table](), Fraction(), False
         self.derived = Derived(question, {})
         self.wanting: list[int] | None = None
         self.used, self.gives_way = set[Table](), False
@@ -85,9 +85,12 @@ class ClosedPlanner:
         )
 
     def _series(self) -> list[Series]:
-        found = []
+        found, untimed = [], replace(self._question, tests=self._tests, axes=tuple(self._axes))
         for table in (each for each in self._tables if each.timed):
-            if series := series_in(table, self._tests, self._axes, self._pins, worst_error(self._target)):
+            if series := series_in(table, untimed, self._pins, worst_error(self._target)):
+                if series.is_poor:
+                    self._is_poor_sibling = True
+                    continue
                 again = reopened(self._timeline, series.timed.reopenings, self._desk.statement.timezone)
                 found.append(with_spans(series, again, is_current=self._desk.holdings.is_current(table)))
         return found
@@ -162,24 +165,21 @@ class ClosedPlanner:
 
     async def orders(self) -> AsyncIterator[Order]:
         desk, plan, direct = self._desk, self._schedule, self._bounded
-        statement, policy = desk.statement, desk.statement.policy
         aggregates = [direct.release.aggregates[at] for at in self.wanting or ()]
         if any(len(measure.contributions) > 1 for measure in direct.spec.measures):
             aggregates = list(direct.release.aggregates)
 
         def write() -> tuple[BoundedQuery, Naming, Desk]:
             piece = Piece(self._naming, self._timeline, plan.to_buy, aggregates)
-            own = replace(desk, statement=replace(statement, values=piece.values))
-            level, k = direct.spec.noise_level, policy.min_group_size
-            bounded = BoundedQuery(piece.release, piece.values, k, level, policy.tables, statement.timezone)
+            bounded, own = desk.rewritten(direct, piece.release, piece.values)
             return bounded, name_release(bounded, own.statement, desk.inputs), own
 
-        bounded, naming, own = await in_turn(statement.analyst, write)
+        bounded, naming, own = await in_turn(desk.statement.analyst, write)
         labels = labels_of(plan.to_buy, len(self._axes), desk.holdings.local_now.date())
         self._piece = Planner(bounded, naming, own, labels=labels, fixed=[self._timeline.moment])
         self._time_tests = naming.question.tests - self._tests
         await self._piece.look_at(self._as_hints(), self._ceiling)
-        async for order in self._piece.orders():
+        async for order in self._piece.orders(is_poor_sibling=self._is_poor_sibling):
             yield self._with_history(order)
 
     def _as_hints(self) -> list[Table]:
@@ -215,9 +215,10 @@ class ClosedPlanner:
             return
         spans, label = self._schedule.to_buy, order.recipe.layout.axes[len(self._axes)]
         asked = tuple(
-            (name, pin.value)
+            (name, value)
             for name, pin in self._pins.items()
-            if any(name == axis.name for axis in bought[0].axes)
+            if pin.tests.isdisjoint(bought[0].tests)
+            for value in pin.values
         )
         timed = Timed(spans, len(self._timeline.table.reopenings), asked, is_full)
         tables = [each.relabelled(label, LABEL, each.tests - self._time_tests, timed) for each in bought]

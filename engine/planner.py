@@ -12,7 +12,7 @@ from math import inf
 from pgveil.accountant.measurements import NoisySlices, Outcome, Verdict
 from pgveil.accountant.mechanisms.calibration import has_margins, shares_of_cost
 from pgveil.accountant.mechanisms.steering import Aim
-from pgveil.accountant.store.deriving import Derived, derive
+from pgveil.accountant.store.deriving import Derived, Source, derive
 from pgveil.accountant.store.judging import FULL_STRENGTH, Judge, worst_error
 from pgveil.accountant.store.memory import Memory
 from pgveil.accountant.store.recording import record
@@ -35,6 +35,8 @@ from pgveil.rewriter.sharing.naming import Naming
 log = logging.getLogger(__name__)
 
 _FOR_SIBLINGS = 1.25  # Times the cost that the target needs, so that siblings of about its size meet it too.
+# Of the ceiling, for a value that a lifted table serves poorly. Its siblings are likely to be asked for next.
+_FOR_ONE_SIBLING = Fraction(1, 3)
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,16 +138,23 @@ class Planner:
             return False
         return self._judge(derived, self.memory).verdict(outputs).typical_error <= worst_error(self._target)
 
-    async def orders(self) -> AsyncIterator[Order]:
+    async def orders(self, *, is_poor_sibling: bool = False) -> AsyncIterator[Order]:
         """Those that could improve the answer, the best first. Requires: it is wanting."""
-        outputs = self.wanting or []
+        outputs, sources = self.wanting or [], self.derived.sources.values()
+        is_poor_sibling |= any(each.is_far_noisier and self._is_full(each) for each in sources)
+        most = _FOR_ONE_SIBLING if is_poor_sibling and self._target.minds_sampling else Fraction(1)
         async for recipe in self._recipes.for_aggregates(
             self._aggregates(outputs), self.memory, self._ceiling
         ):
-            if order := self._order(recipe, outputs):
+            if recipe.is_spread and is_poor_sibling:
+                continue
+            if order := self._order(recipe, outputs, most):
                 yield order
             elif not recipe.is_spread:  # The ceiling has gone into these very numbers.
                 return
+
+    def _is_full(self, source: Source) -> bool:
+        return source.fit.table.rho >= FULL_STRENGTH * self._ceiling
 
     def _aggregates(self, outputs: Sequence[int]) -> list[OutputAggregate]:
         """An average whose count is good enough needs only its sum."""
@@ -182,7 +191,7 @@ class Planner:
         )
         return not source.may_lose_groups and (is_full or source.error <= self._target.error / 3)
 
-    def _order(self, recipe: Recipe, outputs: Sequence[int]) -> Order | None:
+    def _order(self, recipe: Recipe, outputs: Sequence[int], most: Fraction) -> Order | None:
         layout, question = recipe.layout, self.question
         bought = {number.name for number in layout.numbers.values()}
         needed = [at for output in outputs for at in numbers_in(question.spec.outputs[output])]
@@ -195,7 +204,7 @@ class Planner:
             (*layout.slices, *layout.axes), (each.name for each in question.numbers.values())
         )
         memory, pins = Memory(shaped_by, question.tests), layout.pins(layout.asked) if layout.asked else ()
-        share = self._share_of(bought)
+        share = most * self._share_of(bought)
         held = min(
             (
                 memory.rho(layout.shape, pins, each.name) / layout.shares[at.measure]
@@ -224,6 +233,10 @@ class Planner:
             except Exception:  # It reads only noisy values, so its failure is no reason for a hold.
                 log.exception("could not judge a round, so the whole ceiling is spent")
                 return Verdict(inf, 0)
+            if recipe.is_spread and not any(each.is_far_noisier for each in derived.sources.values()):
+                verdict = (
+                    verdict._replace(typical_error=0) if derived.sources else verdict
+                )  # No recipe is better.
             return verdict._replace(shortfall=verdict.shortfall * (_FOR_SIBLINGS if recipe.lifts else 1))
 
         aim = Aim(
@@ -242,7 +255,7 @@ class Planner:
         )
         share -= Fraction(held) / self._ceiling
         own = layout.of_asked()
-        name = digest(question.topic, sorted(own.tests), own.slices, own.axes, sorted(bought), held > 0)
+        name = digest(question.topic, sorted(own.tests), own.slices, own.axes, sorted(bought), held > 0, most)
         # With negligible noise, a lifted key may withhold the group that is asked for. Half is kept for that.
         return Order(
             recipe, outputs, share / 2 if recipe.is_spread and is_negligible else share, aim, shaped_by, name

@@ -57,12 +57,12 @@ class Recipes:
         self._fixed, self._labels = fixed, labels
 
     async def pins(self) -> dict[str, Pin]:
-        """By axis, for the filters that could be lifted and that ask for one value."""
+        """By axis, for the filters that could be lifted and that name their values."""
         lifts = await self._lifts(Memory([], frozenset()))
         return {
-            each.view.axis.name: Pin(value, frozenset(each.tests))
+            each.view.axis.name: Pin(values, frozenset(each.tests))
             for each in lifts
-            for value in self._pinned(each)
+            if (values := self._pinned(each))
         }
 
     async def _lifts(self, memory: Memory) -> list[Lift]:
@@ -95,11 +95,10 @@ class Recipes:
         return {value for verdicts in self._sieve(lift.view.axis).passes.values() for value in verdicts}
 
     def _pinned(self, lift: Lift) -> list[Value]:
-        """The one value that its tests ask for, if they ask for all of it and for no other."""
-        sieve = self._sieve(lift.view.axis)
-        values = list(sieve.possible or ())
-        is_whole = len(values) == 1 and all(sieve.passes.get(name, {}).get(values[0]) for name in lift.tests)
-        return values if is_whole else []
+        """The values that its tests name. A slice has just one, and a key up to a short list."""
+        axis = lift.view.axis
+        values = self._sieve(axis).listed
+        return values if len(values) == 1 or not (axis.of_person or axis.moment) else []
 
     def _suits_slices(self, lift: Lift, memory: Memory) -> bool:
         axis = lift.view.axis
@@ -113,7 +112,10 @@ class Recipes:
         if any(each.is_scaled or each.adding is Adding.NONE for each in numbers) or not has_margins(spec):
             return []
         chosen, combinations = list[Lift](), 1
-        for lift in filter(self._pinned, lifts):
+        adds_up = all(each.adding is Adding.ALL for each in numbers)
+        for lift in (
+            each for each in lifts if len(self._pinned(each)) == 1 or (adds_up and self._pinned(each))
+        ):
             if (count := await self._count_values(lift, memory)) <= min(
                 _MOST_VALUES, _MOST_COMBINATIONS / combinations
             ):
@@ -123,7 +125,7 @@ class Recipes:
         return chosen if not rest or memory.has_seen(rest) else []
 
     async def _count_values(self, lift: Lift, memory: Memory) -> float:
-        axis = lift.view.axis
+        axis, memory = lift.view.axis, Memory(memory.tables, self._naming.question.tests - lift.tests.keys())
         if axis.moment:
             return len({day[:4] for day in memory.days(axis.moment) if day}) or _USUAL_YEARS
         if memory.searched_among(axis) > -inf:
@@ -142,7 +144,8 @@ class Recipes:
     ) -> Recipe | None:
         naming, question = self._naming, self._naming.question
         bounded = await in_turn(self._statement.analyst, self._bound, aggregates, slices, keys)
-        axes = (*question.axes, *(each.view.axis for each in keys))
+        new = (each.view.axis for each in keys if each.view.key not in (naming.release.keys or ()))
+        axes = (*question.axes, *new)
         own = lifted(naming.release, aggregates, [], keys)[0]
         factors, listed = await self._factors(own, axes, keys, memory)
         domains = [domain_of(factors, len(axes))] * 2
@@ -152,11 +155,13 @@ class Recipes:
             domains[1] = domain_of(
                 (await self._factors(without(own, slices), axes, keys, memory))[0], len(axes)
             )
-        searched = min(
-            (memory.searched_among(axis) for axis in question.axes if axis.name not in listed), default=inf
-        )
-        if keys and not bounded.spec.noise_level.is_negligible and not (domains[0] and searched > -inf):
+        reaches = {axis: memory.searched_among(axis) for axis in question.axes if axis.name not in listed}
+        # A calendar that is still open gets its ends from the release itself.
+        calendars = {axes[at] for each in factors if each.is_open for at in each.positions}
+        are_known = domains[0] and all(reaches[axis] > -inf for axis in reaches.keys() - calendars)
+        if keys and not (are_known or bounded.spec.noise_level.is_negligible):
             return None
+        searched = min(reaches.values(), default=inf)
         pinned = [value for each in slices for value in self._pinned(each)]
         layout = Layout(
             question.tests - {name for each in (*slices, *keys) for name in each.tests},
@@ -166,7 +171,7 @@ class Recipes:
             tuple(each.view.axis for each in slices),
             frozenset(name for each in slices for name in each.tests),
             tuple(pinned) if slices and len(pinned) == len(slices) else None,
-            self._searchable(keys),
+            self._narrowed(keys),
             listed,
         )
         groups = prod(len(each.rows) for each in factors if not each.is_open)
@@ -187,15 +192,14 @@ class Recipes:
             release, self._naming.values, policy.min_group_size, level, policy.tables, zone, slicing
         )
 
-    def _searchable(self, keys: Sequence[Lift]) -> frozenset[str]:
+    def _narrowed(self, keys: Sequence[Lift]) -> dict[str, list[str]]:
         """A search says nothing of the values that a test keeps out."""
-        tested, own = set(columns_in(tuple(self._naming.tests.values()))), self._naming.release.keys or ()
-        free = (
-            axis
-            for axis, key in zip(self._naming.question.axes, own, strict=True)
-            if tested.isdisjoint(columns_in(key))
-        )
-        return frozenset(axis.name for axis in (*free, *(each.view.axis for each in keys)))
+        naming = self._naming
+        tested = {name: {*columns_in(test)} for name, test in naming.tests.items()}
+        return {
+            axis.name: sorted(name for name, columns in tested.items() if columns & {*columns_in(key)})
+            for axis, key in zip(naming.question.axes, naming.release.keys or (), strict=True)
+        } | {each.view.axis.name: [] for each in keys}
 
     async def _factors(
         self, release: Release, axes: Sequence[Axis], keys: Sequence[Lift], memory: Memory
@@ -209,7 +213,7 @@ class Recipes:
         names = frozenset(
             axes[at].name for each in factors.values() if not each.is_open for at in each.positions
         )
-        asked = {len(axes) - len(keys) + at: self._pinned(each) for at, each in enumerate(keys)}
+        asked = {(release.keys or ()).index(each.view.key): self._pinned(each) for each in keys}
         for at, axis in enumerate(axes):
             known = factors.get((at,))
             if (

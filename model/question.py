@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from pgveil.model.release import Measured, ReleaseSpec, Value
+from pgveil.model.release import Measured, ReleaseSpec, Value, key_order
 
 Key = tuple[Value, ...]
+
+SHORT_LIST = 4  # A test for up to so many values is served by whatever would serve each of them.
 
 _DAY = re.compile(rb"(\d{4}-\d\d-\d\d)( [-+:\d]+)?")
 
@@ -40,6 +42,7 @@ class Adding(Enum):
 
     ALL = auto()
     OF_OTHER_PEOPLE = auto()
+    AT_MOST = auto()  # Those of other people do. Any others give bounds, since it counts people.
     NONE = auto()
 
 
@@ -68,6 +71,17 @@ class Sieve:
     passes: Mapping[str, Mapping[Value, bool]] = field(default_factory=dict)  # By test.
     keys: Mapping[int, Mapping[Value, Value]] = field(default_factory=dict)  # By the question's key.
     possible: Set[Value] | None = None  # All that the question's rows can have, if that is known.
+
+    @property
+    def listed(self) -> list[Value]:
+        """The few values that its tests ask for, if they ask for all of each and for no other."""
+        values = [each for each in self.possible or () if not self.rules_out(each)]
+        is_whole = all(verdicts.get(each) for verdicts in self.passes.values() for each in values)
+        return (
+            sorted(values, key=lambda each: key_order([each]))
+            if is_whole and self.passes and len(values) <= SHORT_LIST
+            else []
+        )
 
     def rules_out(self, value: Value) -> bool:
         if self.possible is not None and value not in self.possible:

@@ -121,6 +121,7 @@ class Derived(Node):
     number: int
     query: "Select | SetOperation | None"  # None: one row without columns.
     lateral: bool = False
+    owner_facts: "OwnerFacts | None" = field(default=None, compare=False)  # Of the rows that it reads.
 
 
 @dataclass(frozen=True, slots=True)

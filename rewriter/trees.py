@@ -12,9 +12,12 @@ from pgveil.rewriter.plan import (
     Call,
     ColumnValue,
     Constant,
+    Derived,
+    ExactAggregate,
     Expr,
     Filter,
     FromItem,
+    Injected,
     Join,
     Node,
     Relation,
@@ -152,3 +155,21 @@ def column_position(column: ColumnValue) -> int:
 
 def selects_of(query: Select | SetOperation) -> tuple[Select, ...]:
     return (query,) if isinstance(query, Select) else (query.left, query.right)
+
+
+def projection(item: Derived) -> Select | None:
+    """Its query, if that gives one row for each that it reads, made from that row alone."""
+    select = item.query
+    if item.lateral or not isinstance(select, Select):
+        return None
+    is_plain = select == Select(select.rows, select.columns) and not any(
+        isinstance(node, ExactAggregate) for node in nodes(select.columns)
+    )
+    return select if is_plain else None
+
+
+def injected_in(item: Relation) -> Injected | None:
+    """If the item has just those rows."""
+    if isinstance(item, Derived) and (select := projection(item)):
+        return injected_in(select.rows)
+    return item if isinstance(item, Injected) else None

@@ -1,6 +1,6 @@
 """The arithmetic of stored numbers: averages of the same one, and sums over cells."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import hypot
 
 from pgveil.accountant.estimates.margins import Estimate, margin
@@ -81,6 +81,24 @@ def added(parts: Sequence[Stored]) -> Stored:
     )
     sampling, noise = hypot(*(each.sampling for each in parts)), hypot(*(each.noise for each in parts))
     return Stored(total, min(each.rho for each in parts), sampling, parts[0].counted_by, noise)
+
+
+def overlap(parts: Sequence[Stored]) -> float:
+    """Of counts of people, who may be in several: the deviation of what all but the largest add."""
+    return sum(sorted(max(0, each.estimate.value) for each in parts)[:-1]) / 3
+
+
+def overlapping(parts: Sequence[Stored]) -> Stored:
+    """Half way between the largest of such counts and their sum."""
+    total, doubt = added(parts), overlap(parts)
+    value, loss_sigma = total.estimate.value - 1.5 * doubt, hypot(total.estimate.loss_sigma, doubt)
+    return total._replace(estimate=total.estimate._replace(value=value, loss_sigma=loss_sigma))
+
+
+def together(cells: Sequence[Cell], numbers: Mapping[str, Stored]) -> Cell:
+    """The cell that they make up, which has these numbers."""
+    people, weight = sum(cell.people for cell in cells), sum(cell.weight for cell in cells)
+    return Cell(any(cell.is_shown for cell in cells), people, numbers, weight)
 
 
 def decimals_of(question: Question) -> dict[str, int]:

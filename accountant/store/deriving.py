@@ -13,10 +13,19 @@ from pgveil.accountant.estimates.margins import Estimate, margin
 from pgveil.accountant.estimates.notice import Clipping, Findings
 from pgveil.accountant.estimates.outputs import GroupEstimates, Shown
 from pgveil.accountant.estimates.rows import figures_of, row_of
-from pgveil.accountant.store.combining import added, count_behind, decimals_of, of_one_cell, rounded
+from pgveil.accountant.store.combining import (
+    added,
+    count_behind,
+    decimals_of,
+    of_one_cell,
+    overlap,
+    overlapping,
+    rounded,
+)
 from pgveil.accountant.store.fitting import Fit, Unfit
+from pgveil.accountant.store.spreading import is_far_noisier, own_share
 from pgveil.accountant.store.tables import Cell, Gap, Shape, Stored, Table
-from pgveil.model.question import Key, Number, Question, Sieves
+from pgveil.model.question import Adding, Key, Number, Question, Sieves
 from pgveil.model.release import WEIGHT, Mean, Measured, Row, Sum, key_order
 
 _MISSING = Stored(Estimate(0, 0, is_usable=False), 0)
@@ -52,8 +61,14 @@ class Source:
 
     @property
     def dilution(self) -> float:
-        """How many times the variance of one cell a group's number has."""
+        """How many times the variance of one cell, or of those that it lists, a group's number has."""
         return median(self._dilutions or [1])
+
+    @property
+    def is_far_noisier(self) -> bool:
+        """Than a release of the question's own would be."""
+        cells = [self.fit.table.cells[key] for keys in self.fit.groups.values() for key in keys]
+        return self.fit.is_spread and is_far_noisier(cells, (each.name for each in self._numbers.values()))
 
     @property
     def error(self) -> float:
@@ -83,7 +98,8 @@ class Source:
         totals = {}
         for at, number in self._numbers.items():
             parts = [rounded(of_one_cell(each, number), self._decimals.get(number.name)) for each in cells]
-            total = added(parts)
+            overlaps = number.adding is Adding.AT_MOST and self.fit.counts_people_twice
+            total = overlapping(parts) if overlaps else added(parts)
             size = max(abs(total.estimate.value), total.estimate.spread)
             estimate = total.estimate._replace(
                 loss=total.estimate.loss + missed * total.estimate.value,
@@ -94,7 +110,10 @@ class Source:
             behind = (count_behind(each, part) for each, part in zip(cells, parts, strict=True))
             self.counts[group, at] = hypot(*(each.sigma for each in behind if each))
             if noise := max(each.estimate.sigma for each in parts):
-                self._dilutions.append((hypot(estimate.sigma, doubt * size, missed * size) / noise) ** 2)
+                deviation = hypot(
+                    estimate.sigma, doubt * size, missed * size, overlap(parts) if overlaps else 0
+                )
+                self._dilutions.append((deviation / noise) ** 2 / self.fit.listed)
         return totals
 
     def _missed(self, group: Key, gaps: Sequence[Gap]) -> tuple[float, float]:
@@ -146,11 +165,7 @@ class Source:
         own = [table.cells[key] for keys in self.fit.groups.values() for key in keys]
         withheld, sigma = sum(gap.people for gap in gaps), hypot(*(gap.sigma for gap in gaps))
         if len(own) < len(in_slices):
-            share = sum(each.people for each in own) / max(1, sum(each.people for each in in_slices))
-            unlisted = withheld - sum(each.people for each in in_slices if not each.is_shown)
-            withheld = min(
-                withheld, sum(each.people for each in own if not each.is_shown) + max(0, unlisted) * share
-            )
+            withheld = own_share(withheld, own, in_slices)
         return Coverage(sum(map(self.people, self.shown)), withheld, sigma)
 
 

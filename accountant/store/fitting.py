@@ -30,6 +30,7 @@ class _Reading:
             self.keys |= dict.fromkeys(self.verbatim, spelt) if spelt is not None else {}
             self.verbatim = set()
         self.is_pinned = self.own is not None or (sieve.possible is not None and len(sieve.possible) == 1)
+        self.listed = 1 if self.is_pinned else len(sieve.listed) if self.tests and not self.keys else 0
         self._is_within_buckets = any(
             axis.moment and question.axes[at].moment == axis.moment for at in self.keys
         )
@@ -94,7 +95,16 @@ class Fit:
 
     @property
     def is_rolled_up(self) -> bool:
-        return not all(each.is_pinned for each in self._readings)
+        return not all(each.listed for each in self._readings)
+
+    @property
+    def listed(self) -> int:
+        """How many cells of a group the question's short lists name."""
+        return prod(each.listed or 1 for each in self._readings)
+
+    @property
+    def counts_people_twice(self) -> bool:
+        return not all(each.is_pinned or each.axis.of_person for each in self._readings)
 
     @property
     def is_spread(self) -> bool:
@@ -102,12 +112,17 @@ class Fit:
         return any(not each.axis.of_person and (each.own is None or each.tests) for each in self._readings)
 
     def serves(self, number: Number) -> bool:
-        rolled = [each.axis for each in self._readings if not each.is_pinned]
         if number.name not in self.table.rhos or (number.is_scaled and self.is_spread):
             return False
-        if number.adding is Adding.OF_OTHER_PEOPLE:
-            return all(axis.of_person for axis in rolled)
-        return number.adding is Adding.ALL or not rolled
+        match number.adding:
+            case Adding.ALL:
+                return True
+            case Adding.AT_MOST:
+                return all(each.listed or each.axis.of_person for each in self._readings)
+            case Adding.OF_OTHER_PEOPLE:
+                return not self.counts_people_twice
+            case Adding.NONE:
+                return all(each.is_pinned for each in self._readings)
 
     def cells_in(self, group: Key) -> int | None:
         """How many cells the group would have if none were missing, where that is known."""

@@ -27,8 +27,8 @@ _HALF_THE_MARGIN = 0.25
 
 
 def worst_error(target: Target) -> float:
-    """Past this, a figure that shares its people's bound with other rows is measured by itself."""
-    return max(0.15, 3 * target.error)
+    """Past this, a figure that shares its people's bound with other rows may be measured by itself."""
+    return min(7.5 * target.error, max(0.15, 3 * target.error))
 
 
 class Judge:
@@ -65,7 +65,7 @@ class Judge:
             return False
         if shortfall <= 1:
             return True
-        if any(each.fit.is_spread for each in found.values()) and self.typical_error(output) > worst_error(
+        if any(each.is_far_noisier for each in found.values()) and self.typical_error(output) > worst_error(
             self._target
         ):
             return False

@@ -36,7 +36,8 @@ class Memory:
         """Among up to so many people, a search would find no value that matters and is not remembered."""
 
         def has_searched(table: Table) -> bool:
-            found = (each for each in table.axes if each.name in table.searched)
+            searched = {name for name, tests in table.searched.items() if self._tests.issuperset(tests)}
+            found = (each for each in table.axes if each.name in searched)
             return any(
                 each.name == axis.name or (axis.moment and each.moment == axis.moment) for each in found
             )

@@ -1,7 +1,7 @@
 """Turn what the mechanisms gave into tables."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import hypot, sqrt
 
 from pgveil.accountant.estimates.excess import STRETCH
@@ -25,7 +25,7 @@ class Layout:
     slices: tuple[Axis, ...] = ()
     slice_tests: frozenset[str] = frozenset()  # That pick the slice that is asked about.
     asked: Key | None = None  # That slice's values, if it has just one of each.
-    searchable: frozenset[str] = frozenset()  # The axes whose values no test narrows.
+    narrowed: Mapping[str, Sequence[str]] = field(default_factory=dict)  # The tests of each axis's columns.
     listed: frozenset[str] = frozenset()  # Those whose values need no search, if each is then shown.
 
     def pins(self, values: Key) -> Pins:
@@ -105,7 +105,7 @@ def _table(layout: Layout, slices: Sequence[tuple[Key, Outcome, bool]], rest: Se
             for at, axis in enumerate(axes)
             if axis.moment and axis in layout.axes
         },
-        sorted(layout.searchable & (layout.searchable if first.is_searched else all_shown)),
+        {name: tests for name, tests in layout.narrowed.items() if first.is_searched or name in all_shown},
         [name for each in first.without_outliers for name in _names(layout, first, each)],
         histograms,
         first.is_hopeless,
@@ -143,7 +143,8 @@ def _cells(layout: Layout, outcome: Outcome) -> Iterator[tuple[ReleasedGroup, Ce
             )
             for at, number in layout.numbers.items()
         }
-        yield group, Cell(place < len(shown) and release.threshold is not None, people[place], numbers)
+        is_shown = place < len(shown) and release.threshold is not None
+        yield group, Cell(is_shown, people[place], numbers, group.weight.value if group.weight else 0)
 
 
 def _noise(release: NoisyRelease, group: ReleasedGroup, number: Measured, estimate: Estimate) -> float:

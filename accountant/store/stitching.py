@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 from math import hypot, inf
 
-from pgveil.accountant.store.combining import added, decimals_of, rounded
+from pgveil.accountant.store.combining import added, decimals_of, rounded, together
 from pgveil.accountant.store.series import Pick, Series
 from pgveil.accountant.store.tables import Cell, Gap, Stored, Table
 from pgveil.model.question import Axis, Key, Question
@@ -127,9 +127,8 @@ def _cell(cells: Sequence[Cell], numbers: Mapping[str, Stored]) -> Cell:
         and abs(each.estimate.value) > _CLEARLY * each.estimate.sigma + 2 * each.estimate.loss_sigma
         for each in numbers.values()
     )
-    return Cell(
-        stands_out or any(cell.is_shown for cell in cells), sum(cell.people for cell in cells), numbers
-    )
+    merged = together(cells, numbers)
+    return merged._replace(is_shown=merged.is_shown or stands_out)
 
 
 def _gap(picks: Sequence[Pick]) -> Gap:

@@ -15,7 +15,7 @@ from pgveil.model.question import Axis, Key
 from pgveil.model.release import Mechanism, Value
 from pgveil.model.spans import Span
 
-FORMAT = 1  # Raise it when a table's fields or their meaning change. Older tables then match no question.
+FORMAT = 2  # Raise it when a table's fields or their meaning change. Older tables then match no question.
 
 Shape = tuple[frozenset[str], tuple[str, ...]]  # A table's tests, and the names of its axes.
 Pins = tuple[tuple[str, Value], ...]  # The values of some axes, by their names.
@@ -35,6 +35,7 @@ class Cell(NamedTuple):
     is_shown: bool  # It passed the tests for a group. Any other has a known key, or is a release without one.
     people: float  # Roughly. Someone in t cells counts 1/t in each.
     numbers: Mapping[str, Stored]
+    weight: float = 0  # As the selection measured it. Someone in t cells counts 1/√t in each.
 
 
 class Gap(NamedTuple):
@@ -67,7 +68,8 @@ class Table:
     people: float
     threshold: float | None = None  # About how many people a group needed. None: they are not groups.
     spelt: Mapping[str, Mapping[Value, Value]] = field(default_factory=dict)  # Each bucket, by its first day.
-    searched: Sequence[str] = ()  # The axes of which a dearer release would have found no more values.
+    # The axes of which a dearer release would have found no more values, with the tests that narrow each.
+    searched: Mapping[str, Sequence[str]] = field(default_factory=dict)
     without_outliers: Sequence[str] = ()  # Numbers.
     histograms: Mapping[tuple[Pins, str], NoisyHistogram] = field(
         default_factory=dict
@@ -150,9 +152,9 @@ def _pins(pairs: Sequence[Any]) -> Pins:
     return tuple((name, _value(value)) for name, value in pairs)
 
 
-def _cell(is_shown: bool, people: float, numbers: Mapping[str, Any]) -> Cell:
+def _cell(is_shown: bool, people: float, numbers: Mapping[str, Any], weight: float) -> Cell:
     stored = {
         name: Stored(Estimate(value, sigma, is_usable, Mechanism(law), *more), *rest)
         for name, ((value, sigma, is_usable, law, *more), *rest) in numbers.items()
     }
-    return Cell(is_shown, people, stored)
+    return Cell(is_shown, people, stored, weight)

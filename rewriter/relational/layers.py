@@ -233,7 +233,9 @@ def _derive(
         per_person=bool(owner)
         and (of_person.everything or any(all(v in of_person for v in key) for key in keys)),
     )
-    relation = Derived(number, _computed_once(select, scanner) if mergeable and owner else select, lateral)
+    relation = Derived(number, select, lateral)
+    if mergeable and owner:
+        relation = Derived(number, _computed_once(select, scanner), lateral, rows.owner_facts)
     derived = Rows(
         relation,
         [(name, outputs[known(value)]) for name, value in rows.columns if known(value) in outputs],

@@ -20,7 +20,7 @@ from pgveil.rewriter.plan import (
 )
 from pgveil.rewriter.relational.dependencies import Determined, TableGroup
 from pgveil.rewriter.scope import Columns
-from pgveil.rewriter.trees import columns_in, operands
+from pgveil.rewriter.trees import columns_in, from_items, injected_in, operands
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +114,8 @@ class Rows:
         given = partial(Determined, self.table_groups, joining, self.owner)
         if (scans := given(person=True).scans) != self.given(person=True).scans:
             return None
-        if not any(given(scans=table_group.scans).everything for table_group in self.table_groups):
+        stored = self.scans - {item.number for item in from_items(self.relation) if injected_in(item)}
+        if not any(given(scans=table_group.scans).scans >= stored for table_group in self.table_groups):
             return None  # A test could be what keeps a join from multiplying rows.
         owners = (self.owner, *(private_side.owner for private_side in self.private_sides))
         values = (value for owner in owners for owner_key in owner for value in owner_key.values)

@@ -13,19 +13,15 @@ from pgveil.rewriter.plan import (
     Call,
     ColumnValue,
     Expr,
-    Filter,
     Injected,
-    Join,
-    JoinKind,
     OutputAggregate,
-    Relation,
     Release,
     written,
 )
-from pgveil.rewriter.scalar.calls import placeholders
 from pgveil.rewriter.sharing.buckets import Bucket
 from pgveil.rewriter.sharing.naming import Naming, View, is_plain
-from pgveil.rewriter.trees import columns_in, nodes, operands
+from pgveil.rewriter.sharing.rows import joined, without_tests
+from pgveil.rewriter.trees import columns_in, nodes
 from pgveil.rewriter.types import BOOL, INTEGERS, MOMENTS, STRINGS
 
 _MOST_LIFTS = 4
@@ -46,11 +42,13 @@ def possible_lifts(naming: Naming, fixed: Collection[ColumnValue] = ()) -> list[
     release, keys = naming.release, naming.release.keys or ()
     if not release.owner_facts or naming.is_rigid:
         return []
-    if release.one_group_each != all(map(naming.is_of_person, keys)):
+    if release.one_group_each and not all(map(naming.is_of_person, keys)):
         return []
     if any(isinstance(node, Injected) for node in nodes(release)):  # An earlier answer was for these rows.
         return []
-    fixed = {*fixed, *columns_in(keys), *_tied_to_owner(release, release.owner_facts.values)}
+    # Tests of a key that is a row's own column can go, since its groups keep those rows apart.
+    tested_keys = tuple(key for key in keys if not isinstance(key, ColumnValue) or naming.is_of_person(key))
+    fixed = {*fixed, *columns_in(tested_keys), *_tied_to_owner(release, release.owner_facts.values)}
     by_column = defaultdict[ColumnValue, dict[str, Expr]](dict)
     for name, test in naming.tests.items():
         if name in naming.repeated:  # Its other spelling would stay, and keep out the rows to be measured.
@@ -60,7 +58,7 @@ def possible_lifts(naming: Naming, fixed: Collection[ColumnValue] = ()) -> list[
     lifts = []
     for column, tests in by_column.items():
         is_discrete = column.type.kind in _DISCRETE and not _uses(tuple(tests.values()), _ORDERINGS)
-        if column not in fixed and (is_discrete or column.type.kind in MOMENTS):
+        if column not in fixed and (is_discrete or (column.type.kind in MOMENTS and column not in keys)):
             key = column if is_discrete else Bucket(column, "year").key
             if view := naming.views.get(naming.axis(key).name):
                 lifts.append(Lift(view, tests))
@@ -82,7 +80,7 @@ def _tied_to_owner(release: Release, owner_values: Collection[Expr]) -> list[Col
 
 def without(release: Release, lifts: Sequence[Lift]) -> Release:
     return replace(
-        release, rows=_without(release.rows, [test for each in lifts for test in each.tests.values()])
+        release, rows=without_tests(release.rows, [test for each in lifts for test in each.tests.values()])
     )
 
 
@@ -96,38 +94,19 @@ def lifted(
     assert all(each.view.axis.of_person for each in slices)
     slicing = list[Expr]()
     if tests := [test for each in slices for test in each.tests.values()]:
-        is_asked = written("IS TRUE", "{0} IS TRUE", (_all(tests),), BOOL)
+        is_asked = written("IS TRUE", "{0} IS TRUE", (joined(Form.AND, tests),), BOOL)
         # Those who are asked about are one slice, whatever their values.
         others = (
             written("other", "CASE WHEN NOT {0} THEN {1} END", (is_asked, each.view.key), each.view.key.type)
             for each in slices
         )
         slicing = [is_asked, *others]
+    own = release.keys or ()
     release = replace(
         without(release, [*slices, *keys]),
-        keys=(*slicing, *(release.keys or ()), *(each.view.key for each in keys)) or None,
+        keys=(*slicing, *own, *(each.view.key for each in keys if each.view.key not in own)) or None,
         aggregates=tuple(aggregates),
         margins=(),
         one_group_each=release.one_group_each and not keys,
     )
     return release, len(slicing)
-
-
-def _all(conditions: Sequence[Expr]) -> Expr:
-    if len(conditions) == 1:
-        return conditions[0]
-    return written(Form.AND, placeholders(len(conditions), " AND "), tuple(conditions), BOOL)
-
-
-def _without(rows: Relation, tests: Collection[Expr]) -> Relation:
-    def rest(condition: Expr | None) -> Expr | None:
-        kept = [each for each in operands(Form.AND, condition) if each not in tests] if condition else []
-        return _all(kept) if kept else None
-
-    match rows:
-        case Filter(inner, condition):
-            kept = rest(condition)
-            return Filter(_without(inner, tests), kept) if kept else _without(inner, tests)
-        case Join(left, right, on, JoinKind.INNER):
-            return Join(_without(left, tests), _without(right, tests), rest(on))
-    return rows

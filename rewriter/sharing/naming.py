@@ -145,8 +145,9 @@ def _numbers(measure: Measure, totals: Sequence[PersonTotal], digests: PartDiges
     is_scaled = any(each.bound for each in own)
     match measure:
         case Totals():
-            is_single = len(own) == 1 and own[0].kind is not TotalKind.PRESENCE
-            adding = Adding.ALL if is_single and not is_scaled else Adding.OF_OTHER_PEOPLE
+            adding = Adding.OF_OTHER_PEOPLE
+            if len(own) == 1 and not is_scaled:
+                adding = Adding.AT_MOST if own[0].kind is TotalKind.PRESENCE else Adding.ALL
             yield from (Number(digest(names, at), adding, is_scaled) for at in range(len(own)))
         case DistinctValues():
             yield Number(digest(names), Adding.NONE, is_scaled)

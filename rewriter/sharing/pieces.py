@@ -7,9 +7,10 @@ from datetime import date, timedelta
 from pgveil.model.spans import BEGINNING, END, Span, ceil_to, floor_to
 from pgveil.rewriter.function import Form
 from pgveil.rewriter.plan import Constant, Expr, Filter, OutputAggregate, Release, Values, written
-from pgveil.rewriter.scalar.calls import call, cast, placeholders
+from pgveil.rewriter.scalar.calls import call, cast
 from pgveil.rewriter.sharing.buckets import UNITS, Bucket
 from pgveil.rewriter.sharing.naming import Naming
+from pgveil.rewriter.sharing.rows import joined
 from pgveil.rewriter.sharing.timeline import Timeline
 from pgveil.rewriter.types import BOOL, Type
 
@@ -60,19 +61,20 @@ class Piece:
             runs.append((runs.pop()[0] if runs and runs[-1][1] == span.start else span.start, span.end))
         if runs == [(BEGINNING, END)]:
             return []
-        ways = [_joined(Form.AND, self._within(*run)) for run in runs]
+        ways = [joined(Form.AND, self._within(*run)) for run in runs]
         if takes_nulls:
-            return [_joined(Form.OR, [*ways, written("IS NULL", "{0} IS NULL", (self._moment,), BOOL)])]
-        return [*self._within(runs[0][0], runs[-1][1]), *([_joined(Form.OR, ways)] if runs[1:] else [])]
+            return [joined(Form.OR, [*ways, written("IS NULL", "{0} IS NULL", (self._moment,), BOOL)])]
+        return [*self._within(runs[0][0], runs[-1][1]), *([joined(Form.OR, ways)] if runs[1:] else [])]
 
     def _label(self) -> Expr:
         *earlier, last = (part for span in self._spans for part in self._with_ends_apart(span))
         if not earlier:
             return self._label_in(last)
-        arms = [each for span in earlier for each in (self._compared("<", span.end), self._label_in(span))]
-        sql = " ".join(f"WHEN {{{at}}} THEN {{{at + 1}}}" for at in range(0, len(arms), 2))
+        labels = [self._label_in(span) for span in earlier]
+        tests = [self._compared("<", span.end) for span in earlier]
+        arms = " ".join(f"WHEN {{{len(labels) + at}}} THEN {{{at}}}" for at in range(1, len(labels) + 1))
         return written(
-            Form.CASE, f"CASE {sql} ELSE {{{len(arms)}}} END", (*arms, self._label_in(last)), _DATE
+            Form.CASE, f"CASE {arms} ELSE {{0}} END", (self._label_in(last), *labels, *tests), _DATE
         )
 
     def _label_in(self, span: Span) -> Expr:
@@ -95,9 +97,3 @@ class Piece:
             last = max(first, floor_to(span.end - timedelta(1), span.unit))
         parts = Span(span.start, first), Span(first, last, span.unit), Span(last, span.end)
         return [each for each in parts if each.start < each.end]
-
-
-def _joined(connective: Form, tests: Sequence[Expr]) -> Expr:
-    if len(tests) == 1:
-        return tests[0]
-    return written(connective, placeholders(len(tests), f" {connective} "), tuple(tests), BOOL)

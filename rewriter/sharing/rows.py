@@ -4,7 +4,7 @@ A *lookup* is a table that a foreign key leads to. Joining it neither adds nor r
 and without it read the same rows.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pgveil.model.policy import Name, Table
@@ -12,8 +12,10 @@ from pgveil.rewriter.digests import digest
 from pgveil.rewriter.fingerprint import flatten, labels
 from pgveil.rewriter.function import Form
 from pgveil.rewriter.ownership import uncast
-from pgveil.rewriter.plan import ColumnValue, Expr, Relation, Release, Scan
-from pgveil.rewriter.trees import is_call, nodes
+from pgveil.rewriter.plan import ColumnValue, Expr, Filter, Join, JoinKind, Relation, Release, Scan, written
+from pgveil.rewriter.scalar.calls import placeholders
+from pgveil.rewriter.trees import is_call, nodes, operands
+from pgveil.rewriter.types import BOOL
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,3 +80,23 @@ def _links(
                 is_whole = parent == Scan(parent.number, link.table) and parent != child
                 if is_whole and all(pair in equal for pair in pairs):
                     yield child, parent, (*link.columns, *link.referenced), [equal[pair] for pair in pairs]
+
+
+def joined(connective: Form, tests: Sequence[Expr]) -> Expr:
+    if len(tests) == 1:
+        return tests[0]
+    return written(connective, placeholders(len(tests), f" {connective} "), tuple(tests), BOOL)
+
+
+def without_tests(rows: Relation, tests: Collection[Expr]) -> Relation:
+    def rest(condition: Expr | None) -> Expr | None:
+        kept = [each for each in operands(Form.AND, condition) if each not in tests] if condition else []
+        return joined(Form.AND, kept) if kept else None
+
+    match rows:
+        case Filter(inner, condition):
+            kept = rest(condition)
+            return Filter(without_tests(inner, tests), kept) if kept else without_tests(inner, tests)
+        case Join(left, right, on, JoinKind.INNER):
+            return Join(without_tests(left, tests), without_tests(right, tests), rest(on))
+    return rows

@@ -77,6 +77,7 @@ class Proxy:
         self._log.close()
         assert "Traceback" not in log, log
         assert "internal error" not in log, log
+        assert "could not list the keys" not in log, log
 
 
 class Deployment:
