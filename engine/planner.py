@@ -7,7 +7,7 @@ import logging
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from math import inf
+from math import inf, prod
 
 from pgveil.accountant.measurements import NoisySlices, Outcome, Verdict
 from pgveil.accountant.mechanisms.calibration import has_margins, shares_of_cost
@@ -56,7 +56,10 @@ class Order:
 
 
 def _tables(recipe: Recipe, asked: Outcome, others: NoisySlices | None) -> list[Table]:
-    mine, theirs = (bool(domain and domain.is_complete) for domain in recipe.domains)
+    mine, theirs = (
+        prod(len(each.rows) for each in domain.factors) if domain and domain.is_complete else inf
+        for domain in recipe.domains
+    )
     return record(recipe.layout, asked, others, (mine, theirs))
 
 

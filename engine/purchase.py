@@ -131,13 +131,12 @@ class Buyer:
             # 3. Add noise.
             asked, others = await self.watch.compute(reader, receipt, add_noise)
             rows = await asyncio.to_thread(noisy_rows, asked.release)
-            tables = await asyncio.to_thread(order.tables, asked, others)
             # 4. Wait, so that the time of the read does not show.
             await guard.wait(asked.release, rows, asked.rounds)
         self._ledger.savings.note(
             await asyncio.to_thread(savings, order, asked, self._statement.policy.tables)
         )
-        return tables
+        return await asyncio.to_thread(order.tables, asked, others)
 
     async def settle(self, purchase: Purchase, answer: NewAnswer | None) -> Balance:
         """5. Before the reply, and after every wait, or another connection could time the read."""

@@ -44,15 +44,15 @@ class Layout:
 
 
 def record(
-    layout: Layout, asked: Outcome, others: NoisySlices | None, is_listed: tuple[bool, bool]
+    layout: Layout, asked: Outcome, others: NoisySlices | None, possible: tuple[float, float]
 ) -> list[Table]:
-    """`is_listed` says whether the domains of the two are complete."""
+    """`possible` is how many keys each of the two can have, if all of them are known."""
     own = layout.of_asked()
-    mine = [(layout.asked or (), asked, is_listed[0])]
+    mine = [(layout.asked or (), asked, possible[0])]
     if others is None:  # Nobody else was counted, so the table can answer for this slice alone.
         rest = [Gap(None, 0, float("inf"))] if own.slices else []
         return [_table(own, mine, rest)]
-    theirs = [(key, each, is_listed[1]) for key, each in others.measured.items()]
+    theirs = [(key, each, possible[1]) for key, each in others.measured.items()]
     if own is layout:
         return [_table(layout, mine + theirs, [Gap(None, others.rest.value, others.rest.sigma)])]
     people, sigma = _everyone(asked)
@@ -68,7 +68,7 @@ def _everyone(outcome: Outcome) -> tuple[float, float]:
     return release.people + release.withheld.value, sqrt(2) * release.withheld.sigma
 
 
-def _table(layout: Layout, slices: Sequence[tuple[Key, Outcome, bool]], rest: Sequence[Gap]) -> Table:
+def _table(layout: Layout, slices: Sequence[tuple[Key, Outcome, float]], rest: Sequence[Gap]) -> Table:
     """The first slice speaks for the table."""
     groups = [
         ((*key, *group.key), cell) for key, outcome, _ in slices for group, cell in _cells(layout, outcome)
@@ -80,7 +80,9 @@ def _table(layout: Layout, slices: Sequence[tuple[Key, Outcome, bool]], rest: Se
     order, first = sorted(range(len(axes)), key=lambda at: axes[at].name), slices[0][1]
     all_shown = frozenset() if first.release.hidden else layout.listed
     gaps, histograms = [], dict[tuple[Pins, str], NoisyHistogram]()
-    for key, outcome, is_listed in slices:
+    for key, outcome, possible in slices:
+        # At a high cost the mechanisms do without known keys.
+        is_listed = len(outcome.release.groups) + len(outcome.release.hidden) >= possible
         withheld, pins = outcome.release.withheld, layout.pins(key)
         gaps.append(
             Gap(pins, withheld.value, withheld.sigma, is_listed, outcome.leaves_nobody)

@@ -36,6 +36,7 @@ class Lift:
 
     view: View
     tests: Mapping[str, Expr]
+    spellings: Sequence[Expr]  # Any that stayed would keep out the rows that are to be measured.
 
 
 def possible_lifts(naming: Naming, fixed: Collection[ColumnValue] = ()) -> list[Lift]:
@@ -51,8 +52,6 @@ def possible_lifts(naming: Naming, fixed: Collection[ColumnValue] = ()) -> list[
     fixed = {*fixed, *columns_in(tested_keys), *_tied_to_owner(release, release.owner_facts.values)}
     by_column = defaultdict[ColumnValue, dict[str, Expr]](dict)
     for name, test in naming.tests.items():
-        if name in naming.repeated:  # Its other spelling would stay, and keep out the rows to be measured.
-            continue
         if len(columns := columns_in(test)) == 1 and is_plain(test) and not _uses(test, _OURS):
             by_column[columns[0]][name] = test
     lifts = []
@@ -61,7 +60,9 @@ def possible_lifts(naming: Naming, fixed: Collection[ColumnValue] = ()) -> list[
         if column not in fixed and (is_discrete or (column.type.kind in MOMENTS and column not in keys)):
             key = column if is_discrete else Bucket(column, "year").key
             if view := naming.views.get(naming.axis(key).name):
-                lifts.append(Lift(view, tests))
+                lifts.append(
+                    Lift(view, tests, [each for each, name in naming.names.items() if name in tests])
+                )
     return sorted(lifts, key=lambda each: each.view.axis.name)[:_MOST_LIFTS]
 
 
@@ -80,7 +81,7 @@ def _tied_to_owner(release: Release, owner_values: Collection[Expr]) -> list[Col
 
 def without(release: Release, lifts: Sequence[Lift]) -> Release:
     return replace(
-        release, rows=without_tests(release.rows, [test for each in lifts for test in each.tests.values()])
+        release, rows=without_tests(release.rows, [test for each in lifts for test in each.spellings])
     )
 
 

@@ -52,9 +52,9 @@ class Naming:
         self.values, self._policy, self._prints = {**values, **UNIT_VALUES}, policy, prints
         self.parts = parts = take_apart(release, policy.tables)
         self._digests = digests = prints.parts(parts.labels, self.values)
-        self.tests = {digests.of(each): each for each in parts.tests}
-        # The names that stand for several of its conditions, such as `x = 1` and `1 = x`.
-        self.repeated = {digests.of(each) for each in {*parts.tests} - {*self.tests.values()}}
+        # One name can stand for several conditions, such as `x = 1` and `1 = x`.
+        self.names = {each: digests.of(each) for each in parts.tests}
+        self.tests = {name: test for test, name in self.names.items()}
         axes = list[Axis]()
         for key in release.keys or ():
             axis = self.axis(key)

@@ -1,8 +1,11 @@
 """Refresh the events' dashboard each morning, with the true figures beside it."""
 
 import statistics
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import timedelta
+
+from psycopg.rows import dict_row
 
 from support.clock import set_clock
 from support.events import CHARTS, FIRST_DAY, WINDOW, arrive, create_events, midnight
@@ -14,7 +17,7 @@ MORNING = timedelta(hours=9)
 class Record:
     days: int = 0
     errors: list[float] = field(default_factory=list)  # Of each figure, the first time that it is shown.
-    hidden: int = 0
+    hidden: Counter[str] = field(default_factory=Counter)  # By chart.
     restated: int = 0
     spent: float = 0  # Of the budget, or of its fullest period.
 
@@ -25,23 +28,35 @@ class Record:
     def __str__(self):
         return (
             f"{self.days} days, for {self.spent:.0%} of the budget, with a median error of "
-            f"{self.median_error:.1%}. Of {len(self.errors) + self.hidden:,} figures, {self.hidden:,} were "
-            f"hidden and {self.restated:,} restated."
+            f"{self.median_error:.1%}. Of {len(self.errors) + self.hidden.total():,} figures, {self.hidden.total():,} "
+            f"were hidden and {self.restated:,} restated."
         )
 
 
-def run_dashboard(site, settings, days, charts=CHARTS, joining=685):
-    """`settings` are the analyst's, and `first_epsilon` for the first load."""
+def planned_settings(steward, charts, days):
+    plan = """
+        SELECT default_epsilon, first_epsilon, target_error, round_times, refresh
+        FROM pgveil.plan(analysts => 1, charts => %s, refresh => '1 day', days => %s)"""
+    return steward.cursor(row_factory=dict_row).execute(plan, [charts, days]).fetchone()
+
+
+def run_dashboard(site, days, budget_period=None, charts=CHARTS, joining=685, planned_days=None):
+    """As the manual has it: with the settings of pgveil.plan, and its `first_epsilon` for the first load."""
     create_events(site.steward, days, joining)
+    if budget_period:
+        site.steward.execute("SELECT pgveil.configure('budget_period', %s)", [budget_period])
+    settings = planned_settings(site.steward, len(CHARTS), planned_days or days)
     name, record, shown = site.create_analyst(4), Record(), {}
-    for setting in settings.keys() - {"first_epsilon"}:
-        site.steward.execute(
-            "SELECT pgveil.configure_analyst(%s, %s, %s::text)", [name, setting, str(settings[setting])]
-        )
+
+    def configure(setting, value):
+        site.steward.execute("SELECT pgveil.configure_analyst(%s, %s, %s::text)", [name, setting, value])
+
+    for setting in ("target_error", "round_times", "refresh"):
+        configure(setting, settings[setting])
     with site.serving(), site.connect(name, options="-c TimeZone=UTC") as analyst:
-        analyst.execute(f"SET pgveil.epsilon = {settings['first_epsilon']}")
-        analyst.execute(f"SET pgveil.target_error = {settings['target_error']}")
         for number in range(days):
+            if number < 2:
+                configure("max_epsilon", settings["default_epsilon" if number else "first_epsilon"])
             today = FIRST_DAY + timedelta(number)
             set_clock(site.steward, now := midnight(today) + MORNING)
             new = (midnight(today) - (timedelta(1) if number else WINDOW), midnight(today))
@@ -50,10 +65,9 @@ def run_dashboard(site, settings, days, charts=CHARTS, joining=685):
                 record.restated += sum(shown.setdefault(key, value) != value for key, value in answer.items())
                 for *key, true in site.steward.execute(chart, new):
                     if (value := answer.get((chart, *key))) is None:
-                        record.hidden += 1
+                        record.hidden[chart] += 1
                     else:
                         record.errors.append(abs(float(value / true) - 1))
-            analyst.execute("RESET pgveil.epsilon; RESET pgveil.target_error")
             arrive(site.steward, today)
             record.days += 1
         record.spent = (
