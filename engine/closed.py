@@ -17,15 +17,19 @@ from pgveil.engine.planner import Order, Planner, name_release
 from pgveil.engine.recipes import Recipes
 from pgveil.engine.sieves import SieveFinder
 from pgveil.engine.turns import in_turn
+from pgveil.model.domains import KeyValues
 from pgveil.model.question import Adding, Axis
 from pgveil.model.release import WEIGHT, numbers_in
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.digests import digest
 from pgveil.rewriter.fingerprint import reopenings
+from pgveil.rewriter.plan import Release, Values
 from pgveil.rewriter.sharing.buckets import Bucket
 from pgveil.rewriter.sharing.naming import Naming
 from pgveil.rewriter.sharing.pieces import Piece
 from pgveil.rewriter.sharing.timeline import Timeline, first_open_day, reopened
+
+_MANY_BUCKETS, _FOR_SEARCH = 8, Fraction(1, 8)
 
 
 class ClosedPlanner:
@@ -168,19 +172,38 @@ class ClosedPlanner:
         aggregates = [direct.release.aggregates[at] for at in self.wanting or ()]
         if any(len(measure.contributions) > 1 for measure in direct.spec.measures):
             aggregates = list(direct.release.aggregates)
-
-        def write() -> tuple[BoundedQuery, Naming, Desk]:
-            piece = Piece(self._naming, self._timeline, plan.to_buy, aggregates)
-            bounded, own = desk.rewritten(direct, piece.release, piece.values)
-            return bounded, name_release(bounded, own.statement, desk.inputs), own
-
-        bounded, naming, own = await in_turn(desk.statement.analyst, write)
         labels = labels_of(plan.to_buy, len(self._axes), desk.holdings.local_now.date())
+        piece = await in_turn(
+            desk.statement.analyst, Piece, self._naming, self._timeline, plan.to_buy, aggregates
+        )
+        await self._plan(piece.release, piece.values, labels)
+        async for order in self._orders():
+            if not (len(labels.rows) >= _MANY_BUCKETS and order.recipe.lacks_keys):
+                yield order
+                continue
+            # Keys show far more easily over all of the time than in one bucket, which is bought only once.
+            await self._plan(piece.keys_alone, piece.values, None)
+            async for search in self._piece.orders():
+                if not search.recipe.lifts:
+                    yield replace(search, share=_FOR_SEARCH, name=order.name, is_search=True)
+            await self._plan(piece.release, piece.values, labels)
+            async for informed in self._orders():
+                yield informed
+            return
+
+    async def _orders(self) -> AsyncIterator[Order]:
+        async for order in self._piece.orders(is_poor_sibling=self._is_poor_sibling):
+            yield self._with_history(order)
+
+    async def _plan(self, release: Release, values: Values, labels: KeyValues | None) -> None:
+        def write() -> tuple[BoundedQuery, Naming, Desk]:
+            bounded, own = self._desk.rewritten(self._bounded, release, values)
+            return bounded, name_release(bounded, own.statement, own.inputs), own
+
+        bounded, naming, own = await in_turn(self._desk.statement.analyst, write)
         self._piece = Planner(bounded, naming, own, labels=labels, fixed=[self._timeline.moment])
         self._time_tests = naming.question.tests - self._tests
         await self._piece.look_at(self._as_hints(), self._ceiling)
-        async for order in self._piece.orders(is_poor_sibling=self._is_poor_sibling):
-            yield self._with_history(order)
 
     def _as_hints(self) -> list[Table]:
         """They tell of its keys, and have none of its rows. Those with its other tests were asked before."""
@@ -208,6 +231,10 @@ class ClosedPlanner:
         )
 
     async def learn(self, order: Order, bought: Sequence[Table]) -> None:
+        if order.is_search:
+            self._desk.holdings.add(self._question.topic, bought, teaches=True)
+            self._tables += bought
+            return
         await self._piece.look_at([*self._piece.memory.tables, *bought], self._ceiling)
         is_full = bought[0].rho >= FULL_STRENGTH * order.share * self._ceiling
         if order.aim.worst_error < inf and not is_full and self._piece.wanting is not None:

@@ -72,6 +72,8 @@ async def _from_holdings(
 async def _first_order(planner: AnyPlanner, statement: PrivateStatement, asked: Reach) -> Order | None:
     """As in `Buyer.guard`, no filter is lifted into other budget periods."""
     async for order in planner.orders():
+        if order.is_search:
+            continue
         if not order.recipe.lifts or asked.covers(statement.reach(order.recipe.bounded)):
             return order
     return None

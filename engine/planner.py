@@ -50,6 +50,7 @@ class Order:
     shaped_by: Collection[Table]
     name: str  # The same for orders that measure the same, whichever sibling each asks about.
     spans: Sequence[Span] = ()  # If it is for only some of the release's time.
+    is_search: bool = False  # It only finds the keys for the next order.
 
     def tables(self, asked: Outcome, others: NoisySlices | None) -> list[Table]:
         return _tables(self.recipe, asked, others)

@@ -38,6 +38,7 @@ class Recipe:
     is_spread: bool  # A filter on rows has become a key.
     groups: int  # About how many are asked for.
     searched_among: float
+    lacks_keys: bool  # With a search first, it would need no threshold.
 
 
 class Recipes:
@@ -162,6 +163,7 @@ class Recipes:
         if keys and not (are_known or bounded.spec.noise_level.is_negligible):
             return None
         searched = min(reaches.values(), default=inf)
+        lacks_keys = searched == -inf and not domains[0] and can_use_known_keys(bounded.spec, ceiling)
         pinned = [value for each in slices for value in self._pinned(each)]
         layout = Layout(
             question.tests - {name for each in (*slices, *keys) for name in each.tests},
@@ -177,7 +179,14 @@ class Recipes:
         groups = prod(len(each.rows) for each in factors if not each.is_open)
         groups = groups if len(question.axes) or keys else 1
         return Recipe(
-            bounded, layout, (domains[0], domains[1]), [*slices, *keys], bool(keys), max(1, groups), searched
+            bounded,
+            layout,
+            (domains[0], domains[1]),
+            [*slices, *keys],
+            bool(keys),
+            max(1, groups),
+            searched,
+            lacks_keys,
         )
 
     def _bound(

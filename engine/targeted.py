@@ -136,7 +136,11 @@ class TargetedAnswer:
             self._parents.update(order.shaped_by)
             await planner.learn(order, tables)
             self._is_hopeless |= tables[0].is_hopeless
-            if planner.wanting is None or tables[0].is_hopeless or not order.recipe.is_spread:
+            if (
+                planner.wanting is None
+                or tables[0].is_hopeless
+                or not (order.recipe.is_spread or order.is_search)
+            ):
                 return
 
     def _name(self, input_id: int, order: Order) -> bytes | None:

@@ -8,10 +8,11 @@ from pgveil.accountant.estimates.bounds import CERTAINLY_PEOPLE, highest_bin, oc
 from pgveil.accountant.measurements import NoisyHistogram
 from pgveil.model.release import bin_edge
 
-_AGEING = 1.03  # By which an earlier histogram's noise grows with each use.
-_MOST_SHARPENING = 6  # Beside one fresh look.
+_AGEING = 1.005  # By which an earlier histogram's noise grows with each use.
+_MOST_SHARPENING = 20  # Beside one fresh look.
 _DRIFT, _CHANGE = 0.1, 4.5  # The share by which a bin may differ, and the σ by which a change shows.
-_CLEAR_VIEW = 40  # In σ of people.
+_CLEAR_VIEW, _SHARP_VIEW = 40, 300  # In σ of people.
+_ENOUGH_LOOKS = 12
 
 
 class History(NamedTuple):
@@ -32,6 +33,12 @@ def sharpened(fresh: NoisyHistogram, history: History) -> NoisyHistogram | None:
     if occupied(NoisyHistogram(fresh.grid, surprises, _CHANGE / CERTAINLY_PEOPLE)):
         return None
     return fresh.joined(NoisyHistogram(fresh.grid, expected, sigma))
+
+
+def is_worth_sharpening(history: History, sigma: float) -> bool:
+    """By a close look with that noise. A few of those save much in all the later spans."""
+    alike = history.alike
+    return bool(alike and _view(alike) < _SHARP_VIEW and _ENOUGH_LOOKS * alike.sigma**2 > sigma**2)
 
 
 def clearest(own: NoisyHistogram, history: History) -> NoisyHistogram:

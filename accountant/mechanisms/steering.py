@@ -10,10 +10,11 @@ from math import inf, sqrt
 
 from pgveil.accountant.cost import LEAST_RHO, Cost
 from pgveil.accountant.estimates.bounds import has_outliers
-from pgveil.accountant.estimates.history import History
+from pgveil.accountant.estimates.history import History, is_worth_sharpening, sharpened
 from pgveil.accountant.estimates.margins import TWO_SIDED
 from pgveil.accountant.measurements import Measurement, NoisyHistogram, NoisyRelease, Outcome, Verdict
 from pgveil.accountant.mechanisms.calibration import calibrate, has_margins, is_gate
+from pgveil.accountant.mechanisms.histogram import noisy_histogram
 from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.release import Rounds
@@ -98,7 +99,10 @@ class _Steering:
             first = ceiling
         if aim.worst_error < inf:
             first = min(first, ceiling * _TRIAL)
-        remembered = self._histograms(people.value) if first < ceiling * _NEARLY_ALL else aim.histograms
+        has_history = any(each.alike for each in aim.history.values())
+        remembered = (
+            self._histograms(people.value) if first < ceiling * _NEARLY_ALL or has_history else aim.histograms
+        )
         rounds = Rounds(spec, self._exact, self._odometer, remembered, aim.history)
         noisy, leaves_nobody, most_growth = self._round(rounds, first), False, _MOST_GROWTH
         while self._left and self._rounds < MAX_ROUNDS:
@@ -147,9 +151,10 @@ class _Steering:
     def _histograms(self, people: float) -> dict[int, NoisyHistogram]:
         histograms = dict(self._aim.histograms)
         learned = [at for at, each in enumerate(self._spec.contributions) if each.grid]
-        for at in (
-            at for at in learned if at not in histograms and not self._aim.history.get(at, History()).alike
-        ):
+        for at in (at for at in learned if at not in histograms):
+            if (history := self._aim.history.get(at, History())).alike:
+                histograms |= self._closer_look(at, history, Gaussian(self._ceiling.rho / 4 / len(learned)))
+                continue
             seeks_outliers = people > self._aim.inspected_among.get(at, 0)
             histograms[at] = first_histogram(
                 self._exact,
@@ -161,6 +166,13 @@ class _Steering:
                 seeks_outliers=seeks_outliers,
             )
         return histograms
+
+    def _closer_look(self, at: int, history: History, noise: Gaussian) -> dict[int, NoisyHistogram]:
+        grid = self._spec.contributions[at].grid
+        if not (grid and is_worth_sharpening(history, noise.sigma)):
+            return {}
+        fresh = noisy_histogram(self._exact.histograms.get(at, {}), grid, noise, self._odometer)
+        return {at: sharpened(fresh, history) or fresh}
 
     def _round(self, rounds: Rounds, rho: Fraction, for_withheld: Fraction = Fraction()) -> NoisyRelease:
         """Each takes its part of δ, since each tests the groups again."""

@@ -39,6 +39,7 @@ class Piece:
             margins=(),
             one_group_each=whole.one_row_each or (is_own and all(map(naming.is_of_person, keys))),
         )
+        self.keys_alone = replace(self.release, keys=tuple(keys), aggregates=())
         self.values: Values = {**naming.values, **self._days}
 
     def _day(self, day: date, kind: Type = _DATE) -> Constant:

@@ -17,11 +17,11 @@ BEGIN
     END IF;
     IF available < pgveil._least_cost(rho) OR account.suspended OR account.expires <= pgveil._now() THEN
         RETURN 0;
-    ELSIF 3 * budget_left >= account.rho_limit THEN
+    ELSIF 3 * budget_left >= account.rho_limit OR budget_left >= 16 * rho THEN
         RETURN least(rho, available);
     END IF;
     RETURN least(rho, available, greatest(pgveil._least_cost(rho), pgveil._twelve_digits(
-        greatest(rho / 16, rho * 3 * budget_left / account.rho_limit))));
+        greatest(rho / 16, budget_left / 16, rho * 3 * budget_left / account.rho_limit))));
 END $$;
 
 -- Charges a ceiling of at most `rho`. `epsilon` is what `rho` was converted from.

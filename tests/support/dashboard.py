@@ -26,10 +26,11 @@ class Record:
         return statistics.median(self.errors)
 
     def __str__(self):
+        hidden = self.hidden.total()
         return (
             f"{self.days} days, for {self.spent:.0%} of the budget, with a median error of "
-            f"{self.median_error:.1%}. Of {len(self.errors) + self.hidden.total():,} figures, {self.hidden.total():,} "
-            f"were hidden and {self.restated:,} restated."
+            f"{self.median_error:.1%}. Of {len(self.errors) + hidden:,} figures, {hidden:,} were "
+            f"hidden and {self.restated:,} restated."
         )
 
 
