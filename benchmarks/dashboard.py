@@ -21,7 +21,7 @@ from support.source import run_source_server
 @click.option("--budget-period", help="Such as '1 month'. By default the budget is for the whole person.")
 def main(days: int, budget_period: str | None) -> None:
     with run_source_server(fsync="off", timezone="UTC") as server, deploy(server, 10) as site:
-        click.echo(run_dashboard(site, days, budget_period))
+        click.echo(run_dashboard(site, days, budget_period, planned_days=max(365, days)))
 
 
 if __name__ == "__main__":

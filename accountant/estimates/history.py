@@ -11,8 +11,8 @@ from pgveil.model.release import bin_edge
 _AGEING = 1.005  # By which an earlier histogram's noise grows with each use.
 _MOST_SHARPENING = 20  # Beside one fresh look.
 _DRIFT, _CHANGE = 0.1, 4.5  # The share by which a bin may differ, and the σ by which a change shows.
-_CLEAR_VIEW, _SHARP_VIEW = 40, 300  # In σ of people.
-_ENOUGH_LOOKS = 12
+_CLEAR_VIEW, _SHARP_VIEW = 40, 150  # In σ of people.
+_ENOUGH_LOOKS = 4
 
 
 class History(NamedTuple):

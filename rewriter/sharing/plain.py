@@ -52,6 +52,8 @@ def _merged(release: Release) -> Release | None:
     (item, *others), conditions = flatten(release.rows)
     if others or not isinstance(item, Derived) or not (select := projection(item)):
         return None
+    if release.owner_facts and not item.owner_facts:  # Its filters could then no longer be lifted.
+        return None
     outputs = {output_column(item.number, at, value): value for at, value in enumerate(select.columns)}
     if not all(is_plain(outputs[each]) for each in columns_in(release) if each in outputs):
         return None

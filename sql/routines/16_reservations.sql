@@ -3,8 +3,8 @@
 -- However little a scan measures, it costs this much: cheap scans would buy a stopwatch many samples.
 CREATE OR REPLACE FUNCTION pgveil._least_cost(rho numeric) RETURNS numeric IMMUTABLE LANGUAGE sql RETURN least(rho, 3e-5);
 
--- What a statement that wants `rho` may reserve now, or 0. In the last third of a budget it shrinks with what is
--- left, to a sixteenth, so that one hard statement does not take what would answer many easy ones.
+-- What a statement that wants `rho` may reserve now, or 0. In the last third of a budget, once fewer than sixteen such
+-- are left, it shrinks with what is left, to a sixteenth. So one hard statement does not take what would answer many easy ones.
 CREATE OR REPLACE FUNCTION pgveil._ceiling(account pgveil._accounts, rho numeric, kind text, on_cap boolean DEFAULT true)
 RETURNS numeric STABLE LANGUAGE plpgsql AS $$
 DECLARE

@@ -95,14 +95,25 @@ BEGIN
     RETURN NEXT;
 END $$;
 
--- How many statements that each spend all of their ceiling a budget pays for, as `_ceiling` tapers it: at `rho` for two
--- thirds, then in proportion to what is left, and at last at the floor.
+-- How many statements that each spend all of their ceiling a budget pays for, as `_ceiling` tapers it: first at `rho`,
+-- then in proportion to what is left, and at last at the floor.
 CREATE OR REPLACE FUNCTION pgveil._statements_in(rho_limit numeric, rho numeric) RETURNS numeric IMMUTABLE LANGUAGE sql
-RETURN rho_limit / rho * (1 + ln(rho / greatest(rho / 16, pgveil._least_cost(rho))) / 3);
+RETURN rho_limit / rho + least(rho_limit / rho / 3, 16) * ln(rho / greatest(rho / 16, pgveil._least_cost(rho)));
 
--- The settings with which a new analyst's `budget` lasts, even if every statement spends all that it may.
+-- The tightest target at which charts of so many people cost at most `allowed` on average, and what the finest needs.
+-- A sum has about 2.7 times the margin of a count of people. A chart spends about three quarters of what a sum needs.
+CREATE OR REPLACE FUNCTION pgveil._target_within(allowed numeric, people float8, groups int[])
+RETURNS TABLE (target_error numeric, most numeric, usual numeric) IMMUTABLE LANGUAGE sql AS $$
+SELECT error, max(needed), avg(greatest(0.75 * needed, pgveil._least_cost(1))) AS usual
+FROM generate_series(0.02, 0.33, 0.01) AS error, unnest(groups) AS in_chart,
+     CAST((2.7 * 1.96 * in_chart / (error * people)) ^ 2 / 2 AS numeric) AS needed
+GROUP BY error HAVING avg(greatest(0.75 * needed, pgveil._least_cost(1))) <= allowed ORDER BY error LIMIT 1
+$$;
+
+-- The settings with which a new analyst's `budget` lasts, even if every statement spends all that it may. Given
+-- `people`, they count on the charts with few groups to spend less, and let the others spend more.
 CREATE OR REPLACE FUNCTION pgveil._plan_settings(analysts int, charts int, wanted interval, days int, same_charts boolean,
-                                                 budget float8, window_days int)
+                                                 budget float8, window_days int, people float8, groups int[])
 RETURNS TABLE (default_epsilon numeric, first_epsilon numeric, target_error numeric, round_times boolean,
                refresh interval, lasts_days bigint)
 STABLE ROWS 1 LANGUAGE plpgsql AS $$
@@ -116,18 +127,30 @@ DECLARE
     rho numeric;
     room numeric;  -- For each chart, in statements.
     first_rho numeric;
+    sized record;
 BEGIN
     PERFORM pgveil._check_epsilon(budget::numeric);
     IF (window_days > 0) IS NOT TRUE THEN
         RAISE invalid_parameter_value USING
             MESSAGE = 'window_days must be at least 1', HINT = 'It is the number of days that a chart shows.';
     END IF;
+    IF people < 1 OR people >= 'Infinity' OR (cardinality(groups) > 0 AND 0 < ALL (groups)) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'people and each of groups must be at least 1', HINT = 'For example: people => 7000, groups => ''{1,8}''.';
+    END IF;
     SELECT * INTO cap FROM pgveil.settings;
+    target_error := 0.05;
     available := greatest(0, least(pgveil.rho(budget::numeric, cap.delta),
                                    (cap.rho_limit - cap.rho_spent) / CASE WHEN same_charts THEN 1 ELSE analysts END));
     refresh := wanted;
     LOOP
         rho := available / charts / (pgveil._loads(refresh, days) + CASE WHEN is_endless THEN 4 ELSE first_loads END);
+        SELECT * INTO sized FROM pgveil._target_within(rho, people, groups);
+        IF FOUND THEN
+            default_epsilon := coalesce(pgveil._largest_epsilon(greatest(rho, sized.most), cap.delta), pgveil._least_epsilon());
+            SELECT sized.target_error, sized.usual, available / charts / sized.usual INTO target_error, rho, room;
+            EXIT;
+        END IF;
         default_epsilon := coalesce(pgveil._largest_epsilon(rho, cap.delta), pgveil._least_epsilon());
         rho := pgveil.rho(default_epsilon, cap.delta);
         -- The cap has no taper.
@@ -140,7 +163,6 @@ BEGIN
     -- It may take half of the room that is to spare. Under budget periods it reads several, so it costs four times.
     first_rho := rho * least(first_loads, 1 + (room - pgveil._loads(refresh, days)) / 2 / CASE WHEN is_endless THEN 4 ELSE 1 END);
     first_epsilon := greatest(default_epsilon, pgveil._largest_epsilon(greatest(0, first_rho), cap.delta));
-    target_error := 0.05;
     round_times := true;
     IF NOT is_endless OR room < pgveil._loads(refresh, days) THEN
         lasts_days := least(1e18, greatest(0, floor(room - pgveil.rho(first_epsilon, cap.delta) / rho))
@@ -151,7 +173,8 @@ END $$;
 
 -- Both ways round: the budgets that statements of `epsilon` need, and the settings that `budget` allows.
 CREATE OR REPLACE FUNCTION pgveil.plan(analysts int, charts int, refresh interval, days int, epsilon float8 DEFAULT 0.5,
-                                       same_charts boolean DEFAULT false, budget float8 DEFAULT 4, window_days int DEFAULT 30)
+                                       same_charts boolean DEFAULT false, budget float8 DEFAULT 4, window_days int DEFAULT 30,
+                                       people float8 DEFAULT NULL, groups int[] DEFAULT '{1}')
 RETURNS TABLE (statements bigint, analyst_epsilon numeric, total_epsilon numeric, count_noise numeric, least_group bigint,
                likely_analyst_epsilon numeric, likely_total_epsilon numeric,
                default_epsilon numeric, first_epsilon numeric, target_error numeric, round_times boolean,
@@ -160,7 +183,7 @@ STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp ROWS 1 LANGUAGE sq
 -- The first checks the arguments that both take.
 SELECT * FROM pgveil._plan_budgets(analysts, charts, refresh, days, epsilon, same_charts) AS budgets,
      pgveil._plan_settings(CASE WHEN budgets.statements > 0 THEN analysts END, charts, refresh, days, same_charts,
-                           budget, window_days)
+                           budget, window_days, people, groups)
 $$;
 
 CREATE OR REPLACE FUNCTION pgveil._kinds() RETURNS text[]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from pgveil.engine import prepare
+from pgveil.engine import prepare, statement
 from pgveil.engine.planner import name_release
 from pgveil.model.release import UNIT
 from pgveil.rewriter.bounded.pooled import BoundedQuery
@@ -12,6 +12,7 @@ from pgveil.rewriter.plan import OwnerFacts
 from pgveil.rewriter.relational.rows import Rows
 from pgveil.rewriter.sharing import lifting
 from pgveil.rewriter.sharing.naming import Naming
+from pgveil.rewriter.sharing.plain import plainly
 from support.engine import planned
 from support.neighbours import assert_within_sensitivity
 from support.proxy import deploy
@@ -81,6 +82,8 @@ LIFTED = [
     "SELECT count(*) FROM profiles f FULL JOIN cards c ON c.person = f.person WHERE f.is_vip",
     "SELECT count(*) FROM (SELECT tag FROM people, unnest(tags) tag) tags WHERE tag = 'a'",
     "SELECT count(*) FROM paying WHERE town = 1",
+    f"SELECT sum(cost) FROM (SELECT cost, plan, day FROM {_VISITS}) t WHERE plan = 'pro' AND day IS NULL",
+    "SELECT channel, count(*) FROM visits WHERE channel IN ('web', 'app') GROUP BY 1",
     "SELECT count(*) FROM (SELECT person, count(*) AS n FROM visits GROUP BY 1) v WHERE n = 2",
     "SELECT count(*) FROM (SELECT session, max(channel) AS last FROM visits GROUP BY 1) s WHERE last = 'web'",
     "SELECT count(*) FROM (SELECT person, channel FROM visits UNION ALL SELECT person, page FROM clicks) e"
@@ -95,6 +98,8 @@ TRAPS = [
     "SELECT count(*) FROM people, unnest(tags) tag WHERE tag = 'a' AND plan = 'pro'",
     "SELECT count(*) FROM people p LEFT JOIN cards c ON person = p.id AND kind = 'gold' WHERE kind IS NULL",
     "SELECT count(*) FROM cards WHERE kind = 'gold'",
+    "SELECT count(*) FROM (SELECT * FROM cards) c WHERE kind = 'gold'",
+    "SELECT kind, count(*) FROM (SELECT * FROM cards WHERE kind = 'gold') c GROUP BY 1",
     "SELECT count(*) FROM people p JOIN cards c ON c.person = p.id WHERE c.kind = 'gold' AND plan = 'pro'",
     "SELECT count(*) FROM people, towns WHERE code = 't1' AND land = 'land 1'",
     "SELECT count(*) FROM people, unnest(tags) WITH ORDINALITY u (tag, place) WHERE place = 1 AND tag = 'a'",
@@ -112,17 +117,19 @@ class Lifted(NamedTuple):
 
 def lifted_forms(steward, sql, k=1):
     """With slices alone, and with keys too. At k = 1 the source withholds no slice or group."""
-    statement, plan = planned(steward, sql, k)
+    asked, plan = planned(steward, sql, k)
     (direct,) = plan.private.values()
-    naming = name_release(direct, statement, {})
+    release, _ = plainly(direct.release, asked.values, {})
+    level, tables = direct.spec.noise_level, asked.policy.tables
+    direct = BoundedQuery(release, asked.values, k, level, tables, asked.timezone)
+    naming = name_release(direct, asked, {})
     lifts = lifting.possible_lifts(naming)
     slices = [each for each in lifts if each.view.axis.of_person]
     keys = [each for each in lifts if not each.view.axis.of_person]
     for with_keys in [[], keys] if keys else [[]]:
         if slices or with_keys:
             release, slicing = lifting.lifted(direct.release, direct.release.aggregates, slices, with_keys)
-            level, tables = direct.spec.noise_level, statement.policy.tables
-            bounded = BoundedQuery(release, naming.values, k, level, tables, statement.timezone, slicing)
+            bounded = BoundedQuery(release, naming.values, k, level, tables, asked.timezone, slicing)
             yield Lifted(sql, direct, bounded, bool(with_keys))
 
 
@@ -232,6 +239,8 @@ def keys_are_fixed_by_filters(patch):
 
     patch.setattr(Rows, "owner_facts", property(facts))
     patch.setattr(prepare, "_compiled", {})
+    patch.setattr(prepare, "_prepared", {})
+    patch.setattr(statement, "_planned", {})
 
 
 FAULTS = [any_attribute_is_of_the_person, owners_are_tied_to_nothing, keys_are_fixed_by_filters]

@@ -28,7 +28,7 @@ FROM generate_series(1, 600) n;
 UPDATE people SET team = 'rare' WHERE id <= 3;
 INSERT INTO sales
 SELECT n, 1 + pg_temp.pick(n, 6, 600), 1 + pg_temp.pick(n, 7, 4),
-       (ARRAY['web', 'app'])[pg_temp.pick(n, 8, 3)],
+       (ARRAY['web', 'app', 'post'])[pg_temp.pick(n, 8, 4)],
        moment::date, moment, timezone('UTC', moment),
        nullif(pg_temp.pick(n, 9, 40), 0) * 2.25 - 10, 1 + n % 3
 FROM generate_series(1, 5000) n,
@@ -37,6 +37,9 @@ SELECT pgveil.protect('people', person => 'id'), pgveil.expose('shops');
 ANALYZE;
 """
 FROM = "FROM sales s JOIN people p ON p.id = s.person JOIN shops h ON h.id = s.shop"
+# As BI tools write a data set, and a chart of the commonest values.
+WRAPPED = f"FROM (SELECT s.*, team, tier, is_new, code, born, h.kind {FROM}) h"
+TOP = "JOIN (SELECT channel AS top FROM sales GROUP BY 1 ORDER BY 1 LIMIT {}) series ON channel = top"
 AGGREGATES = [
     "count(*)",
     "count(*), sum(amount)",
@@ -72,7 +75,13 @@ ATTRIBUTES = {
     ),
     "channel": (
         ["channel", "coalesce(channel, 'web')"],
-        ["channel = 'web'", "channel = 'app'", "channel IS NOT NULL", "channel = ANY ('{web,app}')"],
+        [
+            "channel = 'web'",
+            "channel = 'app'",
+            "channel IS NOT NULL",
+            "channel = ANY ('{web,app}')",
+            "channel IN ('app', 'post')",
+        ],
     ),
     "kind": (["h.kind"], ["h.kind = 'mall'", "h.kind = 'street'"]),
     **{
@@ -114,7 +123,8 @@ def site(server):
 
 def statements(chance, count):
     """About a few attributes and aggregates, so that many can be answered from earlier ones."""
-    attributes = [*chance.sample(list(ATTRIBUTES)[:7], 2), chance.choice(["day", "moment", "instant"])]
+    of_rows = chance.choice(["channel", "channel", "kind"])
+    attributes = [chance.choice(list(ATTRIBUTES)[:5]), of_rows, chance.choice(["day", "moment", "instant"])]
     aggregates = chance.sample(AGGREGATES[:5], 1) + chance.sample(AGGREGATES, 1)
     for _ in range(count):
         keys = [
@@ -125,7 +135,10 @@ def statements(chance, count):
             chance.choice(ATTRIBUTES[each][1])
             for each in chance.sample(attributes, chance.choice([0, 1, 1, 2]))
         ]
-        rest = f"{FROM} WHERE {' AND '.join(tests) or 'true'}" + (
+        rows = chance.choice([FROM, FROM, WRAPPED])
+        if "channel" in attributes and chance.random() < 0.3:
+            rows += f" {TOP.format(chance.randint(1, 3))}"
+        rest = f"{rows} WHERE {' AND '.join(tests) or 'true'}" + (
             f" GROUP BY {', '.join(keys)}" if keys else ""
         )
         yield len(keys), ", ".join([*keys, chance.choice(aggregates)]), rest

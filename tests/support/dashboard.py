@@ -8,7 +8,7 @@ from datetime import timedelta
 from psycopg.rows import dict_row
 
 from support.clock import set_clock
-from support.events import CHARTS, FIRST_DAY, WINDOW, arrive, create_events, midnight
+from support.events import CHARTS, FIRST_DAY, KEYS, WINDOW, arrive, create_events, midnight
 
 MORNING = timedelta(hours=9)
 
@@ -34,11 +34,12 @@ class Record:
         )
 
 
-def planned_settings(steward, charts, days):
+def planned_settings(steward, days, people):
     plan = """
         SELECT default_epsilon, first_epsilon, target_error, round_times, refresh
-        FROM pgveil.plan(analysts => 1, charts => %s, refresh => '1 day', days => %s)"""
-    return steward.cursor(row_factory=dict_row).execute(plan, [charts, days]).fetchone()
+        FROM pgveil.plan(1, charts => 12, refresh => '1 day', days => %s,
+                         people => %s, groups => %s::int[])"""
+    return steward.cursor(row_factory=dict_row).execute(plan, [days, people, [*KEYS.values()]]).fetchone()
 
 
 def run_dashboard(site, days, budget_period=None, charts=CHARTS, joining=685, planned_days=None):
@@ -46,7 +47,7 @@ def run_dashboard(site, days, budget_period=None, charts=CHARTS, joining=685, pl
     create_events(site.steward, days, joining)
     if budget_period:
         site.steward.execute("SELECT pgveil.configure('budget_period', %s)", [budget_period])
-    settings = planned_settings(site.steward, len(CHARTS), planned_days or days)
+    settings = planned_settings(site.steward, planned_days or days, 10.2 * joining)
     name, record, shown = site.create_analyst(4), Record(), {}
 
     def configure(setting, value):

@@ -36,7 +36,7 @@ FROM stays, CAST(person * 10000::bigint + %(number)s + 100 AS bigint) AS visit,
 WHERE days @> %(number)s::int AND draw(visit, 10) < 0.17
 """
 MEASURES = ("count(DISTINCT person)", "count(*)", "sum(revenue)")
-KEYS = ("", "country", "device", "plan")
+KEYS = {"": 1, "country": 8, "device": 3, "plan": 4}  # With their numbers of values.
 
 
 def midnight(day):
