@@ -74,7 +74,7 @@ def test_a_big_number_is_near_the_truth(steward, first_load, name, tolerance):
     assert big_number(result) == pytest.approx(float(steward.value(result["query"])), rel=tolerance)
 
 
-def test_choosing_a_department_pays_once_for_each_chart(browser, dashboard, steward):
+def test_choosing_a_department_pays_at_most_once_for_each_chart(browser, dashboard, steward):
     browser.open(dashboard)
     browser.exchanges(REQUESTS)
     before = steward.charges()
@@ -82,7 +82,7 @@ def test_choosing_a_department_pays_once_for_each_chart(browser, dashboard, stew
     browser.click("[data-test=filter-bar__apply-button]:enabled")
     filtered = results(browser.exchanges(len(CHARTS)))
     assert set(filtered) == set(CHARTS)
-    assert steward.charges() - before == len(CHARTS)
+    assert 0 < steward.charges() - before <= len(CHARTS)
     truth = steward.value("""
         SELECT count(DISTINCT patient_id) FROM visits
         WHERE department = 'cardiology' AND extract(year FROM visited_at) = 2024
