@@ -103,7 +103,7 @@ RETURN rho_limit / rho + least(rho_limit / rho / 3, 16) * ln(rho / greatest(rho 
 -- The tightest target at which charts of so many people cost at most `allowed` on average, and what the finest needs.
 -- A sum has about 2.7 times the margin of a count of people. A chart spends about three quarters of what a sum needs.
 CREATE OR REPLACE FUNCTION pgveil._target_within(allowed numeric, people float8, groups int[])
-RETURNS TABLE (target_error numeric, most numeric, usual numeric) IMMUTABLE LANGUAGE sql AS $$
+RETURNS TABLE (target_error numeric, most numeric, usual numeric) IMMUTABLE STRICT LANGUAGE sql AS $$
 SELECT error, max(needed), avg(greatest(0.75 * needed, pgveil._least_cost(1))) AS usual
 FROM generate_series(0.02, 0.33, 0.01) AS error, unnest(groups) AS in_chart,
      CAST((2.7 * 1.96 * in_chart / (error * people)) ^ 2 / 2 AS numeric) AS needed

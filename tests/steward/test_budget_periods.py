@@ -240,7 +240,7 @@ def loads_paid(steward, charts, first, usual, weights):
     return steward.value("SELECT pg_temp.paid(%s, %s::int[])", rhos, by_statement) // charts
 
 
-@pytest.mark.parametrize(("charts", "days", "every"), [(12, 365, 1), (3, 90, 1), (40, 365, 4)])
+@pytest.mark.parametrize(("charts", "days", "every"), [(9, 365, 1), (12, 365, 2), (3, 90, 1), (40, 365, 5)])
 def test_the_plans_settings_make_a_default_budget_last(whole, charts, days, every):
     usual, first, refresh, lasts = plan(whole, charts, days)
     assert refresh.startswith(f"{every} day")
@@ -248,6 +248,17 @@ def test_the_plans_settings_make_a_default_budget_last(whole, charts, days, ever
     assert days <= lasts < 2.5 * days
     loads = loads_paid(whole, charts, first, usual, [1] * 1000)
     assert lasts <= loads * every <= lasts + 3 * every
+
+
+def test_the_plan_lets_fine_charts_spend_what_coarse_ones_save(whole):
+    query = """SELECT default_epsilon, target_error, refresh::text, lasts_days
+               FROM pgveil.plan(1, 12, '1 day', 365, people => %s, groups => '{1,3,4,8}')"""
+    few, some, many = (whole.row(query, people) for people in (70, 7000, 700_000))
+    assert few[2] == "2 days"  # As if their number were not known.
+    assert some[2] == many[2] == "1 day"
+    assert min(some[3], many[3]) >= 365
+    assert some[0] > many[0]
+    assert some[1] > many[1] == Decimal("0.02")
 
 
 def test_the_plan_for_monthly_budgets_has_no_end(monthly):
@@ -271,6 +282,9 @@ def test_without_a_time_the_first_load_is_like_any_other(whole):
     assert usual == first
 
 
-@pytest.mark.parametrize("more", [", budget => 0", ", budget => NULL", ", window_days => 0"])
+@pytest.mark.parametrize(
+    "more",
+    [", budget => 0", ", budget => NULL", ", window_days => 0", ", people => 0", ", groups => '{1,NULL}'"],
+)
 def test_the_plan_refuses_bad_arguments(whole, more):
     assert whole.refused("22023", f"SELECT pgveil.plan(1, 12, '1 day', 365{more})").message_hint
