@@ -62,9 +62,9 @@ class SieveFinder:
             places = [
                 (table, at) for table in usable for at, axis in enumerate(table.axes) if axis.name == name
             ]
-            values = memory.values(name) | {key[at] for table, at in places for key in table.cells}
+            values = memory.values(name).union(*(table.values[at].of_all for table, at in places))
             spellings = {table.axes[at].spelling for table, at in places}
-            has_hidden = any(not cell.is_shown for table, _ in places for cell in table.cells.values())
+            has_hidden = any(table.hides_cells for table, _ in places)
             await self.find(views[name], values, spellings, must_list=has_hidden)
 
     async def find(

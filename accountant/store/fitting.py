@@ -79,7 +79,7 @@ class Fit:
     def _sort_cells(self, width: int) -> Mapping[Key, Sequence[Key]]:
         keys = list(self.table.cells)
         for at, reading in enumerate(self._readings):
-            if ruled_out := set(filter(reading.sieve.rules_out, {key[at] for key in keys})):
+            if ruled_out := set(filter(reading.sieve.rules_out, self.table.values[at].of_all)):
                 keys = [key for key in keys if key[at] not in ruled_out]
         parts = [
             {value: reading.key_of(value) for value in {key[at] for key in keys}}
@@ -131,10 +131,9 @@ class Fit:
 
     def values_in(self, cells: Sequence[Key]) -> int:
         """How many cells their group would have with every combination of the values that are shown."""
-        shown = [key for key, cell in self.table.cells.items() if cell.is_shown]
         sizes = []
         for at, reading in enumerate(self._readings):
-            values = {key[at] for key in shown if not reading.sieve.rules_out(key[at])}
+            values = [each for each in self.table.values[at].of_shown if not reading.sieve.rules_out(each)]
             wanted = reading.key_of(cells[0][at])
             sizes.append(sum(_gives(reading, value, wanted) for value in values))
         return prod(sizes)

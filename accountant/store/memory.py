@@ -23,8 +23,9 @@ class Memory:
         """Those of an axis that have been shown, as they are stored."""
         values = set[Value]()
         for table in self.tables:
-            for at in (at for at, axis in enumerate(table.axes) if axis.name == name):
-                values |= {key[at] for key, cell in table.cells.items() if cell.is_shown}
+            for at, axis in enumerate(table.axes):
+                if axis.name == name:
+                    values |= table.values[at].of_shown
         return values
 
     def days(self, moment: str) -> set[Value]:

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +58,12 @@ class Timed(NamedTuple):
     is_full: bool  # It took its whole ceiling.
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+class AxisValues(NamedTuple):
+    of_all: frozenset[Value]
+    of_shown: frozenset[Value]
+
+
+@dataclass(frozen=True, eq=False)
 class Table:
     tests: frozenset[str]
     axes: tuple[Axis, ...]  # In the order of their names.
@@ -87,6 +93,19 @@ class Table:
     @property
     def shape(self) -> Shape:
         return self.tests, tuple(axis.name for axis in self.axes)
+
+    @cached_property
+    def values(self) -> Sequence[AxisValues]:
+        """Those that its cells have, for each axis. Every statement on its topic asks for them."""
+        shown = [key for key, cell in self.cells.items() if cell.is_shown]
+        return [
+            AxisValues(frozenset(key[at] for key in self.cells), frozenset(key[at] for key in shown))
+            for at in range(len(self.axes))
+        ]
+
+    @cached_property
+    def hides_cells(self) -> bool:
+        return not all(cell.is_shown for cell in self.cells.values())
 
     @property
     def size(self) -> int:
