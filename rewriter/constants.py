@@ -36,6 +36,8 @@ _CLOCK = re.compile(
     r"\b(now|\w+_timestamp)\(\)|\b(current_(date|timestamp)|localtime)"
     r"|'now'\)(::[\w.]*text\))?::[\w.]*(date|time)"
 )
+# Any server reads these as the stage has printed them, and the stage has the source's encoding.
+_READ_ALIKE = frozenset(map(Type, ("bool", "int2", "int4", "int8", "date", "text", "varchar")))
 _SAMPLES = {**dict.fromkeys(MOMENTS, "2000-01-01"), "time": "00:00"}
 
 # Values of the session's settings under which it prints as the source's reader does, and one to suggest.
@@ -96,7 +98,8 @@ def trials(origins: Iterable[Origin], values: Values) -> str | None:
     render, parts = Renderer(values, guarded=False), list(nodes(roots))
     _check_sizes(parts, values)
     _check_search_path(roots, values)
-    tried = [render.expression(node) for node in parts if isinstance(node, Constant)]
+    doubtful = (node for node in parts if isinstance(node, Constant) and node.type not in _READ_ALIKE)
+    tried = list(map(render.expression, doubtful))
     for call in parts:
         # A server in FIPS mode has no md5.
         if isinstance(call, Call) and (call.function.fixed or call.function.name == "md5"):
