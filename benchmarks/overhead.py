@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
@@ -37,7 +37,11 @@ FROM pgveil._total_spend, pgveil.ledger l, generate_series(1, 1000000) n WHERE i
 UPDATE pgveil._total_spend SET charges = charges + 1000000;
 """
 COUNT = "SELECT count(*) FROM staff"
+NEW_COUNT = COUNT + " WHERE pay <> {}"
+AVERAGES = "SELECT pay % 4, avg(pay) FROM {table} GROUP BY 1"
 NUMBERS = itertools.count(1)
+CONNECTIONS = {"default settings": "", "pgveil.epsilon = 1": "-c pgveil.epsilon=1"}
+WARM_UP_SECONDS = 3
 
 
 def compare(name, runs, direct, proxied):
@@ -52,38 +56,65 @@ def compare(name, runs, direct, proxied):
     print(f"{name:20} {plain * 1e3:9.3f} {ours * 1e3:10.3f} {ours / plain:9.2f}", flush=True)
 
 
-def processor_ms(deployment, analyst, sql, runs=300):
-    """The proxy's own, with its parser, and then by the clock. Each {} in the SQL is a new number."""
+def time_statement(title, deployment, analyst, sql, runs=200):
+    """Each {} in the SQL is a new number. The proxy's processor time includes its parser's."""
     proxy = psutil.Process(deployment.proxy.process.pid)
     processes = [proxy, *(child for child in proxy.children() if "python" in child.name())]
 
-    def clocks():
-        return sum(sum(each.cpu_times()[:2]) for each in processes), time.perf_counter()
+    def processor_seconds():
+        return sum(sum(each.cpu_times()[:2]) for each in processes)
 
-    analyst.execute(sql.format(0))
-    before = clocks()
-    for _ in range(runs):
-        analyst.execute(sql.format(next(NUMBERS)), prepare=False)
-    return [(after - start) * 1e3 / runs for after, start in zip(clocks(), before, strict=True)]
+    def median_ms(connection, runs):
+        seconds = []
+        for _ in range(runs):
+            start = time.perf_counter()
+            connection.execute(sql.format(next(NUMBERS)), prepare=False).fetchall()
+            seconds.append(time.perf_counter() - start)
+        return statistics.median(seconds) * 1e3
+
+    median_ms(analyst, 10)
+    before, ours = processor_seconds(), median_ms(analyst, runs)
+    own, plain = (processor_seconds() - before) * 1e3 / runs, median_ms(deployment.steward, 11)
+    print(f"  {title:34} {plain:9.2f} {ours:10.2f} {own:11.2f}", flush=True)
 
 
-def throughput(deployment, sql, reuse):
-    """Statements a second from 50 clients of ten analysts, once they have all logged in."""
-    with tempfile.NamedTemporaryFile("w") as script:
-        script.write(sql)
-        script.flush()
-        command = [find_binaries() / "pgbench", "-n", "-c", "5", "-T", "15", "-P", "5", "-f", script.name]
-        environment = {**os.environ, "PGOPTIONS": f"-c pgveil.reuse={reuse}"}
+def time_statements(deployment, options):
+    with deployment.connect(options=options) as analyst:
+        time_statement("stored, 1,000 rows", deployment, analyst, AVERAGES.format(table="staff"))
+        time_statement("stored, 1,000,000 rows", deployment, analyst, AVERAGES.format(table="crowd"))
+        time_statement("new count", deployment, analyst, NEW_COUNT)
+        for _ in range(1800):
+            analyst.execute(NEW_COUNT.format(next(NUMBERS)), prepare=False)
+        time_statement("new count, after ten times as many", deployment, analyst, NEW_COUNT)
+        analyst.execute("SET pgveil.reuse = off")
+        time_statement("repeated count, paid again", deployment, analyst, COUNT)
+
+
+def throughput(deployment, options, seconds):
+    """Counts a second from 50 clients of ten analysts, once they have all logged in."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        (script := Path(folder, "count.sql")).write_text(COUNT)
+        duration = str(WARM_UP_SECONDS + seconds + 1)
+        command = [find_binaries() / "pgbench", "-n", "-c", "5", "-T", duration, "-P", "1", "-f", script]
         urls = [deployment.url(deployment.create_analyst()) for _ in range(10)]
+        reports = [Path(folder, f"report{number}") for number in range(len(urls))]
         runs = [
             subprocess.Popen(
-                [*command, url], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=environment
+                [*command, url],
+                stdout=subprocess.DEVNULL,
+                stderr=stack.enter_context(report.open("w")),  # Notices would fill a pipe.
+                env={**os.environ, "PGOPTIONS": options},
             )
-            for url in urls
+            for url, report in zip(urls, reports, strict=True)
         ]
-        with ThreadPoolExecutor(len(runs)) as pool:  # Notices would fill a pipe that nobody reads.
-            reports = pool.map(lambda run: run.communicate()[1], runs)
-        return sum(float(re.findall(r"([\d.]+) tps", report)[1]) for report in reports)
+        statuses = [run.wait() for run in runs]
+        if any(statuses):
+            raise click.ClickException("a client of pgbench failed")
+        rates = (re.findall(r"([\d.]+) s, ([\d.]+) tps", report.read_text()) for report in reports)
+        return sum(
+            statistics.mean(float(rate) for at, rate in each if float(at) > WARM_UP_SECONDS + 0.5)
+            for each in rates
+        )
 
 
 def charge_ms(steward, analyst, runs=500):
@@ -95,28 +126,25 @@ def charge_ms(steward, analyst, runs=500):
 
 @click.command(help=__doc__)
 @click.option("--workers", default=2, show_default=True, help="For the statements a second.")
-def main(workers):
+@click.option("--seconds", default=8, show_default=True, help="For each count of statements a second.")
+def main(workers, seconds):
     with run_source_server() as server, deploy(server) as deployment:
         (steward := deployment.steward).execute(TABLES)
-        with deployment.serving(), deployment.connect(epsilon=1) as analyst:
-            print("                     direct ms  pgveil ms  x direct")
-            urls = deployment.dsn, deployment.url(name := analyst.info.user)
-            compare("connect", 10, *(lambda url=url: psycopg.connect(url).close() for url in urls))
-            ask = (lambda on=on: on.execute("SELECT 1").fetchall() for on in (steward, analyst))
-            compare("relayed statement", 500, *ask)
-            print("                     proxy's ms   whole ms")
-            for title, reuse, sql in [
-                ("stored, 1,000 rows", "on", "SELECT pay % 4, avg(pay) FROM staff GROUP BY 1"),
-                ("stored, 1,000,000", "on", "SELECT pay % 4, avg(pay) FROM crowd GROUP BY 1"),
-                ("repeated count", "off", COUNT),
-                ("new count", "on", COUNT + " WHERE pay <> {}"),
-            ]:
-                analyst.execute(f"SET pgveil.reuse = {reuse}")
-                own, whole = processor_ms(deployment, analyst, sql)
-                print(f"{title:20} {own:10.2f} {whole:10.2f}", flush=True)
+        with deployment.serving():
+            with deployment.connect() as analyst:
+                print("                     direct ms  pgveil ms  x direct")
+                urls = deployment.dsn, deployment.url(name := analyst.info.user)
+                compare("connect", 10, *(lambda url=url: psycopg.connect(url).close() for url in urls))
+                ask = (lambda on=on: on.execute("SELECT 1").fetchall() for on in (steward, analyst))
+                compare("relayed statement", 500, *ask)
+            for kind, options in CONNECTIONS.items():
+                print(f"{kind:36} direct ms  pgveil ms  proxy's ms")
+                time_statements(deployment, options)
         with deployment.serving("--workers", workers):
-            for title, reuse in (("fresh", "off"), ("stored", "on")):
-                print(f"{title} counts a second: {throughput(deployment, COUNT, reuse):.0f}", flush=True)
+            for kind, options in CONNECTIONS.items():
+                for title, reuse in (("stored", "on"), ("fresh", "off")):
+                    rate = throughput(deployment, f"{options} -c pgveil.reuse={reuse}", seconds)
+                    print(f"{title} counts a second, {kind}: {rate:.0f}", flush=True)
         short = charge_ms(steward, name)
         steward.execute(GROW_LEDGER)
         print(f"a charge: {short:.2f} ms, and {charge_ms(steward, name):.2f} ms after a million more")
