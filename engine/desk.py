@@ -9,6 +9,7 @@ from pgveil.engine.statement import PrivateStatement
 from pgveil.model.release import Row
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.plan import Release, Values
+from pgveil.rewriter.small import is_small
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,8 @@ class Desk:
         self, bounded: BoundedQuery, release: Release, values: Values
     ) -> tuple[BoundedQuery, "Desk"]:
         """For a release that stands in for that one, and has constants of its own."""
-        statement, policy = replace(self.statement, values=values), self.statement.policy
+        statement = replace(self.statement, values=values, is_small=is_small([release], values))
+        policy = statement.policy
         level, k = bounded.spec.noise_level, policy.min_group_size
         return BoundedQuery(release, values, k, level, policy.tables, statement.timezone), replace(
             self, statement=statement

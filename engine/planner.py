@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from math import inf, prod
 
+from cachetools import LRUCache
+
 from pgveil.accountant.measurements import NoisySlices, Outcome, Verdict
 from pgveil.accountant.mechanisms.calibration import has_margins, shares_of_cost
 from pgveil.accountant.mechanisms.steering import Aim
@@ -37,6 +39,7 @@ log = logging.getLogger(__name__)
 _FOR_SIBLINGS = 1.25  # Times the cost that the target needs, so that siblings of about its size meet it too.
 # Of the ceiling, for a value that a lifted table serves poorly. Its siblings are likely to be asked for next.
 _FOR_ONE_SIBLING = Fraction(1, 3)
+_named = LRUCache[BoundedQuery, Naming](maxsize=64)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +74,16 @@ def name_release(
     prints = Fingerprints(statement.query.inputs, statement.values, inputs, statement.session)
     terms = digest(FORMAT, statement.mechanism, statement.policy.min_group_size, statement.timezone)
     return Naming(bounded, statement.values, statement.policy, prints, terms)
+
+
+async def naming_of(
+    bounded: BoundedQuery, statement: PrivateStatement, inputs: Mapping[int, Sequence[Row]]
+) -> Naming:
+    """A small statement's is kept for its later steps. It reads no `inputs`, so `bounded` decides it."""
+    naming = _named.get(bounded) or await statement.work_on_plan(name_release, bounded, statement, inputs)
+    if statement.is_small:
+        _named[bounded] = naming
+    return naming
 
 
 def siblings_key(naming: Naming) -> str:

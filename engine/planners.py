@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from pgveil.engine.closed import ClosedPlanner
 from pgveil.engine.desk import Desk
-from pgveil.engine.planner import Planner, name_release
+from pgveil.engine.planner import Planner, naming_of
 from pgveil.engine.turns import in_turn
 from pgveil.model.errors import ClientError
 from pgveil.rewriter.bounded.pooled import BoundedQuery
@@ -25,8 +25,8 @@ async def planners(bounded: BoundedQuery, desk: Desk, share: Fraction) -> AsyncI
     ):
         bounded, desk = await in_turn(desk.statement.analyst, _plainly, bounded, desk)
     statement = desk.statement
-    naming = await in_turn(statement.analyst, name_release, bounded, statement, desk.inputs)
-    timeline = await in_turn(statement.analyst, find_timeline, naming, statement.policy.tables)
+    naming = await naming_of(bounded, statement, desk.inputs)
+    timeline = await statement.work_on_plan(find_timeline, naming, statement.policy.tables)
     if timeline and statement.reuse:
         await (closed := ClosedPlanner(bounded, naming, timeline, desk)).consult(share)
         if not closed.gives_way:

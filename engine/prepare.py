@@ -13,7 +13,7 @@ from pgveil.engine import settings
 from pgveil.engine.source import Database
 from pgveil.engine.stage_session import ResultColumn, SessionState, StageSession
 from pgveil.engine.statement import REMEMBERED_STATEMENTS, PrivateStatement
-from pgveil.engine.turns import in_turn
+from pgveil.engine.turns import in_brief_turn, in_turn
 from pgveil.model.errors import Unsupported
 from pgveil.model.policy import Name, Policy, Preferences
 from pgveil.rewriter.catalog import Catalog, Context, Undescribed
@@ -25,6 +25,7 @@ from pgveil.rewriter.plan import Constant, Values
 from pgveil.rewriter.query import Query, Request, compile_request, open_request
 from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.row_filters import check_filters, filters_in
+from pgveil.rewriter.small import is_small
 from pgveil.rewriter.steady import is_steady
 from pgveil.rewriter.syntax.statements import Statement
 from pgveil.rewriter.time_limits import round_time_limits
@@ -75,7 +76,7 @@ async def prepare(
     needed = constants([*(each.origin for each in query.inputs.values()), *filter(None, [query.whole])])
     values = await stage.rehearse(query.fill(query.outer, {}), needed)
     rounded = _rounded_time_limits(query, values, policy.preferences.get(analyst, Preferences()))
-    is_small = key in _compiled and sum(len(each or b"") for each in values.values()) <= _LONGEST_REMEMBERED
+    is_short = key in _compiled and sum(len(each or b"") for each in values.values()) <= _LONGEST_REMEMBERED
     prepared = PrivateStatement(
         analyst=analyst,
         address=caller.address,
@@ -94,8 +95,9 @@ async def prepare(
         timeout=state.timeout,
         printing={name: state.settings[name] for name in _PRINTING},
         session=SessionDigests(digest(reading, stage.parameters), _styles(state)),
-        identity=digest(key, [*values.values()], state.settings, stage.parameters) if is_small else "",
+        identity=digest(key, [*values.values()], state.settings, stage.parameters) if is_short else "",
         clock=_clock(query, needed, state),
+        is_small=is_short and is_small((each.origin for each in query.inputs.values()), values),
     )
     if _may_remember(prepared, needed, stage.parameters):
         _prepared[occasion] = prepared
@@ -104,8 +106,8 @@ async def prepare(
 
 def _may_remember(statement: PrivateStatement, needed: Sequence[Constant], parameters: bytes) -> bool:
     """Whether a repeat, under the same policy and settings, has nothing more to learn from the stage."""
-    is_small = bool(statement.identity) and len(parameters) <= _LONGEST_REMEMBERED
-    return is_small and not statement.request.text and all(is_steady(each, parameters) for each in needed)
+    is_short = bool(statement.identity) and len(parameters) <= _LONGEST_REMEMBERED
+    return is_short and not statement.request.text and all(is_steady(each, parameters) for each in needed)
 
 
 async def _check_collations(query: Query, stage: StageSession) -> None:
@@ -133,7 +135,7 @@ async def _compile_once(
     key: str, statement: Statement, context: Context, caller: Caller
 ) -> tuple[Request, Query]:
     remembered = _compiled.get(key)
-    request = remembered[0] if remembered else await in_turn(caller.analyst, open_request, statement)
+    request = remembered[0] if remembered else await _opened(statement, caller.analyst)
     if request.text:
         await caller.stage.check(request.text)
     if remembered:
@@ -142,6 +144,11 @@ async def _compile_once(
     if len(statement.text) <= _LONGEST_REMEMBERED:
         _compiled[key] = request, query
     return request, query
+
+
+async def _opened(statement: Statement, analyst: str) -> Request:
+    """A bare query has nothing around it to take off."""
+    return await (in_brief_turn if statement.is_query else in_turn)(analyst, open_request, statement)
 
 
 async def _compile(request: Request, context: Context, caller: Caller) -> Query:

@@ -14,6 +14,7 @@ from operator import or_
 from pgveil.accountant.cost import Cost
 from pgveil.accountant.estimates.rows import noisy_rows
 from pgveil.accountant.ledger.records import Balance, NewAnswer, Purchase, Receipt
+from pgveil.accountant.ledger.savings import Saving
 from pgveil.accountant.measurements import NoisySlices, Outcome
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.slices import measure_slices
@@ -26,7 +27,6 @@ from pgveil.engine.savings import savings
 from pgveil.engine.source import Source
 from pgveil.engine.statement import ExecutionPlan, PrivateStatement, charge_for
 from pgveil.engine.timing_guard import TimingGuard
-from pgveil.engine.turns import in_turn
 from pgveil.model.errors import TooLarge
 from pgveil.model.reach import Reach
 from pgveil.model.release import Row
@@ -70,14 +70,14 @@ class Buyer:
         """
         bounded, statement = order.recipe.bounded, self._statement
         guard, asked = self._guards[input_id], self._plan.reaches[input_id]
-        reach = await in_turn(statement.analyst, statement.reach, bounded)
+        reach = await statement.work_on_plan(statement.reach, bounded)
         if order.recipe.lifts and not asked.covers(reach):
             return None
         if self.receipt and not self._reach.covers(reach):
             self.was_confined = True
             return None
         if bounded is not self._plan.private[input_id]:
-            skips = await in_turn(statement.analyst, find_skips, bounded.hardened, statement.policy.tables)
+            skips = await statement.work_on_plan(find_skips, bounded.hardened, statement.policy.tables)
             guard = TimingGuard(bounded, skips, replace(statement, values=bounded.values), self._reader)
         try:
             await guard.weigh(inputs)
@@ -114,7 +114,7 @@ class Buyer:
         recipe, reader, receipt, odometer = order.recipe, self._reader, self.receipt, self._odometer
         bounded, ceiling = recipe.bounded, receipt.cost * (rho / receipt.cost.rho)
         k = self._statement.policy.min_group_size
-        assert self._reach.covers(await in_turn(self._statement.analyst, self._statement.reach, bounded))
+        assert self._reach.covers(await self._statement.work_on_plan(self._statement.reach, bounded))
 
         def add_noise() -> tuple[Outcome, NoisySlices | None]:
             if recipe.layout.slices:
@@ -125,6 +125,9 @@ class Buyer:
                 bounded.spec, ceiling, recipe.domains[0], totals, order.aim, odometer
             ), None
 
+        def take_stock() -> tuple[list[Table], list[Saving]]:
+            return order.tables(asked, others), savings(order, asked, self._statement.policy.tables)
+
         with self.watch.reading(reader, receipt):
             # 2. Read. These exact records go to the accountant, and nowhere else.
             records = await guard.read(bounded.sql(inputs), by_shard=bounded.sharded)
@@ -133,10 +136,9 @@ class Buyer:
             rows = await asyncio.to_thread(noisy_rows, asked.release)
             # 4. Wait, so that the time of the read does not show.
             await guard.wait(asked.release, rows, asked.rounds)
-        self._ledger.savings.note(
-            await asyncio.to_thread(savings, order, asked, self._statement.policy.tables)
-        )
-        return await asyncio.to_thread(order.tables, asked, others)
+        tables, saved = await asyncio.to_thread(take_stock)
+        self._ledger.savings.note(saved)
+        return tables
 
     async def settle(self, purchase: Purchase, answer: NewAnswer | None) -> Balance:
         """5. Before the reply, and after every wait, or another connection could time the read."""

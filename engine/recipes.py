@@ -13,7 +13,6 @@ from pgveil.accountant.store.series import Pin
 from pgveil.engine.desk import Desk
 from pgveil.engine.known_keys import domain_of, list_keys
 from pgveil.engine.sieves import SieveFinder
-from pgveil.engine.turns import in_turn
 from pgveil.model.domains import KeyDomain, KeyValues
 from pgveil.model.errors import ClientError
 from pgveil.model.question import Adding, Axis, Sieve
@@ -69,7 +68,7 @@ class Recipes:
     async def _lifts(self, memory: Memory) -> list[Lift]:
         if not self._statement.reuse:
             return []
-        lifts = await in_turn(self._statement.analyst, possible_lifts, self._naming, self._fixed)
+        lifts = await self._statement.work_on_plan(possible_lifts, self._naming, self._fixed)
         for each in lifts:
             await self._finder.find(each.view, memory.values(each.view.axis.name) | self._sifted(each))
         return lifts
@@ -144,7 +143,7 @@ class Recipes:
         ceiling: Fraction,
     ) -> Recipe | None:
         naming, question = self._naming, self._naming.question
-        bounded = await in_turn(self._statement.analyst, self._bound, aggregates, slices, keys)
+        bounded = await self._statement.work_on_plan(self._bound, aggregates, slices, keys)
         new = (each.view.axis for each in keys if each.view.key not in (naming.release.keys or ()))
         axes = (*question.axes, *new)
         own = lifted(naming.release, aggregates, [], keys)[0]

@@ -1,6 +1,6 @@
 """A statement on declared tables, and the plan for answering it. All of this is free."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,6 +9,7 @@ from fractions import Fraction
 from functools import reduce
 from operator import or_
 from time import time
+from typing import TypeVar
 
 from cachetools import LRUCache
 
@@ -19,7 +20,7 @@ from pgveil.engine.readers import Reader
 from pgveil.engine.saved_answers import check_saved
 from pgveil.engine.source import Source
 from pgveil.engine.table_changes import still_fits
-from pgveil.engine.turns import in_turn
+from pgveil.engine.turns import in_brief_turn, in_turn
 from pgveil.model.agreement import Family
 from pgveil.model.errors import ClientError
 from pgveil.model.policy import Name, Policy
@@ -36,6 +37,8 @@ from pgveil.rewriter.query import Query, Request
 from pgveil.rewriter.render import Renderer, printing
 from pgveil.rewriter.timing.skips import Skips, find_skips
 from pgveil.rewriter.trees import nodes
+
+_T = TypeVar("_T")
 
 MAX_INPUT_ROWS = 200_000
 REMEMBERED_STATEMENTS = 1024  # For so many, a worker keeps the work that a repeat need not do again.
@@ -79,6 +82,11 @@ class PrivateStatement:
     session: SessionDigests
     identity: str  # The same for a repeat of the very statement. Empty if it is too large to remember.
     clock: float | None  # The time that its constants have read, if any has. In seconds since 1970.
+    is_small: bool  # Every pass over its plan is brief.
+
+    async def work_on_plan(self, work: Callable[..., _T], *arguments: object) -> _T:
+        """Requires: the time that it takes follows from the size of the plan, and from no number of rows."""
+        return await (in_brief_turn if self.is_small else in_turn)(self.analyst, work, *arguments)
 
     def clock_lag(self) -> timedelta:
         """How far that clock is behind by now. The stage, whose clock it is, runs on this machine."""
@@ -166,10 +174,10 @@ async def plan_execution(statement: PrivateStatement, source: Source) -> Executi
 async def _plan_afresh(statement: PrivateStatement, source: Source) -> ExecutionPlan:
     rho, inputs = await source.ledger.price(statement.epsilon, statement.policy.delta), statement.query.inputs
     origins = [each.origin for each in inputs.values()]
-    if trial := await in_turn(statement.analyst, trials, origins, statement.values):
+    if trial := await statement.work_on_plan(trials, origins, statement.values):
         async with statement.public_reader(source) as reader:
             await reader.read_public(trial)
-    return await in_turn(statement.analyst, write_sql, statement, rho)
+    return await statement.work_on_plan(write_sql, statement, rho)
 
 
 def _surely_spent(statement: PrivateStatement, rho: Decimal) -> Fraction:

@@ -11,7 +11,7 @@ from pgveil.engine.answer_cache import Answer, AnswerCache
 from pgveil.engine.desk import Desk
 from pgveil.engine.holdings import Holdings
 from pgveil.engine.inputs import Inputs
-from pgveil.engine.planner import Order, name_release, siblings_key
+from pgveil.engine.planner import Order, naming_of, siblings_key
 from pgveil.engine.planners import AnyPlanner, planners
 from pgveil.engine.purchase import Buyer
 from pgveil.engine.readers import Reader
@@ -53,10 +53,8 @@ class TargetedAnswer:
         (first, *others), statement = self._inputs.pending, self._statement
         if others:
             return self._cache.key
-        naming = await in_turn(
-            statement.analyst, name_release, self._plan.private[first], statement, self._inputs.public
-        )
-        return bytes.fromhex(await in_turn(statement.analyst, siblings_key, naming))
+        naming = await naming_of(self._plan.private[first], statement, self._inputs.public)
+        return bytes.fromhex(await statement.work_on_plan(siblings_key, naming))
 
     async def derive(self) -> str | None:
         """None if anything has to be bought."""

@@ -38,8 +38,7 @@ class TimingGuard:
             await self._reader.read_public(trial)
         statement, sizes = self._statement, PublicSizes(self._statement.values, inputs)
         while True:
-            self._estimate = await in_turn(
-                statement.analyst,
+            self._estimate = await statement.work_on_plan(
                 estimate_time,
                 self._release,
                 self._spec,

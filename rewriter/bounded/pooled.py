@@ -79,9 +79,12 @@ class BoundedQuery:
         one_slice = replace(self.hardened, keys=(self.hardened.keys or ())[slicing:] or None)
         decomposition = Decomposition(one_slice, values, min_group_size, noise_level)
         self.spec, self.contributions = decomposition.spec, decomposition.totals
-        self.sql({})  # Whatever it refuses, it must refuse before the charge.
+        self._without_inputs = self._written({})  # Whatever it refuses, it must refuse before the charge.
 
     def sql(self, inputs: Mapping[int, Sequence[Row]]) -> str:
+        return self._written(inputs) if inputs else self._without_inputs
+
+    def _written(self, inputs: Mapping[int, Sequence[Row]]) -> str:
         render = Renderer(self.values, guarded=True, inputs=inputs)
         people = PerPerson(self.hardened, self.contributions, self.spec, render, self.sharded)
         return _Writer(people, self.spec, render, self._slices).sql()
