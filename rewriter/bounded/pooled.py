@@ -86,8 +86,22 @@ class BoundedQuery:
 
     def _written(self, inputs: Mapping[int, Sequence[Row]]) -> str:
         render = Renderer(self.values, guarded=True, inputs=inputs)
-        people = PerPerson(self.hardened, self.contributions, self.spec, render, self.sharded)
-        return _Writer(people, self.spec, render, self._slices).sql()
+        writer = self._writer(self.hardened, render, sharded=self.sharded)
+        return writer.sql(writer.steps_to_bins())
+
+    def steps_to_bins(self, part: Release, render: Renderer) -> list[str]:
+        """CTEs that end in `bins`, for a part of the people. Those of `render` must come before them."""
+        return self._writer(part, render, sharded=False).steps_to_bins()
+
+    def sql_from_bins(self, bins: str) -> str:
+        """The rest of `sql`, over a query that gives the bins of every part. Requires: no values are kept."""
+        writer = self._writer(self.hardened, render := Renderer(self.values, guarded=True), sharded=False)
+        render.up_front.clear()  # The parts have computed them.
+        return writer.sql([f"bins AS MATERIALIZED {nested(bins)}"])
+
+    def _writer(self, release: Release, render: Renderer, *, sharded: bool) -> "_Writer":
+        people = PerPerson(release, self.contributions, self.spec, render, sharded)
+        return _Writer(people, self.spec, render, self._slices)
 
     def slices(self, records: Iterable[Iterable[Any]]) -> ExactSlices:
         """As `totals`, for each slice apart."""
@@ -176,13 +190,15 @@ class _Writer:
         # The others are at most their bound by now: proven to be, or scaled down to it.
         self._binned = [at for at in people.normed if at in self._learned or not self._factor(at)]
 
-    def sql(self) -> str:
+    def steps_to_bins(self) -> list[str]:
         reread = any(total.keeps_values for total in self._totals)
-        steps = [
+        return [
             f"norms AS {'' if reread else 'NOT '}MATERIALIZED {nested(self._people.sql())}",
             f"bins AS MATERIALIZED {nested(self._bins())}",
-            f"scaled AS {nested(self._scaled())}",
         ]
+
+    def sql(self, steps_to_bins: Sequence[str]) -> str:
+        steps = [*steps_to_bins, f"scaled AS {nested(self._scaled())}"]
         everyone = self._everyone_by_slice(self._slices) if self._slices else self._everyone()
         return "\n".join(
             [
