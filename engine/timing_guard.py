@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from time import perf_counter
+from weakref import WeakKeyDictionary
 
 import asyncpg
 
@@ -20,13 +21,14 @@ from pgveil.rewriter.timing.public_sizes import PublicSizes
 from pgveil.rewriter.timing.skips import Skips
 
 _SCANS_PER_TABLE = 3  # One may be the measurement itself. Another is room for a slower or serial plan.
+_estimates = WeakKeyDictionary[BoundedQuery, TimeEstimate]()  # Those that no public or noisy row bears on.
 
 
 class TimingGuard:
     def __init__(
         self, query: BoundedQuery, skips: Skips, statement: PrivateStatement, reader: Reader
     ) -> None:
-        self._release, self._spec = query.hardened, query.spec
+        self._query, self._release, self._spec = query, query.hardened, query.spec
         self._skips, self._statement, self._reader = skips, statement, reader
         self._estimate, self._started = TimeEstimate(0, 0, 0, 0), 0.0
 
@@ -36,9 +38,13 @@ class TimingGuard:
             trial := await in_turn(self._statement.analyst, injected_trial, self._release, inputs)
         ):
             await self._reader.read_public(trial)
+        self._estimate = (not inputs and _estimates.get(self._query)) or await self._estimated(inputs)
+        self._estimate.check()
+
+    async def _estimated(self, inputs: Mapping[int, Sequence[Row]]) -> TimeEstimate:
         statement, sizes = self._statement, PublicSizes(self._statement.values, inputs)
         while True:
-            self._estimate = await statement.work_on_plan(
+            estimate = await statement.work_on_plan(
                 estimate_time,
                 self._release,
                 self._spec,
@@ -50,7 +56,9 @@ class TimingGuard:
                 break
             for sql in sizes.unanswered:
                 sizes.answers[sql] = (await self._reader.measure(sql)).number
-        self._estimate.check()
+        if not (inputs or sizes.answers):
+            _estimates[self._query] = estimate
+        return estimate
 
     async def read(self, sql: str, *, by_shard: bool) -> list[asyncpg.Record]:
         """Requires: it has been weighed."""
