@@ -44,6 +44,19 @@ async def answer(
     return inputs, None
 
 
+async def answer_again(
+    body: bytes,
+    statement: PrivateStatement,
+    plan: ExecutionPlan,
+    source: Source,
+    stage: StageSession,
+    watch: Watch,
+) -> str | None:
+    """The notice's line on the cost, if that is still the analyst's answer. Requires: no public inputs."""
+    inputs = Inputs(statement, plan, source, stage)
+    return await _PrivateAnswer(statement, plan, source, inputs, watch).confirm(body)
+
+
 class _PrivateAnswer:
     """Its methods fill the inputs and return the notice's first line."""
 
@@ -77,6 +90,12 @@ class _PrivateAnswer:
                 if stored and (notice := await self._replay(stored, paid_now=False)):
                     return notice
                 raise
+
+    async def confirm(self, body: bytes) -> str | None:
+        async with self._watch.private():
+            stored = await self._recall()
+        is_same = stored and stored.is_current and stored.body == body
+        return self._note_use(stored, paid_now=False) if stored and is_same else None
 
     async def _buy(self, reader: Reader, *, reuse: bool) -> str:
         statement, ledger, key = self._statement, self._source.ledger, self._cache.key
@@ -184,6 +203,10 @@ class _PrivateAnswer:
             rows = await self._inputs.derive(input_id)
             if isinstance(step.origin, Staged) and rows_digest(rows) not in kept.staged:
                 return None
+        self._inputs.replayed = stored.body
+        return self._note_use(stored, paid_now=paid_now)
+
+    def _note_use(self, stored: StoredAnswer, *, paid_now: bool) -> str:
         if not paid_now:
             self._source.ledger.uses.note(self._statement.analyst, self._cache.key)
         cost = self._statement.epsilon if paid_now else None

@@ -29,6 +29,7 @@ class Inputs:
         self.noisy: dict[int, Sequence[Row]] = {}  # Each release's rows, in full.
         self.findings: dict[int, Findings] = {}
         self.pending = dict(statement.query.inputs)  # In order: releases, and what waits for them.
+        self.replayed: bytes | None = None  # The stored answer that the releases came from.
         self._room = MAX_INPUT_BYTES
 
     async def work_on_rows(self, work: Callable[..., _T], *arguments: object) -> _T:

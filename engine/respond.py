@@ -1,12 +1,14 @@
 """Respond to a prepared statement: plan it, then explain or answer it, unless it is ended first."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
-from pgveil.engine.answer import answer
+from cachetools import TTLCache
+
+from pgveil.engine.answer import answer, answer_again
 from pgveil.engine.explain import explain, explain_stream
 from pgveil.engine.holds import Watch, held_error
 from pgveil.engine.locales import Locales
@@ -14,7 +16,7 @@ from pgveil.engine.presentation import Presentation, check_before_charge
 from pgveil.engine.saved_answers import Sealing
 from pgveil.engine.source import Source, hiding_errors
 from pgveil.engine.stage_session import StageSession
-from pgveil.engine.statement import PrivateStatement, plan_execution
+from pgveil.engine.statement import ExecutionPlan, PrivateStatement, plan_execution
 from pgveil.engine.streaming import Streamed, plan_stream
 from pgveil.model.errors import Cancelled, TooLarge
 from pgveil.model.policy import Name
@@ -30,6 +32,24 @@ class Response:
     sealing: Sealing | None = None  # For the table that the SQL makes.
     sizes: Sequence[tuple[Name, int]] = ()  # The tables' row counts that it tells.
     streamed: Streamed | None = None  # Then the rows come from this, and `sql` only stands in for them.
+
+
+class _Replay(NamedTuple):
+    """What a stored answer was made into, so that a repeat only has to find that it still stands."""
+
+    body: bytes
+    response: Response  # Its notice lacks the line on the cost.
+
+    @property
+    def size(self) -> int:
+        return len(self.body) + len(self.response.sql) + _REPLAY_OVERHEAD
+
+
+_REPLAY_BYTES, _REPLAY_OVERHEAD, _LARGEST_REPLAY = 32 << 20, 2000, 1 << 20
+_REPLAY_SECONDS = 600  # The collations that it was checked against can be upgraded.
+_replays: MutableMapping[str, _Replay] = TTLCache(
+    _REPLAY_BYTES, _REPLAY_SECONDS, getsizeof=lambda each: each.size
+)
 
 
 async def respond(
@@ -90,6 +110,9 @@ async def _respond(
         await (locales := Locales(statement, source, stage)).check_zones()
         if statement.request.explain:
             return Response(await explain(statement, plan, source, watch))
+        replay = _replays.get(statement.identity)
+        if replay and (cost := await answer_again(replay.body, statement, plan, source, stage, watch)):
+            return replace(replay.response, notice=f"{cost}{replay.response.notice}")
         inputs, cost = await answer(statement, plan, source, stage, watch)
         await locales.check_collations(inputs.rows)
     presentation = Presentation(statement, plan, inputs, stage)
@@ -103,4 +126,14 @@ async def _respond(
     if notice and statement.rounded_limits:
         limits = ", ".join(statement.rounded_limits)
         notice += f"\nTime limits are rounded down to the start of their refresh period: {limits}."
-    return Response(statement.request.wrap(sql), notice, sealing, presentation.sizes())
+    response = Response(statement.request.wrap(sql), notice, sealing, presentation.sizes())
+    if inputs.replayed and cost and notice and _has_only_releases(statement, plan):
+        replay = _Replay(inputs.replayed, replace(response, notice=notice.removeprefix(cost)))
+        if statement.identity and replay.size <= _LARGEST_REPLAY:
+            _replays[statement.identity] = replay
+    return response
+
+
+def _has_only_releases(statement: PrivateStatement, plan: ExecutionPlan) -> bool:
+    """Then its stored answer decides its whole response. Any other input is read afresh each time."""
+    return len(plan.private) == len(statement.query.inputs) and not statement.query.rows_withheld

@@ -1,12 +1,14 @@
 """A worker remembers its work on a statement, and a repeat still heeds all that has changed since."""
 
 import time
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from pgveil.rewriter.plan import Constant
 from pgveil.rewriter.steady import is_steady
 from pgveil.rewriter.types import Type
+from support.clock import set_clock
 from support.proxy import Proxy, deploy, eventually, sqlstate
 
 TABLES = """
@@ -15,7 +17,8 @@ SELECT id, id % 4 AS team, timestamptz '2020-01-01 00:00+00' + id * interval '1 
 FROM generate_series(1, 1000) id;
 CREATE SCHEMA old;
 CREATE TABLE old.staff AS SELECT * FROM staff WHERE id <= 100;
-SELECT pgveil.protect_rows('staff'), pgveil.protect_rows('old.staff');
+CREATE TABLE offices AS SELECT 'Bern' AS name;
+SELECT pgveil.protect_rows('staff'), pgveil.protect_rows('old.staff'), pgveil.expose('offices');
 """
 COUNT = "SELECT count(*) FROM staff"
 
@@ -104,3 +107,51 @@ def test_a_restriction_binds_the_next_repeat_on_every_proxy(firm):
 )
 def test_only_arithmetic_on_literals_and_parameters_is_steady(sql, kind, parameters, expected):
     assert is_steady(Constant(sql, Type(kind)), parameters) == expected
+
+
+TEAMS = "SELECT team, count(*), sum(id) FROM staff GROUP BY 1 ORDER BY 1"
+
+
+def thrice(connection, sql=TEAMS):
+    """Enough for a worker to have remembered what it made of the stored answer."""
+    first, *repeats = (connection.execute(sql).fetchall() for _ in range(3))
+    assert repeats == [first, first]
+    return first
+
+
+def test_a_remembered_response_gives_way_to_an_answer_that_another_proxy_has_bought(firm):
+    with Proxy(firm.dsn) as other, firm.connect(options="") as ana:
+        before = thrice(ana)
+        assert ana.notices[-1] == ana.notices[-2]
+        firm.steward.execute("SELECT pgveil.forget_answers()")
+        with firm.connect(ana.info.user, port=other.port, options="") as elsewhere:
+            after = thrice(elsewhere)
+        assert thrice(ana) == after != before
+
+
+def test_a_remembered_response_tells_todays_budget_and_heeds_a_suspension(firm):
+    with firm.connect(firm.create_analyst(4), options="-c pgveil.epsilon=0.5") as ana:
+        thrice(ana)
+        before = ana.notices[-1].splitlines()
+        ana.execute(COUNT)
+        ana.execute(TEAMS)
+        after = ana.notices[-1].splitlines()
+        assert (after[0] != before[0], after[1:]) == (True, before[1:])
+        firm.steward.execute("SELECT pgveil.configure_analyst(%s, 'suspended', true)", [ana.info.user])
+        assert sqlstate(ana, TEAMS) == "42501"
+
+
+def test_a_remembered_response_ends_with_its_refresh_period(firm):
+    with firm.connect(options="-c pgveil.epsilon=0.5") as ana:
+        before = thrice(ana)
+        set_clock(firm.steward, datetime.now(UTC) + timedelta(days=40))
+        assert ana.execute(TEAMS).fetchall() != before
+        assert firm.charges(ana) == 2
+
+
+def test_public_rows_beside_a_stored_answer_are_read_afresh(firm):
+    sql = "SELECT (SELECT count(*) FROM staff), (SELECT max(name) FROM offices)"
+    with firm.connect(options="") as ana:
+        assert thrice(ana, sql)[0][1] == "Bern"
+        firm.steward.execute("UPDATE offices SET name = 'Rome'")
+        assert ana.execute(sql).fetchone()[1] == "Rome"
