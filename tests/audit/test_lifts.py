@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import pytest
 
-from pgveil.engine import prepare, statement
 from pgveil.engine.planner import name_release
 from pgveil.model.release import UNIT
 from pgveil.rewriter.bounded.pooled import BoundedQuery
@@ -238,9 +237,6 @@ def keys_are_fixed_by_filters(patch):
         return OwnerFacts(frozenset(rows.given(person=True).scans), values)
 
     patch.setattr(Rows, "owner_facts", property(facts))
-    patch.setattr(prepare, "_compiled", {})
-    patch.setattr(prepare, "_prepared", {})
-    patch.setattr(statement, "_planned", {})
 
 
 FAULTS = [any_attribute_is_of_the_person, owners_are_tied_to_nothing, keys_are_fixed_by_filters]

@@ -2,12 +2,14 @@
 
 import asyncio
 import copy
+import sys
 import time
 from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 from unittest import mock
 
+from cachetools import Cache
 from psycopg.conninfo import make_conninfo
 
 from pgveil.accountant.mechanisms.odometer import Odometer
@@ -89,7 +91,17 @@ def policy_of(steward):
     return Policy.from_json(steward.execute("SELECT pgveil.policy()::text").fetchone()[0])
 
 
+def forget_statements():
+    """Empty the engine's caches, or a patch would miss what was compiled before it, and outlive its test."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("pgveil.engine.")]
+    for module in modules:
+        for value in vars(module).values():
+            if isinstance(value, Cache):
+                value.clear()
+
+
 async def _prepare(steward, sql, stage):
+    forget_statements()
     policy, zone = policy_of(steward), steward.info.parameter_status("TimeZone")
     database = Database(steward.info.dbname, {}, "UTF8", {"TimeZone": zone}, frozenset([zone.lower()]))
     return await prepare(
