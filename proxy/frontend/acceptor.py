@@ -178,6 +178,8 @@ class Acceptor:
         writer = Writer(startup.user, relay, self.workspaces)
         session = ClientSession(startup.user, client, relay, interceptor, writer)
 
+        relay.cancel_stage = lambda: self._stage.cancel(stage_key)
+
         async def cancel() -> None:
             if not interceptor.cancel():
                 await self._stage.cancel(stage_key)

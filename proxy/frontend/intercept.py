@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from time import monotonic
 
 from pgveil.engine.prepare import Caller, prepare
 from pgveil.engine.refusals import UNKNOWN_NAME
@@ -87,6 +89,9 @@ class Interceptor:
         if private is None or await self._is_skipped(statement, private.request):
             self._relay.send(bind.encode(), keep=keep)
             return None
+        if private.timeout:
+            self._relay.deadline = probe.began + private.timeout
+            private = replace(private, timeout=self._relay.deadline - monotonic())
         await self._rehearse(statement, private.request, probe)
         way = streaming(statement.tree) if self.portals.has_room else Streaming.NEVER
         with self._cancellable() as cancelled:
@@ -98,6 +103,7 @@ class Interceptor:
         probe.bind_to(response.sql, keep=keep)
         if response.streamed:
             await self._relay.confirm()
+            self._relay.deadline = None  # Each fetch has a timeout of its own.
             self.portals.open(statement, bind, private, response.streamed, probe.column_names)
         return response.sealing.sql(f"({private.request.made_table})::regclass") if response.sealing else None
 

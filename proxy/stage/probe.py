@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from time import monotonic
 from typing import Any
 
 from pgveil.engine.stage_session import ResultColumn, SessionState
@@ -26,11 +27,13 @@ class Probe:
         self._hidden = wire.Bind(HIDDEN, HIDDEN, bind.parameters)
         self.parameter_types: list[int] = []
         self._columns = b""
+        self.began = monotonic()
 
     async def session_state(self, tables: Iterable[str], settings: Iterable[str]) -> SessionState:
         description = self._relay.send_hidden(wire.describe(b"S", self._bind.statement))
         state = await self._fetch(f"pgveil.session_state({_array(*tables)}, {_array(*settings)})")
         self.parameter_types, self._columns = wire.parameter_types(_only(b"t", description)), description[-1]
+        self.began = monotonic()  # Only now have the earlier statements of a pipeline ended.
         return SessionState(**state)
 
     @property

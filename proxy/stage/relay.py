@@ -1,9 +1,11 @@
 """A session's connection to the stage. Each message sent there awaits a reply, to relay or to keep."""
 
+import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from time import monotonic
 
 from pgveil.model.errors import Cancelled, ClientError, ProtocolViolation, TooLarge
 from pgveil.proxy import limits
@@ -17,6 +19,7 @@ _ENDINGS = {b"P": b"1", b"B": b"2", b"C": b"3", b"D": b"Tn", b"E": b"CIs", b"S":
 _ALL_BUT_ERRORS = b"123tTnDCIsNHdc"
 _SEND_AHEAD = 2**20
 _CANCEL_BACKEND = b"\0CPV002\0"  # The SQLSTATE of pgveil.tell_of_cancel, in sql/stage.sql.
+_TIMED_OUT = Cancelled("canceling statement due to statement timeout", hint="A charge that was made stays.")
 
 
 class AlreadyReported(Exception):
@@ -50,6 +53,9 @@ class Relay:
         self.before_idle: Callable[[], Awaitable[None]] | None = None  # Once, when the transaction is over.
         self.on_cancel_backend: Callable[[int], Awaitable[None]] | None = None  # Gets the session's pid.
         self.on_idle: Callable[[], None] = lambda: None  # Whenever a transaction is over.
+        self.cancel_stage: Callable[[], Awaitable[None]] | None = None
+        # Of the client's current statement. The stage's own timer starts again after each hidden one.
+        self.deadline: float | None = None
         self.pid = 0
         self.failed = False  # After an error the stage skips everything up to the next Sync.
         self.in_transaction = False  # As of the last ReadyForQuery.
@@ -96,6 +102,8 @@ class Relay:
         self._replies.append(reply := _Reply(_ENDINGS[message[:1]], keep, offset, undo, self.on_error))
         self._stage.send(message)
         self._unsettled_bytes += len(message)
+        if self.deadline and message[:1] == b"E":  # Or a pipeline's next statement would hold back its end.
+            self._stage.send(wire.FLUSH)
         if message == wire.SYNC:
             self.failed = False
         return reply.kept
@@ -129,6 +137,8 @@ class Relay:
 
     def refuse(self, refusal: ClientError) -> None:
         """Make the stage fail, so that the transaction does too, and put our words on its error."""
+        if not self.is_waiting:
+            self.deadline = None
         self.send_hidden(wire.parse(HIDDEN, b"refused"), refusal)
 
     def notify(self, text: str) -> None:
@@ -145,10 +155,19 @@ class Relay:
             while self._replies:
                 if (message := self._stage.poll()) is None:
                     await self._client.drain()
-                    message = await self._stage.receive()
+                    message = await self._receive()
                 await self._take(message)
         except Oversize as error:
             raise Overflow(error.message, hint=error.hint) from None
+
+    async def _receive(self) -> bytes:
+        if self.deadline and self.cancel_stage:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.deadline - monotonic()):
+                    return await self._stage.receive()
+            self.deadline, self.cancelled_for = None, _TIMED_OUT
+            await self.cancel_stage()
+        return await self._stage.receive()
 
     async def _take(self, message: bytes) -> None:
         if message[:1] == b"N" and _CANCEL_BACKEND in message and self.on_cancel_backend:
@@ -211,6 +230,13 @@ class Relay:
             self._client.send(message)
         if kind in reply.endings:
             self._replies.popleft()
+            if kind in b"CIsZ" and reply.offset is not None:
+                self._end_statement()
+
+    def _end_statement(self) -> None:
+        self.deadline = None
+        if self.cancelled_for is _TIMED_OUT:
+            self.cancelled_for = None
 
     def _note(self, message: bytes) -> None:
         if message[:1] == b"S":
@@ -233,6 +259,7 @@ class Relay:
         elif reply.offset != 0:
             error = wire.move_position(error, reply.offset)
         self._client.send(error)
+        self._end_statement()
         skipped = []
         while self._replies and self._replies[0].endings != b"Z":
             skipped.append(self._replies.popleft())

@@ -1,6 +1,7 @@
 """Loads, locks and changes of schema cost no charge, and stop only those who need the same tables."""
 
 import select
+import time
 from contextlib import ExitStack, contextmanager
 
 import psycopg
@@ -152,6 +153,28 @@ def test_the_source_stops_working_when_the_analyst_stops_waiting(server, firm, e
         eventually(lambda: not waiting())
         with in_transaction(server, firm, "SET LOCAL lock_timeout = '20s'; LOCK staff"):
             pass
+
+
+def test_the_source_and_the_stage_share_one_timeout(server, firm):
+    """Each takes 2 of the 3 seconds."""
+    with firm.connect() as ana:
+        ana.execute("SET statement_timeout = '3s'")
+        with closed_gate(server, firm):
+            start(ana, f"SELECT count, pg_sleep(2) FROM ({GATED_COUNT}) q")
+            time.sleep(2)
+        assert "due to statement timeout" in outcome(ana)
+        ana.execute("RESET statement_timeout")
+        assert ana.execute(COUNT).fetchall() == [(1000,)]
+
+
+def test_a_timeout_does_not_outlast_its_statement_in_a_pipeline(firm):
+    with firm.connect() as ana:
+        ana.execute("SET statement_timeout = '3s'")
+        with ana.pipeline():
+            count = ana.execute(COUNT)
+            ana.execute("SET statement_timeout = 0")
+            slept = ana.execute("SELECT pg_sleep(3.2)")
+        assert (count.fetchall(), slept.fetchall()) == ([(1000,)], [("",)])
 
 
 def test_too_many_bytes_are_refused_before_the_charge(firm):
