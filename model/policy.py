@@ -97,11 +97,16 @@ class Table:
     agreeing_links: tuple[Link, ...] = ()  # Said, not proved, to lead to the owner. May name hidden columns.
     sharded: bool = False  # It has partitions on other servers.
     definition: str | None = None  # A view's query, which is compiled in its place.
-    # Visible keys without an index, which were unique when last counted. No bound may rest on them.
+    # Keys without an index, hidden ones too, which were unique when last counted. No bound may rest on them.
     checked_keys: tuple[tuple[str, ...], ...] = ()
     edition: str = ""  # New whenever the name comes to mean something else. A rebuild that passes keeps it.
     time: Timing | None = None
     reopenings: tuple[Reopening, ...] = ()  # Oldest first. Within an edition it is only appended to.
+
+    @property
+    def visible_checked_keys(self) -> tuple[tuple[str, ...], ...]:
+        visible = {column.name for column in self.columns}
+        return tuple(key for key in self.checked_keys if visible.issuperset(key))
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,7 @@ class Form(StrEnum):
     EXACT = "exact"  # A number as it is summed: a numeric, or NULL if it is out of range.
     HAS_OWNER = "has owner"  # The test that leaves out rows without a person.
     LINK = "link"  # The equality that follows a key towards the person.
+    OWNER_LOOKUP = "owner lookup"  # The row's owner, by a key that has no index.
     SAME_OWNER = "same owner"  # The equality that makes the steward's word true.
     LOOKUP = "lookup"  # A figure of the row's group in an earlier answer.
     SAME_GROUP = "same group"  # The equality that finds that group.

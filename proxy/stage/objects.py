@@ -182,7 +182,7 @@ def _table_objects(table: Table, collations: Container[str]) -> _TableObjects:
 def _keys(table: Table) -> dict[tuple[str, ...], str]:
     """One for each set of columns, with its kind."""
     keys: dict[tuple[str, ...], str] = {table.primary_key: "PRIMARY KEY"} if table.primary_key else {}
-    for key in (*table.unique_keys, *table.checked_keys):
+    for key in (*table.unique_keys, *table.visible_checked_keys):
         if set(key) not in map(set, keys):
             keys[key] = "UNIQUE"
     return keys

@@ -42,6 +42,7 @@ from pgveil.rewriter.trees import (
 )
 from pgveil.rewriter.types import BOOL, FLOATS, INTEGERS, MOMENTS, STRINGS, TEXT, Type
 
+_LOOKUPS = (Form.LOOKUP, Form.OWNER_LOOKUP)
 _START = f"left({{0}}::text, {MAX_STRING_BYTES + 1})"  # No release has a key that is longer.
 # By type: a value whose text is equal just where the values are.
 _PLAINLY = {
@@ -130,7 +131,8 @@ def join_lookups(release: Release) -> Release:
 
     Ensures: the release has the same rows, each once, with the same values.
     """
-    return rewrite(release, _joined) if has_lookups(release) else release
+    has_any = any(is_call(node, *_LOOKUPS) for node in nodes(release))
+    return rewrite(release, _joined) if has_any else release
 
 
 def has_lookups(root: object) -> bool:
@@ -141,32 +143,48 @@ def _joined(node: Any) -> Node:
     match node:
         case Filter(rows, condition):
             return Filter(*_join_to(rows, condition))
-        case Join(left, right, condition, kind) if kind is not JoinKind.FULL:
-            left, (right, condition) = _join_to(left, (right, condition))
+        case Join(left, right, condition, kind):
+            # Where an outer join pads a side, the owner is rightly NULL. A group's figure would not be.
+            left_forms = (Form.OWNER_LOOKUP,) if kind is JoinKind.FULL else _LOOKUPS
+            left, (right, condition) = _join_to(left, (right, condition), left_forms)
+            right, condition = _join_to(right, condition, (Form.OWNER_LOOKUP,))
             return Join(left, right, condition, kind)
         case Select(rows, columns):
             rows, columns = _join_to(rows, columns)
             return replace(node, rows=rows, columns=columns)
-        case Release(rows, _, keys, aggregates):
-            rows, (keys, aggregates) = _join_to(rows, (keys, aggregates))
-            return replace(node, rows=rows, keys=keys, aggregates=aggregates)
+        case Release(rows, person, keys, aggregates):
+            rows, (person, keys, aggregates) = _join_to(rows, (person, keys, aggregates))
+            return replace(node, rows=rows, person=person, keys=keys, aggregates=aggregates)
     return node  # type: ignore[no-any-return]
 
 
-def _join_to(rows: Relation, above: Any) -> tuple[Relation, Any]:
+def _join_to(rows: Relation, above: Any, forms: Sequence[Form] = _LOOKUPS) -> tuple[Relation, Any]:
     """The rows with the groups that they look up, and what is above them without those lookups."""
-    while columns := _ready(above, {item.number for item in from_items(rows)}):
-        for own in dict.fromkeys(own for own, _ in map(_parts, columns)):
+    while columns := _ready(above, {item.number for item in from_items(rows)}, forms):
+        for lookup in columns:
+            own, _ = _parts(lookup)
             if isinstance(own, Filter) and own.input not in from_items(rows):
-                rows = Join(rows, own.input, own.condition, JoinKind.LEFT)
+                join = _join_below_filters if is_call(lookup, Form.OWNER_LOOKUP) else _join
+                rows = join(rows, own)
         above = substitute(above, columns)
     return rows, above
 
 
-def _ready(root: object, scans: set[int]) -> dict[Call, Expr]:
+def _join(rows: Relation, own: Filter) -> Relation:
+    return Join(rows, own.input, own.condition, JoinKind.LEFT)
+
+
+def _join_below_filters(rows: Relation, own: Filter) -> Relation:
+    """PostgreSQL turns an EXISTS into a join only if its correlated conditions are all in its WHERE."""
+    if isinstance(rows, Filter):
+        return replace(rows, input=_join_below_filters(rows.input, own))
+    return _join(rows, own)
+
+
+def _ready(root: object, scans: set[int], forms: Sequence[Form]) -> dict[Call, Expr]:
     """The lookups by keys of these tables, each with the column that it gives."""
     ready = {}
-    for lookup in dict.fromkeys(node for node in nodes(root) if is_call(node, Form.LOOKUP)):
+    for lookup in dict.fromkeys(node for node in nodes(root) if is_call(node, *forms)):
         own, column = _parts(lookup)
         if isinstance(own, Filter) and {each.scan for each in outside_columns(own)} <= scans:
             ready[lookup] = column

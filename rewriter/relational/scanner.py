@@ -160,7 +160,7 @@ class Scanner:
             if each.belongs_to_person
         ]
         rows_are_people = not ownership.path and not ownership.person
-        for key in filter(None, (table.primary_key, *table.unique_keys, *table.checked_keys)):
+        for key in filter(None, (table.primary_key, *table.unique_keys, *table.visible_checked_keys)):
             columns = tuple(values[name] for name in sorted(key))
             trust = Trust.WHERE_PRESENT if any(column.nullable for column in columns) else Trust.SURE
             owner_keys.append(OwnerKey(table.name, tuple(sorted(key)), columns, trust, final=rows_are_people))
@@ -227,19 +227,37 @@ class Scanner:
         is_indexed = _has_index(table, step.key)
         if not (must_exist or is_indexed) and _is_persons_id(step, table):
             return step.values[0]  # Looking it up would read the whole table for each row.
+        if _is_counted(table, step.key):
+            return self._person_by_join(step, must_exist)
         parent, condition = self._follow(step)
         person = self.person(parent.owner, must_exist=must_exist)
         select = Select(Filter(parent.relation, condition), (person,))
-        if not is_indexed:  # A second row would be an error.
+        if not is_indexed:  # A hidden key can lose its index unnoticed, and a second row would be an error.
             first = Derived(self.number(), replace(select, order=((0, ""),), limit=_ONE))
             select = Select(first, (output_column(first.number, 0, person),))
         return Subquery(select, person.type)
 
+    def _person_by_join(self, step: OwnerKey, must_exist: bool) -> Expr:
+        """For a key without an index. `join_lookups` turns it into a join, which reads the table once.
+
+        Ensures: if the key has repeated since its count, the least of its owners is taken.
+        """
+        table = self._catalog.tables[step.table]
+        parent = self.scan(table)
+        stored = _stored_values(table, min(parent.scans))
+        columns = (*(stored[name] for name in step.key), self.person(parent.owner, must_exist=must_exist))
+        order = tuple((at, "") for at in range(len(columns)))
+        owners = Derived(self.number(), Select(parent.relation, columns, None, len(step.key), order))
+        *key, person = (output_column(owners.number, at, value) for at, value in enumerate(columns))
+        person = replace(person, nullable=True)
+        found = _all_equal(step.values, key, step.operator_schemas or ["pg_catalog"] * len(key))
+        subquery = Subquery(Select(Filter(owners, found), (person,)), person.type)
+        return written(Form.OWNER_LOOKUP, "{0}", (subquery,), person.type)
+
     def note_tie(self, owner_key: OwnerKey) -> None:
         """Two rows were taken for one person's because they agree on this key."""
         table = self._catalog.tables.get(owner_key.table)
-        is_counted = table and set(owner_key.key) in map(set, table.checked_keys)
-        if table and is_counted and not _names_person(owner_key.key, table):
+        if table and _is_counted(table, owner_key.key) and not _names_person(owner_key.key, table):
             self._tied_by_count.add(table.name)
 
     def may_mix_owners(self, relation: Relation) -> bool:
@@ -289,6 +307,10 @@ def _stored_values(table: Table, scan: int) -> dict[str, ColumnValue]:
 def _has_index(table: Table, key: Sequence[str]) -> bool:
     """False for a hidden key too, of which the policy does not say."""
     return set(key) in map(set, (table.primary_key, *table.unique_keys))
+
+
+def _is_counted(table: Table, key: Sequence[str]) -> bool:
+    return set(key) in map(set, table.checked_keys)
 
 
 def _names_person(key: tuple[str, ...], table: Table) -> bool:

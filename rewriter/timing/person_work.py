@@ -241,7 +241,9 @@ class _Estimator(NamedTuple):
         columns = [column for column in map(uncast, by) if isinstance(column, ColumnValue)]
         match item:
             case Scan(barrier=None):
-                return self._is_single(item, by) or any(self.sizes.is_indexed(item, each) for each in columns)
+                table = self.tables[item.table]
+                is_keyed = _covers(by, (table.primary_key, *table.unique_keys))
+                return is_keyed or any(self.sizes.is_indexed(item, each) for each in columns)
             case Derived(_, Select(rows) as select) if is_one_table(select):
                 inner = tuple(value for column in columns for value in self.cost.lineage.definitions(column))
                 return self._has_index(from_items(rows)[0], inner)
@@ -253,16 +255,22 @@ class _Estimator(NamedTuple):
         return max((len(each.path) for each in owned if each), default=-1)
 
     def _is_single(self, item: FromItem, by: tuple[Expr, ...]) -> bool:
-        names = {value.name for value in by if isinstance(value, ColumnValue)}
         match item:
             case Scan():
                 table = self.tables[item.table]
-                keys = (table.primary_key, *table.unique_keys, *table.checked_keys)
-                keyed = any(key and names.issuperset(key) for key in keys)
+                keyed = _covers(by, (table.primary_key, *table.unique_keys, *table.checked_keys))
                 return keyed or bool(table.ownership and table.ownership.one_row_each)
             case Derived(_, Select() as select) | UpFront(_, Select() as select):
-                return _is_keyed(select, names)
+                return _is_keyed(select, _names(by))
         return isinstance(item, Derived) and item.query is None
+
+
+def _names(values: tuple[Expr, ...]) -> set[str]:
+    return {value.name for value in values if isinstance(value, ColumnValue)}
+
+
+def _covers(values: tuple[Expr, ...], keys: tuple[tuple[str, ...], ...]) -> bool:
+    return any(key and _names(values).issuperset(key) for key in keys)
 
 
 def _has_keys(item: FromItem) -> bool:

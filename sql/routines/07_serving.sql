@@ -170,7 +170,7 @@ WITH tables AS MATERIALIZED (
                FROM indexes GROUP BY relation) AS keys USING (relation)
     LEFT JOIN (SELECT relation, json_agg(k.columns ORDER BY k.columns) AS keys
                FROM pgveil._checked_keys k JOIN tables USING (relation)
-               WHERE CASE WHEN is_unique AND k.columns <@ visible THEN NOT pgveil._is_unique_key(relation, k.columns) END
+               WHERE CASE WHEN is_unique THEN NOT pgveil._is_unique_key(relation, k.columns) END
                GROUP BY relation) AS counted USING (relation)
     LEFT JOIN (SELECT relation, jsonb_object_agg(objsubid, description) AS by_number
                FROM tables JOIN pg_description ON objoid = relation AND classoid = 'pg_class'::regclass
