@@ -1,5 +1,6 @@
 """Bound the bytes of a statement's exact inputs, before they reach the proxy."""
 
+from operator import itemgetter
 from typing import Any
 
 from pgveil.model.errors import TooLarge
@@ -30,7 +31,7 @@ def within_bytes(query: str, columns: int, room: int, *, is_printed: bool) -> st
 
 def taken_apart(records: list[Any], room: int) -> tuple[list[Row], int]:
     """The rows that `within_bytes` gave, and their bytes."""
-    size = max((int(record[0]) for record in records), default=0)
+    size = max(map(int, map(itemgetter(0), records)), default=0)
     if size > room:
         records.clear()  # The error's traceback would keep them until the next full collection.
         raise TooLarge(

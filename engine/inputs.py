@@ -53,7 +53,7 @@ class Inputs:
                 for input_id, sql in self._plan.public.items():
                     width = len(self._statement.query.inputs[input_id].types)
                     bounded = within_bytes(sql, width, self._room, is_printed=True)
-                    self._keep(input_id, await self._count_bytes(await reader.read_public(bounded)))
+                    self._keep(input_id, await self._count_bytes(await reader.read_public_records(bounded)))
         for input_id, step in self.pending.items():
             if isinstance(step.origin, Staged) and step.origin.query.holes <= self.rows.keys():
                 await self.derive(input_id)

@@ -184,8 +184,11 @@ class Reader:
         return await read(self._primary)
 
     async def read_public(self, sql: str) -> list[tuple[Any, ...]]:
+        return [tuple(record) for record in await self.read_public_records(sql)]
+
+    async def read_public_records(self, sql: str) -> list[asyncpg.Record]:
         try:
-            return [tuple(record) for record in await self._read_and_confirm(sql, _USUAL, None)]
+            return await self._read_and_confirm(sql, _USUAL, None)
         except (asyncpg.DataError, asyncpg.FeatureNotSupportedError) as error:
             # It can only be about public values.
             raise ClientError(error.args[0], sqlstate=error.sqlstate) from None

@@ -1,11 +1,13 @@
 """The only ways in which names and values enter generated SQL."""
 
 from collections.abc import Iterable
+from itertools import islice
 
 from pgveil.model.release import Value
 
 # Bytes outside ASCII travel as escapes, so they mean the same under every client_encoding.
 _ESCAPES = {ord("\\"): "\\\\", ord("'"): "''"} | {0xDC00 + byte: f"\\{byte:o}" for byte in range(128, 256)}
+_BATCH_VALUES, _BATCH_BYTES = 500, 100_000
 
 
 def identifier(*names: str) -> str:
@@ -27,9 +29,18 @@ def _escaped(value: str | bytes) -> str:
 
 
 def array_literal(values: Iterable[Value]) -> str:
-    """Escaped value by value, since one long call would stop every other thread."""
-    elements = (
-        b"NULL" if value is None else b'"' + value.replace(b"\\", b"\\\\").replace(b'"', b'\\"') + b'"'
-        for value in values
-    )
-    return f"E'{{{','.join(map(_escaped, elements))}}}'"
+    """Escaped in small batches, since one long call would stop every other thread."""
+    remaining, parts = iter(values), []
+    while batch := list(islice(remaining, _BATCH_VALUES)):
+        present = [value for value in batch if value is not None]
+        if sum(map(len, present)) > _BATCH_BYTES:
+            parts += [_escaped(_element(value)) for value in batch]
+        elif len(present) < len(batch) or b"\\" in (text := b"".join(present)) or b'"' in text:
+            parts.append(_escaped(b",".join(map(_element, batch))))
+        else:  # The same, and many times quicker.
+            parts.append(_escaped(b'"%b"' % b'","'.join(present)))
+    return f"E'{{{','.join(parts)}}}'"
+
+
+def _element(value: Value) -> bytes:
+    return b"NULL" if value is None else b'"' + value.replace(b"\\", b"\\\\").replace(b'"', b'\\"') + b'"'

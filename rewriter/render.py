@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import assert_never
 
 from pgveil.model.errors import TooLarge
@@ -56,7 +57,7 @@ def read_value(text: str, kind: Type) -> str:
 def column_array(kind: Type, at: int, rows: Sequence[Row]) -> str:
     """A literal of the column's own type, so a bad value fails at parsing, and not once a row reaches it."""
     element = TEXT if kind.kind in _READ_LATER else kind
-    return f"{array_literal(row[at] for row in rows)}::{element.array.sql}"
+    return f"{array_literal(map(itemgetter(at), rows))}::{element.array.sql}"
 
 
 def constant_rows(types: Sequence[Type], rows: Sequence[Row]) -> str:

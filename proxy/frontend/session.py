@@ -250,6 +250,8 @@ class ClientSession:
 
     async def _is_binary(self, cursor: str) -> bool:
         """In a simple query the cursor decides the format, and in the extended protocol the Bind does."""
+        if cursor and (is_binary := self._streamed.is_binary(cursor)) is not None:
+            return is_binary
         query = f"SELECT is_binary FROM pg_catalog.pg_cursors WHERE name = {literal(cursor)}"
         return bool(cursor) and await self._relay.ask(query) == b"t"
 

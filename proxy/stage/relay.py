@@ -57,6 +57,7 @@ class Relay:
         # Of the client's current statement. The stage's own timer starts again after each hidden one.
         self.deadline: float | None = None
         self.pid = 0
+        self.changes = 0  # Statements, errors and ends of transactions: all that can spoil a portal.
         self.failed = False  # After an error the stage skips everything up to the next Sync.
         self.in_transaction = False  # As of the last ReadyForQuery.
 
@@ -106,6 +107,8 @@ class Relay:
             self._stage.send(wire.FLUSH)
         if message == wire.SYNC:
             self.failed = False
+        elif message[:1] in b"EQ":
+            self.changes += 1
         return reply.kept
 
     def send_hidden(self, message: bytes, refusal: ClientError | None = None) -> list[bytes]:
@@ -246,9 +249,11 @@ class Relay:
         elif message[:1] == b"Z":
             self.in_transaction = message[5:] != b"I"
             if not self.in_transaction:
+                self.changes += 1
                 self.on_idle()
 
     def _fail(self, error: bytes, reply: _Reply) -> None:
+        self.changes += 1
         refusal = reply.refusal
         if reply.on_error and not refusal:
             reply.on_error(wire.read_error(error, self._codec_for_errors()))

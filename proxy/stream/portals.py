@@ -37,6 +37,7 @@ class _Portal:
     owner: bytes  # The name of the portal or the cursor that the stream belongs to.
     formats: bytes
     fetch: pb.FetchStmt | None = None  # If it is a FETCH or a MOVE on that cursor.
+    is_binary: bool = False  # If it is a BINARY cursor.
     span: range | None = None  # The rows that the FETCH has yet to give, once it has been run.
     empty_copy: str | None = None  # If it is a COPY: one without rows, for the stage to write its header.
 
@@ -66,16 +67,19 @@ class Portals:
     ) -> None:
         """Requires: the stage has bound the stand-in. `names` are the columns'."""
         name, formats, sql, empty_copy = bind.portal, wire.plain_formats(bind.result_formats), plan.sql, None
-        if statement.tree.HasField("declare_cursor_stmt"):
-            declare = statement.tree.declare_cursor_stmt
-            name, formats = self._name(declare.portalname), wire.BINARY if is_binary(declare) else wire.TEXT
+        binary = is_binary(statement.tree.declare_cursor_stmt)
+        if statement.cursor:
+            name, formats = self._name(statement.cursor), wire.BINARY if binary else wire.TEXT
         elif statement.tree.HasField("copy_stmt"):
             options = copy_options(statement.tree.copy_stmt) or {}
             sql = f"COPY ({sql}) TO STDOUT ({', '.join(map(' '.join, options.items()))})"
             (empty_copy,) = statement.rehearsal(names)
         order = Order(private, sql, plan.settings, self._relay.codec)
         stream = Stream(order, partial(Feed, self._source, order, seconds=self._seconds), formats)
-        self._portals[name[: wire.NAME_BYTES]] = _Portal(stream, name, formats, empty_copy=empty_copy)
+        stream.checked_at = self._relay.changes
+        self._portals[name[: wire.NAME_BYTES]] = _Portal(
+            stream, name, formats, is_binary=binary, empty_copy=empty_copy
+        )
 
     def concern(self, statement: Statement) -> bool:
         """Whether it names one of them."""
@@ -84,6 +88,11 @@ class Portals:
         if statement.tree.HasField("close_portal_stmt") and not statement.cursor:
             return True
         return bool(statement.cursor) and self._name(statement.cursor) in self
+
+    def is_binary(self, cursor: str) -> bool | None:
+        """None if it is not one of them."""
+        portal = self._portals.get(self._name(cursor))
+        return None if portal is None else portal.is_binary
 
     def follow(self, statement: Statement, bind: wire.Bind, keep: bytes) -> bool:
         """Requires: `concern(statement)`. True if it was a FETCH or a MOVE, whose Bind has now been sent."""
@@ -113,16 +122,19 @@ class Portals:
     async def execute(self, name: bytes, most: int, cancelled: asyncio.Future[None]) -> None:
         """`most` is the Execute's limit on rows, or 0."""
         portal = self._portals[name[: wire.NAME_BYTES]]
-        timeout = await self._check(name, portal)
+        if portal.stream.checked_at == self._relay.changes:
+            await self._relay.confirm()  # A reply that is awaited may yet bring a change.
+        if portal.stream.checked_at != self._relay.changes:
+            await self._check(name, portal)
         try:
             work = self._copy(portal) if portal.empty_copy else self._rows(portal, most or _ALL)
-            await unless_ended(work, timeout, cancelled)
+            await unless_ended(work, portal.stream.timeout, cancelled)
         except Exception:
             portal.stream.feed.close()
             raise
 
-    async def _check(self, name: bytes, portal: _Portal) -> float | None:
-        """Have the stage raise its error, if it would not run the portal. Returns statement_timeout."""
+    async def _check(self, name: bytes, portal: _Portal) -> None:
+        """Have the stage raise its error, if it would not run the portal."""
         for each in {name, portal.owner}:
             self._relay.send_hidden(wire.describe(b"P", each))
         printing = portal.stream.order.statement.printing
@@ -132,7 +144,7 @@ class Portals:
         for (setting, before), now in zip(printing.items(), settings, strict=True):
             if now != before:
                 raise Unsupported(f"{setting} has changed while rows are being streamed", hint=OTHERWISE)
-        return float(timeout) if timeout else None
+        portal.stream.checked_at, portal.stream.timeout = self._relay.changes, timeout
 
     async def _rows(self, portal: _Portal, most: int) -> None:
         stream, fetch = portal.stream, portal.fetch

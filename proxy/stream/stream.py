@@ -16,6 +16,8 @@ class Stream:
         self.feed = start_feed(formats)
         self.place = 0  # The rows that have been asked for. A FETCH can ask for more than it is run for.
         self._taken, self._has_shown = 0, False
+        self.checked_at = 0  # The relay's `changes`, when the stage last vouched for it.
+        self.timeout = order.statement.timeout  # As it was then.
 
     def use_formats(self, formats: bytes) -> None:
         """A cursor's formats are known only at its first FETCH."""

@@ -2,7 +2,9 @@
 
 import asyncio
 import ssl
+import struct
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 from typing import cast
 
@@ -86,15 +88,18 @@ class Channel(asyncio.Protocol):
 
     def poll_run(self, kind: bytes) -> Run:
         """All messages of this kind that come next and have arrived, without taking them apart."""
-        received, size, unpack = self._received, len(self._received), HEADER.unpack_from
-        end = rows = 0
-        while end + 5 <= size:
-            found, length = unpack(received, end)
-            if found != kind or end + length >= size:
-                break
-            end += length + 1
-            rows += 1
-        run = Run(bytes(received[:end]), rows)
+        received, unpack, wanted = self._received, HEADER.unpack_from, kind[0]
+        end = length = rows = 0
+        with suppress(struct.error):  # The end of what has arrived. A test for it would slow every row.
+            while True:
+                found, length = unpack(received, end)
+                if found != wanted:
+                    break
+                end += 1 + length
+                rows += 1
+        if end > len(received):  # The last has arrived only in part.
+            end, rows = end - 1 - length, rows - 1
+        run = Run(bytes(memoryview(received)[:end]), rows)
         del received[:end]
         return run
 

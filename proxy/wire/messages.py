@@ -60,7 +60,7 @@ SUSPENDED, COPY_DONE = message(b"s"), message(b"c")
 TEXT, BINARY = b"\0\1\0\0", b"\0\1\0\1"  # As the result formats of a Bind.
 ROW_KINDS = (b"D", b"d")  # A DataRow, and a row of a COPY.
 NAME_BYTES = 63  # PostgreSQL tells statements and portals apart by no more than this.
-HEADER = struct.Struct("!cI")
+HEADER = struct.Struct("!BI")
 
 
 class Run(NamedTuple):

@@ -1,5 +1,6 @@
 """Let the source do as much of a block on public tables as the plan can express."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -10,7 +11,7 @@ from pgveil.model.errors import Unsupported
 from pgveil.model.policy import Table
 from pgveil.rewriter.catalog import Context
 from pgveil.rewriter.outer.split import Split
-from pgveil.rewriter.plan import Expr, Input, Public, Scan, Select, written
+from pgveil.rewriter.plan import Expr, Input, Node, Public, Scan, Select, written
 from pgveil.rewriter.relational.aggregates import bind_aggregate, check_orderable
 from pgveil.rewriter.relational.blocks import Binder
 from pgveil.rewriter.relational.clauses import (
@@ -31,9 +32,15 @@ from pgveil.rewriter.scalar.expressions import bind, bind_condition, known
 from pgveil.rewriter.scope import Scope
 from pgveil.rewriter.syntax.patterns import expression
 from pgveil.rewriter.syntax.template import hole
-from pgveil.rewriter.syntax.tree import builtin_name, clone, parse_one, walk
+from pgveil.rewriter.syntax.tree import builtin_name, clone, parse_one, strings, walk
 from pgveil.rewriter.trees import columns_in, nodes
 from pgveil.rewriter.types import INT8
+
+# The names of all set-returning functions on the stage, and some more. A test compares it with the catalog.
+MAY_RETURN_SET = re.compile(
+    r"_?pg.*|generate_.*|unnest|regexp_matches|.*_to_table|ts_.*|aclexplode|txid_.*|profile"
+    r"|jsonb?_(array_elements|each|object_keys|path_query|.*_recordset).*"
+)
 
 
 def push_down(select: pb.SelectStmt, ctes: Ctes, context: Context, add: Callable[[Input], int]) -> bool:
@@ -129,7 +136,7 @@ def _rows(
 def _first_rows(
     select: pb.SelectStmt, outputs: Sequence[Target], scope: Scope
 ) -> tuple[Expr | None, list[tuple[Expr, str]]]:
-    """How many rows the answer needs, and in which order. Binding proves that each gives one row of it."""
+    """How many rows the answer needs, and in which order, if each gives one row of it."""
     if (
         select.limit_option != pb.LIMIT_OPTION_COUNT
         or not select.HasField("limit_count")
@@ -137,11 +144,15 @@ def _first_rows(
         or groups_rows(select)
     ):
         return None, []
-    values = [target.bind(scope) for target in outputs]
+    for target in outputs:
+        if not isinstance(target.value, Node) and _may_see_or_make_rows(target.value):
+            target.bind(scope)  # It refuses windows and sets, which leaves the limit to the stage.
     sorts = []
     for sort in (node.sort_by for node in select.sort_clause):
         at = named_output(sort.node, outputs)
-        sorts.append((known(bind(sort.node, scope) if at is None else values[at]), direction(sort)))
+        sorts.append(
+            (known(bind(sort.node, scope) if at is None else outputs[at].bind(scope)), direction(sort))
+        )
     check_orderable(*(value for value, _ in sorts))
     limit = cast(bind(select.limit_count, scope), INT8)
     if select.HasField("limit_offset"):
@@ -149,3 +160,15 @@ def _first_rows(
             "+", "{0} + COALESCE({1}, 0)", (limit, cast(bind(select.limit_offset, scope), INT8)), INT8
         )
     return limit, sorts
+
+
+def _may_see_or_make_rows(value: pb.Node) -> bool:
+    """Whether it may be a window or a set, or hold an aggregate of its block in a subquery."""
+    for each in walk(value):
+        if isinstance(each, pb.SubLink | pb.A_Indirection | pb.WindowDef):  # (x).f can call a function.
+            return True
+        if isinstance(each, pb.FuncCall):
+            *schema, name = strings(each.funcname)
+            if schema not in ([], ["pg_catalog"]) or MAY_RETURN_SET.fullmatch(name):
+                return True
+    return False

@@ -74,8 +74,10 @@ public class Scenarios {
         Statement statement = connection.createStatement();
         statement.setFetchSize(1);
         print(statement.executeQuery(GENRES));
+        print(statement.executeQuery("SELECT * FROM branches ORDER BY id"));
         statement.setMaxRows(2);
         print(statement.executeQuery(GENRES));
+        print(statement.executeQuery("SELECT * FROM branches ORDER BY id"));
         connection.commit();
     }
 

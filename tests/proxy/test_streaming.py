@@ -1,6 +1,7 @@
 """A statement on public tables alone streams from the source, and its client cannot tell."""
 
 import asyncio
+import subprocess
 from copy import copy
 
 import asyncpg
@@ -10,8 +11,13 @@ import pytest
 
 from pgveil.model.errors import Cancelled
 from pgveil.proxy import limits
+from pgveil.proxy.stage.cluster import find_binaries
 from pgveil.proxy.stream.spool import Spool
 from pgveil.proxy.wire import messages as wire
+from pgveil.proxy.wire.channel import Channel
+from pgveil.rewriter.outer.public import MAY_RETURN_SET
+from pgveil.rewriter.quoting import array_literal
+from pgveil.rewriter.relational.clauses import AGGREGATE_NAMES
 from support.proxy import deploy, eventually, sqlstate
 from support.raw import Raw, sqlstates
 
@@ -155,6 +161,30 @@ def test_other_shapes_pass_through_the_stage(compare, ana, sql, setting):
     assert any(each[:1] == b"D" for each in compare(setting, sql))
 
 
+@pytest.mark.parametrize(
+    "output",
+    [
+        "generate_series(1, n - 3)",
+        "(array_fill(n, ARRAY[n / 3])).unnest",
+        "to_json(count(*) OVER ())",
+        "kinds.count",
+    ],
+)
+def test_a_limit_stays_on_the_stage_if_an_output_needs_more_rows(compare, output):
+    compare(f"SELECT {output} FROM kinds LIMIT 3")
+
+
+def test_any_other_limit_reaches_the_source(compare, ana):
+    sql = "SELECT n, to_json(n), format('%s', n) FROM many ORDER BY 1 DESC LIMIT 3 OFFSET 1"
+    assert not is_streamed(ana, sql)
+    assert sum(each[:1] == b"D" for each in compare(sql)) == 3
+    names = ana.execute("SELECT proname FROM pg_proc WHERE proretset AND pronamespace = 11").fetchall()
+    assert len(names) > 50
+    assert [name for (name,) in names if not MAY_RETURN_SET.fullmatch(name)] == []
+    aggregates = ana.execute("SELECT proname FROM pg_proc WHERE prokind = 'a' AND pronamespace = 11")
+    assert {name for (name,) in aggregates} <= AGGREGATE_NAMES
+
+
 def test_arrays_of_the_stewards_types_can_be_read_in_binary(ana):
     sql = "SELECT moods, words FROM odd"
     assert ana.execute(sql, binary=True).fetchall() == [("{sad,glad,élan}", "{a}")]
@@ -286,6 +316,13 @@ def test_the_source_is_freed_when_the_client_stops(public, ana, sql, ending):
     eventually(lambda: not readers(public))
 
 
+def test_psql_fetches_and_copies_without_a_limit(public):
+    command = [find_binaries() / "psql", "-XAqt", "-v", "ON_ERROR_STOP=1", public.url(public.analyst)]
+    script = "\\set FETCH_COUNT 5000\nTABLE many ORDER BY n;\n\\copy (TABLE many ORDER BY n) TO STDOUT"
+    printed = subprocess.run(command, input=script, text=True, capture_output=True, check=True).stdout
+    assert printed.split() == [str(n) for n in range(1, MANY + 1)] * 2
+
+
 def test_a_pause_holds_nothing_on_the_source(public, ana):
     ana.execute("BEGIN; DECLARE c NO SCROLL CURSOR FOR TABLE many; FETCH c")
     eventually(lambda: not readers(public))
@@ -341,3 +378,23 @@ def test_a_spool_keeps_the_order_as_it_wraps_and_gives_up_on_a_stalled_client():
             await fill(Spool(room=100, patience=0.01))
 
     asyncio.run(run())
+
+
+def test_rows_are_found_wherever_the_bytes_are_cut():
+    rows = [wire.message(b"D", b"D" * size) for size in (0, 3, 300)]
+    sent = b"".join([*rows, wire.SUSPENDED, *rows])
+    for cut in range(len(sent)):
+        channel = Channel(limits.MAX_MESSAGE)
+        channel.data_received(sent[:cut])
+        first = channel.poll_run(b"D")
+        assert first.messages == b"".join(rows[: first.rows])
+        channel.data_received(sent[cut:])
+        assert channel.poll_run(b"D") == (b"".join(rows[first.rows :]), 3 - first.rows)
+        assert channel.poll() == wire.SUSPENDED
+
+
+def test_an_array_literal_is_read_back_whatever_its_batches_hold(public):
+    odd = [None, b"a\\b", b'"', b"NULL", b"", "é".encode() * 60_000]
+    values = [each for value in odd for each in (value, *[b"it's"] * 500)]
+    (read,) = public.steward.execute(f"SELECT {array_literal(values)}::text[]").fetchone()
+    assert read == [None if value is None else value.decode() for value in values]

@@ -20,7 +20,7 @@ SELECT pgveil.set_filter('readers', 'deleted_at IS NULL'), pgveil.set_filter('ge
 CREATE TABLE shelves AS SELECT n AS id, ARRAY[n] AS floors FROM generate_series(1, 50) n;
 CREATE TABLE donors AS TABLE shelves;
 SELECT pgveil.expose('shelves'), pgveil.protect('donors', person => 'id');
-SELECT pgveil.set_filter('shelves', '1 = ANY (floors)'), pgveil.set_filter('donors', '1 = ANY (floors)');
+SELECT pgveil.set_filter('shelves', 'array_dims(floors) > ''['''), pgveil.set_filter('donors', 'array_dims(floors) > ''[''');
 
 -- With a filter that reads text as a date.
 CREATE TABLE cards AS SELECT n AS id, (ARRAY['01/02/2024', '2024-01-02', 'Jan 2, 2024'])[1 + n % 3] AS issued FROM generate_series(1, 90) n;
