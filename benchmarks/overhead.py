@@ -56,7 +56,7 @@ def compare(name, runs, direct, proxied):
     print(f"{name:20} {plain * 1e3:9.3f} {ours * 1e3:10.3f} {ours / plain:9.2f}", flush=True)
 
 
-def time_statement(title, deployment, analyst, sql, runs=200):
+def time_statement(title, deployment, analyst, sql, runs=100):
     """Each {} in the SQL is a new number. The proxy's processor time includes its parser's."""
     proxy = psutil.Process(deployment.proxy.process.pid)
     processes = [proxy, *(child for child in proxy.children() if "python" in child.name())]
@@ -83,7 +83,7 @@ def time_statements(deployment, options):
         time_statement("stored, 1,000 rows", deployment, analyst, AVERAGES.format(table="staff"))
         time_statement("stored, 1,000,000 rows", deployment, analyst, AVERAGES.format(table="crowd"))
         time_statement("new count", deployment, analyst, NEW_COUNT)
-        for _ in range(1800):
+        for _ in range(900):
             analyst.execute(NEW_COUNT.format(next(NUMBERS)), prepare=False)
         time_statement("new count, after ten times as many", deployment, analyst, NEW_COUNT)
         analyst.execute("SET pgveil.reuse = off")
