@@ -54,6 +54,7 @@ from pgveil.rewriter.types import BOOL, NUMERIC, column_type
 
 _MOST_STEPS = 3000
 _NEVER_KNOWN = ("opaque", "array", "json", "citext")
+_TESTS_OF_ROWS = (Form.EXISTS, Form.IN, Form.QUANTIFIED)
 _MOST_COMBINATIONS = 200_000  # Of the arguments of one function.
 _PUBLIC_ROWS = 50  # A guess, which only decides between two ways of knowing a value.
 
@@ -260,6 +261,8 @@ class Finder:
 
     def _of_call(self, expr: Call) -> Iterator[Known | None]:
         name = expr.function.name
+        if name in _TESTS_OF_ROWS and isinstance(expr.arguments[-1], Subquery):
+            return  # That subquery stands for its rows, and has no value of its own.
         if name is Form.CASE:
             yield self._of_case(expr)
         elif name in CHOICES:
