@@ -230,9 +230,9 @@ class RowCost:
             copies = self.elements(call) if name == "regexp_match" else 1  # Groups can nest.
             return round(copies * sum(lengths) + self.elements(call) * _ELEMENT_BYTES)
         if (
-            call.type.kind in (*STRINGS, "jsonb")
+            name in _PRINTS
+            and call.type.kind in (*STRINGS, "jsonb")
             and (swell := _SWELLS.get(call.arguments[0].type.kind))
-            and name in _PRINTS
         ):
             return swell * lengths[0]
         if name in ("replace", "regexp_replace"):
