@@ -126,7 +126,7 @@ class BoundedQuery:
             if key is None:
                 everyone += share or 0
             else:
-                groups.append(self._group(key, weight, share, entries))
+                groups.append(self._group(key, weight or 0, share or 0, entries))  # A sum of no rows is NULL.
             for contribution, bin, people, *profile in histogram or ():
                 histograms[contribution][bin] += people
                 if contribution in profiles:
