@@ -162,7 +162,7 @@ def test_the_mode_is_among_the_values_that_passed_selection():
     groups = [
         ExactGroup(key, n * UNIT, {0: [BinTotals([0], [n * UNIT])]}, {}, {}) for key, n in sizes.items()
     ]
-    assert noisy_rows(released(ExactTotals(groups, {}), 10**9, spec)) == [(b"a", b"y")]
+    assert noisy_rows(released(ExactTotals(groups, {}), 10**9, spec)) == [[b"a", b"y"]]
 
 
 def test_rows_are_in_the_order_of_their_keys_and_not_the_sources():

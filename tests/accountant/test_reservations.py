@@ -166,7 +166,7 @@ def test_a_hold_keeps_the_ceiling_and_stores_nothing(office, desk):
 
 @pytest.mark.parametrize(
     ("part_left", "part_reserved"),
-    [("0.9", 1), ("0.34", 1), ("0.2", 0.6), ("0.05", 0.15), ("0.01", 1 / 16)],
+    [("0.9", 1), ("0.34", 1), ("0.2", 0.6169405), ("0.05", 0.1542351), ("0.01", 1 / 16)],
 )
 def test_the_ceiling_shrinks_in_the_last_third_of_a_budget(office, desk, part_left, part_reserved):
     ana = office.create_analyst(4)
@@ -176,6 +176,15 @@ def test_the_ceiling_shrinks_in_the_last_third_of_a_budget(office, desk, part_le
     own = "SELECT epsilon, pgveil.epsilon(rho, 1e-6) FROM pgveil.ledger WHERE id = %s"
     recorded, of_ceiling = row(office, own, receipt.id)
     assert recorded == (Decimal("0.5") if part_reserved == 1 else of_ceiling)
+
+
+@pytest.mark.parametrize(("rho", "part_reserved"), [("0.003", 1), ("0.02", 0.6)])
+def test_with_a_fifth_left_only_a_ceiling_that_fits_under_sixteen_times_shrinks(
+    office, desk, rho, part_reserved
+):
+    ana = office.create_analyst(4)
+    leave(office, ana, desk.holdings(ana).balance.rho_limit / 5)
+    assert desk.reserve(ana, rho=rho).cost.rho == pytest.approx(float(rho) * part_reserved)
 
 
 def test_the_last_of_a_budget_is_spent_down_to_the_least_cost(office, desk):

@@ -103,8 +103,8 @@ def test_a_failed_read_is_recorded_without_its_text_and_holds_until_it_is_lifted
 
         eventually(lambda: f'alert hold: analyst "{name}"' in firm.proxy.log)
         with open_snapshot(firm.dsn) as snapshot:
-            (budget,) = (each for each in snapshot.budgets if each.analyst == name)
-            assert budgets.Forecast(snapshot).of(budget).text == "On hold"
+            listed = budgets.sections(snapshot)[-1].blocks[0]
+        assert [row[-1].text for row in listed.rows if row[0].text == name] == ["On hold"]
         written = [failure.value, firm.proxy.log, rows(firm.steward, "TABLE pgveil.events")]
         assert "confidential" not in str(written)
 
