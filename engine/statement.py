@@ -44,6 +44,7 @@ MAX_INPUT_ROWS = 200_000
 REMEMBERED_STATEMENTS = 1024  # For so many, a worker keeps the work that a repeat need not do again.
 
 _FINEST_TARGET = 0.001
+_USUAL_SQL_CHARACTERS = 10_000
 
 # By aggregate function. A statement is of the last kind that any of its aggregates has.
 _KINDS = {
@@ -160,12 +161,20 @@ class ExecutionPlan:
         return Cost(cost.rho * bounded.release.share / shares, cost.delta / max(1, self.thresholds))
 
 
-_planned: LRUCache[str, ExecutionPlan] = LRUCache(REMEMBERED_STATEMENTS)
+def _places_taken(plan: ExecutionPlan) -> int:
+    """A short statement can have a very long plan, by way of views."""
+    texts = (*plan.public.values(), *(each.sql({}) for each in plan.private.values()))
+    return min(REMEMBERED_STATEMENTS, 1 + sum(map(len, texts)) // _USUAL_SQL_CHARACTERS)
+
+
+_planned: LRUCache[str, ExecutionPlan] = LRUCache(REMEMBERED_STATEMENTS, getsizeof=_places_taken)
 
 
 async def plan_execution(statement: PrivateStatement, source: Source) -> ExecutionPlan:
     check_saved(statement.query)
-    plan = _planned.get(statement.identity) or await _plan_afresh(statement, source)
+    if plan := _planned.get(statement.identity):
+        return plan
+    plan = await _plan_afresh(statement, source)
     if statement.identity:
         _planned[statement.identity] = plan
     return plan
