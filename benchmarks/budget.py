@@ -6,8 +6,8 @@ fresh band of c_acctbal to each, so that nothing stored helps, and sets a target
 """
 
 import random
+import runpy
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -161,13 +161,30 @@ def measure(site: Deployment, truth: Truth, only: str, most: int) -> None:
         click.echo(f"Ad hoc, with large groups: {Run(site, truth, islice(large, most), str(GOOD))}")
 
 
+class Timed:
+    """A connection that keeps the time of each statement that it answers."""
+
+    def __init__(self, connection: psycopg.Connection) -> None:
+        self._connection, self.seconds = connection, list[float]()
+
+    def execute(self, sql: str) -> list[tuple[object, ...]]:
+        started = time.perf_counter()
+        rows = self._connection.execute(sql).fetchall()
+        self.seconds.append(time.perf_counter() - started)
+        return rows
+
+
 def score_clinic(folder: Path) -> None:
+    score = runpy.run_path(str(folder / "score.py"))["score"]
     with demo_database() as clinic, Proxy(clinic.steward_url) as proxy:
-        analyst = f"postgresql://ana:{clinic.analyst_password}@127.0.0.1:{proxy.port}/clinic"
-        subprocess.run(
-            [sys.executable, folder / "score.py", analyst, clinic.steward_url, folder / "clinic.sql"],
-            check=True,
-        )
+        url = f"postgresql://ana:{clinic.analyst_password}@127.0.0.1:{proxy.port}/clinic"
+        with (
+            psycopg.connect(url, autocommit=True) as analyst,
+            psycopg.connect(clinic.steward_url, autocommit=True) as steward,
+        ):
+            private, plain = Timed(analyst), Timed(steward)
+            click.echo(score(private, plain, folder / "clinic.sql", False))
+    click.echo(f"  They take {sum(private.seconds) / sum(plain.seconds):.2f} of the plain queries' time.")
 
 
 @click.command(help=__doc__)

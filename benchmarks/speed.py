@@ -1,8 +1,10 @@
 """Time queries through the proxy beside the plain query, its floor and, if `make peers` has run, other tools.
 
 The ways of asking take turns, so that each ratio compares runs made under the same load.
+Each statement is paid in full, and its time includes the random delay.
 """
 
+import re
 import statistics
 import sys
 import time
@@ -16,7 +18,6 @@ from peer_process import asking_peers
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from pgveil.accountant.estimates.delay import delay
 from support.proxy import deploy, sqlstate
 from support.source import run_source_server
 from support.tpch import load_tpch, peers_queries, tpch_queries
@@ -93,6 +94,10 @@ SHAPES = {
     ),
 }
 
+EVERYDAY = dict(
+    re.findall(r"-- (\w+)\n([^;]+);", Path(__file__).with_name("everyday.sql").read_text("utf-8"))
+)
+
 
 def floor(measures, rows):
     names = [f"m{at}" for at in range(measures.count(";") + 1)]
@@ -106,12 +111,6 @@ def seconds(connection, sql):
     return time.perf_counter() - start
 
 
-def without_delay(taken):
-    """The random delay cannot be switched off, so its mean is taken away."""
-    least, of_a_second = (statistics.fmean(delay(own, 0, 0) for _ in range(10_000)) for own in (0, 1))
-    return (taken - least) / (1 + of_a_second - least)
-
-
 def medians(runs, ways, ask_peers=dict):
     """Seconds, by way of asking. The first round warms the caches."""
 
@@ -120,8 +119,7 @@ def medians(runs, ways, ask_peers=dict):
 
     one_round()
     rounds = [one_round() | ask_peers() for _ in range(runs)]
-    times = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
-    return times | {"own": without_delay(times["pgveil"])}
+    return {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
 
 
 def fastest_peer(times):
@@ -129,8 +127,8 @@ def fastest_peer(times):
 
 
 def show(name, times):
-    plain, own = times["plain"], times["own"]
-    line = f"{name:9} {plain * 1e3:8.1f} {times['pgveil'] * 1e3:10.1f} {own * 1e3:8.1f} {own / plain:8.1f}"
+    plain, own = times["plain"], times["pgveil"]
+    line = f"{name:9} {plain * 1e3:8.1f} {own * 1e3:10.1f} {own / plain:8.1f}"
     if "floor" in times:
         line += f" {own / times['floor']:8.2f}"
     if peer := fastest_peer(times):
@@ -144,7 +142,7 @@ def draw(path, by_query):
     colours = {"floor": "#999999", "pgveil": "#0072b2", "SmartNoise": "#e69f00", "Qrlew": "#cc79a7"}
     ways = [way for way in colours if all(way in times for times in by_query.values())]
     for place, way in enumerate(ways):
-        heights = [times["own" if way == "pgveil" else way] / times["plain"] for times in by_query.values()]
+        heights = [times[way] / times["plain"] for times in by_query.values()]
         bars = axes.bar([at + place / 5 for at in range(len(heights))], heights, 0.19, color=colours[way])
         bars.set_label(way)
     axes.set_xticks([at + (len(ways) - 1) / 10 for at in range(len(by_query))], list(by_query))
@@ -165,7 +163,7 @@ def compare_with_peers(deployment, analyst, queries, runs):
             }
             by_query[name] = medians(runs, ways, partial(ask, name))
             show(name, by_query[name])
-        if leads := [peer[0] / each["own"] for each in by_query.values() if (peer := fastest_peer(each))]:
+        if leads := [peer[0] / each["pgveil"] for each in by_query.values() if (peer := fastest_peer(each))]:
             print(
                 f"{statistics.geometric_mean(leads):.2f} times as fast as the fastest peer (geometric mean)"
             )
@@ -173,30 +171,43 @@ def compare_with_peers(deployment, analyst, queries, runs):
         rounds = [(seconds(steward, sql), seconds(analyst, sql), ask(sql).get("Qrlew", 0)) for sql in small]
         plain, private, rewriting = map(statistics.median, zip(*rounds, strict=True))
         theirs = f", and Qrlew rewrites it in {rewriting * 1e3:.1f} ms" if rewriting else ""
-        print(f"A new small query takes {(without_delay(private) - plain) * 1e3:.1f} ms more{theirs}")
+        print(f"A new small query takes {(private - plain) * 1e3:.1f} ms more{theirs}")
     return by_query
+
+
+def compare_everyday(steward, analyst, queries, runs):
+    ratios = []
+    for name, sql in queries:
+        show(name, times := medians(runs, {"plain": (steward, sql), "pgveil": (analyst, sql)}))
+        ratios.append(times["pgveil"] / times["plain"])
+    if ratios:
+        typical = statistics.geometric_mean(ratios)
+        print(f"{typical:.2f} times the plain query's time (geometric mean), and {max(ratios):.1f} at worst")
 
 
 @click.command(help=__doc__)
 @click.option("--scale", default=1.0, show_default=True, help="TPC-H's scale factor.")
 @click.option("--runs", default=3, show_default=True)
-@click.option("--only", default="", help="Names, such as A,median,Q1.")
+@click.option("--only", default="", help="Names such as A,median,Q1, or peers, shapes, everyday or tpch.")
 @click.option("--chart", type=click.Path(), help="Draw the seven queries into this SVG file.")
 def main(scale, runs, only, chart):
-    def chosen(queries):
-        return {name: sql for name, sql in queries.items() if not only or name in only.split(",")}.items()
+    def chosen(queries, family):
+        return [
+            (name, sql) for name, sql in queries.items() if not only or {name, family} & {*only.split(",")}
+        ]
 
     with run_source_server() as server, deploy(server) as deployment:
         load_tpch(steward := deployment.steward, scale)
         with deployment.serving(), deployment.connect(epsilon=1) as analyst:
-            print("query     plain ms  pgveil ms   own ms  x plain  x floor")
-            by_query = compare_with_peers(deployment, analyst, chosen(peers_queries()), runs)
+            print("query     plain ms  pgveil ms  x plain  x floor")
+            by_query = compare_with_peers(deployment, analyst, chosen(peers_queries(), "peers"), runs)
             if chart:
                 draw(chart, by_query)
-            for name, (sql, *bare) in chosen(SHAPES):
+            for name, (sql, *bare) in chosen(SHAPES, "shapes"):
                 ways = {"plain": (steward, sql), "pgveil": (analyst, sql), "floor": (steward, floor(*bare))}
                 show(name, medians(runs, ways))
-            for name, sql in chosen({f"Q{number}": sql for number, sql in tpch_queries().items()}):
+            compare_everyday(steward, analyst, chosen(EVERYDAY, "everyday"), runs)
+            for name, sql in chosen({f"Q{number}": sql for number, sql in tpch_queries().items()}, "tpch"):
                 if refusal := sqlstate(analyst, f"EXPLAIN {sql}"):
                     print(f"{name:9} refused with {refusal}")
                 else:
