@@ -7,10 +7,12 @@ from pgveil.rewriter.bounded import kept
 from pgveil.rewriter.bounded.keys import KeySpelling
 from pgveil.rewriter.bounded.profiles import counts_followed
 from pgveil.rewriter.bounded.totals import MAX_MEASURE_DIGITS, PersonTotal, TotalKind
-from pgveil.rewriter.plan import ColumnValue, Release
+from pgveil.rewriter.function import Form
+from pgveil.rewriter.plan import ColumnValue, Expr, Release
 from pgveil.rewriter.render import Renderer
 from pgveil.rewriter.scalar.spellings import as_text, spelt_once
-from pgveil.rewriter.trees import nodes
+from pgveil.rewriter.trees import is_call, nodes
+from pgveil.rewriter.types import FLOATS
 
 # In the arrays of one person's values in one group, together. An array fails at 1 GB.
 MAX_KEPT_VALUES = 4_000_000
@@ -30,6 +32,12 @@ def _one_of(value: str) -> str:
     """The hash of one of a person's values. People with the same few values must not all pick the least."""
     pair = f"ARRAY[hashtextextended({value}, seed), hashtextextended({value}, 0)]"
     return f"(min({pair}) FILTER (WHERE {value} IS NOT NULL))[2]"
+
+
+def _is_stored(value: Expr | None) -> bool:
+    """Whether it is a table's column, but for the test that makes it exact."""
+    column = value.arguments[0] if is_call(value, Form.EXACT) else value
+    return isinstance(column, ColumnValue) and not column.definition and column.type.kind not in FLOATS
 
 
 class PerPerson:
@@ -113,7 +121,8 @@ class PerPerson:
 
     def _repeats_dear_values(self) -> bool:
         if self._release.one_row_each:  # A value is then its own total, and its norm and factor read it too.
-            return any(total.kind is TotalKind.SUM or total.keeps_values for total in self.totals)
+            summed = (total.value for total in self.totals if total.kind is TotalKind.SUM)
+            return any(total.keeps_values for total in self.totals) or not all(map(_is_stored, summed))
         return not self._sharded and any(total.degree > 1 for total in self.totals)
 
     def _totals(self) -> str:

@@ -64,7 +64,7 @@ BEGIN
         UNION ALL
         SELECT format('REVOKE USAGE ON SCHEMA %I FROM %s;', nspname, reader), pg_has_role(acl.grantor, 'USAGE')
         FROM pg_namespace, aclexplode(nspacl) AS acl
-        WHERE schemas AND acl.grantee = reader
+        WHERE schemas AND acl.grantee = reader AND nspname <> 'pgveil'
           AND oid NOT IN (SELECT pgveil._schemas_used(relation) FROM pgveil._declarations WHERE kind <> 'view')
     LOOP
         IF extra.allowed THEN

@@ -255,3 +255,11 @@ $$;
 CREATE OR REPLACE FUNCTION pgveil.schema_version() RETURNS int
 STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql
 RETURN (SELECT max(version) FROM pgveil._migrations);
+
+-- Runs a query of the reader's, with the reader's rights and in its caller's snapshot. PostgreSQL plans no window
+-- into a parallel worker, but it gives each of several costly calls of this to a worker of its own.
+CREATE OR REPLACE FUNCTION pgveil._in_worker(query text) RETURNS SETOF record
+STABLE PARALLEL SAFE COST 100000000 LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN QUERY EXECUTE query;
+END $$;

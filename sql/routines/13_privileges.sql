@@ -74,7 +74,7 @@ BEGIN
         EXECUTE format('REVOKE ALL ON ALL TABLES IN SCHEMA pgveil FROM %1$s CASCADE;'
                        'REVOKE ALL ON ALL ROUTINES IN SCHEMA pgveil FROM %1$s CASCADE;'
                        'REVOKE ALL ON SCHEMA pgveil FROM %1$s CASCADE', grantee);
-        IF grantee NOT IN ('PUBLIC', 'pgveil_admin', 'pgveil_proxy', 'pg_database_owner') THEN
+        IF grantee NOT IN ('PUBLIC', 'pgveil_admin', 'pgveil_proxy', 'pg_database_owner', (SELECT reader FROM pgveil._config)) THEN
             RAISE WARNING 'the grants to % in schema pgveil were revoked', grantee
                 USING HINT = 'Make a steward a member of pgveil_admin. Give an auditor a view of your own on the ledger.';
         END IF;
@@ -113,6 +113,9 @@ BEGIN
     TO pgveil_proxy;
     GRANT EXECUTE ON FUNCTION pgveil.workspace_states, pgveil.fetch_workspace, pgveil.keep_workspace, pgveil.keep_sizes
     TO pgveil_proxy;
+
+    EXECUTE format('GRANT USAGE ON SCHEMA pgveil TO %1$I; GRANT EXECUTE ON FUNCTION pgveil._in_worker TO %1$I',
+                   (SELECT reader FROM pgveil._config));
 
     -- What the console reads.
     GRANT SELECT ON pgveil.statements, pgveil.store, pgveil.free_answers, pgveil.savings TO pgveil_proxy;
