@@ -19,6 +19,7 @@ from pgveil.model.release import (
 )
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.bounded.totals import PersonTotal, TotalKind
+from pgveil.rewriter.constants import reads_clock
 from pgveil.rewriter.digests import digest
 from pgveil.rewriter.domains.equality import is_whole
 from pgveil.rewriter.fingerprint import Fingerprints, PartDigests, labels, ownerships, reopenings
@@ -53,7 +54,7 @@ class Naming:
         self.parts = parts = take_apart(release, policy.tables)
         self._digests = digests = prints.parts(parts.labels, self.values)
         # One name can stand for several conditions, such as `x = 1` and `1 = x`.
-        self.names = {each: digests.of(each) for each in parts.tests}
+        self.names = {each: digests.of(each) for each in parts.tests if not self._is_true(each)}
         self.tests = {name: test for test, name in self.names.items()}
         axes = list[Axis]()
         for key in release.keys or ():
@@ -75,6 +76,10 @@ class Naming:
         self.question = Question(
             digest(topic), frozenset(self.tests), tuple(axes), bounded.spec, self.numbers(bounded)
         )
+
+    def _is_true(self, test: Expr) -> bool:
+        """Such as the `1 = 1` that tools begin a WHERE with."""
+        return isinstance(test, Constant) and self.values[test] == b"t" and not reads_clock(test)
 
     def axis(self, key: Expr) -> Axis:
         name = spelling = digest(self._digests.of(key), self._enum_labels(key))

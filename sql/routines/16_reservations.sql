@@ -3,8 +3,14 @@
 -- However little a scan measures, it costs this much: cheap scans would buy a stopwatch many samples.
 CREATE OR REPLACE FUNCTION pgveil._least_cost(rho numeric) RETURNS numeric IMMUTABLE LANGUAGE sql RETURN least(rho, 3e-5);
 
--- What a statement that wants `rho` may reserve now, or 0. In the last third of a budget, once fewer than sixteen such
--- are left, it shrinks with what is left, to a sixteenth. So one hard statement does not take what would answer many easy ones.
+-- Once less than this is left of a budget, a ceiling of `rho` shrinks with what is left, down to the floor. So one hard
+-- statement does not take what would answer many easy ones.
+CREATE OR REPLACE FUNCTION pgveil._taper_start(rho_limit numeric, rho numeric) RETURNS numeric IMMUTABLE LANGUAGE sql
+RETURN least(rho_limit / 2, 24 * rho);
+CREATE OR REPLACE FUNCTION pgveil._taper_floor(rho numeric) RETURNS numeric IMMUTABLE LANGUAGE sql
+RETURN greatest(rho / 32, pgveil._least_cost(rho));
+
+-- What a statement that wants `rho` may reserve now, or 0.
 CREATE OR REPLACE FUNCTION pgveil._ceiling(account pgveil._accounts, rho numeric, kind text, on_cap boolean DEFAULT true)
 RETURNS numeric STABLE LANGUAGE plpgsql AS $$
 DECLARE
@@ -17,11 +23,11 @@ BEGIN
     END IF;
     IF available < pgveil._least_cost(rho) OR account.suspended OR account.expires <= pgveil._now() THEN
         RETURN 0;
-    ELSIF 3 * budget_left >= account.rho_limit OR budget_left >= 16 * rho THEN
+    ELSIF budget_left >= pgveil._taper_start(account.rho_limit, rho) THEN
         RETURN least(rho, available);
     END IF;
-    RETURN least(rho, available, greatest(pgveil._least_cost(rho), pgveil._twelve_digits(
-        greatest(rho / 16, budget_left / 16, rho * 3 * budget_left / account.rho_limit))));
+    RETURN least(rho, available, pgveil._twelve_digits(
+        greatest(pgveil._taper_floor(rho), rho * budget_left / pgveil._taper_start(account.rho_limit, rho))));
 END $$;
 
 -- Charges a ceiling of at most `rho`. `epsilon` is what `rho` was converted from.

@@ -98,7 +98,7 @@ END $$;
 -- How many statements that each spend all of their ceiling a budget pays for, as `_ceiling` tapers it: first at `rho`,
 -- then in proportion to what is left, and at last at the floor.
 CREATE OR REPLACE FUNCTION pgveil._statements_in(rho_limit numeric, rho numeric) RETURNS numeric IMMUTABLE LANGUAGE sql
-RETURN rho_limit / rho + least(rho_limit / rho / 3, 16) * ln(rho / greatest(rho / 16, pgveil._least_cost(rho)));
+RETURN (rho_limit + pgveil._taper_start(rho_limit, rho) * ln(rho / pgveil._taper_floor(rho))) / rho;
 
 -- The tightest target at which charts of so many people cost at most `allowed` on average, and what the finest needs.
 -- A sum has about 2.7 times the margin of a count of people. A chart spends about three quarters of what a sum needs.
