@@ -84,7 +84,7 @@ BEGIN
     sigma := 1 / sqrt(2 * rho * 0.42);
     least_group := ceil(cap.min_group_size + sigma * pgveil._normal_tail(
         ((cap.delta / 2 - cap.delta_spent) * rho / (2 * needed))::float8 / 100000 / 16));
-    -- Half as much again, so that the last third, in which ceilings shrink, is not needed.
+    -- Half as much again, so that ceilings shrink little before the end.
     SELECT least(1, 1.5 * avg(least(1, latest.cost / rho))) INTO likely_part
     FROM (SELECT s.rho AS cost FROM pgveil.statements s WHERE kind <> 'recorded' ORDER BY id DESC LIMIT 1000) AS latest
     HAVING count(*) > 0;

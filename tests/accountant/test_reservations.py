@@ -166,9 +166,9 @@ def test_a_hold_keeps_the_ceiling_and_stores_nothing(office, desk):
 
 @pytest.mark.parametrize(
     ("part_left", "part_reserved"),
-    [("0.9", 1), ("0.34", 1), ("0.2", 0.6169405), ("0.05", 0.1542351), ("0.01", 1 / 16)],
+    [("0.9", 1), ("0.51", 1), ("0.2", 0.4112937), ("0.05", 0.1028234), ("0.01", 1 / 32)],
 )
-def test_the_ceiling_shrinks_in_the_last_third_of_a_budget(office, desk, part_left, part_reserved):
+def test_the_ceiling_shrinks_in_the_second_half_of_a_budget(office, desk, part_left, part_reserved):
     ana = office.create_analyst(4)
     leave(office, ana, desk.holdings(ana).balance.rho_limit * Decimal(part_left))
     foretold, receipt = desk.holdings(ana).ceiling, desk.reserve(ana)
@@ -178,10 +178,8 @@ def test_the_ceiling_shrinks_in_the_last_third_of_a_budget(office, desk, part_le
     assert recorded == (Decimal("0.5") if part_reserved == 1 else of_ceiling)
 
 
-@pytest.mark.parametrize(("rho", "part_reserved"), [("0.003", 1), ("0.02", 0.6)])
-def test_with_a_fifth_left_only_a_ceiling_that_fits_under_sixteen_times_shrinks(
-    office, desk, rho, part_reserved
-):
+@pytest.mark.parametrize(("rho", "part_reserved"), [("0.002", 1), ("0.02", 0.4)])
+def test_with_a_fifth_left_only_a_ceiling_that_fits_under_24_times_shrinks(office, desk, rho, part_reserved):
     ana = office.create_analyst(4)
     leave(office, ana, desk.holdings(ana).balance.rho_limit / 5)
     assert desk.reserve(ana, rho=rho).cost.rho == pytest.approx(float(rho) * part_reserved)

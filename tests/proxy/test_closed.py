@@ -187,6 +187,13 @@ def test_a_change_of_k_l_or_a_filter_drops_closed_buckets(office, ana, change, u
         office.steward.execute(f"SELECT pgveil.{undo}")
 
 
+def test_a_series_finds_its_other_keys_over_all_of_its_time(ana):
+    sql = """SELECT at::date, team, count(*) FROM calls JOIN people p ON p.id = caller
+             WHERE at >= %s AND at < %s GROUP BY 1, 2"""
+    # Each of the 27 groups has about 125 people. Hardly any would pass the threshold for unknown keys.
+    assert len(ana.last_days(sql, 9)) > 9
+
+
 def test_a_filters_siblings_close_with_it(office, ana):
     sql = """SELECT date_trunc('month', at), count(*) FROM calls JOIN people p ON p.id = caller
              WHERE at >= '2030-01-01' AND at < '2030-03-01' AND team = %s GROUP BY 1"""

@@ -152,6 +152,42 @@ def test_a_rows_attribute_is_lifted_once_its_values_are_known(ana):
     assert ana.cost == 0
 
 
+def test_a_short_list_is_the_sum_of_its_values(ana):
+    ana.ask("SELECT channel FROM orders GROUP BY 1")
+    sql = "SELECT count(*) FROM orders WHERE day >= '2023-12-15' AND channel IN ({})"
+    ana.ask("SELECT count(*) FROM orders WHERE day >= '2023-12-15'")
+    web, app = (ana.one(sql.format(f"'{each}'")) for each in ("web", "app"))
+    assert (ana.one(sql.format("'app', 'web'")), ana.cost) == (web + app, 0)
+
+
+def test_people_who_use_two_of_a_lists_values_are_not_counted_twice(shop, ana):
+    ana.ask("SELECT channel, count(DISTINCT buyer) FROM orders GROUP BY 1")
+    sql = "SELECT count(DISTINCT buyer) FROM orders WHERE channel IN ('web', 'app')"
+    assert ana.one(sql) == pytest.approx(true(shop, sql), rel=0.04)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT count(*) FROM orders WHERE 1 = 1 AND true",
+        f"SELECT count(*) FROM (SELECT channel, region {ORDERS}) virtual_table",
+        "SELECT count(*) FROM (SELECT * FROM (SELECT day FROM orders) one) other WHERE true",
+    ],
+)
+def test_what_tools_wrap_a_question_in_changes_nothing(ana, sql):
+    plain = ana.one("SELECT count(*) FROM orders")
+    assert (ana.one(sql), ana.cost) == (plain, 0)
+
+
+def test_a_join_to_the_top_few_is_answered_from_all_of_them(ana):
+    counts = dict(ana.ask("SELECT channel, count(*) FROM orders GROUP BY 1"))
+    top = ana.ask("""SELECT channel, count(*) FROM orders
+                     JOIN (SELECT channel AS top FROM orders GROUP BY 1 ORDER BY count(*) DESC LIMIT 2) series
+                     ON channel = top GROUP BY 1""")
+    assert (len(top), ana.cost) == (2, 0)
+    assert dict(top).items() <= counts.items()
+
+
 def test_answers_from_the_same_measurements_add_up(ana):
     months = dict(ana.ask("SELECT date_trunc('month', day)::date, count(*) FROM orders GROUP BY 1"))
     years = dict(ana.ask(f"SELECT extract(year FROM day), count(*) {ORDERS} GROUP BY 1"))
