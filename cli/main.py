@@ -78,6 +78,9 @@ def init(database: str) -> None:
     "--replica", "replicas", multiple=True, metavar="DSN", help="A standby to read from. May be repeated."
 )
 @options.option(
+    "--shard", "shards", multiple=True, metavar="DSN", help="A foreign server's database. May be repeated."
+)
+@options.option(
     "--workers", type=click.IntRange(1, MAX_WORKERS), default=1, show_default=True, help="Processes."
 )
 @options.console
@@ -89,6 +92,7 @@ def serve(
     database: str,
     listen: str,
     replicas: tuple[str, ...],
+    shards: tuple[str, ...],
     workers: int,
     tls_cert: Path | None,
     tls_key: Path | None,
@@ -108,7 +112,7 @@ def serve(
     if console:
         pages, invitation = _console(Listener.bind("--console", console, tls), console_token)
         greeting += f"\n{invitation}"
-    service = Service(database, replicas, listener, Limits(**limits), StatusBoard.create(workers))
+    service = Service(database, replicas, shards, listener, Limits(**limits), StatusBoard.create(workers))
     FirstProcess(service, pages, logs).run(greeting)
 
 
@@ -131,7 +135,7 @@ def demo(listen: str, console: str | None, console_token: str | None, log_level:
     click.echo("Generating a clinic with 50,000 patients...", err=True)
     with demo_database() as clinic:
         greeting = f"\n{invitation}\n{welcome(clinic, listener.address)}"
-        service = Service(clinic.steward_url, (), listener, Limits(), StatusBoard.create(workers=1))
+        service = Service(clinic.steward_url, (), (), listener, Limits(), StatusBoard.create(workers=1))
         FirstProcess(service, pages, logs).run(greeting, stops_at_hangup=True)
 
 

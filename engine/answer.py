@@ -147,7 +147,7 @@ class _PrivateAnswer:
         sql = await self._inputs.work_on_rows(bounded.sql, self._inputs.rows)
         with self._watch.reading(reader, receipt):
             # 2. Read. These exact records go to the accountant, and nowhere else.
-            records = await guard.read(sql, by_shard=bounded.sharded)
+            records = await guard.read(sql, self._inputs.rows)
             # 3. Add noise.
             noisy = await self._watch.compute(
                 reader, receipt, lambda: release(bounded.spec, mechanisms, bounded.totals(records), odometer)

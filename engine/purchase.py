@@ -130,7 +130,7 @@ class Buyer:
 
         with self.watch.reading(reader, receipt):
             # 2. Read. These exact records go to the accountant, and nowhere else.
-            records = await guard.read(bounded.sql(inputs), by_shard=bounded.sharded)
+            records = await guard.read(bounded.sql(inputs), inputs)
             # 3. Add noise.
             asked, others = await self.watch.compute(reader, receipt, add_noise)
             rows = await asyncio.to_thread(noisy_rows, asked.release)

@@ -1,4 +1,4 @@
-"""Connections that can read the declared tables and nothing else, on the primary and on its replicas.
+"""Connections that can read the declared tables and nothing else, on the primary, replicas and shards.
 
 A statement's reads are one transaction, which locks its tables first. So it waits for a load or a change of
 schema before it is charged, and none can come between its charge and its answer.
@@ -7,7 +7,7 @@ schema before it is charged, and none can come between its charge and its answer
 import asyncio
 import secrets
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, MutableMapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, MutableMapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from time import monotonic, perf_counter
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +20,7 @@ from pgveil.engine.headroom import Headroom
 from pgveil.engine.pool import DRIVER_ERRORS as DRIVER_ERRORS
 from pgveil.engine.pool import Connection, Pool, PoolState
 from pgveil.engine.replicas import CHECKS_BEHIND, Replica
+from pgveil.engine.shards import Location
 from pgveil.engine.shares import Shares
 from pgveil.model.errors import ClientError
 from pgveil.model.policy import Name
@@ -41,6 +42,9 @@ _READER_SETTINGS = {
     "search_path": "pg_catalog, pg_temp",
     "row_security": "off",  # A row policy could drop rows silently. This makes it an error.
     "client_min_messages": "error",
+    # Parameters hold bins, which must show neither in an error nor in a logged plan.
+    "log_parameter_max_length_on_error": "0",
+    "plan_cache_mode": "force_generic_plan",
     # How values are read and printed.
     "DateStyle": "ISO, YMD",
     "IntervalStyle": "postgres",
@@ -83,7 +87,7 @@ _REPLACED = (asyncpg.UndefinedTableError, asyncpg.InvalidSchemaNameError, asyncp
 _LOCKED = (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError)
 
 
-class _Transaction:
+class Transaction:
     """It outlives an error, with its locks."""
 
     def __init__(self, connection: Connection) -> None:
@@ -105,7 +109,9 @@ class _Transaction:
         await self._recover()
         await self.driver.execute(f"SELECT pg_advisory_xact_lock({key}); {_SAVEPOINT}")
 
-    async def read(self, sql: str, planner: Planner, on_error: OnError | None) -> list[asyncpg.Record]:
+    async def read(
+        self, sql: str, planner: Planner, on_error: OnError | None, *arguments: object
+    ) -> list[asyncpg.Record]:
         await self._recover()
         if self._planner != planner:
             await self.driver.execute(
@@ -115,11 +121,11 @@ class _Transaction:
             )
             self._planner = planner
         try:
-            return await self.driver.fetch(sql)
+            return await self.driver.fetch(sql, *arguments)
         except Exception as error:
             self._has_failed = True
             if isinstance(error, asyncpg.InvalidCachedStatementError):  # The driver has now forgotten it.
-                return await self.read(sql, planner, on_error)
+                return await self.read(sql, planner, on_error, *arguments)
             if on_error:  # At once, before a cancel could take the error's place.
                 await on_error(error)
             raise
@@ -140,25 +146,41 @@ class Reader:
 
     def __init__(
         self,
-        primary: _Transaction,
-        replica: Replica | None,
+        primary: Transaction,
+        replicas: Sequence[Replica],
+        shards: Mapping[Location, Pool],
         request: _Request,
         measured: MutableMapping[int, TimedCount],
         confirm: Confirm,
     ) -> None:
         self.confirm = confirm
         self.on_error: OnError | None = None  # Of private reads, on a replica too.
-        self._primary, self._replica, self._request, self._measured = primary, replica, request, measured
+        self.replicas, self.shards = replicas, shards  # Those replicas that keep up.
+        self._replica = secrets.choice(replicas) if replicas else None
+        self._primary, self._request, self._measured = primary, request, measured
 
     async def read_private(self, sql: str, planner: Planner = _USUAL) -> list[asyncpg.Record]:
-        return await self._read_and_confirm(sql, planner, self.on_error)
+        return await self._confirmed(self._read(sql, planner, self.on_error))
 
-    async def _read_and_confirm(
-        self, sql: str, planner: Planner, on_error: OnError | None
-    ) -> list[asyncpg.Record]:
+    async def merge(self, sql: str, bins: Sequence[object]) -> list[asyncpg.Record]:
+        """The last step of a private read that was split."""
+        return await self._confirmed(self._primary.read(sql, _USUAL, self.on_error, *bins))
+
+    async def read_catalog(self, sql: str) -> list[asyncpg.Record]:
+        return await self._confirmed(self._primary.read(sql, _USUAL, None))
+
+    @asynccontextmanager
+    async def elsewhere(self, pool: Pool, tables: Collection[Name]) -> AsyncIterator[Transaction]:
+        """On a replica or a shard, in the statement's time zone and with these tables locked."""
+        async with pool.acquire() as connection:
+            transaction = Transaction(connection)
+            await transaction.begin(self._request.timezone, tables)
+            yield transaction
+
+    async def _confirmed(self, read: Awaitable[list[asyncpg.Record]]) -> list[asyncpg.Record]:
         """Confirms afterwards, since the locks protect neither a schema's name nor the declarations."""
         try:
-            rows = await self._read(sql, planner, on_error)
+            rows = await read
         except asyncpg.PostgresError:
             await self.confirm()
             raise
@@ -172,12 +194,10 @@ class Reader:
         """For a read of public rows that does its own confirming. Nothing may be read after it."""
         await self._on_a_server(lambda transaction: read(transaction.driver))
 
-    async def _on_a_server(self, read: Callable[[_Transaction], Awaitable[_T]]) -> _T:
+    async def _on_a_server(self, read: Callable[[Transaction], Awaitable[_T]]) -> _T:
         if self._replica:
             try:
-                async with self._replica.pool.acquire() as connection:
-                    transaction = _Transaction(connection)
-                    await transaction.begin(*self._request)
+                async with self.elsewhere(self._replica.pool, self._request.tables) as transaction:
                     return await read(transaction)
             except DRIVER_ERRORS:
                 self._replica = None  # No noise has been drawn, so reading again reveals nothing.
@@ -188,16 +208,16 @@ class Reader:
 
     async def read_public_records(self, sql: str) -> list[asyncpg.Record]:
         try:
-            return await self._read_and_confirm(sql, _USUAL, None)
+            return await self._confirmed(self._read(sql, _USUAL, None))
         except (asyncpg.DataError, asyncpg.FeatureNotSupportedError) as error:
             # It can only be about public values.
             raise ClientError(error.args[0], sqlstate=error.sqlstate) from None
 
-    async def measure(self, sql: str) -> TimedCount:
+    async def measure(self, sql: str, place: Pool | None = None) -> TimedCount:
         """The number that a query gives and the time that it takes, as of the last few minutes."""
-        if (found := self._measured.get(key := hash((sql, self._request.timezone)))) is None:
+        if (found := self._measured.get(key := hash((sql, self._request.timezone, place)))) is None:
             started = perf_counter()
-            ((number,),) = await self.read_public(sql)
+            ((number,),) = await (place.fetch(sql) if place else self.read_public(sql))
             found = self._measured[key] = TimedCount(number, perf_counter() - started)
         return found
 
@@ -207,13 +227,21 @@ class Reader:
 
 
 class Readers:
-    def __init__(self, primary: Address, replicas: Sequence[Address], role: str, most: int) -> None:
+    def __init__(
+        self,
+        primary: Address,
+        replicas: Sequence[Address],
+        role: str,
+        most: int,
+        shards: Mapping[Location, Address],
+    ) -> None:
         def open_readers(address: Address) -> Pool:
             return Pool(address, most, None, {**_READER_SETTINGS, "role": role})
 
         self._pool, self._shares = open_readers(primary), Shares(most)
         self._headroom = Headroom(primary, self._shares)
         self._replicas = [Replica(number, each, open_readers) for number, each in enumerate(replicas, 1)]
+        self._shards = {at: Pool(each, most, None, _READER_SETTINGS) for at, each in shards.items()}
         self._positions = deque[int](maxlen=CHECKS_BEHIND)
         self._waiting = Counter[frozenset[Name]]()  # Statements, by the tables that they wait for.
         self._locked: dict[frozenset[Name], asyncio.Task[None]] = {}
@@ -228,7 +256,8 @@ class Readers:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._pool.close()
+        for pool in (self._pool, *self._shards.values()):
+            pool.close()
         self._headroom.close()
         watchers = [*self._watchers, *self._locked.values()]
         for watcher in watchers:
@@ -241,6 +270,7 @@ class Readers:
         return {
             "readers": primary._replace(limit=self._shares.places, waiting=waiting),
             **{f"replica {each.number}": each.pool.state() for each in self._replicas},
+            **{f"shard {number}": each.state() for number, each in enumerate(self._shards.values(), 1)},
         }
 
     async def note_position(self, primary: Pool) -> None:
@@ -265,12 +295,11 @@ class Readers:
             if is_paid:
                 await _confirm_for_free(confirm)
             usable = [each for each in self._replicas if each.version == policy_version]
-            replica = secrets.choice(usable) if usable else None
-            yield Reader(transaction, replica, request, self._measured, confirm)
+            yield Reader(transaction, usable, self._shards, request, self._measured, confirm)
 
     async def _wait_for_tables(
         self, held: AsyncExitStack, analyst: str, request: _Request, is_paid: bool, confirm: Confirm
-    ) -> _Transaction:
+    ) -> Transaction:
         deadline, replacements = monotonic() + LOCK_SECONDS, 0
         while True:
             if watcher := self._locked.get(request.tables):
@@ -305,16 +334,16 @@ class Readers:
                     await asyncio.sleep(_PAUSE_SECONDS)
                     with suppress(*_LOCKED):
                         async with self._shares.place("", is_paid=False), self._pool.acquire() as connection:
-                            return await _Transaction(connection).begin(*request)
+                            return await Transaction(connection).begin(*request)
         finally:
             del self._locked[request.tables]
 
     async def _begin(
         self, held: AsyncExitStack, analyst: str, request: _Request, is_paid: bool
-    ) -> _Transaction:
+    ) -> Transaction:
         async with AsyncExitStack() as trying:
             await trying.enter_async_context(self._shares.place(analyst, is_paid=is_paid))
-            transaction = _Transaction(await trying.enter_async_context(self._pool.acquire()))
+            transaction = Transaction(await trying.enter_async_context(self._pool.acquire()))
             await transaction.begin(*request)
             if self._pool.is_pooled:
                 await self._headroom.check()

@@ -18,6 +18,7 @@ from pgveil.engine.pool import Pool, PoolState
 from pgveil.engine.readers import DRIVER_ERRORS as DRIVER_ERRORS
 from pgveil.engine.readers import MAX_READERS, Readers
 from pgveil.engine.refusals import Refusals
+from pgveil.engine.shards import shard_addresses
 from pgveil.engine.workspace_store import WorkspaceStore
 from pgveil.model.errors import SetupError, SourceUnavailable
 from pgveil.model.policy import Table
@@ -122,10 +123,11 @@ def hiding_errors() -> Iterator[None]:
 
 @asynccontextmanager
 async def open_source(
-    dsn: str, replicas: Sequence[str] = (), max_readers: int = MAX_READERS
+    dsn: str, replicas: Sequence[str] = (), max_readers: int = MAX_READERS, shards: Sequence[str] = ()
 ) -> AsyncIterator[Source]:
     primary = address(dsn, "--database")
     standbys = [standby for each in replicas for standby in address(each, "--replica").each_host()]
+    places = shard_addresses(shards)
 
     async with AsyncExitStack() as opened:
         pools = opened.enter_context(closing(_Pools(primary)))
@@ -133,7 +135,7 @@ async def open_source(
         try:
             await _check_schema(pool)
             role = await pool.fetchval("SELECT pgveil._reader()")
-            readers = await opened.enter_async_context(Readers(primary, standbys, role, max_readers))
+            readers = await opened.enter_async_context(Readers(primary, standbys, role, max_readers, places))
             ((name, row, encoding, settings, zones, decimals),) = await pool.fetch(_DATABASE)
         except (*DRIVER_ERRORS, ValueError) as error:
             raise SetupError(

@@ -9,7 +9,8 @@ import asyncpg
 
 from pgveil.accountant.estimates.delay import delay, is_nearly_empty
 from pgveil.accountant.measurements import NoisyRelease
-from pgveil.engine.readers import Planner, Reader
+from pgveil.engine.readers import Planner, Reader, TimedCount
+from pgveil.engine.split_read import SplitRead
 from pgveil.engine.statement import PrivateStatement
 from pgveil.engine.turns import in_turn
 from pgveil.model.release import Row
@@ -30,6 +31,7 @@ class TimingGuard:
     ) -> None:
         self._query, self._release, self._spec = query, query.hardened, query.spec
         self._skips, self._statement, self._reader = skips, statement, reader
+        self._is_sharded, self._split = query.sharded, SplitRead(query, skips, statement, reader)
         self._estimate, self._started = TimeEstimate(0, 0, 0, 0), 0.0
 
     async def weigh(self, inputs: Mapping[int, Sequence[Row]]) -> None:
@@ -60,23 +62,34 @@ class TimingGuard:
             _estimates[self._query] = estimate
         return estimate
 
-    async def read(self, sql: str, *, by_shard: bool) -> list[asyncpg.Record]:
+    async def read(self, sql: str, inputs: Mapping[int, Sequence[Row]]) -> list[asyncpg.Record]:
         """Requires: it has been weighed."""
         # A nested loop would repeat the optional part's few rows, or none, for each row of the large part.
         loops = self._skips.hides_skips or not self._skips.has_optional_part
         self._started = perf_counter()
-        return await self._reader.read_private(sql, Planner(loops, by_shard))
+        if (records := await self._split.read(inputs, Planner(loops))) is not None:
+            return records
+        return await self._reader.read_private(sql, Planner(loops, self._is_sharded))
 
     async def wait(self, noisy: NoisyRelease, rows: Sequence[Row], rounds: int = 1) -> None:
-        may_have_skipped = self._skips.hides_skips or (self._skips.can_skip and is_nearly_empty(noisy, rows))
+        # One shard may have found nobody, however large the answer is.
+        may_have_skipped = self._skips.hides_skips or (
+            self._skips.can_skip and (self._split.was_split or is_nearly_empty(noisy, rows))
+        )
         deadline = await self._full_work() if may_have_skipped else 0
         one_person = self._estimate.one_person + (rounds - 1) * self._estimate.each_round
         await asyncio.sleep(delay(perf_counter() - self._started, deadline, one_person))
 
     async def _full_work(self) -> float:
         """From the time that reading each table takes, which one ordinary person hardly moves."""
+        if places := await self._split.full_scans():
+            return max(map(self._work_on, places))
         tables = (identifier(*scan.table) for scan in self._skips.scans)
-        scans = [await self._reader.measure(f"SELECT count(ctid) FROM {table}") for table in tables]
+        return self._work_on(
+            [await self._reader.measure(f"SELECT count(ctid) FROM {table}") for table in tables]
+        )
+
+    def _work_on(self, scans: Sequence[TimedCount]) -> float:
         most_rows = max(scan.number for scan in scans)
         reading = _SCANS_PER_TABLE * sum(scan.seconds for scan in scans)
         return reading + most_rows * self._estimate.one_row + self._estimate.public_work

@@ -34,6 +34,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 class Service:
     dsn: str
     replicas: Sequence[str]
+    shards: Sequence[str]
     listener: Listener
     limits: Limits
     board: StatusBoard
@@ -68,7 +69,7 @@ async def serve(
     async with AsyncExitStack() as stack:
         stack.enter_context(isolated_parser())
         source = await stack.enter_async_context(
-            open_source(service.dsn, service.replicas, service.limits.max_readers)
+            open_source(service.dsn, service.replicas, service.limits.max_readers, service.shards)
         )
         database = source.database
         stage = StageClient(database.name, stage_socket) if stage_socket else Stage(database, service.limits)

@@ -18,6 +18,7 @@ class WorkerOrders:
     number: int
     dsn: str = field(repr=False)
     replicas: Sequence[str] = field(repr=False)
+    shards: Sequence[str] = field(repr=False)
     socket: int  # The descriptor of the listening one.
     tls_files: tuple[Path, Path] | None
     limits: Limits
@@ -31,6 +32,7 @@ class WorkerOrders:
             number,
             service.dsn,
             service.replicas,
+            service.shards,
             listener.socket.fileno(),
             listener.tls.files if listener.tls else None,
             service.limits,
@@ -41,7 +43,7 @@ class WorkerOrders:
     def service(self) -> Service:
         tls = Tls(*self.tls_files) if self.tls_files else None
         listener = Listener(socket.socket(fileno=self.socket), tls)
-        return Service(self.dsn, self.replicas, listener, self.limits, self.board)
+        return Service(self.dsn, self.replicas, self.shards, listener, self.limits, self.board)
 
 
 async def work(orders: WorkerOrders, service: Service, on_ready: Callable[[Server], None]) -> None:

@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import assert_never
 
 from pgveil.model.errors import TooLarge
+from pgveil.model.policy import Name
 from pgveil.model.release import Row
 from pgveil.rewriter.function import Guard
 from pgveil.rewriter.plan import (
@@ -81,6 +82,7 @@ class Renderer:
     guarded: bool  # On public rows an expression fails as it would in PostgreSQL.
     inputs: Mapping[int, Sequence[Row]] = field(default_factory=dict)  # The rows of those computed so far.
     up_front: dict[str, str] = field(default_factory=dict)  # The CTEs that it has referred to, by their SQL.
+    stand_ins: Mapping[Name, str] = field(default_factory=dict)  # Subqueries to read in place of tables.
 
     def ctes(self) -> list[str]:
         """Their definitions, which must stand around all that has been written."""
@@ -165,6 +167,8 @@ class Renderer:
 
     def _tables(self, relation: Relation) -> str:
         match relation:
+            case Scan(number, table, _, None) if table in self.stand_ins:
+                return f"{self.stand_ins[table]} t{number}"
             case Scan(number, table, only, None):
                 return f"{'ONLY ' if only else ''}{identifier(*table)} t{number}"
             case Scan(number, barrier=barrier):

@@ -4,38 +4,17 @@ from collections import Counter
 
 import psycopg
 import pytest
-from hypothesis import HealthCheck, given, reject, settings
+from hypothesis import given, reject, settings
 
 from pgveil.model.errors import ClientError
 from support.answers import assert_same_answer
 from support.engine import compile_releases, made_up_answers
-from support.generated import POLICY, ROWS_OF_NOBODY, SCHEMA, queries
+from support.generated import EXTREME_PERSON, POLICY, ROWS_OF_NOBODY, SCHEMA, queries, repeatable
 from support.neighbours import assert_within_sensitivity, neighbours
 from support.proxy import deploy
 
 MAX_REFUSED_SHARE = 0.05  # Of the queries that were generated to be answerable.
 REFUSALS = ("0A000", "42501", "54000")
-EXTREME_PERSON = """
-INSERT INTO people VALUES (0, 1, 'ash', 'infinity', true);
-INSERT INTO visits VALUES
-    (-1, 0, 32767, 9999.99, 'infinity'), (-2, 0, -32768, 'NaN', '4714-11-24 BC'), (-3, 0, NULL, NULL, NULL),
-    (-4, 0, 0, -2, '2024-02-27 22:30'), (-5, 0, 1, 0.5, '2024-02-28 15:30'), (-6, 0, 2, 3, '294276-12-31');
-INSERT INTO payments VALUES
-    (0, 9e29, 'ash', '2024-02-28'), (0, 9e29, 'ash', '2024-02-28'), (0, 'Infinity', 'żółw', '5874897-12-31'),
-    (0, 1.500000, 'card', '2024-03-01'), (0, -1e-400, '', '-infinity'), (0, NULL, NULL, NULL);
-INSERT INTO payments (person, tags, ip, code, fee, doc, payee) VALUES
-    (0, array_fill('ash'::text, '{10001}'), '::/0', '', '92233720368547758.07', '{"a": "\\u0000"}', 'aSH'),
-    (0, '{{ash, a}, {b, NULL}}', '10.0.0.1', 'ash', '92233720368547758.07', '{"n": 1e999999}', 'ASh'),
-    (0, array_fill('ash'::text, '{40}'), NULL, repeat('a', 20000)::bytea, '-0.01', 'null', '');
-INSERT INTO doses VALUES
-    (-1, 2147483647, 1.7e308, true), (-1, -2147483648, 'NaN', false), (-2, 0, '-0', NULL),
-    (-4, 1, 5e-324, true), (-4, 1, 0.25, true), (-4, 2, -9e29, false), (-5, NULL, NULL, NULL);
--- Against the steward's word, they have a part in everyone's sessions.
-INSERT INTO clicks SELECT DISTINCT 0, session, -2147483648, 'ash' FROM clicks;
-INSERT INTO carts SELECT DISTINCT -1 - step % 2, session, 0, true FROM clicks WHERE step >= 0;
-"""
-
-repeatable = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Several workers on one port, and reads on a streaming replica."""
+"""Several workers on one port, and reads on streaming replicas and through postgres_fdw."""
 
 import re
 import threading
@@ -103,6 +103,24 @@ def replicated():
         yield stack.enter_context(deployment.serving("--replica", url)), replica, kill
 
 
+@pytest.fixture
+def deployment_with_two_replicas():
+    with ExitStack() as stack:
+        server = stack.enter_context(run_source_server(fsync="off", autovacuum="off"))
+        deployment = stack.enter_context(deploy(server))
+        deployment.steward.execute("""
+            CREATE TABLE visits AS
+            SELECT n % 200 AS person, n % 3 AS ward, n % 7 * 1.5 AS cost FROM generate_series(1, 2000) n;
+            SELECT pgveil.protect('visits', person => 'person')""")
+        options, replicas = [], []
+        for _ in range(2):
+            port, kill = stack.enter_context(standby(server, "--log_statement=all"))
+            url = deployment.dsn.replace(f":{server.cluster.port}/", f":{port}/")
+            replicas.append(stack.enter_context(eventually(lambda url=url: try_connect(url))))
+            options += ["--replica", url]
+        yield stack.enter_context(deployment.serving(*options)), replicas, kill
+
+
 def test_reads_go_to_a_replica_while_it_keeps_up_and_lives(replicated):
     deployment, replica, kill = replicated
     reads = "SELECT seq_scan FROM pg_stat_user_tables WHERE relname = 'staff'"
@@ -134,6 +152,37 @@ def test_reads_go_to_a_replica_while_it_keeps_up_and_lives(replicated):
         assert analyst.execute("TABLE teams").fetchall() == [(1,)]
         assert [count() for _ in range(10)] == [1001] * 10
     eventually(lambda: "replica 1" in deployment.proxy.log)
+
+
+def test_a_large_tables_people_are_sliced_over_the_replicas(deployment_with_two_replicas):
+    deployment, replicas, kill = deployment_with_two_replicas
+    steward = deployment.steward
+
+    def logs():
+        return [replica.execute("SELECT pg_read_file('log')").fetchone()[0] for replica in replicas]
+
+    def slices_read(sql):
+        """For each replica, all the slices that it has read. The answer must be the true one."""
+        assert_same_answer(analyst.execute(sql), steward.execute(sql))
+        return [re.findall(r"& 2147483647\) \+ (\d)\) % 2", log) for log in logs()]
+
+    by_ward = "SELECT ward, count(*), avg(cost) FROM visits GROUP BY 1 ORDER BY 1"
+    with deployment.connect() as analyst:
+        # Each is in use once the proxy has seen that it keeps up.
+        eventually(lambda: slices_read(by_ward) and all("FROM bins" in log for log in logs()))
+        assert slices_read(by_ward) == [[], []]
+        steward.execute("UPDATE pg_class SET reltuples = 2e6 WHERE relname = 'visits'")
+        assert slices_read(by_ward) == [["0"], ["1"]]
+        for unsliced in (
+            "SELECT count(DISTINCT cost) FROM visits",
+            "SELECT count(*) FROM visits a JOIN visits b USING (person, ward)",
+        ):
+            assert slices_read(unsliced) == [["0"], ["1"]]
+        busy = "SELECT FROM pg_stat_activity WHERE application_name = 'pgveil' AND state <> 'idle'"
+        eventually(lambda: not any(replica.execute(busy).rowcount for replica in replicas))
+        kill()
+        for _ in range(3):
+            assert_same_answer(analyst.execute(by_ward), steward.execute(by_ward))
 
 
 SHARD = """

@@ -11,16 +11,17 @@ from pgveil.proxy.stage.cluster import SUPERUSER, _unprivileged, find_binaries
 
 
 @contextmanager
-def standby(server):
-    """Its port, and a way to kill it."""
-    folder, port, binaries = server.cluster.folder / "standby", port_for.get_port(None), find_binaries()
+def standby(server, *settings):
+    """Its port, and a way to kill it. It logs to the file `log` in its folder."""
+    port, binaries = port_for.get_port(None), find_binaries()
+    folder = server.cluster.folder / f"standby{port}"
     options = {"cwd": server.cluster.folder, "env": {"PATH": os.defpath}, **_unprivileged()}
     primary = ["-h", server.cluster.folder, "-p", str(server.cluster.port), "-U", SUPERUSER]
     subprocess.run(
         [binaries / "pg_basebackup", *primary, "-D", folder, "-R", "-N", "-c", "fast"], check=True, **options
     )
-    command = [binaries / "postgres", "-D", folder, "-p", str(port), "-k", folder, "--fsync=off"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL, **options) as process:
+    command = [binaries / "postgres", "-D", folder, "-p", str(port), "-k", folder, "--fsync=off", *settings]
+    with open(folder / "log", "w") as log, subprocess.Popen(command, stderr=log, **options) as process:
         try:
             yield port, lambda: process.send_signal(3)
         finally:

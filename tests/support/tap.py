@@ -12,6 +12,7 @@ class Tap:
         self.port = self._listener.getsockname()[1]
         self._sockets = set()
         self.on_request = lambda data: None  # It may return what to call before the reply is passed on.
+        self.bytes_replied = 0
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -39,6 +40,7 @@ class Tap:
                 waiting.append(on_reply)
 
         def back(data):
+            self.bytes_replied += len(data)
             if waiting:
                 waiting.pop()()
 
