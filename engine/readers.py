@@ -24,6 +24,7 @@ from pgveil.engine.shards import Location
 from pgveil.engine.shares import Shares
 from pgveil.model.errors import ClientError
 from pgveil.model.policy import Name
+from pgveil.rewriter.bounded.parts import BinsColumn
 from pgveil.rewriter.quoting import identifier, literal
 
 _T = TypeVar("_T")
@@ -130,6 +131,14 @@ class Transaction:
                 await on_error(error)
             raise
 
+    async def describe(self, sql: str) -> list[BinsColumn]:
+        await self._recover()
+        described = await self.driver.prepare(sql, name="")
+        return [
+            BinsColumn(each.name, Name(each.type.schema, each.type.name))
+            for each in described.get_attributes()
+        ]
+
     async def _recover(self) -> None:
         if self._has_failed:
             await self.driver.execute(f"ROLLBACK TO {_SAVEPOINT}")
@@ -166,6 +175,9 @@ class Reader:
         """The last step of a private read that was split."""
         return await self._confirmed(self._primary.read(sql, _USUAL, self.on_error, *bins))
 
+    async def describe(self, sql: str) -> list[BinsColumn]:
+        return await self._confirmed(self._primary.describe(sql))
+
     async def read_catalog(self, sql: str) -> list[asyncpg.Record]:
         return await self._confirmed(self._primary.read(sql, _USUAL, None))
 
@@ -177,7 +189,7 @@ class Reader:
             await transaction.begin(self._request.timezone, tables)
             yield transaction
 
-    async def _confirmed(self, read: Awaitable[list[asyncpg.Record]]) -> list[asyncpg.Record]:
+    async def _confirmed(self, read: Awaitable[_T]) -> _T:
         """Confirms afterwards, since the locks protect neither a schema's name nor the declarations."""
         try:
             rows = await read

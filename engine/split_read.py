@@ -38,8 +38,6 @@ _T = TypeVar("_T")
 ROWS_TO_SLICE = 1_000_000
 MOST_BYTES = 64 * 2**20  # Of the bins of all parts.
 
-_ROWS = """SELECT COALESCE(sum(GREATEST(reltuples, 0)), 0) FROM pg_class WHERE relkind = 'r'
-           AND (oid = {table}::regclass OR oid IN (SELECT relid FROM pg_partition_tree({table})))"""
 _LOGS_PARAMETERS = """
 SELECT current_setting('log_parameter_max_length') <> '0'
        AND (current_setting('log_statement') = 'all' OR current_setting('log_transaction_sample_rate') <> '0'
@@ -52,6 +50,13 @@ SELECT current_setting('log_parameter_max_length') <> '0'
 
 _randint = SystemRandom().randint
 _reported: MutableMapping[str, bool] = TTLCache(maxsize=100, ttl=3600)
+
+
+def rows_sql(table: Name) -> str:
+    """About how many it has, as the catalog says."""
+    name = literal(identifier(*table))
+    return f"""SELECT COALESCE(sum(GREATEST(reltuples, 0)), 0)::int8 FROM pg_class WHERE relkind IN ('r', 'm')
+               AND (oid = {name}::regclass OR oid IN (SELECT relid FROM pg_partition_tree({name})))"""
 
 
 class _Part(NamedTuple):
@@ -131,7 +136,7 @@ class SplitRead:
         if not (pays and parts.can_slice(query)):
             return []
         (table,) = {scan.table for scan in self._skips.scans}
-        (rows,) = await self._ask(_ROWS.format(table=literal(identifier(*table))))
+        (rows,) = await self._ask(rows_sql(table))
         if rows < _randint(ROWS_TO_SLICE, 2 * ROWS_TO_SLICE):
             return []
         return [
@@ -192,11 +197,7 @@ class SplitRead:
                     question, expected = part.facts
                     (facts,) = await transaction.driver.fetch(question)
                     shards.compare_facts(part.place, list(facts), expected)
-                described = await transaction.driver.prepare(sql.unpacked(), name="")
-                columns = [
-                    BinsColumn(each.name, Name(each.type.schema, each.type.name))
-                    for each in described.get_attributes()
-                ]
+                columns = await transaction.describe(sql.unpacked())
                 rows = await transaction.read(sql.packed(columns, most_bytes), planner, self._reader.on_error)
         except DRIVER_ERRORS as error:
             raise CannotSplit(f"{part.place} failed: {type(error).__name__}") from None

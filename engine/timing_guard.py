@@ -9,6 +9,7 @@ import asyncpg
 
 from pgveil.accountant.estimates.delay import delay, is_nearly_empty
 from pgveil.accountant.measurements import NoisyRelease
+from pgveil.engine.parallel import in_workers
 from pgveil.engine.readers import Planner, Reader, TimedCount
 from pgveil.engine.split_read import SplitRead
 from pgveil.engine.statement import PrivateStatement
@@ -33,6 +34,7 @@ class TimingGuard:
         self._skips, self._statement, self._reader = skips, statement, reader
         self._is_sharded, self._split = query.sharded, SplitRead(query, skips, statement, reader)
         self._estimate, self._started = TimeEstimate(0, 0, 0, 0), 0.0
+        self._slices = 1  # Each scans the tables, and they take turns if no worker is free.
 
     async def weigh(self, inputs: Mapping[int, Sequence[Row]]) -> None:
         """It reads only public and noisy rows, so it can refuse before the charge."""
@@ -69,6 +71,8 @@ class TimingGuard:
         self._started = perf_counter()
         if (records := await self._split.read(inputs, Planner(loops))) is not None:
             return records
+        if sliced := await in_workers(self._query, self._skips, self._statement.analyst, self._reader):
+            sql, self._slices = sliced
         return await self._reader.read_private(sql, Planner(loops, self._is_sharded))
 
     async def wait(self, noisy: NoisyRelease, rows: Sequence[Row], rounds: int = 1) -> None:
@@ -91,5 +95,5 @@ class TimingGuard:
 
     def _work_on(self, scans: Sequence[TimedCount]) -> float:
         most_rows = max(scan.number for scan in scans)
-        reading = _SCANS_PER_TABLE * sum(scan.seconds for scan in scans)
+        reading = self._slices * _SCANS_PER_TABLE * sum(scan.seconds for scan in scans)
         return reading + most_rows * self._estimate.one_row + self._estimate.public_work

@@ -13,7 +13,7 @@ from pgveil.model.release import Row
 from pgveil.rewriter.bounded.per_person import nested, select
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.plan import ColumnValue, Filter, Release, Scan, written
-from pgveil.rewriter.quoting import identifier
+from pgveil.rewriter.quoting import identifier, literal
 from pgveil.rewriter.render import Renderer
 from pgveil.rewriter.trees import nodes
 from pgveil.rewriter.types import BOOL
@@ -80,6 +80,15 @@ def merging_sql(query: BoundedQuery, columns: Sequence[BinsColumn]) -> str:
     return query.sql_from_bins(select(unpacked, f"FROM unnest({parameters}) parts({names})"))
 
 
+def workers_sql(query: BoundedQuery, slices: Sequence[PartSql], columns: Sequence[BinsColumn]) -> str:
+    """It gives what `query.sql` would, in one statement. Requires: the slices compute nothing up front."""
+    types = ", ".join(f"{each.name} {identifier(*each.type)}" for each in columns)
+    calls = (
+        f"SELECT * FROM pgveil._in_worker({literal(each.unpacked())}) AS part ({types})" for each in slices
+    )
+    return query.sql_from_bins("\nUNION ALL\n".join(calls))
+
+
 def _in_utc(value: str, column: BinsColumn) -> str:
     """There and back. A session's zone can have an offset that PostgreSQL prints but cannot read."""
     return f"timezone('UTC', {value})" if column.type == _TIMESTAMPTZ else value
@@ -95,11 +104,13 @@ def can_slice(query: BoundedQuery) -> bool:
     return has_only_bins(query) and query.hardened.person.type.kind in HASHES
 
 
-def slice_sql(query: BoundedQuery, inputs: Mapping[int, Sequence[Row]], number: int, slices: int) -> PartSql:
+def slice_sql(
+    query: BoundedQuery, inputs: Mapping[int, Sequence[Row]], number: int, slices: int, seed: int = 0
+) -> PartSql:
     """Requires: `can_slice`. Ensures: each person is in just one of the slices."""
     whole = query.hardened
     # The planner expects a third of the rows from this test, and would expect almost none from an equality.
-    test = f"(({HASHES[whole.person.type.kind]}({{0}}, 0) & {2**31 - 1}) + {number}) % {slices} < 1"
+    test = f"(({HASHES[whole.person.type.kind]}({{0}}, {seed}) & {2**31 - 1}) + {number}) % {slices} < 1"
     part = replace(whole, rows=Filter(whole.rows, written("slice", test, (whole.person,), BOOL)))
     return _part_sql(query, part, Renderer(query.values, guarded=True, inputs=inputs))
 

@@ -102,6 +102,12 @@ def test_the_parts_of_a_generated_query_merge_into_its_exact_totals(steward, req
                 if split := way(bounded, inputs):
                     assert_same_totals(steward, bounded, inputs, split)
                     checked[way] += 1
+            if (split := slices(bounded, inputs)) and not split[0].up_front:
+                in_workers = parts.workers_sql(bounded, split, columns_of(steward, split[0]))
+                whole, sliced = (
+                    bounded.totals(steward.execute(each)) for each in (bounded.sql(inputs), in_workers)
+                )
+                assert in_order(sliced) == in_order(whole)
 
     check()
     assert checked[slices] >= examples / 2
