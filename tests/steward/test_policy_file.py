@@ -147,7 +147,7 @@ def test_the_example_sets_every_field(untouched):
 def test_whatever_a_steward_can_store_is_in_the_file_or_is_no_policy(untouched):
     in_the_file = {field.name for field in (*fields.SETTINGS, *fields.ANALYST, *fields.TABLE, *fields.COLUMN)}
     otherwise = {
-        "_config": "only_row reader rho_limit",
+        "_config": "only_row reader rho_limit budget_months",
         "_analysts": "name verifier epsilon_limit rho_limit renews_from renewed_earlier",
         "_declarations": "relation declared_oid declared_name kind private person parent columns referenced "
         "picked people_id row_filter filter_columns about owner rebuilt edition "
