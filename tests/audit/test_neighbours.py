@@ -19,7 +19,7 @@ QUICK_PEOPLE = ("NULL", "NaN", "largest", "odd spellings", "many groups")
 PEOPLE = [
     pytest.param(each, marks=[] if each in QUICK_PEOPLE else pytest.mark.full) for each in EXTREME_PEOPLE
 ]
-ORDERS = [pytest.param(each, marks=pytest.mark.full if each == "as loaded" else []) for each in ROW_ORDERS]
+ORDERS = [pytest.param(each, marks=[] if each == "reversed" else pytest.mark.full) for each in ROW_ORDERS]
 
 
 @pytest.fixture(scope="module")

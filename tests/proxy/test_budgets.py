@@ -59,11 +59,11 @@ def test_the_stewards_default_epsilon_holds_until_the_session_sets_its_own(offic
             assert own.execute("SHOW pgveil.epsilon").fetchone() == ("0.7",)
 
 
-def test_a_dashboard_reloaded_100_times_with_a_moving_clock_costs_what_it_cost_once(office):
+def test_a_dashboard_reloaded_all_day_with_a_moving_clock_costs_what_it_cost_once(office, full):
     with analyst_with(office, round_times=True) as ana:
         first = load_dashboard(office, ana, START)
         assert ana.notices[-1].endswith("period: 2029-12-02 00:00:00, 2030-01-01 00:00:00.")
-        for reload in range(1, 100):
+        for reload in range(1, 100, 1 if full else 14):
             assert load_dashboard(office, ana, START + reload * timedelta(seconds=501.25)) == first
         assert office.charges(ana) == 12
 
@@ -103,20 +103,20 @@ def test_a_session_cannot_move_the_stewards_filter(office):
     office.steward.execute("SELECT pgveil.set_filter('calls', NULL)")
 
 
-def test_a_dashboard_set_up_as_planned_runs_for_a_year(server, full):
-    charts = CHARTS if full else CHARTS[4:5]
+def test_a_dashboard_set_up_as_planned_runs_for_as_long(server, full):
+    charts, days = (CHARTS, 365) if full else (CHARTS[4:5], 90)
     with deploy(server) as office:
         office.steward.execute(TABLES)
-        advice = "SELECT analyst_epsilon, total_epsilon FROM pgveil.plan(1, %s, '1 day', 365, epsilon => 0.1)"
-        own, total = office.steward.execute(advice, [len(charts)]).fetchone()
+        advice = "SELECT analyst_epsilon, total_epsilon FROM pgveil.plan(1, %s, '1 day', %s, epsilon => 0.1)"
+        own, total = office.steward.execute(advice, [len(charts), days]).fetchone()
         office.steward.execute("SELECT pgveil.configure('total_epsilon', %s)", [total])
         with (
             office.serving(),
             analyst_with(office, own, default_epsilon=0.1, round_times=True, target_error="off") as ana,
         ):
-            for day in range(366):
+            for day in range(days + 1):
                 load_dashboard(office, ana, START + timedelta(days=day), charts)
-            assert office.charges(ana) == 366 * len(charts)
+            assert office.charges(ana) == (days + 1) * len(charts)
             assert ana.execute("SELECT queries_left FROM pgveil.my_budget").fetchone()[0] < 8 * len(charts)
 
 
