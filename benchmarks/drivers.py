@@ -25,7 +25,6 @@ from support.proxy import deploy
 from support.source import run_source_server
 
 JDBC = "/usr/share/java/postgresql.jar"
-WARM_UP, RUNS = 4, 9
 COPIED_ROWS = 10_000
 SIZES = {"small": (5_000, 80_000), "large": (100_000, 800_000)}  # People, with ten events each, and codes.
 DATA = """
@@ -154,21 +153,21 @@ def through_asyncpg(folder, url, statements, fetch_size):
 CLIENTS = {"psql": through_psql, "JDBC": through_jdbc, "asyncpg": through_asyncpg}
 
 
-def milliseconds(client, folder, url, case):
-    statements = [*case.before, *(case.sql.format(run=run) for run in range(WARM_UP + RUNS))]
+def milliseconds(client, folder, url, case, runs):
+    statements = [*case.before, *(case.sql.format(run=run) for run in range(runs + (runs + 1) // 2))]
     times = client(folder, url, statements, case.fetch_size)
     assert len(times) == len(statements)
-    median = statistics.median(times[-RUNS:])
+    median = statistics.median(times[-runs:])
     return f"{median:,.0f}" if median >= 10 else f"{median:.2g}"
 
 
-def measure(deployment, folder, case):
+def measure(deployment, folder, case, runs):
     """A cell for each client, and then how many statements each was charged for."""
     cells, charges = [], []
     for client in CLIENTS.values():
         analyst = deployment.create_analyst()
-        direct = milliseconds(client, folder, deployment.dsn, case) if case.has_plain_form else "none"
-        cells.append(f"{direct} / {milliseconds(client, folder, deployment.url(analyst), case)}")
+        direct = milliseconds(client, folder, deployment.dsn, case, runs) if case.has_plain_form else "none"
+        cells.append(f"{direct} / {milliseconds(client, folder, deployment.url(analyst), case, runs)}")
         with deployment.connect(analyst) as connection:
             charges.append(str(deployment.charges(connection)))
     return [*cells, " ".join(charges)]
@@ -177,7 +176,8 @@ def measure(deployment, folder, case):
 @click.command(help=__doc__)
 @click.option("--size", "sizes", type=click.Choice(list(SIZES)), multiple=True, default=list(SIZES))
 @click.option("--only", default="", help="A regular expression for the titles to run.")
-def main(sizes, only):
+@click.option("--runs", type=click.IntRange(1, 15), default=9, help="Half as many come first, to warm up.")
+def main(sizes, only, runs):
     with run_source_server() as server, tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         subprocess.run(
@@ -198,7 +198,7 @@ def main(sizes, only):
                 with deployment.serving():
                     for title, case in CASES.items():
                         if re.search(only, title):
-                            print(title, *measure(deployment, folder, case), sep=" | ", flush=True)
+                            print(title, *measure(deployment, folder, case, runs), sep=" | ", flush=True)
 
 
 if __name__ == "__main__":
