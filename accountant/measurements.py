@@ -86,21 +86,34 @@ class NoisyHistogram:
         return NoisyHistogram(self.grid, people, (mine + theirs) ** -0.5)
 
 
+class Tail(NamedTuple):
+    """What is known of the people from a histogram's top bin up."""
+
+    bins: range
+    unexplained: Floats  # The counts in those bins, less a smooth tail's.
+    sigma: float
+    fading: float  # 1 if the counts fade into the noise, and near 0 if they end in a cliff.
+    far: int  # From this position on, people are far above the top.
+    far_expected: float  # How many of those a smooth tail has,
+    far_doubt: float  # and the deviation of that.
+    far_counted: Measurement | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class LearnedBound:
     """A bound, and what its histogram says of clipping to it. The three losses are shares of `mass`."""
 
     bin: int
-    unseen: int = 0  # How many people could lie above it without showing in the histogram.
     people: float = 0.0
     mass: float = 0.0  # The sum of everyone's norm.
     loss: float = 0.0  # What clipping removes.
     loss_noise: float = 0.0  # The deviation of `loss` that comes of the histogram's noise,
     loss_chance: float = 0.0  # and of the chance of who is in the tail.
-    fading: float = 0.0  # 1 if the counts fade into the noise, and near 0 if they end in a cliff.
     excess_ratio: float = 0.0  # What the excess should come to, over the total that it is measured with,
     excess_ratio_sigma: float = 0.0  # and the deviation of that.
+    excess_chance: float = 0.0  # Its variance from who is in a group, over the group's total times the bound.
     squares: float = 0.0  # The sum of everyone's squared norm, which tells the sampling error.
+    tail: Tail | None = None  # With an excess. The losses then leave out a crowd that the histogram missed.
     rest: "LearnedBound | None" = None  # If a multiple of a count is taken off: the bound on what is left.
 
 

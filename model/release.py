@@ -261,5 +261,11 @@ class ReleaseSpec:
         return measure.contributions[number.position if isinstance(measure, Totals) else 0]
 
     @property
+    def counts(self) -> set[int]:
+        """The contributions that are shown as counts, or that divide averages."""
+        numbers = {each.count for each in self.outputs if isinstance(each, Count | Mean)} - {WEIGHT}
+        return set(map(self.contribution_of, numbers))
+
+    @property
     def max_groups(self) -> int:
         return 1 if isinstance(self.selection, Ungrouped) else self.selection.max_groups

@@ -1,19 +1,15 @@
 """What clipping has done to each group's total, as far as noisy values tell."""
 
 from collections.abc import Sequence
-from math import hypot
 
 import numpy as np
 
-from pgveil.accountant.estimates.excess import STRETCH, Surprise, estimate_excess
-from pgveil.accountant.estimates.margins import Estimate
+from pgveil.accountant.estimates.crowds import unseen_loss
+from pgveil.accountant.estimates.excess import STRETCH, estimate_excess
+from pgveil.accountant.estimates.margins import TWO_SIDED, Estimate
 from pgveil.accountant.measurements import Floats, LearnedBound, Measurement
 
 _CANCELLING = 0.5  # Totals that come to less of their people's mass than this have values of both signs.
-# In bounds: how large unseen people are taken to be, as the others' tail and as a crowd of their own.
-_TAIL_SIZE, _CROWD_SIZE = 1, 80
-_CROWD = 0.15  # So large a share of the people is no tail.
-_MOST_UNSEEN = 4  # Bins, each with as many people as noise could hide.
 _BLIND = 0.3  # The doubt about a total's loss, as a share of it, from which little is known at all.
 _TOP_HEAVY = 0.6  # From this excess ratio on, many of a group's people are past the stretch.
 
@@ -23,7 +19,7 @@ def unclipped(
 ) -> list[Estimate]:
     """One contribution's totals. `shown` is the share of all people who are in these groups."""
     totals, sigma = np.array([each.value for each in measured]), measured[0].sigma
-    bound = bound.rest or bound
+    whole, bound = bound, bound.rest or bound  # Far above the others, a total is as large as its rest.
     stretched = 1 + STRETCH * bound.excess_ratio
     kept = bound.mass * (1 - min(bound.loss, 0.9)) / stretched
     is_signed = bool(measured[0].bound.multiple) or _is_signed(measured, kept * shown**2)
@@ -32,14 +28,14 @@ def unclipped(
     # The totals add up to more than the norms where people are in several groups.
     reach = max(float(masses.sum()), sigma) / kept
     loss, loss_noise = bound.loss * bound.mass * reach, bound.loss_noise * bound.mass * reach
+    unseen = 0.0
     sigmas, exposures, risks = np.array([each.sigma for each in measured]), masses, np.zeros(len(totals))
     if measured[0].excess is not None:
-        size, excess = measured[0].bound.size, estimate_excess(measured, masses, bound, is_signed=is_signed)
+        excess = estimate_excess(measured, masses, bound, reach, is_signed=is_signed)
         ratios = abs(excess.value) / np.maximum(masses, 3 * sigma)
         totals = totals + STRETCH * excess.value
         sigmas = np.hypot(sigma * (1 + STRETCH * ratios * (1 - excess.trust)), STRETCH * excess.variance**0.5)
-        unseen = _unseen_loss(excess.surprise, bound) * size
-        loss, loss_noise = loss + unseen / 2, hypot(loss_noise, unseen / 2)
+        unseen = unseen_loss(whole, measured[0].bound, excess.surprise, max(1, reach))
         # Those past the stretch are most likely in the groups that have many people near it.
         exposures = masses * (ratios**2 + (bound.excess_ratio / 2) ** 2 + 1e-12)
         risks = (STRETCH * abs(excess.value) * (ratios - _TOP_HEAVY).clip(0, 1)).clip(
@@ -51,6 +47,8 @@ def unclipped(
     doubts = np.sqrt((loss_noise * shares) ** 2 + chances**2 + risks**2)
     # A loss that could be as large as the total could be several times as large.
     doubts *= 1 + ((doubts / np.maximum(masses * stretched, sigma) / _BLIND) ** 4).clip(max=7)
+    # What is unseen is already a high guess, so it is as many deviations as a margin has.
+    doubts = np.maximum(doubts, unseen / TWO_SIDED * np.maximum(shares, masses / (masses.sum() or 1)))
     losses, spreads = np.copysign(loss * shares, totals), masses * (stretched if is_signed else 0)
     columns = zip(
         measured, *(each.tolist() for each in (totals, sigmas, losses, doubts, spreads)), strict=True
@@ -59,20 +57,6 @@ def unclipped(
         Estimate.of(each)._replace(value=value, sigma=sigma, loss=loss, loss_sigma=doubt, spread=spread)
         for each, value, sigma, loss, doubt, spread in columns
     ]
-
-
-def _unseen_loss(surprise: Surprise, bound: LearnedBound) -> float:
-    """In bounds, of the people whom the excess shows and the histogram did not."""
-    people = min(surprise.people, _MOST_UNSEEN * bound.unseen) * _ramp(surprise.sigmas, 1, 2)
-    # They are a crowd of their own if they are many, or if the others clearly end in a cliff.
-    is_crowd = max(
-        _ramp(people / bound.people, 0, _CROWD) ** 2, (1 - bound.fading) ** 3 * _ramp(surprise.sigmas, 1.5, 3)
-    )
-    return people * (_TAIL_SIZE + _CROWD_SIZE * is_crowd)
-
-
-def _ramp(value: float, start: float, end: float) -> float:
-    return min(max(0, (value - start) / (end - start)), 1)
 
 
 def _is_signed(measured: Sequence[Measurement], mass: float) -> bool:

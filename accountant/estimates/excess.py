@@ -17,8 +17,9 @@ from pgveil.model.release import bin_edge
 STRETCH_BINS = 4
 STRETCH = bin_edge(STRETCH_BINS)
 
-CHANCE = 0.4  # The variance of an excess that comes of who is in the group, over the excess times C.
-_DIFFERENCE = 0.3  # How far groups' excess ratios are thought to differ, before they are seen.
+# How far groups' excess ratios may differ, as a share of the ratio. Each is as likely, before they are seen.
+_DIFFERENCES = np.array([0.005, 0.015, 0.04, 0.08, 0.13, 0.2, 0.3, 0.6])
+_WITH_A_TAIL = 0.2  # The least, where the counts fade out.
 # The shares that are far from what is foreseen, before they are seen: of groups, and of all groups together.
 _OUTLIERS, _WRONG_FORECASTS = 0.06, 0.01
 
@@ -29,22 +30,27 @@ def turn(size: float) -> tuple[float, float]:
     return cos(angle), sin(angle)
 
 
+def differences(fading: float) -> Floats:
+    return np.asarray(np.maximum(_DIFFERENCES, _WITH_A_TAIL * fading**2))
+
+
 class Surprise(NamedTuple):
     """How much more excess there is in all than the histogram let expect."""
 
-    people: float
-    sigmas: float
+    people: float  # In bounds.
+    sigma: float
+    taken: float  # How much of it the estimates have taken in.
 
 
 class Excess(NamedTuple):
     value: Floats  # By group.
     variance: Floats
     trust: Floats  # How far it follows the group's own measurement, and not its total.
-    surprise: Surprise = Surprise(0, 0)
+    surprise: Surprise = Surprise(0, inf, 0)
 
 
 def estimate_excess(
-    measured: Sequence[Measurement], masses: Floats, bound: LearnedBound, *, is_signed: bool
+    measured: Sequence[Measurement], masses: Floats, bound: LearnedBound, reach: float, *, is_signed: bool
 ) -> Excess:
     """Empirical Bayes. `masses` are what the totals would be if their values did not cancel."""
     totals, excesses = np.array([(each.value, each.excess) for each in measured]).T
@@ -53,23 +59,33 @@ def estimate_excess(
     in_all, cancelled = max(sizes.sum(), noise**0.5), (masses - sizes).clip(0)
     foreseen = (bound.excess_ratio_sigma * in_all) ** 2 + (bound.excess_ratio * cancelled.sum()) ** 2 / groups
     beyond = float(signs @ excesses - bound.excess_ratio * in_all)
-    surprise = Surprise(beyond / measured[0].bound.size, beyond / (foreseen + groups * noise) ** 0.5)
     overall = _shrink(np.array([beyond]), np.array([foreseen]), groups * noise, _WRONG_FORECASTS, is_signed)
     ratio = max(-inf if is_signed else 0, bound.excess_ratio + overall.value[0] / in_all)
+    deviation, size = (foreseen + groups * noise) ** 0.5, measured[0].bound.size
+    side = -1 if is_signed and beyond < 0 else 1  # Signed values can have large people on either side.
+    surprise = Surprise(side * beyond / size, deviation / size, side * float(overall.value[0]) / size)
     if groups == 1:
         return Excess(ratio * totals, overall.variance, overall.trust, surprise)
     expected, deviations = abs(ratio) * masses, signs * excesses - ratio * sizes
-    chance = CHANCE * expected * measured[0].bound.size + (ratio * cancelled) ** 2
-    # How far the groups differ, by least squares, with _DIFFERENCE as a few more observations.
-    scales, prior = expected**2 / noise, 4
-    seen = (deviations**2 - noise - chance) / noise @ scales
-    difference = np.clip((seen + prior * _DIFFERENCE**2) / (scales @ scales + prior), 0.01, 1)
-    own = _shrink(deviations, chance + difference * expected**2, noise, _OUTLIERS, is_signed)
+    chance = bound.excess_chance * masses * measured[0].bound.size / max(1, reach) + (ratio * cancelled) ** 2
+    own = _shrink(
+        deviations, _real_variance(deviations, chance, expected, noise, bound), noise, _OUTLIERS, is_signed
+    )
     value = ratio * sizes + own.value
     of_ratio = overall.variance * ((1 - own.trust) * sizes / in_all) ** 2
     return Excess(
         signs * (value if is_signed else value.clip(0)), own.variance + of_ratio, own.trust, surprise
     )
+
+
+def _real_variance(
+    deviations: Floats, chance: Floats, expected: Floats, noise: float, bound: LearnedBound
+) -> Floats:
+    """Of each group's deviation, without its noise. The differences are weighed by how well they fit."""
+    variances = chance + np.outer(differences(bound.tail.fading if bound.tail else 1), expected) ** 2 + noise
+    fits = -(np.log(variances) + deviations**2 / variances).sum(axis=1) / 2
+    chances = np.exp(fits - fits.max())
+    return np.asarray(chances.sum() / (chances @ (1 / variances)) - noise).clip(0)
 
 
 def _shrink(measured: Floats, variance: Floats, noise: float, outliers: float, is_signed: bool) -> Excess:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pgveil.accountant.measurements import Floats
 
 _GUESSES = 64
-_BODY_BINS, _TAIL_BINS, _CROWD_BINS = 12, 16, 24
+_BODY_BINS, _TAIL_BINS, CROWD_BINS = 12, 16, 24
 _STEPS = np.arange(-_BODY_BINS, _TAIL_BINS + 1)
 _POWER_LAW = 3  # How much likelier each is taken to be than a curve that bends.
 
@@ -35,18 +35,26 @@ _CROWDS = np.array(list(product(range(3, 19), (0.7, 1.5, 3), (0.02, 0.04, 0.07, 
 _CROWD_CHANCE, _CROWD_VIEW, _MOST_CHANCE = 0.06, 50, 0.35
 
 
-def guess_tails(people: Floats, sigma: float, top: int, people_seen: float) -> Floats:
+def guess_tails(people: Floats, sigma: float, top: int) -> Floats:
     """Equally likely guesses, given the histogram, at the people in each bin from `top` up."""
-    tails = np.pad(_smooth_tails(people, sigma, top), ((0, 0), (0, _CROWD_BINS - _TAIL_BINS)))
-    unexplained = np.pad(people, (0, _CROWD_BINS))[top : top + _CROWD_BINS + 1] - np.median(tails, axis=0)
+    return np.pad(_smooth_tails(people, sigma, top), ((0, 0), (0, CROWD_BINS - _TAIL_BINS)))
+
+
+def beside_tails(people: Floats, top: int, tails: Floats) -> Floats:
+    """The counts from `top` up that those guesses leave unexplained."""
+    return np.asarray(np.pad(people, (0, CROWD_BINS))[top : top + CROWD_BINS + 1] - np.median(tails, axis=0))
+
+
+def guess_crowds(unexplained: Floats, sigma: float, people_seen: float) -> Floats:
+    """Likewise, at a second hump. Most guesses have none."""
     centres, widths, sizes = _CROWDS.T[:, :, None]
-    shapes = np.exp(-(((np.arange(_CROWD_BINS + 1) - centres) / widths) ** 2) / 2)
+    shapes = np.exp(-(((np.arange(CROWD_BINS + 1) - centres) / widths) ** 2) / 2)
     crowds = people_seen * sizes * shapes / shapes.sum(axis=1, keepdims=True)
     priors = np.exp(-centres[:, 0] / 8)
     fits = (crowds @ unexplained - (crowds**2).sum(axis=1) / 2) / sigma**2
     chance = min(_MOST_CHANCE, _CROWD_CHANCE * (_CROWD_VIEW * sigma / people_seen) ** 2)
     evidence = np.append(np.log(1 - chance), np.log(chance * priors / priors.sum()) + fits)
-    return tails + np.vstack([np.zeros(_CROWD_BINS + 1), crowds])[_draw(evidence)]
+    return np.vstack([np.zeros(CROWD_BINS + 1), crowds])[_draw(evidence)]
 
 
 def _draw(evidence: Floats) -> NDArray[np.intp]:

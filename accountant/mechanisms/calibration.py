@@ -26,6 +26,7 @@ from pgveil.model.release import (
     ReleaseSpec,
     Thresholded,
     Totals,
+    Ungrouped,
 )
 
 # Of a grouped release's cost. Its weights get a glance if its totals can select the groups too.
@@ -209,8 +210,13 @@ def _divisors(spec: ReleaseSpec) -> set[Measured]:
 def _weights(spec: ReleaseSpec) -> list[Fraction]:
     divisors = _divisors(spec) - _shown_counts(spec) - {WEIGHT}
     alone = {each.measure for each in divisors if len(spec.measures[each.measure].contributions) == 1}
+    # Beside a learned bound it matters less still, unless it has to choose the groups.
+    means = [each for each in spec.outputs if isinstance(each, Mean)]
+    is_minor = (isinstance(spec.selection, Ungrouped) or WEIGHT in _shown_counts(spec)) and all(
+        spec.contributions[spec.contribution_of(each.total)].grid for each in means
+    )
     return [
-        _DIVISOR_WEIGHT
+        _DIVISOR_WEIGHT / (2 if is_minor else 1)
         if at in alone and not spec.contributions[measure.contributions[0]].grid
         else Fraction(_weight(measure))
         for at, measure in enumerate(spec.measures)

@@ -7,7 +7,7 @@ import numpy as np
 
 from pgveil.accountant.estimates.bounds import people_seen
 from pgveil.accountant.estimates.history import History, sharpened
-from pgveil.accountant.measurements import NoisyHistogram
+from pgveil.accountant.measurements import ClippingBound, Measurement, NoisyHistogram
 from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.model.release import ZERO_BIN
@@ -54,6 +54,15 @@ def look_at_histogram(
         histogram = look_again(histogram, people_by_bin, grid, look, odometer)
         taken += 1
     return histogram, taken
+
+
+def count_from(
+    people_by_bin: Mapping[int, int], lowest: int, noise: Gaussian, odometer: Odometer
+) -> Measurement:
+    """The people in that bin or above. Requires: each person is in one bin. Ensures: `noise.rho`-zCDP."""
+    people = sum(count for bin, count in people_by_bin.items() if bin >= lowest)
+    (noisy,) = odometer.add_noise(noise, [people], 1)
+    return Measurement(noisy, noise.sigma, ClippingBound(0), None)
 
 
 def look_again(

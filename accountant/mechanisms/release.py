@@ -8,8 +8,8 @@ from itertools import groupby
 from math import sqrt
 from typing import NamedTuple, assert_never
 
-from pgveil.accountant.estimates.bounds import choose_bound, people_seen
-from pgveil.accountant.estimates.excess import STRETCH_BINS
+from pgveil.accountant.estimates.bounds import choose_bound, is_in_doubt, people_seen
+from pgveil.accountant.estimates.crowds import is_settled
 from pgveil.accountant.estimates.history import History, clearest
 from pgveil.accountant.estimates.rests import is_gain, leaders, may_follow, weights
 from pgveil.accountant.measurements import (
@@ -33,7 +33,7 @@ from pgveil.accountant.mechanisms.clipping import (
     measure_vectors,
 )
 from pgveil.accountant.mechanisms.distinct import measure_distinct
-from pgveil.accountant.mechanisms.histogram import look_again, look_at_histogram
+from pgveil.accountant.mechanisms.histogram import count_from, look_again, look_at_histogram
 from pgveil.accountant.mechanisms.known_keys import Key, known_keys
 from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.accountant.mechanisms.odometer import Odometer
@@ -55,7 +55,10 @@ from pgveil.model.release import (
 
 _SEES_ANYONE = 0.1  # A histogram with less noise than this would show one person.
 _COUNT_SHARE, _LOOK_SHARE = Fraction(1, 16), Fraction(1, 10)  # Of a total's cost, to find its lower end.
+_FAR_SHARES = tuple(Fraction(1, each) for each in (50, 16, 8, 4))  # For counts of those far above the top.
+_CLOSER_SHARE = Fraction(1, 4)  # For one more look at a tail.
 _RESTS_SHARE = Fraction(1, 12)  # And for the histogram of what is left beside a count.
+_MOST_GAIN = 6  # In bins. A rest's excess then still reaches most of those whom its histogram missed.
 
 ByGroup = Sequence[Sequence[Measurement]]
 
@@ -106,6 +109,7 @@ class Rounds:
         self._ranges: dict[int, Range] = {}  # Of the contributions that are centred.
         self._histograms, self._history = dict(histograms or {}), dict(history or {})
         self._rests: dict[int, tuple[float, NoisyHistogram]] = {}  # By contribution, with their multiple.
+        self._far: dict[tuple[int, int], Measurement] = {}  # By contribution, the people from a bin up.
         self._candidates: Candidates | None = None
         self._measured: dict[int, _Measured] = {}  # By measure of totals.
 
@@ -183,12 +187,47 @@ class Rounds:
         for number in self._calibration.histograms:
             histogram = clearest(histograms[number], self._history.get(number, History()))
             self._bounds[number] = self._choose_bound(number, histogram, candidates)
+            if self._look_closer(number):
+                self._bounds[number] = self._choose_bound(number, histograms[number], candidates)
+        for number, measure in enumerate(self._spec.measures):
+            if candidates and isinstance(measure, Totals):
+                self._count_far_people(number, candidates)
         followers = [number for number in range(len(self._spec.measures)) if leaders(self._spec, number)]
         gains = {
             number: gain for number in followers if (gain := self._follow(number, candidates)) is not None
         }
         if gains:
             self._calibration = self._calibration.reshared(weights(self._spec, gains))
+
+    def _look_closer(self, at: int) -> bool:
+        """At a histogram of many people that took one look, if that left its tail in doubt."""
+        bound, grid, looks = (
+            self._bounds[at],
+            self._spec.contributions[at].grid,
+            self._calibration.histograms[at],
+        )
+        if not (bound and grid and len(looks) == 1 and is_in_doubt(bound, self._histograms[at])):
+            return False
+        people, look = self._exact.histograms.get(at, {}), self._look(at, _CLOSER_SHARE)
+        self._histograms[at] = look_again(self._histograms[at], people, grid, look, self._odometer)
+        return True
+
+    def _count_far_people(self, number: int, candidates: Candidates) -> None:
+        """The excess would show them too, but it is spread over the groups, and each adds its noise."""
+        at = self._spec.measures[number].contributions[0]
+        if not ((bound := self._bounds[at]) and (tail := bound.tail)):
+            return
+        groups, lowest = candidates.extent(bound.people)[0], tail.bins[tail.far]
+        tail = tail._replace(far_counted=self._far.get((at, lowest)))
+        for share in _FAR_SHARES if groups > 1 else ():
+            if is_settled(bound, tail.far_counted, self._calibration.measures[number].sigma * sqrt(groups)):
+                break
+            fresh = count_from(
+                self._exact.histograms.get(at, {}), lowest, self._look(at, share), self._odometer
+            )
+            self._far[at, lowest] = tail.far_counted.joined(fresh) if tail.far_counted else fresh
+            tail = tail._replace(far_counted=self._far[at, lowest])
+        self._bounds[at] = replace(bound, tail=tail)
 
     def _follow(self, number: int, candidates: Candidates | None) -> int | None:
         """Learn a bound on a measure less a multiple of its count. By how many bins it is lower, if it is."""
@@ -205,9 +244,8 @@ class Rounds:
             histogram = look_again(histogram, people, grid, self._look(at, _RESTS_SHARE), self._odometer)
             self._rests[at] = multiple, histogram
         whole = self._chooser(at, self._histograms[at], candidates)(may_stretch=False) or own
-        # No lower than this, so that the excess reaches whoever the total's own bound would have.
         rest = self._chooser(at, histogram, candidates, multiple)(
-            may_stretch=False, clamped=False, lowest=whole.bin - STRETCH_BINS
+            may_stretch=False, clamped=False, lowest=whole.bin - _MOST_GAIN
         )
         if not (rest and is_gain(whole, rest)):
             return None
@@ -276,6 +314,7 @@ class Rounds:
             reach,
             with_excess=with_excess,
             clamped=clamped,
+            is_count=contribution in spec.counts,
             begun=self._begun(contribution, multiple, sigma),
         )
 

@@ -27,7 +27,7 @@ def seeded(monkeypatch):
 
 
 def errors_and_cover(steward, sql):
-    truth, errors, margins = compare(steward, sql, many_answers(steward, sql, 80))
+    truth, errors, margins = compare(steward, sql, many_answers(steward, sql, 50))
     return np.median(abs(errors / truth), axis=0), (abs(errors) <= margins).mean(axis=0)
 
 

@@ -3,13 +3,16 @@
 import math
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 
 import pytest
+from audit.lockstep import in_lockstep
 from scipy import stats
 
 from pgveil.accountant.cost import Cost
 from pgveil.accountant.mechanisms import candidates, centring, clipping, known_keys, rests
 from pgveil.accountant.mechanisms.calibration import calibrate
+from pgveil.accountant.mechanisms.histogram import count_from
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.release import release
 from pgveil.accountant.mechanisms.selection import Selection
@@ -28,7 +31,8 @@ INSERT INTO people SELECT n, 1, '2002-01-01', 64 FROM generate_series(101, 99 + 
 CREATE TABLE crowd AS SELECT n AS id, n / {K} AS ward, 64 AS income FROM generate_series(0, {K} * 2000 - 1) n;
 ALTER TABLE crowd ADD PRIMARY KEY (id);
 CREATE TABLE stays AS SELECT n / 8 + 1 AS id, n % 2 AS ward, 64 AS fee FROM generate_series(0, 239) n;
-SELECT pgveil.protect('stays', person => 'id');
+CREATE TABLE town AS SELECT n AS id, n % 4 AS ward, 64 AS income FROM generate_series(1, 2000) n;
+SELECT pgveil.protect('stays', person => 'id'), pgveil.protect('town', person => 'id');
 SELECT pgveil.protect('people', person => 'id'), pgveil.protect('crowd', person => 'id')"""
 THE_KTH = "INSERT INTO people VALUES (0, 1, '2002-01-01', 64)"
 
@@ -120,6 +124,28 @@ def test_one_person_moves_an_input_by_its_sensitivity_and_by_more_with_a_planted
     plant(monkeypatch)
     move = math.sqrt(largest_squared_move(bounded.spec, *pair, domain))
     record_property("caught", [f"{name}: an input moves by {move:.2f} times its sensitivity"])
+    assert move > 1.3
+
+
+def test_one_person_moves_the_count_of_far_people_by_one_and_by_more_if_the_true_top_places_it(
+    steward, monkeypatch, record_property
+):
+    (bounded,) = compile_releases(steward, "SELECT ward, sum(income) FROM town GROUP BY 1", K, rho=0.005)
+    pair = neighbours(steward, bounded, "INSERT INTO town VALUES (0, 0, 1000000)")
+
+    def run():
+        calibration = calibrate(bounded.spec, COST)
+        return in_lockstep(partial(release, bounded.spec, calibration), COST, *pair, seed=1)
+
+    honest = run()
+    assert honest.result.bounds[0].tail.far_counted
+    assert max(honest.largest_move, honest.loss) <= 1
+    monkeypatch.setattr(
+        "pgveil.accountant.mechanisms.release.count_from",
+        lambda people, _lowest, *rest: count_from(people, max(people), *rest),
+    )
+    move = run().largest_move
+    record_property("caught", [f"far people: an input moves by {move:.2f} times its sensitivity"])
     assert move > 1.3
 
 
