@@ -31,7 +31,7 @@ _OWN_TAIL = 1.5  # A crowd that is surely there may have a tail that holds this 
 # A faint tail beyond a cliff has at most this share of the people, and is allowed for among this many σ.
 _FAINT, _FEW = 0.015, 300
 
-_NOTABLE = 0.05  # The share of the people in a crowd that is worth a count of its own.
+_NOTABLE = 0.025  # The share of the people in a crowd that is worth a count of its own.
 _CLIFF = 0.5  # A top that fades less than this has no tail to speak of.
 _BEYOND_DOUBT, _CLEARLY, _RULED_OUT = 12, 4, 2.5  # In σ.
 
