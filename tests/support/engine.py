@@ -112,7 +112,7 @@ async def _prepare(steward, sql, stage):
 def _plan(steward, sql, k, rho, mechanism):
     statement = asyncio.run(_prepare(steward, sql, SourceAsStage(steward, mechanism=mechanism)))
     statement = replace(statement, policy=replace(statement.policy, min_group_size=k))
-    return statement, write_sql(statement, Decimal(rho))
+    return statement, write_sql(replace(statement, target=None), Decimal(rho))  # All of `rho` is spent.
 
 
 def planned(steward, sql, k):
