@@ -31,6 +31,7 @@ from pgveil.rewriter.relational.scanner import Scanner
 from pgveil.rewriter.scalar.calls import placeholders
 from pgveil.rewriter.scalar.citext import lowered
 from pgveil.rewriter.scalar.guards import CHARACTER_BYTES, MAX_STRING_BYTES
+from pgveil.rewriter.scalar.spellings import spelt_once
 from pgveil.rewriter.trees import (
     from_items,
     is_call,
@@ -112,9 +113,18 @@ def _lookup(row: Relation, column: ColumnValue) -> Expr:
     return replace(written(Form.LOOKUP, "{0}", (subquery,), column.type), size=1)
 
 
+def _plainly(value: Expr) -> str | None:
+    if value.type.kind in _PLAINLY:
+        return _PLAINLY[value.type.kind]
+    spelt = spelt_once(value)
+    return (
+        _START.format(f"({spelt.function.sql})") if isinstance(spelt, Call) and spelt is not value else None
+    )
+
+
 def _as_text(key: Key) -> Expr:
     """So that a hash join can match NULL with NULL."""
-    if (plainly := _PLAINLY.get(key.value.type.kind)) is None:
+    if (plainly := _plainly(key.value)) is None:
         raise Unsupported(
             f"an aggregate across people cannot be matched by a key of type {key.value.type.label}",
             hint="Use a number, a text, a date or the like.",

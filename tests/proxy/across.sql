@@ -161,3 +161,12 @@ SELECT id FROM branches ORDER BY 1;
 
 -- exact: values that only one set of people has
 SELECT sum(n) FROM (SELECT age / 20 AS n FROM members EXCEPT SELECT branch FROM members WHERE branch < 2) t;
+
+-- a partition by an array
+SELECT count(*) FROM (SELECT age, avg(age) OVER (PARTITION BY ARRAY[level::text]) AS mean FROM members) t
+WHERE age > mean + 0.01;
+
+-- a partition by a bytea
+SELECT count(*) FROM (SELECT age, avg(age) OVER (PARTITION BY code) AS mean
+FROM (SELECT age, CASE WHEN branch = 0 THEN 'a'::bytea WHEN branch = 1 THEN ''::bytea END AS code FROM members) m) t
+WHERE age > mean + 0.01;
