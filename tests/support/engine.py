@@ -13,7 +13,7 @@ from cachetools import Cache
 from psycopg.conninfo import make_conninfo
 
 from pgveil.accountant.mechanisms.odometer import Odometer
-from pgveil.engine import answer, purchase
+from pgveil.engine import answer, known_keys, purchase
 from pgveil.engine.prepare import Caller, prepare
 from pgveil.engine.respond import respond
 from pgveil.engine.settings import DEFAULTS, SHADOWS, SetBy
@@ -94,6 +94,7 @@ def policy_of(steward):
 def forget_statements():
     """Empty the engine's caches, or a patch would miss what was compiled before it, and outlive its test."""
     modules = [module for name, module in sys.modules.items() if name.startswith("pgveil.engine.")]
+    modules.remove(known_keys)  # It holds the source's answers, by their SQL.
     for module in modules:
         for value in vars(module).values():
             if isinstance(value, Cache):
