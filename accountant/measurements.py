@@ -78,12 +78,15 @@ class NoisyHistogram:
     grid: range
     people: Floats
     sigma: float
+    is_familiar: bool = False  # It agrees with those of earlier spans of time.
 
     def joined(self, other: "NoisyHistogram") -> "NoisyHistogram":
         """As good as one histogram at the cost of both."""
         mine, theirs = self.sigma**-2, other.sigma**-2
         people = self.people + (other.people - self.people) * theirs / (mine + theirs)
-        return NoisyHistogram(self.grid, people, (mine + theirs) ** -0.5)
+        return NoisyHistogram(
+            self.grid, people, (mine + theirs) ** -0.5, self.is_familiar or other.is_familiar
+        )
 
 
 class Tail(NamedTuple):
@@ -96,6 +99,7 @@ class Tail(NamedTuple):
     far: int  # From this position on, people are far above the top.
     far_expected: float  # How many of those a smooth tail has,
     far_doubt: float  # and the deviation of that.
+    is_familiar: bool = False
     far_counted: Measurement | None = None
 
 

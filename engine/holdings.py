@@ -67,6 +67,10 @@ class Holdings:
                 self._earlier.add(table)
         return [*filter(None, tables), *(each.table for each in self._bought if each.topic in topics)]
 
+    @property
+    def is_lowered(self) -> bool:
+        return self.usable_ceiling < Fraction(self._plan.rho) * Fraction(99, 100)
+
     def is_current(self, table: Table) -> bool:
         return table not in self._earlier
 

@@ -13,11 +13,12 @@ from cachetools import LRUCache
 
 from pgveil.accountant.measurements import NoisySlices, Outcome, Verdict
 from pgveil.accountant.mechanisms.calibration import has_margins, shares_of_cost
+from pgveil.accountant.mechanisms.sizing import fewest_people
 from pgveil.accountant.mechanisms.steering import Aim
 from pgveil.accountant.store.deriving import Derived, Source, derive
 from pgveil.accountant.store.judging import FULL_STRENGTH, Judge, worst_error
 from pgveil.accountant.store.memory import Memory
-from pgveil.accountant.store.recording import record
+from pgveil.accountant.store.recording import hopeless, record
 from pgveil.accountant.store.tables import FORMAT, Table
 from pgveil.engine.desk import Desk
 from pgveil.engine.recipes import Recipe, Recipes
@@ -27,6 +28,7 @@ from pgveil.engine.turns import in_turn
 from pgveil.model.domains import KeyValues
 from pgveil.model.release import WEIGHT, Mean, Row, Totals, numbers_in
 from pgveil.model.spans import Span
+from pgveil.model.target import Target
 from pgveil.rewriter.bounded.pooled import BoundedQuery
 from pgveil.rewriter.digests import digest
 from pgveil.rewriter.fingerprint import Fingerprints
@@ -114,10 +116,11 @@ class Planner:
         self._recipes = Recipes(bounded, naming, desk, self._finder, fixed, labels)
         self.memory, self._ceiling = Memory([], self.question.tests), Fraction()
         self.wanting: list[int] | None = None  # The outputs that are worth buying.
+        self._few: Table | None = None  # One that shows its people to be too few for any purchase.
 
     @property
     def used(self) -> set[Table]:
-        return self.derived.tables
+        return {self._few} if self._few else self.derived.tables
 
     async def consult(self, share: Fraction) -> None:
         """`share` is the release's, of the statement's ceiling."""
@@ -138,6 +141,16 @@ class Planner:
 
     def _weigh(self) -> None:
         self.derived = derive(self.question, self._finder.sieves, self.memory.tables)
+        if not self.derived.sources and (
+            few := self.memory.counted_among_few(self._finder.sieves, fewest_people(self._ceiling))
+        ):
+            nobody = hopeless(self.question, few.gaps[-1], fewest_people(self._ceiling))
+            self.derived, self._few, self.wanting = (
+                derive(self.question, self._finder.sieves, [nobody]),
+                few,
+                None,
+            )
+            return
         full: dict[int | None, float] = {None: float(self._ceiling)}
         full |= {measure: share * float(self._ceiling) for measure, share in self._shares.items()}
         self.wanting = self._judge(self.derived, self.memory).wanting(
@@ -145,7 +158,12 @@ class Planner:
         )
 
     def _judge(self, derived: Derived, memory: Memory) -> Judge:
-        return Judge(derived, self._target, memory, self._finder.sieves)
+        return Judge(derived, self._aimed, memory, self._finder.sieves)
+
+    @property
+    def _aimed(self) -> Target:
+        """A budget that is short does not pay to keep the noise under the sampling error."""
+        return replace(self._target, minds_sampling=False) if self._holdings.is_lowered else self._target
 
     @property
     def is_tolerable(self) -> bool:
@@ -257,7 +275,7 @@ class Planner:
             return verdict._replace(shortfall=verdict.shortfall * (_FOR_SIBLINGS if recipe.lifts else 1))
 
         aim = Aim(
-            self._target,
+            self._aimed,
             judge,
             recipe.groups,
             held,

@@ -119,7 +119,7 @@ class _Guesses:
 
     def __init__(self, histogram: NoisyHistogram, bins: range, clamped: bool, lowest: int) -> None:
         self._sigma, self._clamped, self._top = histogram.sigma, clamped, len(bins) - 1
-        self.people = _people_in(histogram, bins)
+        self.people, self._is_familiar = _people_in(histogram, bins), histogram.is_familiar
         self._body, self._step = histogram.people[bins[:-1]], histogram.grid.step
         self._smooth = guess_tails(histogram.people, histogram.sigma, bins[-1])
         self._unexplained = beside_tails(histogram.people, bins[-1], self._smooth)
@@ -157,7 +157,16 @@ class _Guesses:
         far = 1 + round(_FAR * self._fading)
         expected, high = np.quantile(self._smooth[:, far:].sum(axis=1), [0.5, _HIGH]).tolist()
         bins = range(int(self._bins[self._top]), int(self._bins[-1]) + 1, self._step)
-        return Tail(bins, self._unexplained, self._sigma, float(self._fading), far, expected, high - expected)
+        return Tail(
+            bins,
+            self._unexplained,
+            self._sigma,
+            float(self._fading),
+            far,
+            expected,
+            high - expected,
+            self._is_familiar,
+        )
 
     def by_bound(self, sigma: float, begun: tuple[int, float] | None) -> Floats:
         bin, lower = begun or (0, sigma)

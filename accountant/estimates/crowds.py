@@ -5,7 +5,7 @@ count of the people who are far above the top. docs/bounds.md has the reasons.
 """
 
 from itertools import product
-from math import hypot
+from math import hypot, log
 
 import numpy as np
 
@@ -25,6 +25,7 @@ _CHANCES = 0.06 / 48 * np.where(_PLACES[:, :1] > 6, 2, 1)
 # It falls off below and above these shares of all people, and above this multiple of their mass.
 _SMALL, _LARGE, _HEAVY = 0.05, 0.25, 3
 _POOR_VIEW, _MOST_FOR_VIEW = 45, 2.5  # It rises below so many σ of people, up to this factor.
+_OF_FAMILIAR = 0.003  # And it falls by this one where earlier spans of time have shown no crowd.
 _COVERED = 0.93
 _OWN_TAIL = 1.5  # A crowd that is surely there may have a tail that holds this much more again.
 
@@ -43,6 +44,7 @@ def unseen_loss(learned: LearnedBound, bound: ClippingBound, surprise: Surprise,
     counts, norms = _SIZES * tail.sigma, bin_edge(1) ** (np.array(tail.bins[1:]) - tail.bins.step / 2)
     heaviness = np.log1p((np.outer(_SHAPES @ norms, counts) / learned.mass / _HEAVY) ** 2)
     evidence = _prior(learned.people / tail.sigma, heaviness, tail.fading)
+    evidence += log(_OF_FAMILIAR) if tail.is_familiar else 0
     evidence += _fit(_SHAPES @ tail.unexplained[1:], (_SHAPES**2).sum(axis=1), counts, tail.sigma)
     if tail.far_counted:
         far, sigma = _SHAPES[:, tail.far - 1 :].sum(axis=1), np.hypot(tail.far_counted.sigma, tail.far_doubt)
@@ -61,6 +63,8 @@ def unseen_loss(learned: LearnedBound, bound: ClippingBound, surprise: Surprise,
 def is_settled(learned: LearnedBound, counted: Measurement | None, noise: float) -> bool:
     """Whether a closer count of those far above the top would tell little. `noise` is the whole excess's."""
     assert learned.tail is not None
+    if learned.tail.is_familiar and counted is None:
+        return True
     crowd = _NOTABLE * learned.people
     of_forecast = learned.excess_ratio_sigma * learned.mass / bin_edge(learned.bin)
     of_excess = hypot(noise, of_forecast)

@@ -32,7 +32,7 @@ def sharpened(fresh: NoisyHistogram, history: History) -> NoisyHistogram | None:
     surprises = (fresh.people - expected) / np.sqrt(fresh.sigma**2 + sigma**2 + (_DRIFT * expected) ** 2)
     if occupied(NoisyHistogram(fresh.grid, surprises, _CHANGE / CERTAINLY_PEOPLE)):
         return None
-    return fresh.joined(NoisyHistogram(fresh.grid, expected, sigma))
+    return fresh.joined(NoisyHistogram(fresh.grid, expected, sigma, is_familiar=True))
 
 
 def is_worth_sharpening(history: History, sigma: float) -> bool:

@@ -68,7 +68,7 @@ def describe_settled(rho: Fraction, balance: Balance, *, is_lowered: bool, is_ho
     opening = f"This answer took {percent(float(share))} of your budget"
     opening += ", and stopped early: there are too few people." if is_hopeless else "."
     if is_lowered:
-        opening += " The budget is nearly spent, so it was allowed less than usual."
+        opening += " It was allowed less than usual, to make the budget last."
     return f"{opening}{_charged_to(balance)} {_describe_left(balance)}"
 
 

@@ -5,7 +5,7 @@ from math import inf
 
 from pgveil.accountant.measurements import NoisyHistogram
 from pgveil.accountant.store.tables import Pins, Shape, Table
-from pgveil.model.question import Axis
+from pgveil.model.question import Axis, Sieves
 from pgveil.model.release import Value
 
 # A search among other people serves for up to this many times as many.
@@ -70,6 +70,19 @@ class Memory:
             if any({*(gap.pins or ())} == {*pins} for gap in each.gaps if gap.pins is not None)
         )
         return sum(each.rho if number is None else each.rhos.get(number, 0) for each in own)
+
+    def counted_among_few(self, sieves: Sieves, fewest: float) -> Table | None:
+        """A table whose slices all leave the question's people out, with fewer than that in none of them."""
+
+        def leaves_out(pins: Pins | None) -> bool:
+            return any(name in sieves and sieves[name].rules_out(value) for name, value in pins or ())
+
+        for table in self.tables:
+            *slices, rest = table.gaps
+            is_few = rest.pins is None and rest.people + 2 * rest.sigma < fewest
+            if is_few and table.tests <= self._tests and all(leaves_out(each.pins) for each in slices):
+                return table
+        return None
 
     def is_scattered(self, axis: Axis) -> bool:
         """Whether slices by it have turned out too small to measure."""

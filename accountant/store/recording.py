@@ -10,7 +10,7 @@ from pgveil.accountant.estimates.rests import with_count
 from pgveil.accountant.estimates.rows import group_estimates
 from pgveil.accountant.measurements import NoisyHistogram, NoisyRelease, NoisySlices, Outcome, ReleasedGroup
 from pgveil.accountant.store.tables import Cell, Gap, Pins, Shape, Stored, Table
-from pgveil.model.question import Axis, Key, Number
+from pgveil.model.question import Axis, Key, Number, Question
 from pgveil.model.release import WEIGHT, Measured, Mode, Thresholded, Totals, Value
 
 
@@ -58,6 +58,22 @@ def record(
     people, sigma = _everyone(asked)
     apart = Gap(None, others.rest.value + people, hypot(others.rest.sigma, sigma))
     return [_table(own, mine, []), *([_table(layout, theirs, [apart])] if theirs else [])]
+
+
+def hopeless(question: Question, among: Gap, threshold: float) -> Table:
+    """What a purchase would give, for people who are known to be among so few."""
+    return Table(
+        question.tests,
+        tuple(sorted(question.axes)),
+        {},
+        [among._replace(pins=())],
+        {number.name: 0 for number in question.numbers.values()},
+        0,
+        max(0, among.people),
+        threshold,
+        {axis.name: {} for axis in question.axes if axis.moment},
+        is_hopeless=True,
+    )
 
 
 def _everyone(outcome: Outcome) -> tuple[float, float]:

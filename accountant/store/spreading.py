@@ -6,16 +6,15 @@ from math import hypot, sqrt
 from pgveil.accountant.store.tables import Cell
 
 _OF_A_BOUND = 1.5  # Times what a person adds on average, for each unit of their weight.
-_FAR = 3
+_FAR = 5
 
 
 def is_far_noisier(cells: Collection[Cell], numbers: Iterable[str]) -> bool:
     """Whether a bound for just these cells would be far lower, as for a cheap product among dear ones."""
     weight = sum(cell.weight for cell in cells)
     for name in numbers:
-        stored = [cell.numbers[name] for cell in cells if name in cell.numbers]
-        if not all(each.estimate.is_usable for each in stored):
-            return True
+        numbered = (cell.numbers[name] for cell in cells if name in cell.numbers)
+        stored = [each for each in numbered if each.estimate.is_usable]  # The others had too few people.
         bound = max((each.noise * sqrt(2 * each.rho) for each in stored), default=0)
         size = sum(max(each.estimate.value, each.estimate.spread) for each in stored)
         size = max(abs(size), hypot(*(each.noise for each in stored)))

@@ -143,6 +143,13 @@ def test_a_small_slice_of_large_people_is_not_clipped_to_the_others(shop, ana):
     assert ana.one(sql + "'rich'") == pytest.approx(true(shop, sql + "'rich'"), rel=0.1)
 
 
+def test_people_whom_the_slices_show_to_be_nobody_cost_nothing(ana):
+    ana.ask("SELECT count(*) FROM people WHERE is_new AND age = 30")
+    assert (ana.one("SELECT avg(code) FROM people WHERE is_new AND age = 99"), ana.cost) == (None, 0)
+    sql = "SELECT region, count(*) FROM people WHERE is_new AND age = 99 GROUP BY 1"
+    assert (ana.ask(sql), ana.cost) == ([], 0)
+
+
 def test_a_rows_attribute_is_lifted_once_its_values_are_known(ana):
     ana.ask("SELECT DISTINCT channel FROM orders")
     sql = "SELECT is_new, count(*) " + ORDERS + " WHERE channel = '{}' GROUP BY 1"
