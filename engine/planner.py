@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 _FOR_SIBLINGS = 1.25  # Times the cost that the target needs, so that siblings of about its size meet it too.
 # Of the ceiling, for a value that a lifted table serves poorly. Its siblings are likely to be asked for next.
 _FOR_ONE_SIBLING = Fraction(1, 3)
+_WHEN_SHORT = 2  # Times the default target, once a short budget has lowered the ceiling.
 _named = LRUCache[BoundedQuery, Naming](maxsize=64)
 
 
@@ -54,11 +55,12 @@ class Order:
     aim: Aim
     shaped_by: Collection[Table]
     name: str  # The same for orders that measure the same, whichever sibling each asks about.
+    allowed: Fraction  # The part of what it could have had that `share` is.
     spans: Sequence[Span] = ()  # If it is for only some of the release's time.
     is_search: bool = False  # It only finds the keys for the next order.
 
     def tables(self, asked: Outcome, others: NoisySlices | None) -> list[Table]:
-        return _tables(self.recipe, asked, others)
+        return [replace(each, allowed=float(self.allowed)) for each in _tables(self.recipe, asked, others)]
 
 
 def _tables(recipe: Recipe, asked: Outcome, others: NoisySlices | None) -> list[Table]:
@@ -141,29 +143,31 @@ class Planner:
 
     def _weigh(self) -> None:
         self.derived = derive(self.question, self._finder.sieves, self.memory.tables)
-        if not self.derived.sources and (
-            few := self.memory.counted_among_few(self._finder.sieves, fewest_people(self._ceiling))
-        ):
-            nobody = hopeless(self.question, few.gaps[-1], fewest_people(self._ceiling))
-            self.derived, self._few, self.wanting = (
-                derive(self.question, self._finder.sieves, [nobody]),
-                few,
-                None,
-            )
-            return
         full: dict[int | None, float] = {None: float(self._ceiling)}
         full |= {measure: share * float(self._ceiling) for measure, share in self._shares.items()}
+        if self._is_default:
+            full |= {at: full[at] * source.fit.table.allowed for at, source in self.derived.sources.items()}
         self.wanting = self._judge(self.derived, self.memory).wanting(
             full, has_margins=has_margins(self.question.spec)
         )
+        sieves, fewest = self._finder.sieves, fewest_people(self._ceiling)
+        self._few = None if self.wanting is None else self.memory.counted_among_few(sieves, fewest)
+        if self._few:
+            nobody = hopeless(self.question, self._few.gaps[-1], fewest)
+            self.derived, self.wanting = derive(self.question, sieves, [nobody]), None
 
     def _judge(self, derived: Derived, memory: Memory) -> Judge:
         return Judge(derived, self._aimed, memory, self._finder.sieves)
 
     @property
+    def _is_default(self) -> bool:
+        """Whether nobody has chosen the target."""
+        return self._target.minds_sampling
+
+    @property
     def _aimed(self) -> Target:
-        """A budget that is short does not pay to keep the noise under the sampling error."""
-        return replace(self._target, minds_sampling=False) if self._holdings.is_lowered else self._target
+        is_short = self._is_default and self._holdings.is_lowered
+        return Target(_WHEN_SHORT * self._target.error, minds_sampling=False) if is_short else self._target
 
     @property
     def is_tolerable(self) -> bool:
@@ -177,7 +181,7 @@ class Planner:
         """Those that could improve the answer, the best first. Requires: it is wanting."""
         outputs, sources = self.wanting or [], self.derived.sources.values()
         is_poor_sibling |= any(each.is_far_noisier and self._is_full(each) for each in sources)
-        most = _FOR_ONE_SIBLING if is_poor_sibling and self._target.minds_sampling else Fraction(1)
+        most = _FOR_ONE_SIBLING if is_poor_sibling and self._is_default else Fraction(1)
         async for recipe in self._recipes.for_aggregates(
             self._aggregates(outputs), self.memory, self._ceiling
         ):
@@ -290,11 +294,12 @@ class Planner:
         )
         share -= Fraction(held) / self._ceiling
         own = layout.of_asked()
-        name = digest(question.topic, sorted(own.tests), own.slices, own.axes, sorted(bought), held > 0, most)
-        # With negligible noise, a lifted key may withhold the group that is asked for. Half is kept for that.
-        return Order(
-            recipe, outputs, share / 2 if recipe.is_spread and is_negligible else share, aim, shaped_by, name
+        name = digest(
+            question.topic, sorted(own.tests), own.slices, sorted(own.axes), sorted(bought), held > 0, most
         )
+        # With negligible noise, a lifted key may withhold the group that is asked for. Half is kept for that.
+        share /= 2 if recipe.is_spread and is_negligible else 1
+        return Order(recipe, outputs, share, aim, shaped_by, name, most)
 
     def _share_of(self, names: Collection[str]) -> Fraction:
         """Of the release's ceiling, that these numbers would have had beside its others."""

@@ -147,7 +147,7 @@ class TargetedAnswer:
         if not statement.reuse:
             return None
         prints = Fingerprints(statement.query.inputs, statement.values, self._inputs.rows, statement.session)
-        later = [prints.of_release(at).digest for at in self._plan.private if at > input_id]
+        later = sorted(prints.of_release(at).digest for at in self._plan.private if at > input_id)
         if later and any(isinstance(step.origin, Staged) for step in pending.values()):
             return None  # What the stage computes for another analyst may differ.
         terms = self._plan.rho.normalize(), self._share(input_id), statement.target

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from math import hypot, sqrt
+from statistics import median
 
 from pgveil.accountant.store.tables import Cell
 
@@ -15,7 +16,7 @@ def is_far_noisier(cells: Collection[Cell], numbers: Iterable[str]) -> bool:
     for name in numbers:
         numbered = (cell.numbers[name] for cell in cells if name in cell.numbers)
         stored = [each for each in numbered if each.estimate.is_usable]  # The others had too few people.
-        bound = max((each.noise * sqrt(2 * each.rho) for each in stored), default=0)
+        bound = median([each.noise * sqrt(2 * each.rho) for each in stored] or [0])
         size = sum(max(each.estimate.value, each.estimate.spread) for each in stored)
         size = max(abs(size), hypot(*(each.noise for each in stored)))
         if bound * weight > _FAR * _OF_A_BOUND * size:

@@ -82,6 +82,7 @@ class Table:
     )  # By slice and number.
     is_hopeless: bool = False
     timed: Timed | None = None
+    allowed: float = 1  # The part of a ceiling that it was held to, as one of many siblings.
 
     def relabelled(self, axis: Axis, name: str, tests: frozenset[str], timed: Timed) -> "Table":
         """With that axis under another name, as the labels of its spans."""
@@ -151,7 +152,16 @@ class Table:
         )
 
 
-_PLAIN_FIELDS = ("rhos", "rho", "people", "threshold", "searched", "without_outliers", "is_hopeless")
+_PLAIN_FIELDS = (
+    "rhos",
+    "rho",
+    "people",
+    "threshold",
+    "searched",
+    "without_outliers",
+    "is_hopeless",
+    "allowed",
+)
 
 
 def _as_text(value: bytes | date) -> str:

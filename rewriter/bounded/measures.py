@@ -175,6 +175,8 @@ class Decomposition:
         value, size = summable(argument, self._values)
         ends, bound = declared_range(argument), self._builder.stated_bound(aggregate, 0)
         of_values = value_range(argument, self._values) or UNBOUNDED
+        if of_values == (0, 1) and self._release.one_row_each:  # A yes or no needs no bound to be learned.
+            ends = ends or of_values
         count, centre = (
             self._builder.count(value, f"count{inner}", bound=self._builder.stated_bound(aggregate, 1)),
             0.0,
