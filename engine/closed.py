@@ -192,6 +192,8 @@ class ClosedPlanner:
             return
 
     async def _orders(self) -> AsyncIterator[Order]:
+        if self._piece.wanting is None:  # Tables of this refresh period answer it, so it is left to them.
+            return
         async for order in self._piece.orders(is_poor_sibling=self._is_poor_sibling):
             yield self._with_history(order)
 

@@ -272,10 +272,9 @@ class Planner:
             except Exception:  # It reads only noisy values, so its failure is no reason for a hold.
                 log.exception("could not judge a round, so the whole ceiling is spent")
                 return Verdict(inf, 0)
-            if recipe.is_spread and not any(each.is_far_noisier for each in derived.sources.values()):
-                verdict = (
-                    verdict._replace(typical_error=0) if derived.sources else verdict
-                )  # No recipe is better.
+            sources = derived.sources.values()
+            if recipe.is_spread and sources and not any(each.is_far_noisier for each in sources):
+                verdict = verdict._replace(typical_error=0)  # No other recipe would do better, so it goes on.
             return verdict._replace(shortfall=verdict.shortfall * (_FOR_SIBLINGS if recipe.lifts else 1))
 
         aim = Aim(

@@ -79,7 +79,7 @@ class Memory:
 
         for table in self.tables:
             *slices, rest = table.gaps
-            is_few = rest.pins is None and rest.people + 2 * rest.sigma < fewest
+            is_few = rest.pins is None and max(0, rest.people) + 2 * rest.sigma < fewest
             if is_few and table.tests <= self._tests and all(leaves_out(each.pins) for each in slices):
                 return table
         return None
