@@ -89,6 +89,15 @@ class NoisyHistogram:
         )
 
 
+class Beyond(NamedTuple):
+    """The people from one bin up."""
+
+    bin: int
+    expected: float  # How many a smooth tail has,
+    doubt: float  # and the deviation of that.
+    counted: Measurement | None = None
+
+
 class Tail(NamedTuple):
     """What is known of the people from a histogram's top bin up."""
 
@@ -96,11 +105,9 @@ class Tail(NamedTuple):
     unexplained: Floats  # The counts in those bins, less a smooth tail's.
     sigma: float
     fading: float  # 1 if the counts fade into the noise, and near 0 if they end in a cliff.
-    far: int  # From this position on, people are far above the top.
-    far_expected: float  # How many of those a smooth tail has,
-    far_doubt: float  # and the deviation of that.
+    far: Beyond  # Where its own tail has all but ended.
+    giants: Beyond  # Where a few people would hold much of a total.
     is_familiar: bool = False
-    far_counted: Measurement | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from pgveil.accountant.estimates.excess import STRETCH, STRETCH_BINS, differences, turn
 from pgveil.accountant.estimates.tails import beside_tails, guess_crowds, guess_tails
-from pgveil.accountant.measurements import Floats, LearnedBound, NoisyHistogram, Tail
+from pgveil.accountant.measurements import Beyond, Floats, LearnedBound, NoisyHistogram, Tail
 from pgveil.model.release import ZERO_BIN, bin_edge
 
 # In σ. On the longest grid, empty bins pass the first bar about once in 500,000 histograms.
@@ -32,6 +32,7 @@ _STEEPEST = 4  # In the logarithm of the count, from one bin to the next.
 _UNLEARNED = 3  # In groups: what it costs to learn how far they differ.
 _IN_DOUBT = 0.12  # Of the mass.
 _FAR = 3  # Bins past a fading top, where its own tail has all but ended.
+_GIANTS = 7  # And where people are ten times as large.
 _FEW = 100  # In σ: among fewer people, a tenth of them could hide in the histogram's noise.
 _RARE = 0.1  # Where a tail holds fewer people than this, it is too unlikely to allow for.
 # How far off a histogram may be about the excess. It knows only norms, which are totals in one group.
@@ -154,19 +155,14 @@ class _Guesses:
         self._likely = self._counts.clip(0) * (np.cumsum(self._counts[:, ::-1], axis=1)[:, ::-1] > _RARE)
 
     def _tail(self) -> Tail:
-        far = 1 + round(_FAR * self._fading)
-        expected, high = np.quantile(self._smooth[:, far:].sum(axis=1), [0.5, _HIGH]).tolist()
         bins = range(int(self._bins[self._top]), int(self._bins[-1]) + 1, self._step)
-        return Tail(
-            bins,
-            self._unexplained,
-            self._sigma,
-            float(self._fading),
-            far,
-            expected,
-            high - expected,
-            self._is_familiar,
-        )
+
+        def beyond(position: int) -> Beyond:
+            expected, high = np.quantile(self._smooth[:, position:].sum(axis=1), [0.5, _HIGH]).tolist()
+            return Beyond(bins[position], expected, high - expected)
+
+        far, giants = beyond(1 + round(_FAR * self._fading)), beyond(_GIANTS)
+        return Tail(bins, self._unexplained, self._sigma, float(self._fading), far, giants, self._is_familiar)
 
     def by_bound(self, sigma: float, begun: tuple[int, float] | None) -> Floats:
         bin, lower = begun or (0, sigma)

@@ -1,17 +1,18 @@
 """Allow for large people whom the histogram did not show. Post-processing, and so free.
 
-Crowds of many sizes and heights are weighed by three witnesses: the histogram's bins, the excess, and a
-count of the people who are far above the top. docs/bounds.md has the reasons.
+Crowds of many sizes and heights are weighed by three witnesses: the histogram's bins, the excess, and
+counts of the people who are far above the top. docs/bounds.md has the reasons.
 """
 
 from itertools import product
 from math import hypot, log
+from typing import NamedTuple
 
 import numpy as np
 
 from pgveil.accountant.estimates.excess import STRETCH, Surprise, turn
 from pgveil.accountant.estimates.tails import CROWD_BINS
-from pgveil.accountant.measurements import ClippingBound, Floats, LearnedBound, Measurement, Tail
+from pgveil.accountant.measurements import Beyond, ClippingBound, Floats, LearnedBound, Tail
 from pgveil.model.release import bin_edge
 
 # How many bins above the top a crowd lies, and how many it is wide.
@@ -34,35 +35,58 @@ _FAINT, _FEW = 0.015, 300
 
 _NOTABLE = 0.025  # The share of the people in a crowd that is worth a count of its own.
 _CLIFF = 0.5  # A top that fades less than this has no tail to speak of.
-_BEYOND_DOUBT, _CLEARLY, _RULED_OUT = 12, 4, 2.5  # In σ.
+_BEYOND_DOUBT, _CLEARLY, _RULED_OUT, _WOULD_SHOW = 12, 4, 2.5, 1.5  # In σ.
+_SPOILS, _IN_QUESTION = 0.2, 0.03  # A loss of this share of the mass, and the chance of one.
+
+
+class _Crowds(NamedTuple):
+    """By shape and size."""
+
+    evidence: Floats  # The logarithm of its odds against there being none.
+    heaviness: Floats  # What its mass has taken off that.
+    losses: Floats  # In bounds.
 
 
 def unseen_loss(learned: LearnedBound, bound: ClippingBound, surprise: Surprise, reach: float) -> float:
     """A high guess at what all totals together lack. A norm of 1 comes to `reach` over all of them."""
-    tail, taken = learned.tail, STRETCH * max(0, surprise.taken)
+    assert learned.tail is not None
+    taken, crowds = STRETCH * max(0, surprise.taken), _weigh(learned, bound, surprise, reach)
+    of_crowd = _high_guess(
+        (crowds.losses - taken).clip(0).ravel(), crowds.evidence.ravel(), crowds.heaviness.ravel()
+    )
+    return max(of_crowd, _faint_loss(learned.tail, learned.people, surprise) - taken) * bound.size
+
+
+def _weigh(learned: LearnedBound, bound: ClippingBound, surprise: Surprise, reach: float) -> _Crowds:
+    tail = learned.tail
     assert tail is not None
     counts, norms = _SIZES * tail.sigma, bin_edge(1) ** (np.array(tail.bins[1:]) - tail.bins.step / 2)
     heaviness = np.log1p((np.outer(_SHAPES @ norms, counts) / learned.mass / _HEAVY) ** 2)
     evidence = _prior(learned.people / tail.sigma, heaviness, tail.fading)
     evidence += log(_OF_FAMILIAR) if tail.is_familiar else 0
     evidence += _fit(_SHAPES @ tail.unexplained[1:], (_SHAPES**2).sum(axis=1), counts, tail.sigma)
-    if tail.far_counted:
-        far, sigma = _SHAPES[:, tail.far - 1 :].sum(axis=1), np.hypot(tail.far_counted.sigma, tail.far_doubt)
-        evidence += _fit(far * (tail.far_counted.value - tail.far_expected), far**2, counts, sigma)
+    for beyond in (tail.far, tail.giants):
+        if counted := beyond.counted:
+            shares, sigma = _shares_from(tail, beyond), hypot(counted.sigma, beyond.doubt)
+            evidence += _fit(shares * (counted.value - beyond.expected), shares**2, counts, sigma)
     in_bounds = (norms - sum(bound.ends or (0, 0)) / 2) / bound.size
     to_total, to_excess = np.array([turn(each) for each in in_bounds.tolist()]).T
     excess = _SHAPES @ to_excess * reach
     # People in the tail can be in far more groups than was foreseen, which is no sign of a crowd.
     of_reach = learned.excess_ratio * learned.mass / bin_edge(learned.bin) * (reach - 1) * tail.fading
     evidence += _fit(excess * surprise.people, excess**2, counts, hypot(surprise.sigma, 2 * of_reach))
-    losses = np.outer(_SHAPES @ (in_bounds - to_total).clip(0) * reach, counts)
-    of_crowd = _high_guess((losses - taken).clip(0).ravel(), evidence.ravel(), heaviness.ravel())
-    return max(of_crowd, _faint_loss(tail, learned.people, surprise) - taken) * bound.size
+    return _Crowds(evidence, heaviness, np.outer(_SHAPES @ (in_bounds - to_total).clip(0) * reach, counts))
 
 
-def is_settled(learned: LearnedBound, counted: Measurement | None, noise: float) -> bool:
+def _shares_from(tail: Tail, beyond: Beyond) -> Floats:
+    """By shape, of a crowd's people."""
+    return np.asarray(_SHAPES[:, tail.bins.index(beyond.bin) - 1 :].sum(axis=1))
+
+
+def is_settled(learned: LearnedBound, noise: float) -> bool:
     """Whether a closer count of those far above the top would tell little. `noise` is the whole excess's."""
     assert learned.tail is not None
+    counted = learned.tail.far.counted
     if learned.tail.is_familiar and counted is None:
         return True
     crowd = _NOTABLE * learned.people
@@ -70,9 +94,22 @@ def is_settled(learned: LearnedBound, counted: Measurement | None, noise: float)
     of_excess = hypot(noise, of_forecast)
     if counted is None:  # A tail that is heavier than was guessed would pass for a crowd.
         return crowd > _BEYOND_DOUBT * noise and learned.tail.fading < _CLIFF
-    if crowd - (counted.value - learned.tail.far_expected) > _RULED_OUT * counted.sigma:
+    if crowd - (counted.value - learned.tail.far.expected) > _RULED_OUT * counted.sigma:
         return True
     return crowd * hypot(1 / of_excess, 1 / counted.sigma) > _CLEARLY
+
+
+def may_have_giants(learned: LearnedBound, bound: ClippingBound, surprise: Surprise, sigma: float) -> bool:
+    """Whether a crowd that would spoil the figure is in question, and a count with that noise could tell."""
+    tail = learned.tail
+    assert tail is not None
+    if tail.giants.counted and tail.giants.counted.sigma < 2 * sigma:
+        return False
+    crowds = _weigh(learned, bound, surprise, 1)
+    odds = np.exp(crowds.evidence.clip(max=50))
+    would_show = np.outer(_shares_from(tail, tail.giants), _SIZES * tail.sigma) > _WOULD_SHOW * sigma
+    spoils = crowds.losses * bound.size > _SPOILS * learned.mass
+    return bool(odds[would_show & spoils].sum() / (1 + odds.sum()) > _IN_QUESTION)
 
 
 def _prior(view: float, heaviness: Floats, fading: float) -> Floats:

@@ -37,16 +37,23 @@ def differences(fading: float) -> Floats:
 class Surprise(NamedTuple):
     """How much more excess there is in all than the histogram let expect."""
 
-    people: float  # In bounds.
-    sigma: float
-    taken: float  # How much of it the estimates have taken in.
+    people: float = 0  # In bounds.
+    sigma: float = inf
+    taken: float = 0  # How much of it the estimates have taken in.
 
 
 class Excess(NamedTuple):
     value: Floats  # By group.
     variance: Floats
     trust: Floats  # How far it follows the group's own measurement, and not its total.
-    surprise: Surprise = Surprise(0, inf, 0)
+    surprise: Surprise = Surprise()
+
+
+def first_surprise(measured: Measurement, bound: LearnedBound) -> Surprise:
+    """Of a lone total that is only partly measured, whichever side its large people are on."""
+    kept, size = bound.mass / (1 + STRETCH * bound.excess_ratio), measured.bound.size
+    sigma = hypot(measured.sigma, bound.excess_ratio_sigma * kept)
+    return Surprise((abs(measured.excess or 0) - bound.excess_ratio * kept) / size, sigma / size)
 
 
 def estimate_excess(

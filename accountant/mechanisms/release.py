@@ -9,7 +9,8 @@ from math import sqrt
 from typing import NamedTuple, assert_never
 
 from pgveil.accountant.estimates.bounds import choose_bound, is_in_doubt, people_seen
-from pgveil.accountant.estimates.crowds import is_settled
+from pgveil.accountant.estimates.crowds import is_settled, may_have_giants
+from pgveil.accountant.estimates.excess import Surprise, first_surprise
 from pgveil.accountant.estimates.history import History, clearest
 from pgveil.accountant.estimates.rests import is_gain, leaders, may_follow, weights
 from pgveil.accountant.measurements import (
@@ -35,7 +36,7 @@ from pgveil.accountant.mechanisms.clipping import (
 from pgveil.accountant.mechanisms.distinct import measure_distinct
 from pgveil.accountant.mechanisms.histogram import count_from, look_again, look_at_histogram
 from pgveil.accountant.mechanisms.known_keys import Key, known_keys
-from pgveil.accountant.mechanisms.noise import Gaussian
+from pgveil.accountant.mechanisms.noise import Gaussian, Noise
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.quantiles import measure_quantiles
 from pgveil.accountant.mechanisms.rests import people_by_rest, rests
@@ -56,6 +57,7 @@ from pgveil.model.release import (
 _SEES_ANYONE = 0.1  # A histogram with less noise than this would show one person.
 _COUNT_SHARE, _LOOK_SHARE = Fraction(1, 16), Fraction(1, 10)  # Of a total's cost, to find its lower end.
 _FAR_SHARES = tuple(Fraction(1, each) for each in (50, 16, 8, 4))  # For counts of those far above the top.
+_GIANTS_SHARE, _GIANTS_OF_HALF = Fraction(1, 3), Fraction(4, 5)  # For a count of those further up still.
 _CLOSER_SHARE = Fraction(1, 4)  # For one more look at a tail.
 _RESTS_SHARE = Fraction(1, 12)  # And for the histogram of what is left beside a count.
 _MOST_GAIN = 6  # In bins. A rest's excess then still reaches most of those whom its histogram missed.
@@ -68,6 +70,10 @@ class _Scope(NamedTuple):
 
     keys: Set[Key]  # Those that had passed, or else those that were known.
     has_all_candidates: bool
+
+
+def _scope_of(passed: Sequence[ExactGroup]) -> _Scope:
+    return _Scope({tuple(group.key) for group in passed}, has_all_candidates=False)
 
 
 class _Measured(NamedTuple):
@@ -109,7 +115,7 @@ class Rounds:
         self._ranges: dict[int, Range] = {}  # Of the contributions that are centred.
         self._histograms, self._history = dict(histograms or {}), dict(history or {})
         self._rests: dict[int, tuple[float, NoisyHistogram]] = {}  # By contribution, with their multiple.
-        self._far: dict[tuple[int, int], Measurement] = {}  # By contribution, the people from a bin up.
+        self._beyond: dict[tuple[int, int], Measurement] = {}  # By contribution, the people from a bin up.
         self._candidates: Candidates | None = None
         self._measured: dict[int, _Measured] = {}  # By measure of totals.
 
@@ -119,6 +125,9 @@ class Rounds:
         if selection := calibration.selection:
             return self._grouped(selection)
         self._learn_bounds(None)
+        for number, measure in enumerate(self._spec.measures):
+            if isinstance(measure, Totals):
+                self._sample_excess(number)
         released = self._released(self._exact.groups[:1], [None], {})
         return NoisyRelease(self._spec, released, [*self._bounds], None, histograms={**self._histograms})
 
@@ -215,19 +224,46 @@ class Rounds:
     def _count_far_people(self, number: int, candidates: Candidates) -> None:
         """The excess would show them too, but it is spread over the groups, and each adds its noise."""
         at = self._spec.measures[number].contributions[0]
-        if not ((bound := self._bounds[at]) and (tail := bound.tail)):
+        if not (bound := self._with_counts(at)):
             return
-        groups, lowest = candidates.extent(bound.people)[0], tail.bins[tail.far]
-        tail = tail._replace(far_counted=self._far.get((at, lowest)))
+        groups = candidates.extent(bound.people)[0]
         for share in _FAR_SHARES if groups > 1 else ():
-            if is_settled(bound, tail.far_counted, self._calibration.measures[number].sigma * sqrt(groups)):
+            noise = self._calibration.measures[number].sigma * sqrt(groups)
+            if not (bound and bound.tail) or is_settled(bound, noise):
                 break
-            fresh = count_from(
-                self._exact.histograms.get(at, {}), lowest, self._look(at, share), self._odometer
-            )
-            self._far[at, lowest] = tail.far_counted.joined(fresh) if tail.far_counted else fresh
-            tail = tail._replace(far_counted=self._far[at, lowest])
-        self._bounds[at] = replace(bound, tail=tail)
+            bound = self._count_from(at, bound.tail.far.bin, share)
+        self._count_giants(number, Surprise(), _GIANTS_SHARE)
+
+    def _sample_excess(self, number: int) -> None:
+        """Half of a lone total is measured first, so that the rest can look into a surprising excess."""
+        at, groups = self._spec.measures[number].contributions[0], self._exact.groups[:1]
+        if (bound := self._with_counts(at)) and bound.tail and bound.tail.sigma > 1:
+            half = self._look(at, Fraction(1, 2))
+            ((measured,),) = self._totals(number, groups, [0], _scope_of(groups), half)
+            self._count_giants(number, first_surprise(measured, bound.rest or bound), _GIANTS_OF_HALF)
+
+    def _count_giants(self, number: int, surprise: Surprise, share: Fraction) -> None:
+        """The other witnesses tell that people are above the top, but not how far."""
+        at = self._spec.measures[number].contributions[0]
+        bound, sigma = self._bounds[at], Gaussian(self._calibration.measures[number].rho * share).sigma
+        if bound and bound.tail and may_have_giants(bound, self._bounded(at).bound, surprise, sigma):
+            self._count_from(at, bound.tail.giants.bin, share)
+
+    def _count_from(self, at: int, lowest: int, share: Fraction) -> LearnedBound | None:
+        fresh = count_from(self._exact.histograms.get(at, {}), lowest, self._look(at, share), self._odometer)
+        earlier = self._beyond.get((at, lowest))
+        self._beyond[at, lowest] = earlier.joined(fresh) if earlier else fresh
+        return self._with_counts(at)
+
+    def _with_counts(self, at: int) -> LearnedBound | None:
+        """Tell a bound's tail of the counts so far. None if it has no tail."""
+        if not ((bound := self._bounds[at]) and (tail := bound.tail)):
+            return None
+        far, giants = (
+            each._replace(counted=self._beyond.get((at, each.bin))) for each in (tail.far, tail.giants)
+        )
+        self._bounds[at] = replace(bound, tail=tail._replace(far=far, giants=giants))
+        return self._bounds[at]
 
     def _follow(self, number: int, candidates: Candidates | None) -> int | None:
         """Learn a bound on a measure less a multiple of its count. By how many bins it is lower, if it is."""
@@ -338,14 +374,18 @@ class Rounds:
         )
 
     def _totals(
-        self, number: int, groups: Sequence[ExactGroup], flat_zones: Sequence[int], scope: _Scope
+        self,
+        number: int,
+        groups: Sequence[ExactGroup],
+        flat_zones: Sequence[int],
+        scope: _Scope,
+        noise: Noise,
     ) -> ByGroup:
         """By contribution, and then by group."""
         of = [self._bounded(contribution) for contribution in self._spec.measures[number].contributions]
         entries = [group.totals.get(number, ()) for group in groups]
         if multiple := of[0].bound.multiple:
             entries = [rests(each, multiple) for each in entries]
-        noise = self._calibration.measures[number]
         totals = measure_totals(entries, flat_zones, of, noise, self._odometer)
         bounds, precision = [each.bound for each in of], noise.split(len(of)).sigma ** -2
         if (earlier := self._measured.get(number)) and (earlier.scope, earlier.bounds) == (scope, bounds):
@@ -355,7 +395,9 @@ class Rounds:
 
     def _totals_of_all(self, number: int, candidates: Candidates, *, as_gates: bool) -> ByGroup:
         scope = _Scope(candidates.known, has_all_candidates=True)
-        flattened = self._totals(number, candidates.groups, candidates.flat_zones, scope)
+        flattened = self._totals(
+            number, candidates.groups, candidates.flat_zones, scope, self._calibration.measures[number]
+        )
         return list(zip(*map(candidates.gate if as_gates else candidates.restore, flattened), strict=True))
 
     def _measure(self, number: int, groups: Sequence[ExactGroup]) -> ByGroup:
@@ -369,8 +411,12 @@ class Rounds:
             case Totals(as_vector=True):
                 return measure_vectors([group.totals[number] for group in groups], of, noise, odometer)
             case Totals():
-                scope = _Scope({tuple(group.key) for group in groups}, has_all_candidates=False)
-                return list(zip(*self._totals(number, groups, [0] * len(groups), scope), strict=True))
+                return list(
+                    zip(
+                        *self._totals(number, groups, [0] * len(groups), _scope_of(groups), noise),
+                        strict=True,
+                    )
+                )
             case DistinctValues():
                 return measure_distinct(
                     [group.kept_values[number] for group in groups], of[0], noise, odometer

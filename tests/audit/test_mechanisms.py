@@ -138,7 +138,7 @@ def test_one_person_moves_the_count_of_far_people_by_one_and_by_more_if_the_true
         return in_lockstep(partial(release, bounded.spec, calibration), COST, *pair, seed=1)
 
     honest = run()
-    assert honest.result.bounds[0].tail.far_counted
+    assert honest.result.bounds[0].tail.far.counted
     assert max(honest.largest_move, honest.loss) <= 1
     monkeypatch.setattr(
         "pgveil.accountant.mechanisms.release.count_from",

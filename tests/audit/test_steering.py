@@ -63,8 +63,8 @@ SEQUENCES = [
         ("SELECT count(*) FROM people WHERE plan = 'pro'", LOOSE),
         ("SELECT count(*) FROM people WHERE plan = 'pro'", TIGHT),
         ("SELECT avg(income) FROM people WHERE plan IN ('pro', 'free')", {}),
-        ("SELECT count(*) FROM people WHERE plan = 'rare'", {}),
     ],
+    [("SELECT count(*) FROM people WHERE plan = 'rare'", {})],
     [
         ("SELECT town, count(*) FROM people GROUP BY 1", LOOSE),
         ("SELECT town, sum(income) FROM people WHERE plan = 'pro' GROUP BY 1", LOOSE),

@@ -118,7 +118,7 @@ def test_each_different_question_is_paid_for(firm):
             for word in ("AND", "WHERE")
         ),
         *(f"SELECT count(*) FROM trips WHERE at > now() - interval '{n} days'" for n in (1, 2)),
-        *(f"SELECT count(*) FROM staff JOIN (VALUES ({n})) v (n) ON n = team" for n in (1, 2)),
+        *(f"SELECT count(*) FROM staff JOIN (VALUES ({n})) v (n) ON n < team" for n in (1, 2)),
         *(after.format(factor) for factor in ("", "* 1.1")),
         *(self_join.format(other) for other in ("b.km", "a.km")),
         "SELECT count(DISTINCT who) FROM trips",

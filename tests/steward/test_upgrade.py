@@ -21,6 +21,7 @@ from support.proxy import PGVEIL
 
 # Each is `pg_dump --no-owner --no-acl` of a database on which its release ran the script beside it.
 DUMPS = sorted((Path(__file__).parent / "upgrades").glob("*.dump.gz"))
+READER = "pgveil_reader_[0-9a-f]{12}"  # Each database has its own.
 
 SCHEMA_FACTS = """
     WITH relations AS (SELECT * FROM pg_class WHERE relnamespace = 'pgveil'::regnamespace),
@@ -45,7 +46,7 @@ SCHEMA_FACTS = """
 
 
 def schema_facts(client):
-    return {fact for (fact,) in client.rows(SCHEMA_FACTS)}
+    return {re.sub(READER, "the reader", fact) for (fact,) in client.rows(SCHEMA_FACTS)}
 
 
 def restore(host, client, dump):
@@ -58,7 +59,7 @@ def old(request, host):
     owner = host.database()
     dump = gzip.decompress(request.param.read_bytes())
     reader = f"pgveil_reader_{uuid.uuid4().hex[:12]}"  # Roles outlive a test's database.
-    restore(host, owner, re.sub(rb"pgveil_reader_[0-9a-f]{12}", reader.encode(), dump))
+    restore(host, owner, re.sub(READER.encode(), reader.encode(), dump))
     owner.run("SELECT pgveil._set_privileges()")  # All that the old release's init does after a restore.
     return owner
 
