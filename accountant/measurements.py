@@ -78,7 +78,7 @@ class NoisyHistogram:
     grid: range
     people: Floats
     sigma: float
-    is_familiar: bool = False  # It agrees with those of earlier spans of time.
+    is_familiar: bool = False  # Those of earlier spans of time, or of far more people, had no outliers.
 
     def joined(self, other: "NoisyHistogram") -> "NoisyHistogram":
         """As good as one histogram at the cost of both."""

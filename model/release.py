@@ -17,7 +17,7 @@ from pgveil.model.grid import Grid
 # People in more groups than this are left out.
 MAX_GROUPS_PER_PERSON = 100_000
 
-MAX_ROUNDS = 6  # Of noise, after one read.
+MAX_ROUNDS = 10  # Of noise, after one read.
 MAX_SLICES = 200  # That are measured beside the one that is asked about.
 
 MAX_OUTPUTS = 100

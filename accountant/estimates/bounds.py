@@ -122,9 +122,10 @@ class _Guesses:
         self._sigma, self._clamped, self._top = histogram.sigma, clamped, len(bins) - 1
         self.people, self._is_familiar = _people_in(histogram, bins), histogram.is_familiar
         self._body, self._step = histogram.people[bins[:-1]], histogram.grid.step
-        self._smooth = guess_tails(histogram.people, histogram.sigma, bins[-1])
+        self._smooth = guess_tails(histogram.people, histogram.sigma, bins[-1], is_light=self._is_familiar)
         self._unexplained = beside_tails(histogram.people, bins[-1], self._smooth)
-        tails = self._smooth + guess_crowds(self._unexplained, histogram.sigma, self.people)
+        crowds = 0 if self._is_familiar else guess_crowds(self._unexplained, histogram.sigma, self.people)
+        tails = self._smooth + crowds
         self._assume(tails)
         self._bins = histogram.grid[bins[0]] + histogram.grid.step * np.arange(self._counts.shape[1])
         self._candidates = self._bins[max(0, self._top - _DEEPEST) :]

@@ -142,5 +142,7 @@ def _high_guess(losses: Floats, evidence: Floats, heaviness: Floats) -> float:
 
 def _faint_loss(tail: Tail, people: float, surprise: Surprise) -> float:
     """In bounds. A fading top has its smooth tail for this. Beyond a cliff, only the excess tells."""
+    if tail.is_familiar:
+        return 0
     excess = min(_FAINT * people, max(0, surprise.people) + surprise.sigma)
     return STRETCH * excess * (1 - tail.fading**3) * min(1, _FEW * surprise.sigma / people) ** 2

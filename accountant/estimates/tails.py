@@ -23,6 +23,8 @@ _SHAPES = [
 # The last is the sheer cliff that many real values end in.
 _CURVES = np.array([*(np.exp(-slope * _STEPS - bend * _STEPS**2) for slope, bend in _SHAPES), _STEPS == 0])
 _PRIOR = np.log([*(1 if bend else _POWER_LAW for _, bend in _SHAPES), 150])
+# Where more people have shown no outliers, curves that are still high at eight times the top are unlikely.
+_LIGHT_PRIOR = _PRIOR - 8 * (_CURVES[:, _BODY_BINS + 6] > 0.003)
 
 # A curve may hold from any of these depths in the body. The smoother the data, the more they tell.
 _WINDOWS = np.array([[0], [2], [4], [8], [_BODY_BINS]]) + _STEPS >= 0
@@ -35,9 +37,12 @@ _CROWDS = np.array(list(product(range(3, 19), (0.7, 1.5, 3), (0.02, 0.04, 0.07, 
 _CROWD_CHANCE, _CROWD_VIEW, _MOST_CHANCE = 0.06, 50, 0.35
 
 
-def guess_tails(people: Floats, sigma: float, top: int) -> Floats:
+def guess_tails(people: Floats, sigma: float, top: int, *, is_light: bool = False) -> Floats:
     """Equally likely guesses, given the histogram, at the people in each bin from `top` up."""
-    return np.pad(_smooth_tails(people, sigma, top), ((0, 0), (0, CROWD_BINS - _TAIL_BINS)))
+    return np.pad(
+        _smooth_tails(people, sigma, top, _LIGHT_PRIOR if is_light else _PRIOR),
+        ((0, 0), (0, CROWD_BINS - _TAIL_BINS)),
+    )
 
 
 def beside_tails(people: Floats, top: int, tails: Floats) -> Floats:
@@ -63,7 +68,7 @@ def _draw(evidence: Floats) -> NDArray[np.intp]:
     return np.asarray(np.searchsorted(chances, (np.arange(_GUESSES) + 0.5) / _GUESSES * chances[-1]))
 
 
-def _smooth_tails(people: Floats, sigma: float, top: int) -> Floats:
+def _smooth_tails(people: Floats, sigma: float, top: int, prior: Floats) -> Floats:
     seen = np.pad(people, (_BODY_BINS, _TAIL_BINS))[top : top + len(_STEPS)]
     variance = sigma**2 + (seen.clip(0) + (_ROUGHNESS * seen) ** 2) * (_STEPS <= 0)
     weights = _WINDOWS / variance
@@ -72,7 +77,7 @@ def _smooth_tails(people: Floats, sigma: float, top: int) -> Floats:
     misfit = (weights @ seen**2)[:, None] - heights * overlap
     # A count outside the window could have been anything up to its size, so explaining it earns that much.
     explained = _WINDOWS @ np.log1p(seen.clip(0) / variance**0.5)
-    picks = _draw(_PRIOR + explained[:, None] - misfit / 2)
+    picks = _draw(prior + explained[:, None] - misfit / 2)
     tails: Floats = heights.ravel()[picks, None] * _CURVES[picks % len(_CURVES), _BODY_BINS:]
     # The clearer the top bin's own count, the less a curve has to say about it.
     tails[:, 0] += (people[top] - tails[:, 0]) * (1 - sigma**2 / variance[_BODY_BINS])

@@ -5,7 +5,7 @@ from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from itertools import groupby
-from math import sqrt
+from math import inf, sqrt
 from typing import NamedTuple, assert_never
 
 from pgveil.accountant.estimates.bounds import choose_bound, is_in_doubt, people_seen
@@ -108,9 +108,14 @@ class Rounds:
         odometer: Odometer,
         histograms: Mapping[int, NoisyHistogram] | None = None,
         history: Mapping[int, History] | None = None,
+        familiar: Mapping[int, float] | None = None,
     ) -> None:
-        """`histograms` are of these very people, and `history` of others like them."""
-        self._spec, self._exact, self._odometer = spec, exact, odometer
+        """`histograms` are of these very people, and `history` of others like them.
+
+        The `familiar` contributions have shown no outliers among far more people. Each has the doubt about
+        its clipping, as a share of the total, that the target can bear.
+        """
+        self._spec, self._exact, self._odometer, self._familiar = spec, exact, odometer, familiar or {}
         self._bounds: list[LearnedBound | None] = [LearnedBound(0)] * len(spec.contributions)
         self._ranges: dict[int, Range] = {}  # Of the contributions that are centred.
         self._histograms, self._history = dict(histograms or {}), dict(history or {})
@@ -209,13 +214,17 @@ class Rounds:
             self._calibration = self._calibration.reshared(weights(self._spec, gains))
 
     def _look_closer(self, at: int) -> bool:
-        """At a histogram of many people that took one look, if that left its tail in doubt."""
+        """At a histogram of many people that took one look at most, if that left its tail in doubt."""
         bound, grid, looks = (
             self._bounds[at],
             self._spec.contributions[at].grid,
             self._calibration.histograms[at],
         )
-        if not (bound and grid and len(looks) == 1 and is_in_doubt(bound, self._histograms[at])):
+        if not (bound and grid):
+            return False
+        is_worth_it = len(looks) == 1 and is_in_doubt(bound, self._histograms[at])
+        # A light tail is soon settled, so it is worth a look as soon as it stands in the target's way.
+        if not (is_worth_it or (len(looks) <= 1 and bound.loss_noise > self._familiar.get(at, inf))):
             return False
         people, look = self._exact.histograms.get(at, {}), self._look(at, _CLOSER_SHARE)
         self._histograms[at] = look_again(self._histograms[at], people, grid, look, self._odometer)
@@ -344,7 +353,7 @@ class Rounds:
         clamped = all(isinstance(measure, Totals) and measure.clamped for measure, _ in users)
         return partial(
             choose_bound,
-            histogram,
+            replace(histogram, is_familiar=True) if contribution in self._familiar else histogram,
             sigma,
             groups,
             reach,

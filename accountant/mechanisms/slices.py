@@ -38,7 +38,7 @@ def measure_slices(
     spent = odometer.spent - before
     cost = ceiling * (spent.rho / ceiling.rho)
     odometer.spend(delta=cost.delta - spent.delta)  # The others have a threshold even if it had none.
-    return asked, _measure_others(spec, cost, domains[1], exact, min_group_size, odometer)
+    return asked, _measure_others(spec, cost, domains[1], exact, aim, min_group_size, odometer)
 
 
 def _measure_others(
@@ -46,6 +46,7 @@ def _measure_others(
     cost: Cost,
     domain: KeyDomain | None,
     exact: ExactSlices,
+    aim: Aim,
     min_group_size: int,
     odometer: Odometer,
 ) -> NoisySlices:
@@ -62,7 +63,9 @@ def _measure_others(
     people = {tuple(candidates.groups[at].key): candidates.weights[at] for at in sorted(largest)}
     left, measured = cost - theirs.spent, {}
     for key, size in people.items():
-        rounds = Rounds(spec, exact.others[key], odometer.for_other_people(left))
+        rounds = Rounds(
+            spec, exact.others[key], odometer.for_other_people(left), familiar=aim.familiar(size.value)
+        )
         measured[key] = Outcome(rounds.run(calibrate(spec, left, domain)), size, float(left.rho))
     noise, unmeasured = (
         Gaussian(left.rho),

@@ -24,13 +24,14 @@ from pgveil.model.exact import ExactTotals
 from pgveil.model.release import MAX_ROUNDS, ReleaseSpec
 from pgveil.model.target import Target
 
-_LEAST_GROWTH, _GROWTH_AFTER_FORECAST, _MOST_GROWTH = 1.25, 2.5, 16.0
+_LEAST_GROWTH, _GROWTH_AFTER_FORECAST, _MOST_GROWTH = 1.25, 2.5, 4.0
 _LEAST_GROWTH_AFRESH = 4.0  # Of a measure whose rounds cannot be averaged.
-_SPARE = 1.1  # Bought beyond the forecast, which is noisy too.
 _NEARLY_ALL = Fraction(2, 3)  # Of what is left. A round that needs more takes all of it.
 _QUICK_SEARCH = Fraction(1, 8)  # Of the ceiling, for the groups and again for a count of those left out.
 _MANY = 200  # In σ at the ceiling. Among fewer people, a quick search would not be the end of it.
 _OF_A_BOUND = 2  # Times what a count of people needs, since most people add less than the bound.
+_FAR_MORE = 16  # A look for outliers reaches eight times its own people, so this is twice as many.
+_OF_TARGET = 0.2  # For the doubt about clipping.
 _TRIAL = Fraction(1, 16)
 
 
@@ -48,6 +49,11 @@ class Aim:
     history: Mapping[int, History] = field(default_factory=dict)  # Those of earlier spans of time.
     is_part: bool = False  # Of a larger sum, which needs it however few its people are.
     worst_error: float = inf  # It gives up early if even the ceiling would leave more.
+
+    def familiar(self, people: float) -> dict[int, float]:
+        """The contributions that have shown no outliers among far more people than these, for `Rounds`."""
+        found = (at for at, reach in self.inspected_among.items() if _FAR_MORE * people <= reach)
+        return dict.fromkeys(found, _OF_TARGET * self.target.error)
 
 
 def measure_to_target(
@@ -103,7 +109,9 @@ class _Steering:
         remembered = (
             self._histograms(people.value) if first < ceiling * _NEARLY_ALL or has_history else aim.histograms
         )
-        rounds = Rounds(spec, self._exact, self._odometer, remembered, aim.history)
+        rounds = Rounds(
+            spec, self._exact, self._odometer, remembered, aim.history, aim.familiar(people.value)
+        )
         noisy, leaves_nobody, most_growth = self._round(rounds, first), False, _MOST_GROWTH
         while self._left and self._rounds < MAX_ROUNDS:
             outcome = self._outcome(noisy, people, leaves_nobody=leaves_nobody)
@@ -119,12 +127,10 @@ class _Steering:
                 noisy = self._round(rounds, look if must_search else look / 8, for_withheld=look)
                 leaves_nobody = bool(noisy.withheld and noisy.withheld.value < 2 * noisy.withheld.sigma)
                 continue
-            growth = max(self._least_growth, min(_SPARE * shortfall, most_growth))
+            growth = max(self._least_growth, min(shortfall, most_growth))
             # Once a forecast has been paid for, a much larger one is likely to be a margin's bad luck.
             most_growth = _MOST_GROWTH if growth == _MOST_GROWTH else _GROWTH_AFTER_FORECAST
-            if (
-                self._rounds == MAX_ROUNDS - 1
-            ):  # It has grown slower than foreseen, and has no further chance.
+            if self._rounds == MAX_ROUNDS - 1:  # It has grown slower than foreseen, and has no more chances.
                 growth = max(_LEAST_GROWTH_AFRESH, min(shortfall, 1e6) ** 3)
             noisy = self._round(rounds, self._left if must_search else Fraction(so_far * (growth - 1)))
         return self._outcome(noisy, people, leaves_nobody=leaves_nobody)
