@@ -71,7 +71,7 @@ def joined(earlier: Sequence[Measurement], fresh: Sequence[Measurement]) -> list
     return [one.joined(other) for one, other in zip(earlier, fresh, strict=True)] if earlier else list(fresh)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class NoisyHistogram:
     """People by the bin of their norm."""
 

@@ -11,6 +11,7 @@ from math import inf, prod
 
 from cachetools import LRUCache
 
+from pgveil.accountant.estimates.history import History
 from pgveil.accountant.measurements import NoisySlices, Outcome, Verdict
 from pgveil.accountant.mechanisms.calibration import has_margins, shares_of_cost
 from pgveil.accountant.mechanisms.sizing import fewest_people
@@ -157,7 +158,7 @@ class Planner:
             self.derived, self.wanting = derive(self.question, sieves, [nobody]), None
 
     def _judge(self, derived: Derived, memory: Memory) -> Judge:
-        return Judge(derived, self._aimed, memory, self._finder.sieves)
+        return Judge(derived, self._aimed, memory, self._finder.sieves, fewest_people(self._ceiling))
 
     @property
     def _is_default(self) -> bool:
@@ -289,6 +290,7 @@ class Planner:
                 for at, each in histograms.items()
                 if each and each.grid == spec.contributions[at].grid
             },
+            {at: History(models=memory.models(name)) for at, name in learned.items()},
             worst_error=worst_error(self._target) if recipe.is_spread and not is_negligible else inf,
         )
         share -= Fraction(held) / self._ceiling

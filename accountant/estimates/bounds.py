@@ -4,6 +4,7 @@ docs/bounds.md derives the rule.
 """
 
 from dataclasses import replace
+from functools import lru_cache
 from math import hypot
 from typing import NamedTuple
 
@@ -23,8 +24,8 @@ _DEEPEST = 24  # Bins below the top of the histogram that a bound may lie.
 # Losses larger than the bound are the hardest to estimate, and so worth more noise: this much more, once
 # the histogram shows so many σ of people that their tail is more than a guess.
 _GIANT_WEIGHT, _CLEAR_VIEW = 4, 600
-_SKEW = 2  # A few people's losses pass their mean by this much more than a normal variable would.
-_HIGH = 0.88  # The quantile of the guessed losses that is taken as one deviation above their median.
+_SKEW = 3  # A few people's losses pass their mean by this much more than a normal variable would.
+_HIGH = 0.92  # The quantile of the guessed losses that is taken as one deviation above their median.
 _BEYOND = 1.3  # In norms of the top bin: how far off the loss of each of those just beyond it may be.
 _FADING = 5  # In σ: the most that the top bin of a smooth tail usually holds.
 _FURTHER = 0.4  # The power of their size by which people's reach grows.
@@ -122,7 +123,8 @@ class _Guesses:
         self._sigma, self._clamped, self._top = histogram.sigma, clamped, len(bins) - 1
         self.people, self._is_familiar = _people_in(histogram, bins), histogram.is_familiar
         self._body, self._step = histogram.people[bins[:-1]], histogram.grid.step
-        self._smooth = guess_tails(histogram.people, histogram.sigma, bins[-1], is_light=self._is_familiar)
+        is_light = self._is_familiar and not has_outliers(histogram)
+        self._smooth = guess_tails(histogram.people, histogram.sigma, bins[-1], is_light=is_light)
         self._unexplained = beside_tails(histogram.people, bins[-1], self._smooth)
         crowds = 0 if self._is_familiar else guess_crowds(self._unexplained, histogram.sigma, self.people)
         tails = self._smooth + crowds
@@ -257,6 +259,7 @@ def _places(counts: Floats, sigma: float) -> Floats:
     return np.asarray(1 / falls - 1 / np.expm1(falls))[:, None]
 
 
+@lru_cache(maxsize=1000)
 def occupied(histogram: NoisyHistogram) -> range:
     """Find the highest run of bins that noise cannot explain, then follow it both ways while it lasts."""
     people, peaks = histogram.people / histogram.sigma, []

@@ -45,10 +45,10 @@ def unclipped(
     # Faster than a square root, since most groups have none of the few largest people.
     chances = bound.loss_chance * bound.mass * (shares * min(1, reach)) ** 0.75
     doubts = np.sqrt((loss_noise * shares) ** 2 + chances**2 + risks**2)
-    # A loss that could be as large as the total could be several times as large.
-    doubts *= 1 + ((doubts / np.maximum(masses * stretched, sigma) / _BLIND) ** 4).clip(max=7)
     # What is unseen is already a high guess, so it is as many deviations as a margin has.
     doubts = np.maximum(doubts, unseen / TWO_SIDED * np.maximum(shares, masses / (masses.sum() or 1)))
+    # A loss that could be as large as the total could be several times as large.
+    doubts *= 1 + ((doubts / np.maximum(masses * stretched, sigma) / _BLIND) ** 4).clip(max=7)
     losses, spreads = np.copysign(loss * shares, totals), masses * (stretched if is_signed else 0)
     columns = zip(
         measured, *(each.tolist() for each in (totals, sigmas, losses, doubts, spreads)), strict=True

@@ -4,6 +4,7 @@ from fractions import Fraction
 from math import ceil
 
 from pgveil.accountant.estimates.bounds import people_seen
+from pgveil.accountant.estimates.history import History, sharpened
 from pgveil.accountant.measurements import ClippingBound, Measurement, NoisyHistogram
 from pgveil.accountant.mechanisms.histogram import look_again
 from pgveil.accountant.mechanisms.known_keys import flatten
@@ -19,7 +20,7 @@ _FOR_OUTLIERS = Fraction(1, 32)
 # In σ of a count at the ceiling. With fewer people, even that count would have a margin of over a fifth.
 _HOPELESS = 9
 _SMALL_GROUP = 2
-_CLEAR_VIEW = 100  # In σ of a histogram.
+_CLEAR_VIEW, _GLIMPSE = 100, 30  # In σ of a histogram.
 
 
 def count_people(exact: ExactTotals, noise: Gaussian, odometer: Odometer, beyond: int = 0) -> Measurement:
@@ -69,14 +70,18 @@ def first_histogram(
     odometer: Odometer,
     *,
     seeks_outliers: bool,
+    history: History,
 ) -> NoisyHistogram:
     """One that shows so many people clearly. The noise of a cheap one could hide a few very large people."""
     grid, by_bin = spec.contributions[contribution].grid, exact.histograms.get(contribution, {})
     assert grid is not None
     least, most = ceiling * (_FOR_OUTLIERS if seeks_outliers else _FIRST_LOOK), ceiling * _MOST_FOR_HISTOGRAMS
-    spent = min(max(least, Fraction((1.1 * _CLEAR_VIEW / max(1, people)) ** 2 / 2)), most)
+    view = _GLIMPSE if history.models else _CLEAR_VIEW
+    spent = min(max(least, Fraction((1.1 * view / max(1, people)) ** 2 / 2)), most)
     histogram = look_again(None, by_bin, grid, Gaussian(spent), odometer)
-    while people_seen(histogram) < _CLEAR_VIEW * histogram.sigma and 2 * spent <= most:
+    while True:
+        sharpest = sharpened(histogram, history) or histogram
+        if people_seen(sharpest) >= _CLEAR_VIEW * sharpest.sigma or 2 * spent > most:
+            return sharpest
         histogram = look_again(histogram, by_bin, grid, Gaussian(spent), odometer)
         spent *= 2
-    return histogram

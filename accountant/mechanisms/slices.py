@@ -3,6 +3,7 @@
 from fractions import Fraction
 
 from pgveil.accountant.cost import Cost
+from pgveil.accountant.estimates.history import History
 from pgveil.accountant.measurements import ClippingBound, Measurement, NoisySlices, Outcome
 from pgveil.accountant.mechanisms.calibration import calibrate
 from pgveil.accountant.mechanisms.candidates import Candidates
@@ -62,9 +63,10 @@ def _measure_others(
     largest = sorted(candidates.passed, key=lambda at: -candidates.weights[at].value)[:MAX_SLICES]
     people = {tuple(candidates.groups[at].key): candidates.weights[at] for at in sorted(largest)}
     left, measured = cost - theirs.spent, {}
+    history = {at: History(models=each.models) for at, each in aim.history.items()}
     for key, size in people.items():
         rounds = Rounds(
-            spec, exact.others[key], odometer.for_other_people(left), familiar=aim.familiar(size.value)
+            spec, exact.others[key], odometer.for_other_people(left), None, history, aim.familiar(size.value)
         )
         measured[key] = Outcome(rounds.run(calibrate(spec, left, domain)), size, float(left.rho))
     noise, unmeasured = (

@@ -46,7 +46,7 @@ class Aim:
     searched_among: float = inf  # Its keys need no search unless there are more people than this.
     inspected_among: Mapping[int, float] = field(default_factory=dict)  # Likewise for outliers.
     histograms: Mapping[int, NoisyHistogram] = field(default_factory=dict)  # Remembered, by contribution.
-    history: Mapping[int, History] = field(default_factory=dict)  # Those of earlier spans of time.
+    history: Mapping[int, History] = field(default_factory=dict)  # Those of other times or people.
     is_part: bool = False  # Of a larger sum, which needs it however few its people are.
     worst_error: float = inf  # It gives up early if even the ceiling would leave more.
 
@@ -161,7 +161,6 @@ class _Steering:
             if (history := self._aim.history.get(at, History())).alike:
                 histograms |= self._closer_look(at, history, Gaussian(self._ceiling.rho / 4 / len(learned)))
                 continue
-            seeks_outliers = people > self._aim.inspected_among.get(at, 0)
             histograms[at] = first_histogram(
                 self._exact,
                 self._spec,
@@ -169,9 +168,13 @@ class _Steering:
                 people,
                 self._ceiling.rho / len(learned),
                 self._odometer,
-                seeks_outliers=seeks_outliers,
+                seeks_outliers=self._seeks_outliers(at, people),
+                history=history,
             )
         return histograms
+
+    def _seeks_outliers(self, at: int, people: float) -> bool:
+        return people > self._aim.inspected_among.get(at, 0)
 
     def _closer_look(self, at: int, history: History, noise: Gaussian) -> dict[int, NoisyHistogram]:
         grid = self._spec.contributions[at].grid
@@ -193,6 +196,11 @@ class _Steering:
     def _outcome(self, noisy: NoisyRelease, people: Measurement, *, leaves_nobody: bool) -> Outcome:
         # A histogram at least as good as the look for outliers.
         clear = Gaussian(self._ceiling.rho / 33 / max(1, len(noisy.histograms))).sigma
-        plain = [at for at, each in noisy.histograms.items() if each.sigma < clear and not has_outliers(each)]
+        plain = [
+            at
+            for at, each in noisy.histograms.items()
+            if each.sigma < clear and not has_outliers(each)
+            if self._seeks_outliers(at, people.value) or not each.is_familiar  # Or its clarity is borrowed.
+        ]
         is_searched = leaves_nobody or not self._left
         return Outcome(noisy, people, float(self._spent), self._rounds, is_searched, plain, leaves_nobody)

@@ -11,7 +11,7 @@ from pgveil.accountant.measurements import Verdict
 from pgveil.accountant.store.deriving import Derived
 from pgveil.accountant.store.memory import Memory
 from pgveil.model.question import Key, Sieve, Sieves
-from pgveil.model.release import Count, Estimator, Mean, Moment, Statistic, Sum, numbers_in
+from pgveil.model.release import Count, Estimator, Mean, Moment, Statistic, Sum, Value, numbers_in
 from pgveil.model.target import Target
 
 _MOST = 0.9  # Of the margins are to meet the target,
@@ -32,7 +32,11 @@ def worst_error(target: Target) -> float:
 
 
 class Judge:
-    def __init__(self, derived: Derived, target: Target, memory: Memory, sieves: Sieves) -> None:
+    def __init__(
+        self, derived: Derived, target: Target, memory: Memory, sieves: Sieves, fewest: float = 0
+    ) -> None:
+        """A group that is likely to have under `fewest` people is not worth paying for."""
+        self._fewest = fewest
         self._derived, self._target, self._memory, self._sieves = derived, target, memory, sieves
         self._question = derived.question
         self._outputs = derived.question.spec.outputs
@@ -164,6 +168,16 @@ class Judge:
     def _sieve(self, name: str) -> Sieve:
         return self._sieves.get(name) or Sieve()
 
+    def _in_use(self, name: str, people: float) -> set[Value]:
+        """The values of an axis that earlier answers let expect among so many people."""
+        shares = {
+            value: each
+            for value, each in self._memory.shares(name).items()
+            if not self._sieve(name).rules_out(value)
+        }
+        whole = sum(shares.values())
+        return {value for value, each in shares.items() if each * people >= self._fewest * whole}
+
     @cached_property
     def _missing_groups(self) -> float:
         """A shortfall, if a dearer release could show a group that this one does not."""
@@ -175,10 +189,7 @@ class Judge:
         if all(gap.is_empty for gap in source.fit.gaps()) and not source.fit.is_spread:
             return 0
         shown = [{axis.stored(group[at]) for group in source.shown} for at, axis in enumerate(axes)]
-        in_use = [
-            {value for value in self._memory.values(axis.name) if not self._sieve(axis.name).rules_out(value)}
-            for axis in axes
-        ]
+        in_use = [self._in_use(axis.name, source.coverage.everyone) for axis in axes]
         unused = [source.coverage.everyone <= self._memory.searched_among(axis) for axis in axes]
         for axis, is_known, used, found in zip(axes, unused, in_use, shown, strict=True):
             if not (used if is_known else self._sieve(axis.name).possible or used) <= found:

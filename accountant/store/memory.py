@@ -1,8 +1,10 @@
 """What an analyst's tables tell about keys and bounds, which later releases need not pay to learn."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from math import inf
 
+from pgveil.accountant.estimates.history import is_novel
 from pgveil.accountant.measurements import NoisyHistogram
 from pgveil.accountant.store.tables import Pins, Shape, Table
 from pgveil.model.question import Axis, Sieves
@@ -11,6 +13,7 @@ from pgveil.model.release import Value
 # A search among other people serves for up to this many times as many.
 _REACH = 8
 _MOSTLY = 0.8
+_MOST_MODELS = 64
 
 
 class Memory:
@@ -27,6 +30,16 @@ class Memory:
                 if axis.name == name:
                     values |= table.values[at].of_shown
         return values
+
+    def shares(self, name: str) -> dict[Value, float]:
+        """Of all who have been shown by an axis, for each value. One that noise made up has next to none."""
+        people = Counter[Value]()
+        for table in self.tables:
+            for at, axis in enumerate(table.axes):
+                if axis.name == name:
+                    people.update(table.people_by_value[at])
+        everyone = max(1, people.total())
+        return {value: each / everyone for value, each in people.items()}
 
     def days(self, moment: str) -> set[Value]:
         """The first days of the buckets of a moment that have been shown, of any length."""
@@ -60,6 +73,10 @@ class Memory:
         """Of the very same people and groups."""
         found = (each.histograms.get((pins, number)) for each in self.tables if each.shape == shape)
         return min(filter(None, found), key=lambda each: each.sigma, default=None)
+
+    def models(self, number: str) -> list[NoisyHistogram]:
+        """Of any people and groups."""
+        return [each.models[number] for each in self.tables if number in each.models][-_MOST_MODELS:]
 
     def rho(self, shape: Shape, pins: Pins, number: str | None) -> float:
         """That has gone into a number of that slice, or without one into its keys."""
@@ -96,8 +113,10 @@ class Memory:
     def learns_from(self, table: Table) -> bool:
         """Whether the table has something to tell questions about other rows."""
         axes = [axis for axis in table.axes if axis.name in table.searched]
-        return any(table.people > self.searched_among(axis) for axis in axes) or any(
-            table.people > self.inspected_among(number) for number in table.without_outliers
+        return (
+            any(table.people > self.searched_among(axis) for axis in axes)
+            or any(table.people > self.inspected_among(number) for number in table.without_outliers)
+            or any(is_novel(each, self.models(number)) for number, each in table.models.items())
         )
 
     def has_seen(self, tests: frozenset[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgveil.accountant.estimates.history import is_model
 from pgveil.accountant.estimates.margins import Estimate
 from pgveil.accountant.measurements import NoisyHistogram
 from pgveil.model.question import Axis, Key
@@ -103,6 +105,23 @@ class Table:
             AxisValues(frozenset(key[at] for key in self.cells), frozenset(key[at] for key in shown))
             for at in range(len(self.axes))
         ]
+
+    @cached_property
+    def people_by_value(self) -> Sequence[Mapping[Value, float]]:
+        """In the cells that are shown, for each axis."""
+        people = [defaultdict[Value, float](float) for _ in self.axes]
+        for key, cell in self.cells.items():
+            for by_value, value in zip(people, key if cell.is_shown else (), strict=False):
+                by_value[value] += max(0, cell.people)
+        return people
+
+    @cached_property
+    def models(self) -> Mapping[str, NoisyHistogram]:
+        """By number, a histogram that could stand for other people's."""
+        first = self.gaps[0].pins if self.gaps else None
+        return {
+            name: each for (pins, name), each in self.histograms.items() if pins == first and is_model(each)
+        }
 
     @cached_property
     def hides_cells(self) -> bool:
