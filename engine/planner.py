@@ -265,6 +265,10 @@ class Planner:
         learned = {spec.contribution_of(at): each.name for at, each in layout.numbers.items() if at != WEIGHT}
         histograms = {at: memory.histogram(layout.shape, pins, name) for at, name in learned.items()}
 
+        # Siblings under filters that have never been asked before may never be asked for.
+        is_habitual = not layout.tests or self.memory.has_seen(layout.tests)
+        spare = _FOR_SIBLINGS if recipe.lifts and is_habitual else 1
+
         def judge(outcome: Outcome) -> Verdict:
             try:
                 tables = [*shaped_by, *_tables(recipe, outcome, None)]
@@ -276,7 +280,7 @@ class Planner:
             sources = derived.sources.values()
             if recipe.is_spread and sources and not any(each.is_far_noisier for each in sources):
                 verdict = verdict._replace(typical_error=0)  # No other recipe would do better, so it goes on.
-            return verdict._replace(shortfall=verdict.shortfall * (_FOR_SIBLINGS if recipe.lifts else 1))
+            return verdict._replace(shortfall=verdict.shortfall * spare)
 
         aim = Aim(
             self._aimed,

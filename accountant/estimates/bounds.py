@@ -24,8 +24,8 @@ _DEEPEST = 24  # Bins below the top of the histogram that a bound may lie.
 # Losses larger than the bound are the hardest to estimate, and so worth more noise: this much more, once
 # the histogram shows so many σ of people that their tail is more than a guess.
 _GIANT_WEIGHT, _CLEAR_VIEW = 4, 600
-_SKEW = 3  # A few people's losses pass their mean by this much more than a normal variable would.
-_HIGH = 0.92  # The quantile of the guessed losses that is taken as one deviation above their median.
+_SKEW = 2  # A few people's losses pass their mean by this much more than a normal variable would.
+_HIGH = 0.88  # The quantile of the guessed losses that is taken as one deviation above their median.
 _BEYOND = 1.3  # In norms of the top bin: how far off the loss of each of those just beyond it may be.
 _FADING = 5  # In σ: the most that the top bin of a smooth tail usually holds.
 _FURTHER = 0.4  # The power of their size by which people's reach grows.

@@ -10,7 +10,7 @@ from pgveil.accountant.measurements import Floats
 _GUESSES = 64
 _BODY_BINS, _TAIL_BINS, CROWD_BINS = 12, 16, 24
 _STEPS = np.arange(-_BODY_BINS, _TAIL_BINS + 1)
-_POWER_LAW = 3  # How much likelier each is taken to be than a curve that bends.
+_POWER_LAW = 10  # How much likelier each is taken to be than a curve that bends.
 
 # Parabolas in the logarithm of the count: a power law has no bend, a lognormal a little, a light tail much.
 # Those whose mass is still growing far out are left out.

@@ -11,7 +11,7 @@ from support.accuracy import compare, load_people, seed_the_noise
 from support.engine import many_answers
 from support.proxy import deploy
 
-PEOPLE, DATA_SETS = 10_000, 4
+PEOPLE, DATA_SETS = 10_000, 8
 
 
 @pytest.fixture(scope="module")
@@ -48,12 +48,12 @@ def assert_covers(errors, margins):
 @pytest.mark.parametrize(
     ("sql", "runs"),
     [
-        ("SELECT count(*), sum(even) FROM one{}", 100),
-        ("SELECT sum(skewed) FROM one{}", 100),
-        ("SELECT avg(skewed) FROM one{}", 100),
-        ("SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY skewed) FROM one{}", 100),
-        ("SELECT g, count(*), variance(even), stddev(even) FROM one{} GROUP BY 1", 12),
-        ("SELECT g, count(*), sum(skewed), avg(skewed) FROM many{} GROUP BY 1", 12),
+        ("SELECT count(*), sum(even) FROM one{}", 50),
+        ("SELECT sum(skewed) FROM one{}", 50),
+        ("SELECT avg(skewed) FROM one{}", 50),
+        ("SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY skewed) FROM one{}", 50),
+        ("SELECT g, count(*), variance(even), stddev(even) FROM one{} GROUP BY 1", 6),
+        ("SELECT g, count(*), sum(skewed), avg(skewed) FROM many{} GROUP BY 1", 6),
     ],
 )
 def test_a_margin_covers_the_truth_90_to_99_times_in_100_and_half_of_it_does_not(steward, sql, runs):
@@ -62,12 +62,12 @@ def test_a_margin_covers_the_truth_90_to_99_times_in_100_and_half_of_it_does_not
 
 def test_margins_cover_under_laplace_noise(steward):
     sql = "SELECT g, count(*), sum(even), avg(skewed) FROM many{} GROUP BY 1"
-    assert_covers(*measure(steward, sql, 12, mechanism=Mechanism.LAPLACE))
+    assert_covers(*measure(steward, sql, 6, mechanism=Mechanism.LAPLACE))
 
 
 def test_margins_cover_under_a_stated_bound_that_clips_nobody(steward):
     sql = "SELECT g, pgveil.bounded(sum(even), 100) FROM one{} GROUP BY 1"
-    assert_covers(*measure(steward, sql, 25, plain="SELECT g, sum(even) FROM one{} GROUP BY 1"))
+    assert_covers(*measure(steward, sql, 13, plain="SELECT g, sum(even) FROM one{} GROUP BY 1"))
 
 
 def test_the_margin_of_a_lognormal_sum_is_under_30_percent_of_it(steward):
@@ -79,11 +79,11 @@ def test_the_margin_of_a_lognormal_sum_is_under_30_percent_of_it(steward):
 
 def test_a_margin_of_noise_alone_would_miss_what_clipping_takes(steward, monkeypatch):
     sql = "SELECT sum(skewed) FROM one{}"
-    errors, margins = measure(steward, sql, 40, epsilon=0.1)
+    errors, margins = measure(steward, sql, 20, epsilon=0.1)
     monkeypatch.setattr(
         "pgveil.accountant.estimates.rows.unclipped", lambda totals, *_: list(map(Estimate.of, totals))
     )
-    bare_errors, bare = measure(steward, sql, 40, epsilon=0.1)
+    bare_errors, bare = measure(steward, sql, 20, epsilon=0.1)
     assert (bare_errors <= bare).mean() < 0.9 <= (errors <= margins).mean()
 
 

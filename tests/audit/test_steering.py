@@ -213,8 +213,8 @@ def test_whether_rounds_are_averaged_does_not_tell_which_known_keys_have_people(
         monkeypatch,
         Rounds,
         "_totals",
-        lambda totals, self, at, groups, zones, _: totals(
-            self, at, groups, zones, [each.key for each in groups]
+        lambda totals, self, at, groups, zones, _, noise: totals(
+            self, at, groups, zones, [each.key for each in groups], noise
         ),
     )
     with pytest.raises(OutOfStep):
@@ -254,7 +254,8 @@ def test_slices_pass_within_delta_and_not_without_the_shift(town, monkeypatch):
 
     def passed():
         (odometer := Odometer(LARGE_DELTA)).spend(rho=LARGE_DELTA.rho, delta=LARGE_DELTA.delta)
-        return len(slices._measure_others(bounded.spec, LARGE_DELTA, None, exact, K, odometer).measured)
+        aim = town.bought[0].order.aim
+        return len(slices._measure_others(bounded.spec, LARGE_DELTA, None, exact, aim, K, odometer).measured)
 
     assert chance_of_so_many(MAX_SLICES) < 1e-9, "the limit on slices would hide a fault"
     assert chance_of_so_many(passed()) > 1e-9

@@ -114,8 +114,8 @@ def test_with_negligible_laplace_noise_the_answer_is_postgresqls(shop, sql):
 
 
 def test_laplace_noise_has_the_epsilon_that_explain_shows_for_the_same_charge(deployment):
-    deployment.steward.execute("INSERT INTO staff SELECT n, '', 1 FROM generate_series(1001, 30000) n")
-    sql = "SELECT pgveil.bounded(sum(0.001 + pay - pay), 1000) - 0.06 FROM staff GROUP BY id % 500"
+    deployment.steward.execute("INSERT INTO staff SELECT n, '', 1 FROM generate_series(1001, 50000) n")
+    sql = "SELECT pgveil.bounded(sum(0.001 + pay - pay), 1000) - 0.1 FROM staff GROUP BY id % 500"
     with deployment.serving(), deployment.connect(epsilon=8) as analyst:
         analyst.execute("SET pgveil.rough_figures = show")
         gaussian = np.array([row for _ in range(24) for row in analyst.execute(sql)], dtype=float).ravel()

@@ -195,6 +195,7 @@ def test_a_series_finds_its_other_keys_over_all_of_its_time(ana):
 
 
 def test_a_filters_siblings_close_with_it(office, ana):
+    ana.connection.execute("SET pgveil.epsilon = 4; SET pgveil.target_error = 0.02")  # A team is small.
     sql = """SELECT date_trunc('month', at), count(*) FROM calls JOIN people p ON p.id = caller
              WHERE at >= '2030-01-01' AND at < '2030-03-01' AND team = %s GROUP BY 1"""
     ana.ask(sql, "team 0")

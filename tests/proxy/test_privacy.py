@@ -53,7 +53,7 @@ def test_two_aggregates_share_one_charge_and_each_gets_its_own_noise(shop, sql, 
 def test_a_sum_gets_noise_in_proportion_to_its_bound(shop):
     with shop.connect(epsilon=1) as analyst:
         sql = "SELECT sum(1000), pgveil.margin(sum(1000)) FROM customer"
-        totals, margins = np.array([analyst.execute(sql).fetchone() for _ in range(600)], dtype=float).T
+        totals, margins = np.array([analyst.execute(sql).fetchone() for _ in range(1000)], dtype=float).T
     errors, sigma = totals - 1_500_000, 1024 / np.sqrt(2 * 0.02294 * 0.7)
     at_bound = errors[margins < 1.2 * margins.min()]
     assert len(at_bound) > 400
