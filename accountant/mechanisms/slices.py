@@ -7,6 +7,7 @@ from pgveil.accountant.estimates.history import History
 from pgveil.accountant.measurements import ClippingBound, Measurement, NoisySlices, Outcome
 from pgveil.accountant.mechanisms.calibration import calibrate
 from pgveil.accountant.mechanisms.candidates import Candidates
+from pgveil.accountant.mechanisms.learning import Hints
 from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.release import Rounds
@@ -66,7 +67,10 @@ def _measure_others(
     history = {at: History(models=each.models) for at, each in aim.history.items()}
     for key, size in people.items():
         rounds = Rounds(
-            spec, exact.others[key], odometer.for_other_people(left), None, history, aim.familiar(size.value)
+            spec,
+            exact.others[key],
+            odometer.for_other_people(left),
+            Hints({}, history, aim.familiar(size.value)),
         )
         measured[key] = Outcome(rounds.run(calibrate(spec, left, domain)), size, float(left.rho))
     noise, unmeasured = (

@@ -15,6 +15,7 @@ from pgveil.accountant.estimates.margins import TWO_SIDED
 from pgveil.accountant.measurements import Measurement, NoisyHistogram, NoisyRelease, Outcome, Verdict
 from pgveil.accountant.mechanisms.calibration import calibrate, has_margins, is_gate
 from pgveil.accountant.mechanisms.histogram import noisy_histogram
+from pgveil.accountant.mechanisms.learning import Hints
 from pgveil.accountant.mechanisms.noise import Gaussian
 from pgveil.accountant.mechanisms.odometer import Odometer
 from pgveil.accountant.mechanisms.release import Rounds
@@ -51,7 +52,7 @@ class Aim:
     worst_error: float = inf  # It gives up early if even the ceiling would leave more.
 
     def familiar(self, people: float) -> dict[int, float]:
-        """The contributions that have shown no outliers among far more people than these, for `Rounds`."""
+        """Those that have shown no outliers among far more people than these, as `Hints` has them."""
         found = (at for at, reach in self.inspected_among.items() if _FAR_MORE * people <= reach)
         return dict.fromkeys(found, _OF_TARGET * self.target.error)
 
@@ -109,9 +110,8 @@ class _Steering:
         remembered = (
             self._histograms(people.value) if first < ceiling * _NEARLY_ALL or has_history else aim.histograms
         )
-        rounds = Rounds(
-            spec, self._exact, self._odometer, remembered, aim.history, aim.familiar(people.value)
-        )
+        hints = Hints(remembered, aim.history, aim.familiar(people.value))
+        rounds = Rounds(spec, self._exact, self._odometer, hints)
         noisy, leaves_nobody, most_growth = self._round(rounds, first), False, _MOST_GROWTH
         while self._left and self._rounds < MAX_ROUNDS:
             outcome = self._outcome(noisy, people, leaves_nobody=leaves_nobody)

@@ -5,6 +5,7 @@ import pytest
 
 from pgveil.accountant.estimates import clipping
 from pgveil.accountant.estimates.rows import figures_in, noisy_rows
+from pgveil.accountant.mechanisms import learning
 from support.accuracy import compare, load_people, seed_the_noise
 from support.engine import many_answers, many_purchases
 from support.proxy import deploy
@@ -45,3 +46,12 @@ def test_a_hump_of_one_in_twenty_is_allowed_for_and_its_absence_too(steward, mon
     assert share_shown(ask("40 + even / 4")) > 0.8
     monkeypatch.setattr(clipping, "unseen_loss", lambda *_: 0)
     assert share_shown(answers) > 0.5
+
+
+def test_a_few_people_just_above_the_rest_do_not_pass_for_giants(steward, monkeypatch):
+    load_people(steward, "t6000", np.random.default_rng(4), 6000)
+    sql = "SELECT sum(CASE WHEN id % 100 = 0 THEN 100 + 3 * even ELSE 60 END) FROM t6000"
+    with_count = share_shown(many_answers(steward, sql, 200, epsilon=0.5))
+    monkeypatch.setattr(learning, "may_have_giants", lambda *_: False)
+    without = share_shown(many_answers(steward, sql, 200, epsilon=0.5))
+    assert 1 - with_count < (1 - without) / 2

@@ -109,7 +109,7 @@ def test_margins_cover_for_groups_that_appear_only_by_luck(steward):
 def test_centring_halves_the_error_of_an_average(steward, monkeypatch):
     sql = "SELECT avg(even) FROM people10000"
     _, centred, margins = compare(steward, sql, ask(steward, sql, 200))
-    monkeypatch.setattr("pgveil.accountant.mechanisms.release.is_worth_centring", lambda _: False)
+    monkeypatch.setattr("pgveil.accountant.mechanisms.learning.is_worth_centring", lambda _: False)
     _, plain, _ = compare(steward, sql, ask(steward, sql, 200))
     assert np.median(abs(centred)) < 0.65 * np.median(abs(plain))
     assert (abs(centred) <= margins).mean() >= 0.93

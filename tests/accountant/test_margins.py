@@ -95,7 +95,7 @@ def test_a_margin_is_the_95_percent_point_of_noise_and_bias_together(loss):
 @pytest.mark.parametrize("rows_each", [1, 3])
 def test_a_declared_range_centres_an_average_which_then_has_far_less_error(steward, monkeypatch, rows_each):
     monkeypatch.setattr(
-        "pgveil.accountant.mechanisms.release.may_follow", lambda *_: False
+        "pgveil.accountant.mechanisms.learning.may_follow", lambda *_: False
     )  # It centres too.
     table = f"ranged{rows_each}"
     load_people(steward, table, np.random.default_rng(5), 3000, rows_each)

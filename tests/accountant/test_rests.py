@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pgveil.accountant.mechanisms import release
+from pgveil.accountant.mechanisms import learning
 from support.accuracy import compare, load_people, seed_the_noise
 from support.engine import many_answers
 from support.proxy import deploy
@@ -40,7 +40,7 @@ def errors_and_cover(steward, sql):
 )
 def test_an_average_of_many_rows_each_has_far_less_error_and_honest_margins(steward, monkeypatch, sql):
     errors, covered = errors_and_cover(steward, sql)
-    monkeypatch.setattr(release, "may_follow", lambda *_: False)
+    monkeypatch.setattr(learning, "may_follow", lambda *_: False)
     apart, _ = errors_and_cover(steward, sql)
     assert errors[-1] < 0.7 * apart[-1]
     assert errors.sum() < 0.85 * apart.sum()  # The sum alone can lose, since it takes on the counts' noise.

@@ -127,6 +127,16 @@ def test_one_person_moves_an_input_by_its_sensitivity_and_by_more_with_a_planted
     assert move > 1.3
 
 
+def test_half_a_total_and_a_count_of_giants_together_cost_one_person_no_more_than_the_charge(steward):
+    sql = "SELECT sum(CASE WHEN id % 40 = 0 THEN 3 * income ELSE income END) FROM town"
+    (bounded,) = compile_releases(steward, sql, K, rho=0.005)
+    pair = neighbours(steward, bounded, "INSERT INTO town VALUES (0, 0, 1000000)")
+    measure = partial(release, bounded.spec, calibrate(bounded.spec, COST))
+    runs = [in_lockstep(measure, COST, *pair, seed=seed) for seed in range(20)]
+    assert any(run.result.bounds[0].tail.giants.counted for run in runs)
+    assert 0.99 < max(run.loss for run in runs) <= 1
+
+
 def test_one_person_moves_the_count_of_far_people_by_one_and_by_more_if_the_true_top_places_it(
     steward, monkeypatch, record_property
 ):
@@ -141,7 +151,7 @@ def test_one_person_moves_the_count_of_far_people_by_one_and_by_more_if_the_true
     assert honest.result.bounds[0].tail.far.counted
     assert max(honest.largest_move, honest.loss) <= 1
     monkeypatch.setattr(
-        "pgveil.accountant.mechanisms.release.count_from",
+        "pgveil.accountant.mechanisms.learning.count_from",
         lambda people, _lowest, *rest: count_from(people, max(people), *rest),
     )
     move = run().largest_move

@@ -235,3 +235,11 @@ def test_a_nearly_spent_budget_answers_a_cheap_statement_and_refuses_a_hard_one(
     with poor.connection:
         assert poor.one("SELECT count(*) FROM people") == pytest.approx(90000, rel=0.01)
         assert sqlstate(poor.connection, "SELECT sum(age) FROM people WHERE id < 40") == "53400"
+
+
+def test_a_rare_key_is_not_paid_for_where_too_few_could_have_it(ana):
+    sql = "SELECT CASE WHEN region = 'small' THEN region END, count(*) FROM people WHERE {} GROUP BY 1"
+    assert len(ana.ask(sql.format("true"))) == 2
+    ana.connection.execute("SET pgveil.target_error = 0.05")
+    assert len(ana.ask(sql.format("id > 82000"))) == 1
+    assert ana.cost < 0.5
