@@ -242,4 +242,4 @@ def test_a_rare_key_is_not_paid_for_where_too_few_could_have_it(ana):
     assert len(ana.ask(sql.format("true"))) == 2
     ana.connection.execute("SET pgveil.target_error = 0.05")
     assert len(ana.ask(sql.format("id > 82000"))) == 1
-    assert ana.cost < 0.5
+    assert ana.cost < 0.08
