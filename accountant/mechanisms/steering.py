@@ -101,12 +101,13 @@ class _Steering:
             return Outcome(noisy, people, float(self._spent), is_hopeless=True)
         needs_search = people.value > aim.searched_among
         may_count = spec.max_groups == 1 and people.value > _MANY * Gaussian(ceiling).sigma
-        first = self._first_round(people.value)
+        first, has_history = self._first_round(people.value), any(each.alike for each in aim.history.values())
+        if may_count and not has_history and self._is_averaged:
+            first = min(first, ceiling * _QUICK_SEARCH)  # A filter may have left them all in a few groups.
         if not has_margins(spec) or spec.noise_level.is_negligible or (needs_search and not may_count):
             first = ceiling
         if aim.worst_error < inf:
             first = min(first, ceiling * _TRIAL)
-        has_history = any(each.alike for each in aim.history.values())
         remembered = (
             self._histograms(people.value) if first < ceiling * _NEARLY_ALL or has_history else aim.histograms
         )
@@ -127,7 +128,9 @@ class _Steering:
                 noisy = self._round(rounds, look if must_search else look / 8, for_withheld=look)
                 leaves_nobody = bool(noisy.withheld and noisy.withheld.value < 2 * noisy.withheld.sigma)
                 continue
-            growth = max(self._least_growth, min(shortfall, most_growth))
+            growth = max(
+                _LEAST_GROWTH if self._is_averaged else _LEAST_GROWTH_AFRESH, min(shortfall, most_growth)
+            )
             # Once a forecast has been paid for, a much larger one is likely to be a margin's bad luck.
             most_growth = _MOST_GROWTH if growth == _MOST_GROWTH else _GROWTH_AFTER_FORECAST
             if self._rounds == MAX_ROUNDS - 1:  # It has grown slower than foreseen, and has no more chances.
@@ -136,9 +139,8 @@ class _Steering:
         return self._outcome(noisy, people, leaves_nobody=leaves_nobody)
 
     @property
-    def _least_growth(self) -> float:
-        is_averaged = all(is_gate(self._spec, measure) for measure in self._spec.measures)
-        return _LEAST_GROWTH if is_averaged else _LEAST_GROWTH_AFRESH
+    def _is_averaged(self) -> bool:
+        return all(is_gate(self._spec, measure) for measure in self._spec.measures)
 
     def _first_round(self, people: float) -> Fraction:
         """Somewhat less than a count of that many people would need."""
@@ -149,7 +151,7 @@ class _Steering:
             sigma = min(sigma, sqrt(each) / 2)
         totals = sum(_OF_A_BOUND if each.grid else 1 for each in spec.contributions)
         needed = max(1, totals) / (2 * sigma**2) if sigma else inf
-        if self._least_growth > _LEAST_GROWTH:  # Its first round is of no use to the next.
+        if not self._is_averaged:  # Its first round is of no use to the next.
             needed *= 8
         needed = max(needed - aim.held, aim.held * (_LEAST_GROWTH - 1), float(LEAST_RHO - self._spent))
         return max(Fraction(min(needed, float(self._ceiling.rho))), self._ceiling.rho / 16384)

@@ -191,9 +191,11 @@ class Judge:
         shown = [{axis.stored(group[at]) for group in source.shown} for at, axis in enumerate(axes)]
         in_use = [self._in_use(axis.name, source.coverage.everyone) for axis in axes]
         unused = [source.coverage.everyone <= self._memory.searched_among(axis) for axis in axes]
-        for axis, is_known, used, found in zip(axes, unused, in_use, shown, strict=True):
-            if not (used if is_known else self._sieve(axis.name).possible or used) <= found:
-                return _UNKNOWN
+        # Where each possible key has a cell, only those that are not shown can be missing.
+        if not all(gap.is_listed for gap in source.fit.gaps()):
+            for axis, is_known, used, found in zip(axes, unused, in_use, shown, strict=True):
+                if not (used if is_known else self._sieve(axis.name).possible or used) <= found:
+                    return _UNKNOWN
         for group in source.groups.keys() - source.shown:
             values = [axis.stored(value) for axis, value in zip(axes, group, strict=True)]
             if not any(

@@ -1,5 +1,7 @@
 """At default settings, a statement pays for what is new, and only as much as its target needs."""
 
+from statistics import median
+
 import pytest
 
 from support.proxy import deploy, sqlstate
@@ -10,10 +12,12 @@ RETURN abs(hashint8extended(n, salt) % most);
 CREATE TABLE people AS
 SELECT id, 'region ' || pg_temp.pick(id, 1, 3) AS region, id % 2 = 0 AS is_new,
        pg_temp.pick(id, 2, 1000) < CASE WHEN id % 2 = 0 THEN 190 ELSE 182 END AS bought,
-       20 + pg_temp.pick(id, 3, 60) AS age, id % 30000 AS code
+       20 + pg_temp.pick(id, 3, 60) AS age, id % 30000 AS code, id % 20 AS town
 FROM generate_series(1, 90000) id;
 UPDATE people SET region = CASE WHEN id <= 2000 THEN 'rich' ELSE 'small' END WHERE id <= 2300;
-ALTER TABLE people ADD PRIMARY KEY (id);
+CREATE TABLE towns (town int PRIMARY KEY, name text, county int);
+INSERT INTO towns SELECT n, 'town ' || n, n % 5 FROM generate_series(0, 19) n;
+ALTER TABLE people ADD PRIMARY KEY (id), ADD FOREIGN KEY (town) REFERENCES towns;
 CREATE TABLE orders AS
 SELECT 1 + n % 30000 AS buyer, (ARRAY['web', 'app', 'shop'])[1 + pg_temp.pick(n, 4, 3)] AS channel,
        date '2022-01-01' + pg_temp.pick(n, 5, 730) AS day,
@@ -21,7 +25,7 @@ SELECT 1 + n % 30000 AS buyer, (ARRAY['web', 'app', 'shop'])[1 + pg_temp.pick(n,
 FROM generate_series(1, 60000) n;
 ALTER TABLE orders ADD FOREIGN KEY (buyer) REFERENCES people;
 ANALYZE;
-SELECT pgveil.protect('people', person => 'id');
+SELECT pgveil.expose('towns'), pgveil.protect('people', person => 'id');
 """
 ORDERS = "FROM orders JOIN people ON id = buyer"
 
@@ -117,7 +121,7 @@ def test_a_hopeless_statement_stops_early_and_says_why(ana):
     ]:
         ana.ask(sql)
         costs.append(ana.cost)
-    assert sorted(costs)[len(costs) // 2] < 0.15
+    assert median(costs) < 0.15
     assert any(
         "stopped early" in notice and "raise pgveil.epsilon" in notice for notice in ana.connection.notices
     )
@@ -243,3 +247,20 @@ def test_a_rare_key_is_not_paid_for_where_too_few_could_have_it(ana):
     ana.connection.execute("SET pgveil.target_error = 0.05")
     assert len(ana.ask(sql.format("id > 82000"))) == 1
     assert ana.cost < 0.08
+
+
+@pytest.mark.parametrize(
+    ("key", "test", "groups", "most"),
+    [("name", "county = 1", 4, 0.18), ("id % 5", "town = 1", 1, 0.5)],
+    ids=["listed", "tied by the data"],
+)
+def test_keys_that_a_filter_leaves_empty_are_not_paid_for(ana, key, test, groups, most):
+    sql = f"SELECT {key}, count(*) FROM people JOIN towns USING (town) WHERE {{}} GROUP BY 1"
+    assert len(ana.ask(sql.format("true"))) > groups
+    costs = []
+    for first in range(7):
+        assert (
+            sum(count is not None for _, count in ana.ask(sql.format(f"{test} AND id > {first}"))) >= groups
+        )
+        costs.append(ana.cost)
+    assert median(costs) < most

@@ -108,7 +108,8 @@ def test_a_withheld_group_is_not_filled_in_as_zero(clinic):
 
 
 def test_nor_is_it_on_a_spine(clinic):
-    sql = """SELECT count(v.id), sum(count(v.id)) OVER (ORDER BY w.id), sum(coalesce(ward, 0))
+    sql = """SELECT pgveil.bounded(count(v.id), 1), sum(pgveil.bounded(count(v.id), 1)) OVER (ORDER BY w.id),
+                    pgveil.bounded(sum(coalesce(ward, 0)), 5)
              FROM wards w LEFT JOIN visits v ON ward = w.id GROUP BY w.id ORDER BY w.id"""
     with clinic.connect(epsilon=2) as analyst:
         counts, running, totals = zip(*analyst.execute(sql), strict=True)
