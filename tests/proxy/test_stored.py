@@ -72,19 +72,19 @@ def test_a_repeat_is_free_on_any_proxy_and_does_not_read_the_source(server, firm
         assert firm.charges(ana) == 1
 
 
-BASE = """SELECT team, grade, count(*), sum(pay) FROM staff JOIN trips ON who = id
+BASE = """SELECT shift, grade, count(*), sum(pay) FROM staff JOIN trips ON who = id
           WHERE pay > 1100 AND km IN (1, 2, 3, 4, 5, 6, 7, 8, 9) IS NOT NULL AND (grade < 5 OR km = 3)
           GROUP BY 1, 2 ORDER BY 1, 2"""
 SAME = {
-    "case and aliases": """select S.TEAM a, grade b, COUNT(*) n, sum(s.pay) from public.staff s
+    "case and aliases": """select S.SHIFT a, grade b, COUNT(*) n, sum(s.pay) from public.staff s
         inner join trips t on (t.who = s.id) -- a comment
         where pay > 1100 and km in (1, 2, 3, 4, 5, 6, 7, 8, 9) is not null and (grade < 5 or km = 3)
         group by a, b order by a, b""",
-    "order of everything": """SELECT team, grade, n, total FROM (
-        SELECT sum(pay) AS total, grade, count(*) AS n, team FROM trips, staff
+    "order of everything": """SELECT shift, grade, n, total FROM (
+        SELECT sum(pay) AS total, grade, count(*) AS n, shift FROM trips, staff
         WHERE (3 = km OR 5 > grade) AND km IN (9, 8, 7, 6, 5, 4, 3, 2, 1) IS NOT NULL
           AND id = who AND 1100 < pay
-        GROUP BY grade, team) q ORDER BY 1, 2""",
+        GROUP BY grade, shift) q ORDER BY 1, 2""",
     "outer query": BASE.replace("ORDER BY", "HAVING sum(pay) / count(*) > 0 ORDER BY") + " LIMIT 50",
     "parameter": BASE.replace("1100", "%(pay)s"),
 }
@@ -94,7 +94,7 @@ SAME = {
 def test_spelling_does_not_make_a_new_question(firm, spelling):
     with connect(firm) as ana:
         first = rows(ana, BASE)
-        assert len(first) == 12
+        assert len(first) == 6
         assert rows(ana, SAME[spelling], {"pay": 1100}) == first
         assert firm.charges(ana) == 1
 
