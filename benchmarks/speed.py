@@ -208,7 +208,7 @@ def main(scale, runs, only, chart):
                 show(name, medians(runs, ways))
             compare_everyday(steward, analyst, chosen(EVERYDAY, "everyday"), runs)
             for name, sql in chosen({f"Q{number}": sql for number, sql in tpch_queries().items()}, "tpch"):
-                if refusal := sqlstate(analyst, f"EXPLAIN {sql}"):
+                if refusal := sqlstate(analyst, sql):  # Withheld groups are found only by running it.
                     print(f"{name:9} refused with {refusal}")
                 else:
                     show(name, medians(runs, {"plain": (steward, sql), "pgveil": (analyst, sql)}))
