@@ -127,7 +127,9 @@ def _mean(estimator: Mean, total: Estimate, count: Estimate) -> Shown:
     spread = total.spread / count.value if not estimator.centre else 0
     if low < 0 < high and not spread:
         spread = min(-low, high) / 4 if isfinite(high - low) else 0
-    return Shown(_print(value, decimals), _print(width, decimals), _is_rough(value, width, spread))
+    # A total that follows its count shares that one's noise, so the margin can be narrow even over nobody.
+    is_rough = _is_rough(value, width, spread) or not _is_someone(count)
+    return Shown(_print(value, decimals), _print(width, decimals), is_rough)
 
 
 def _quantile(found: Estimate, decimals: int | None) -> Shown:
