@@ -176,10 +176,10 @@ def test_the_demo_answers_its_own_queries_and_throws_its_data_away(scratch, busy
                 assert {diagnosis for diagnosis, patients in truth.items() if patients > 1000} <= shown
                 assert min(truth[diagnosis] for diagnosis in shown) > 5 > min(truth.values())
                 assert steward.execute("SELECT count(*) FROM pgveil.statements").fetchall() == [(3,)]
-                lately = "SELECT count(*) FROM visits WHERE visited_at >= current_date - 28"
-                assert analyst.execute(lately).fetchone() == pytest.approx(
-                    steward.execute(lately).fetchone(), rel=0.2
-                )
+                lately = "SELECT count(DISTINCT patient_id) FROM visits WHERE visited_at >= current_date - 28"
+                [(patients,)] = steward.execute(lately)
+                assert patients > 1000
+                assert analyst.execute(lately).fetchone() == pytest.approx((patients,), rel=0.1)
                 times = "SELECT time_column FROM pgveil.tables WHERE time_column IS NOT NULL"
                 assert steward.execute(times).fetchall() == [("visited_at",)]
             console, token = re.search(r"(http://\S+/)\?token=(\w+)", welcome).groups()

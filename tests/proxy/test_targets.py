@@ -199,16 +199,21 @@ def test_a_join_to_the_top_few_is_answered_from_all_of_them(ana):
     assert dict(top).items() <= counts.items()
 
 
-def test_answers_from_the_same_measurements_add_up(ana):
-    months = dict(ana.ask("SELECT date_trunc('month', day)::date, count(*) FROM orders GROUP BY 1"))
-    years = dict(ana.ask(f"SELECT extract(year FROM day), count(*) {ORDERS} GROUP BY 1"))
+def test_answers_from_the_same_measurements_add_up(shop, ana):
+    """About one time in twenty, the months' margins are too wide for the target, and a sum is bought anew."""
+    for _ in range(7):
+        shop.steward.execute("SELECT pgveil.forget_answers('-1 day')")
+        months = dict(ana.ask("SELECT date_trunc('month', day)::date, count(*) FROM orders GROUP BY 1"))
+        years = dict(ana.ask(f"SELECT extract(year FROM day), count(*) {ORDERS} GROUP BY 1"))
+        cost = ana.cost
+        first_half = ana.one("SELECT count(*) FROM orders WHERE day BETWEEN '2022-01-01' AND '2022-06-30'")
+        if not (cost := cost + ana.cost):
+            break
+    assert cost == 0
     assert years[2022] == sum(count for month, count in months.items() if month.year == 2022)
-    assert ana.cost == 0
-    first_half = ana.one("SELECT count(*) FROM orders WHERE day BETWEEN '2022-01-01' AND '2022-06-30'")
     assert first_half == sum(
         count for month, count in months.items() if month.year == 2022 and month.month < 7
     )
-    assert ana.cost == 0
     ana.ask("SELECT count(*) FROM orders WHERE day BETWEEN '2022-01-01' AND '2022-06-29'")
     assert ana.cost > 0
 

@@ -99,8 +99,8 @@ def test_explain_says_what_a_total_needs(clinic):
 
 def test_a_withheld_group_is_not_filled_in_as_zero(clinic):
     sql = """SELECT coalesce(n, 0), sum(coalesce(n, 0)) OVER (ORDER BY id)
-             FROM wards LEFT JOIN (SELECT ward, count(*) n FROM visits GROUP BY 1) t ON ward = id
-             ORDER BY id"""
+             FROM wards LEFT JOIN (SELECT ward, pgveil.bounded(count(*), 1) n FROM visits GROUP BY 1) t
+             ON ward = id ORDER BY id"""
     with clinic.connect(epsilon=0.5) as analyst:
         counts, running = zip(*analyst.execute(sql), strict=True)
     assert [count is None for count in counts] == [False, False, False, True, True, True]
