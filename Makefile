@@ -10,7 +10,9 @@ INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check
 demo: postgres
 	@exec $(BIN)/pgveil demo $(ARGS)
 
+# The tests start hundreds of proxies, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
 test: .venv/.dev .venv/.dbt postgres clients
+	@$(BIN)/python -m compileall -q accountant cli console engine model proxy publisher rewriter sql
 	$(BIN)/pytest -n auto --maxprocesses 4 -rfEs $(ARGS)
 
 audit: .venv/.dev postgres
