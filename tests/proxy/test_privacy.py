@@ -166,7 +166,7 @@ def test_my_budget_counts_down_at_the_sessions_epsilon(shop):
 
 def test_each_answer_carries_one_notice_with_its_cost_margin_and_threshold(shop):
     with shop.connect(shop.create_analyst(budget="4"), epsilon=2) as analyst:
-        analyst.execute("SELECT count(*), sum(count(*)) OVER () FROM orders GROUP BY o_orderstatus")
+        analyst.execute("SELECT count(*), sum(count(*)) OVER () FROM customer GROUP BY c_mktsegment")
         (notice,) = analyst.notices
     for expected in ("cost epsilon 2", "spent 2 of 4", "people to appear", "% for count(*)"):
         assert expected in notice
