@@ -12,14 +12,13 @@ _PATIENCE_SECONDS = 3
 # A check that hung on a silent network would keep us down after the source was back.
 _IMPATIENT: dict[str, Any] = {"connect_timeout": _PATIENCE_SECONDS, "tcp_user_timeout": 5000}
 _SOURCE = """
-SELECT NOT current_setting('transaction_read_only')::bool,
-       EXISTS (SELECT FROM pgveil.alerts WHERE active AND kind = 'rollback')
-FROM pgveil._read_settings()
+SELECT true, EXISTS (SELECT FROM pgveil.alerts WHERE active AND kind = 'rollback')
+FROM pgveil._probe_ledger()
 """
 
 
 class SourceState(NamedTuple):
-    is_up: bool = False  # It takes connections and writes. A standby can record no charge.
+    is_up: bool = False  # It could record a charge, as a standby or a locked ledger cannot.
     is_rolled_back: bool = False  # Its ledger went backwards, so every private answer is refused.
 
 
@@ -45,7 +44,10 @@ class Health:
 
     def _ask_source(self) -> SourceState:
         try:
-            with psycopg.connect(self._dsn, **_IMPATIENT) as connection:
+            with (
+                psycopg.connect(self._dsn, **_IMPATIENT) as connection,
+                connection.transaction(force_rollback=True),  # A commit would wait for standbys.
+            ):
                 connection.execute(f"SET LOCAL statement_timeout = '{_PATIENCE_SECONDS}s'")
                 return SourceState(*connection.execute(_SOURCE, prepare=False).fetchone() or ())
         except psycopg.Error:

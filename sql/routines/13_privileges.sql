@@ -124,6 +124,7 @@ BEGIN
     TO pgveil_admin, pg_database_owner, pgveil_proxy;
     GRANT EXECUTE ON FUNCTION pgveil._now, pgveil._current_troubles, pgveil._read_budgets, pgveil._read_settings,
                               pgveil._read_tables, pgveil._read_blocks, pgveil._read_reserved, pgveil._read_fault,
-                              pgveil._read_limits, pgveil._event_tables, pgveil.verify_ledger, pgveil.check_ledger
+                              pgveil._read_limits, pgveil._event_tables, pgveil.verify_ledger, pgveil.check_ledger,
+                              pgveil._probe_ledger
     TO pgveil_proxy;
 END $$;

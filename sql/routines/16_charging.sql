@@ -116,6 +116,17 @@ BEGIN
     RETURN total;
 END $$;
 
+-- Waits or fails wherever a charge would. The block is undone, so a checker that stalls afterwards holds no lock.
+CREATE OR REPLACE FUNCTION pgveil._probe_ledger() RETURNS void
+SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE plpgsql AS $$
+BEGIN
+    LOCK TABLE pgveil.ledger IN ROW EXCLUSIVE MODE;
+    PERFORM pgveil._lock_spend();
+    RAISE raise_exception;
+EXCEPTION WHEN raise_exception THEN
+    RETURN;
+END $$;
+
 -- The only writer of the ledger and its running totals. `total` is what `_lock_spend` gave.
 CREATE OR REPLACE FUNCTION pgveil._append(entry pgveil.ledger, total pgveil._total_spend, account pgveil._accounts)
 RETURNS pgveil._total_spend LANGUAGE plpgsql AS $$

@@ -147,6 +147,23 @@ def test_health_is_down_for_as_long_as_queries_fail(deployment, serving):
             eventually(lambda: health(site) == (200, "up\n") and sqlstate(analyst, COUNT) is None)
 
 
+@pytest.mark.parametrize("lock", ["SELECT pgveil._lock_spend()", "LOCK pgveil.ledger IN SHARE MODE"])
+def test_health_is_down_while_the_ledger_is_locked(server, deployment, serving, lock):
+    with serving() as site, deployment.connect() as analyst:
+        with server.connect(deployment.database) as locker, locker.transaction():
+            locker.execute(lock)
+            eventually(lambda: health(site) == (503, "down\n"))
+            assert metric(site, "pgveil_source_up") == 0
+        eventually(lambda: health(site) == (200, "up\n"))
+        assert sqlstate(analyst, COUNT) is None
+
+
+def test_the_health_check_keeps_no_lock(server, deployment):
+    with server.connect(deployment.database) as checker, checker.transaction():
+        checker.execute("SELECT pgveil._probe_ledger()")
+        assert sqlstate(deployment.steward, "SELECT FROM pgveil._total_spend FOR UPDATE NOWAIT") is None
+
+
 def test_metrics_show_a_waiting_statement_and_a_policy_that_grows_old(server, deployment, serving):
     with serving() as site, closing(deployment.connect()) as analyst:
         with server.connect(deployment.database) as locker, locker.transaction():
