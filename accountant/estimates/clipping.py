@@ -15,7 +15,11 @@ _TOP_HEAVY = 0.6  # From this excess ratio on, many of a group's people are past
 
 
 def unclipped(
-    measured: Sequence[Measurement], bound: LearnedBound, weights: Sequence[float] | None, shown: float
+    measured: Sequence[Measurement],
+    bound: LearnedBound,
+    weights: Sequence[float] | None,
+    shown: float,
+    is_series: bool,
 ) -> list[Estimate]:
     """One contribution's totals. `shown` is the share of all people who are in these groups."""
     totals, sigma = np.array([each.value for each in measured]), measured[0].sigma
@@ -31,13 +35,15 @@ def unclipped(
     unseen = 0.0
     sigmas, exposures, risks = np.array([each.sigma for each in measured]), masses, np.zeros(len(totals))
     if measured[0].excess is not None:
-        excess = estimate_excess(measured, masses, bound, reach, is_signed=is_signed)
+        excess = estimate_excess(measured, masses, bound, reach, is_signed=is_signed, is_series=is_series)
         ratios = abs(excess.value) / np.maximum(masses, 3 * sigma)
         totals = totals + STRETCH * excess.value
         sigmas = np.hypot(sigma * (1 + STRETCH * ratios * (1 - excess.trust)), STRETCH * excess.variance**0.5)
         unseen = unseen_loss(whole, measured[0].bound, excess.surprise, max(1, reach))
         # Those past the stretch are most likely in the groups that have many people near it.
-        exposures = masses * (ratios**2 + (bound.excess_ratio / 2) ** 2 + 1e-12)
+        # But a ratio that is small beside everyone's, seen or unseen, singles out no group.
+        usual = (bound.excess_ratio / 2) ** 2 + (unseen / STRETCH / max(masses.sum(), sigma)) ** 2
+        exposures = masses * (ratios**2 + usual + 1e-12)
         risks = (STRETCH * abs(excess.value) * (ratios - _TOP_HEAVY).clip(0, 1)).clip(
             max=loss + 2 * loss_noise
         )

@@ -22,6 +22,7 @@ _DIFFERENCES = np.array([0.005, 0.015, 0.04, 0.08, 0.13, 0.2, 0.3, 0.6])
 _WITH_A_TAIL = 0.2  # The least, where the counts fade out.
 # The shares that are far from what is foreseen, before they are seen: of groups, and of all groups together.
 _OUTLIERS, _WRONG_FORECASTS = 0.06, 0.01
+_OUTLIERS_IN_SERIES = 0.005  # One day is seldom the home of the large people, as one department can be.
 
 
 def turn(size: float) -> tuple[float, float]:
@@ -57,7 +58,13 @@ def first_surprise(measured: Measurement, bound: LearnedBound) -> Surprise:
 
 
 def estimate_excess(
-    measured: Sequence[Measurement], masses: Floats, bound: LearnedBound, reach: float, *, is_signed: bool
+    measured: Sequence[Measurement],
+    masses: Floats,
+    bound: LearnedBound,
+    reach: float,
+    *,
+    is_signed: bool,
+    is_series: bool,
 ) -> Excess:
     """Empirical Bayes. `masses` are what the totals would be if their values did not cancel."""
     totals, excesses = np.array([(each.value, each.excess) for each in measured]).T
@@ -75,9 +82,8 @@ def estimate_excess(
         return Excess(ratio * totals, overall.variance, overall.trust, surprise)
     expected, deviations = abs(ratio) * masses, signs * excesses - ratio * sizes
     chance = bound.excess_chance * masses * measured[0].bound.size / max(1, reach) + (ratio * cancelled) ** 2
-    own = _shrink(
-        deviations, _real_variance(deviations, chance, expected, noise, bound), noise, _OUTLIERS, is_signed
-    )
+    variance = _real_variance(deviations, chance, expected, noise, bound)
+    own = _shrink(deviations, variance, noise, _OUTLIERS_IN_SERIES if is_series else _OUTLIERS, is_signed)
     value = ratio * sizes + own.value
     of_ratio = overall.variance * ((1 - own.trust) * sizes / in_all) ** 2
     return Excess(
@@ -101,10 +107,11 @@ def _shrink(measured: Floats, variance: Floats, noise: float, outliers: float, i
     odds = np.sqrt(usual / outlying) * np.exp((measured**2 / 2 * (1 / usual - 1 / outlying)).clip(max=200))
     if not is_signed:  # An excess cannot be far below a small forecast.
         odds *= (measured > 0) | (measured**2 > 25 * usual)
-    share = outliers
+    share = np.full(len(measured), outliers)
     for _ in range(8):  # Expectation-maximisation, with the usual share as ten more observations.
         chances = share * odds / (share * odds + 1 - share)
-        share = (chances.sum() + 10 * outliers) / (len(measured) + 10)
+        # Each goes by the others, or a lucky one would vouch for itself.
+        share = (chances.sum() - chances + 10 * outliers) / (len(measured) + 9)
     low, high = 1 - noise / usual, 1 - noise / outlying
     trust = low + chances * (high - low)
     notable = (chances - 0.05).clip(0) / 0.95  # A margin may miss once in twenty.

@@ -83,7 +83,8 @@ def _estimates(release: NoisyRelease, number: int) -> list[Sequence[Estimate]]:
                     )
                     for each, group in zip(column, release.groups, strict=True)
                 ]
-            estimates = [each._replace(centre=centre) for each in unclipped(column, bound, weights, shown)]
+            restored = unclipped(column, bound, weights, shown, release.spec.is_series)
+            estimates = [each._replace(centre=centre) for each in restored]
         else:
             # Under a guessed bound most people may be in the excess, and a turn keeps the length.
             estimates = [

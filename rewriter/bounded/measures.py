@@ -47,7 +47,7 @@ from pgveil.rewriter.plan import (
 from pgveil.rewriter.quoting import literal
 from pgveil.rewriter.relational.aggregates import filtered
 from pgveil.rewriter.scalar.precision import Precision, precision
-from pgveil.rewriter.types import BOOL, NUMBERS, NUMERIC
+from pgveil.rewriter.types import BOOL, MOMENTS, NUMBERS, NUMERIC
 
 _LARGEST = {"int8": 9e18, "float4": 3e38}
 _MOMENTS_NEEDED = {
@@ -82,8 +82,10 @@ class Decomposition:
         ]
         max_groups = 1 if release.one_group_each else MAX_GROUPS_PER_PERSON
         measures = self._builder.measures
-        if not noise_level.is_negligible:
-            measures = with_counts_to_follow(measures, self.totals, [*outputs.values()], release)
+        is_series = any(key.type.kind in MOMENTS for key in release.keys or ())
+        # Someone has few rows in each bucket of a series, so it would gain little from its many more entries.
+        if not (noise_level.is_negligible or release.one_row_each or is_series):
+            measures = with_counts_to_follow(measures, self.totals, [*outputs.values()])
         self.spec = ReleaseSpec(
             Thresholded(min_group_size, max_groups, bool(diversity)) if release.keys else Ungrouped(),
             noise_level,
@@ -91,6 +93,7 @@ class Decomposition:
             tuple(measures),
             tuple(outputs[each] for each in release.aggregates if not release.mode),
             (*diversity, *release.remarks),
+            is_series,
         )
 
     def _capped(self, outputs: dict[OutputAggregate, Estimator]) -> dict[OutputAggregate, Estimator]:

@@ -19,20 +19,14 @@ from pgveil.model.release import (
     bin_edge,
 )
 from pgveil.rewriter.bounded.totals import PersonTotal, TotalKind
-from pgveil.rewriter.plan import Release
-from pgveil.rewriter.types import MOMENTS
 
 _TINY = f"'{bin_edge(ZERO_BIN)!r}'::float8"
 
 
 def with_counts_to_follow(
-    measures: Sequence[Measure], totals: Sequence[PersonTotal], outputs: Sequence[Estimator], release: Release
+    measures: Sequence[Measure], totals: Sequence[PersonTotal], outputs: Sequence[Estimator]
 ) -> list[Measure]:
     """An average's sum follows its count, and any other total count(*), where both bounds are learned."""
-    # Someone has few rows in each bucket of a series, so it would gain little from its many more entries.
-    is_series = any(key.type.kind in MOMENTS for key in release.keys or ())
-    if release.one_row_each or is_series:
-        return list(measures)
     uses = Counter(at for measure in measures for at in measure.contributions)
     plain = {
         Measured(number): totals[measure.contributions[0]]

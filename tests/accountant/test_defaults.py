@@ -72,6 +72,12 @@ def test_every_day_of_an_open_range_appears(steward):
     assert (abs(errors) <= margins).mean() >= 0.93
 
 
+def test_noise_seldom_blanks_one_day_of_a_series(steward):
+    sql = "SELECT day, count(*) FROM visits WHERE day >= '2024-02-01' AND day < '2024-03-01' GROUP BY 1"
+    blanks = [sum(each.is_rough for each in figures([answer])) for answer in ask(steward, sql, 400)]
+    assert sum(map(bool, blanks)) <= 16
+
+
 def test_a_group_of_heavy_contributors_is_not_clipped_down_to_the_others(steward):
     sql = "SELECT ward, count(*) FROM visits GROUP BY 1"
     truth, errors, margins = compare(steward, sql, ask(steward, sql, 30))
