@@ -77,7 +77,8 @@ class Catalog:
     def __init__(self, policy: Policy) -> None:
         self.tables = {**policy.tables, **{view.name: view for view in _OWN_VIEWS}}
         self.bare_names = frozenset(name.name for name in self.tables)
-        types = {column_type(column) for table in self.tables.values() for column in typed_columns(table)}
+        columns = (column for table in self.tables.values() for column in typed_columns(table))
+        types = {column_type(each) for each in columns if each.type.schema != "pg_catalog"}
         enums = [(Name(each.enum_schema, each.name), each) for each in types if each.enum_schema]
         bare = [name.name for name, _ in enums]
         self.enums: dict[tuple[str, ...], Type] = dict(enums)

@@ -12,6 +12,15 @@ BEGIN
         HINT = 'Send the SELECT itself.';
 END $$;
 
+-- With no rows, a foreign key needs no triggers. PostgreSQL rereads all those of the table that it points at for each
+-- new key, which takes seconds once there are thousands.
+CREATE FUNCTION pgveil.drop_key_triggers(parent regclass) RETURNS void SET enable_seqscan = off LANGUAGE plpgsql AS $$
+BEGIN
+    WITH dropped AS (DELETE FROM pg_trigger WHERE tgrelid = parent AND tgconstraint <> 0 RETURNING oid)
+    DELETE FROM pg_depend WHERE classid = 'pg_trigger'::regclass AND objid = ANY (ARRAY(TABLE dropped));
+END $$;
+REVOKE EXECUTE ON FUNCTION pgveil.drop_key_triggers FROM PUBLIC;
+
 -- In a portal whose rows come straight from the source. See proxy/stream/portals.py.
 CREATE FUNCTION pgveil.rows_are_streamed() RETURNS SETOF boolean LANGUAGE plpgsql AS $$
 BEGIN

@@ -240,9 +240,10 @@ def _foreign_key(table: Table, position: int) -> tuple[str, str]:
         identifier(names[position] if usable else f"fkey{position + 1}"),
     )
     link = table.foreign_keys[position]
-    target = f"{identifier(*link.table)} ({_names(link.referenced)})"
+    parent = identifier(*link.table)
+    key = f"FOREIGN KEY ({_names(link.columns)}) REFERENCES {parent} ({_names(link.referenced)})"
     return (
-        f"{alter} ADD CONSTRAINT {name} FOREIGN KEY ({_names(link.columns)}) REFERENCES {target}",
+        f"{alter} ADD CONSTRAINT {name} {key}; SELECT pgveil.drop_key_triggers({literal(parent)})",
         f"{alter} DROP CONSTRAINT {name}",
     )
 

@@ -94,9 +94,9 @@ FROM pg_index
 WHERE indisunique AND indisvalid AND NOT indisexclusion AND indpred IS NULL AND indexprs IS NULL
   AND indnkeyatts = (
       SELECT count(*) FROM generate_series(0, indnkeyatts - 1) AS place
-      JOIN pgveil._attributes a ON a.relation = indrelid AND a.number = indkey[place]
-      JOIN pg_opclass class ON class.oid = indclass[place]
-      WHERE opcdefault AND opcintype = pgveil._compares_as(a.type) AND indcollation[place] = a.collation_oid);
+      WHERE (SELECT pgveil._compares_as(a.type) FROM pgveil._attributes a
+             WHERE a.relation = indrelid AND a.number = indkey[place] AND a.collation_oid = indcollation[place])
+          = (SELECT opcintype FROM pg_opclass WHERE oid = indclass[place] AND opcdefault));
 
 -- Whether a plain `=` between two columns means what each column's own equality means. It does not between
 -- char and varchar, for one, where a row could match two rows of a unique key.

@@ -154,7 +154,7 @@ WITH tables AS MATERIALIZED (
     SELECT relation, ARRAY[nspname, relname] AS name
     FROM tables JOIN pg_class c ON c.oid = relation JOIN pg_namespace n ON n.oid = relnamespace
 ), typed AS MATERIALIZED (
-    SELECT DISTINCT t.relation, type, collation_oid FROM tables t, unnest(columns)
+    SELECT t.relation, type, collation_oid FROM tables t, unnest(columns)
 ), types AS MATERIALIZED (
     SELECT type, collation_oid, pgveil._type_facts(type, collation_oid) AS facts FROM typed GROUP BY 1, 2
 ), indexes AS MATERIALIZED (
@@ -178,6 +178,7 @@ WITH tables AS MATERIALIZED (
     LEFT JOIN (SELECT relation, string_agg(text, ' ' ORDER BY type, collation_oid) AS types
                FROM typed JOIN (SELECT type, collation_oid, facts::text AS text FROM types OFFSET 0) AS spelt
                    USING (type, collation_oid)
+               WHERE greatest(type, collation_oid) >= 10000  -- PostgreSQL's own do not change.
                GROUP BY relation) AS used USING (relation)
 ), digested AS MATERIALIZED (
     SELECT f.*, encode(sha256(convert_to(f::text, 'UTF8')), 'base64') AS digest FROM facts f
@@ -247,7 +248,7 @@ $$;
 
 -- For a proxy that has the tables with these digests already: the rest, and a digest and a body for each table.
 CREATE OR REPLACE FUNCTION pgveil.policy_update(known text[]) RETURNS json
-STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off LANGUAGE sql AS $$
+STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off SET work_mem = '32MB' LANGUAGE sql AS $$
 SELECT json_build_array(pgveil._policy_but_tables(),
                         ARRAY(SELECT json_build_array(digest, body) FROM pgveil._tables_json(known) ORDER BY name))
 $$;
