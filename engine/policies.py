@@ -18,7 +18,8 @@ FROM concat(pg_postmaster_start_time(), ' ', pg_current_snapshot()) AS moment
 class Policies:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._versions, self._loads = Batches[None, str](self._version), Batches[None, Policy](self._load)
+        self._versions = Batches[None, str](self._version)
+        self._loads = Batches[Policy | None, Policy](self._load)
         self._seen = ("", "")  # A moment, and the version then.
         self._policy: Policy | None = None
         self._tables: Mapping[str, Table] = {}  # By digest.
@@ -29,7 +30,7 @@ class Policies:
         version = await self._versions.submit(None)
         if self._policy and self._policy.version == version:
             return self._policy
-        return await self._loads.submit(None)
+        return await self._loads.submit(self._policy)
 
     async def _version(self, callers: Sequence[None]) -> list[str]:
         last_moment, last_version = self._seen
@@ -40,13 +41,13 @@ class Policies:
         self._seen = moment, version
         return [version] * len(callers)
 
-    async def _load(self, callers: Sequence[None]) -> list[Policy]:
+    async def _load(self, outdated: Sequence[Policy | None]) -> list[Policy]:
         """One at a time, so that an older policy never follows a newer."""
         async with self._loading:
+            policy, known = self._policy, self._tables
             # Those who waited behind a load usually want just what it brought.
-            version, known = await self._versions.submit(None), self._tables
-            if (policy := self._policy) is None or policy.version != version:
+            if not policy or policy is outdated[-1] or policy.version != await self._versions.submit(None):
                 text = await self._pool.fetchval("SELECT pgveil.policy_update($1)::text", list(known))
                 policy, self._tables = await asyncio.to_thread(read_update, text, known)
                 self._policy = policy
-        return [policy] * len(callers)
+        return [policy] * len(outdated)

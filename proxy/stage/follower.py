@@ -15,7 +15,7 @@ from pgveil.rewriter.catalog import Catalog
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS, _LOGIN_SECONDS, _STUCK_SECONDS = 0.2, 5, 30
+_POLL_SECONDS, _HOUSEKEEPING_SECONDS, _LOGIN_SECONDS, _STUCK_SECONDS = 0.1, 0.2, 5, 30
 _NO_POLICY = "pgveil cannot read its policy from the source database"
 _TRY_AGAIN = "Try again, and tell the steward if it goes on."
 # A half-restored policy has any shape.
@@ -119,6 +119,6 @@ class Follower:
 
     async def _housekeep(self) -> None:
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(_HOUSEKEEPING_SECONDS)
             with suppress(*DRIVER_ERRORS, ClientError):  # `refresh` reports a source that is down.
                 await self._source.housekeep()

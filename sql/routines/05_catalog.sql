@@ -237,7 +237,6 @@ CREATE OR REPLACE FUNCTION pgveil._obstacle(relation regclass, as_view boolean D
 STABLE LANGUAGE plpgsql AS $$
 DECLARE
     class record;
-    reader text := (SELECT reader FROM pgveil._config);
 BEGIN
     SELECT relkind, relispartition, relrowsecurity, nspname INTO class
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = relation;
@@ -271,9 +270,11 @@ BEGIN
     ELSIF class.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE relation IN (inhrelid, inhparent)) THEN
         problem := 'it shares rows with another table by inheritance';
         remedy := 'Keys do not hold across inheritance. Use declarative partitioning, or NO INHERIT.';
-    ELSIF class.relrowsecurity AND NOT EXISTS (SELECT FROM pg_roles WHERE rolname = reader AND rolbypassrls) THEN
+    ELSIF NOT class.relrowsecurity THEN
+        RETURN;
+    ELSIF NOT EXISTS (SELECT FROM pg_roles WHERE rolname = pgveil._reader() AND rolbypassrls) THEN
         problem := 'row-level security would filter its rows';
         remedy := format('Leave it on, and have a superuser run ALTER ROLE %I BYPASSRLS. From PostgreSQL 16 on, so may '
-                         'a role that has BYPASSRLS, CREATEROLE and ADMIN OPTION on that role.', reader);
+                         'a role that has BYPASSRLS, CREATEROLE and ADMIN OPTION on that role.', pgveil._reader());
     END IF;
 END $$;
