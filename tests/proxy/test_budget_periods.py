@@ -13,7 +13,7 @@ from support import events
 from support.clock import set_clock
 from support.engine import planned
 from support.ledger import cost
-from support.proxy import deploy
+from support.proxy import SHOW_ROUGH, deploy
 
 SCHEMA = """
 CREATE TABLE users AS SELECT id, id % 3 AS plan FROM generate_series(1, 3000) id;
@@ -62,6 +62,7 @@ def test_a_month_that_is_spent_closes_and_the_others_stay_open(shop):
 
 def test_a_target_pays_for_the_months_that_are_asked_about(shop):
     with shop.connect(shop.create_analyst(4), options="") as analyst:
+        analyst.execute(SHOW_ROUGH)
         for sql in (MARCH, BOTH, "SELECT count(*) FROM events WHERE day >= '2021-03-01'"):
             assert analyst.execute(sql).fetchone()[0] == pytest.approx(3000, rel=0.2)
         assert "charged to 2020-03 to 2020-04, at four times" in analyst.notices[-2]

@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime, timedelta
 import pytest
 
 from support.clock import set_clock
-from support.proxy import deploy
+from support.proxy import SHOW_ROUGH, deploy
 
 TABLES = """
 CREATE TABLE people AS SELECT id, 'team ' || id % 3 AS team, date '2029-01-01' + id % 400 AS joined
@@ -37,10 +37,11 @@ def office(server):
 
 
 class Analyst:
-    """At default settings, unless told otherwise. It is always 9 in the morning in UTC."""
+    """At the default ε and target, unless told otherwise. It is always 9 in the morning in UTC."""
 
     def __init__(self, office, zone="UTC", options=""):
         self._office, self.connection = office, office.connect(options=f"-c TimeZone={zone} {options}")
+        self.connection.execute(SHOW_ROUGH)
         office.steward.execute("SELECT set_config('TimeZone', %s, false)", [zone])
         self.wait_until(TODAY)
 

@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 from support.gate import GATED_COUNT, closed_gate, install_gate
-from support.proxy import eventually, sqlstate
+from support.proxy import SHOW_ROUGH, eventually, sqlstate
 
 COUNT = "SELECT count(*) FROM staff"
 
@@ -249,6 +249,7 @@ def test_a_count_without_a_bound_is_null_and_its_raw_value_is_zero_only_if_it_lo
 
 def test_aggregates_that_share_parts_pay_for_them_once(shop):
     with shop.connect(epsilon=1) as analyst:
+        analyst.execute(SHOW_ROUGH)
         total, count, mean = analyst.execute(
             "SELECT sum(income), count(income), avg(income) FROM census"
         ).fetchone()

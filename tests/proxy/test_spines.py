@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from support.answers import assert_same_answer, titled
-from support.proxy import deploy
+from support.proxy import SHOW_ROUGH, deploy
 
 # Nobody has plan 4 or 5. Only two people have a trial, of plan 4.
 SCHEMA = """
@@ -57,7 +57,10 @@ def test_refusal_is_free_and_has_a_hint(firm, title, sql):
 
 def test_a_withheld_group_is_blank_like_an_empty_one(firm):
     with firm.connect(epsilon=2) as analyst:
-        large, *others = analyst.execute(TRIALS).fetchall()
+        analyst.execute(SHOW_ROUGH)
+        large, *_ = analyst.execute(TRIALS).fetchall()
+        analyst.execute("RESET pgveil.rough_figures")
+        _, *others = analyst.execute(TRIALS).fetchall()
     assert large[1:] == pytest.approx([5998] * 4, rel=0.1)
     assert others == [(4, None, None, None, None), (5, None, None, None, None)]
 

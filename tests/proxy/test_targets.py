@@ -4,7 +4,7 @@ from statistics import median
 
 import pytest
 
-from support.proxy import deploy, sqlstate
+from support.proxy import SHOW_ROUGH, deploy, sqlstate
 
 TABLES = """
 CREATE FUNCTION pg_temp.pick(n int, salt int, most int) RETURNS int LANGUAGE sql
@@ -134,6 +134,7 @@ def test_stopping_early_hides_no_small_group(ana):
 
 
 def test_the_people_whom_a_filter_leaves_out_are_free_and_have_bounds_of_their_own(shop, ana):
+    ana.connection.execute(SHOW_ROUGH)
     sql = f"SELECT sum(amount) {ORDERS} WHERE region "
     ana.ask(sql + "= 'rich'")
     for test in ("= 'region 1'", "IN ('region 0', 'region 2')", "NOT IN ('rich', 'small')"):
@@ -142,6 +143,7 @@ def test_the_people_whom_a_filter_leaves_out_are_free_and_have_bounds_of_their_o
 
 
 def test_a_small_slice_of_large_people_is_not_clipped_to_the_others(shop, ana):
+    ana.connection.execute(SHOW_ROUGH)
     sql = f"SELECT sum(amount) {ORDERS} WHERE region = "
     ana.ask(sql + "'region 0'")
     assert ana.one(sql + "'rich'") == pytest.approx(true(shop, sql + "'rich'"), rel=0.1)
@@ -155,6 +157,7 @@ def test_people_whom_the_slices_show_to_be_nobody_cost_nothing(ana):
 
 
 def test_a_rows_attribute_is_lifted_once_its_values_are_known(ana):
+    ana.connection.execute(SHOW_ROUGH)
     ana.ask("SELECT DISTINCT channel FROM orders")
     sql = "SELECT is_new, count(*) " + ORDERS + " WHERE channel = '{}' GROUP BY 1"
     assert "the other values of channel" in ana.explain(sql.format("web"))
@@ -164,6 +167,7 @@ def test_a_rows_attribute_is_lifted_once_its_values_are_known(ana):
 
 
 def test_a_short_list_is_the_sum_of_its_values(ana):
+    ana.connection.execute(SHOW_ROUGH)
     ana.ask("SELECT channel FROM orders GROUP BY 1")
     sql = "SELECT count(*) FROM orders WHERE day >= '2023-12-15' AND channel IN ({})"
     ana.ask("SELECT count(*) FROM orders WHERE day >= '2023-12-15'")
