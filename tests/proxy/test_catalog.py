@@ -57,3 +57,10 @@ def test_nothing_tells_of_row_counts_sizes_or_statistics(deployment, analyst):
             (True,),
         )
     assert analyst.execute("SELECT max(n_live_tup + seq_scan) FROM pg_stat_user_tables").fetchone() == (0,)
+
+
+def test_a_key_adds_no_trigger_to_the_table_that_it_points_at(analyst):
+    """Thousands would make the start slow. But psql and pg_dump look for keys only where there were some."""
+    query = """SELECT relhastriggers, (SELECT count(*) FROM pg_trigger WHERE tgrelid = c.oid)
+               FROM pg_class c WHERE relname = 'teams'"""
+    assert analyst.execute(query).fetchone() == (True, 0)

@@ -18,8 +18,8 @@ from support.source import PASSWORD
 
 PGVEIL = str(Path(sys.executable).with_name("pgveil"))
 NEGLIGIBLE_NOISE = "1e9"
-# For a test that needs a figure from one noisy answer. Up to a few times in a hundred, noise passes for a crowd
-# of large people, and the figure is NULL. tests/accountant/test_crowds.py limits that rate.
+# For a test that needs a figure from one noisy answer. Up to a few times in a hundred, noise passes for a
+# crowd of large people, and the figure is NULL. tests/accountant/test_crowds.py limits that rate.
 SHOW_ROUGH = "SET pgveil.rough_figures = show"
 _numbers = itertools.count()
 
