@@ -51,6 +51,7 @@ def right_or_refused(clinic, analyst, plain, sql):
     return refusal.message_primary
 
 
+@pytest.mark.early
 def test_a_generated_query_equals_postgresqls_answer_or_is_refused(clinic, plain, capsys):
     refusals = {}
 
