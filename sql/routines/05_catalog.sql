@@ -270,9 +270,7 @@ BEGIN
     ELSIF class.relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE relation IN (inhrelid, inhparent)) THEN
         problem := 'it shares rows with another table by inheritance';
         remedy := 'Keys do not hold across inheritance. Use declarative partitioning, or NO INHERIT.';
-    ELSIF NOT class.relrowsecurity THEN
-        RETURN;
-    ELSIF NOT EXISTS (SELECT FROM pg_roles WHERE rolname = pgveil._reader() AND rolbypassrls) THEN
+    ELSIF class.relrowsecurity AND NOT EXISTS (SELECT FROM pg_roles WHERE rolname = pgveil._reader() AND rolbypassrls) THEN
         problem := 'row-level security would filter its rows';
         remedy := format('Leave it on, and have a superuser run ALTER ROLE %I BYPASSRLS. From PostgreSQL 16 on, so may '
                          'a role that has BYPASSRLS, CREATEROLE and ADMIN OPTION on that role.', pgveil._reader());
