@@ -34,9 +34,10 @@ def test_dbt_builds_and_rebuilds_seeds_views_and_tables(clinic, noisy, tmp_path)
         assert 'rows of "visits" are private' in printed
     assert clinic.charges(noisy) == 2  # The second run got the stored answers.
     true = {region: pytest.approx(visits, rel=0.1) for region, visits in clinic.steward.execute(BY_REGION)}
+    # Noise now and then shows the NULL region, which nobody is in, with a NULL count.
+    assert dict(noisy.execute("TABLE by_region").fetchall()).get(None) is None
     noisy.execute(SHOW_ROUGH)
-    # Noise now and then shows the NULL region, which nobody is in.
-    assert dict(noisy.execute("SELECT * FROM by_region WHERE visits > 500").fetchall()) == true
+    assert dict(noisy.execute("SELECT * FROM by_region WHERE region IS NOT NULL").fetchall()) == true
     assert dict(noisy.execute("TABLE by_floor").fetchall()) == pytest.approx({1: 6000, 2: 6000}, rel=0.1)
     assert noisy.execute("TABLE busiest").fetchall() == [("north",)]
     assert sqlstate(noisy, "TABLE everyone") == "42P01"
