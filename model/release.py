@@ -254,7 +254,7 @@ class ReleaseSpec:
     measures: tuple[Measure, ...]
     outputs: tuple[Estimator, ...]
     remarks: tuple[str, ...] = ()  # For the notice.
-    is_series: bool = False  # One of its keys is a date or a time.
+    is_series: bool = False  # Its keys are all dates or times.
 
     def contribution_of(self, number: Measured) -> int:
         """Requires: it is not the weight."""

@@ -82,9 +82,9 @@ class Decomposition:
         ]
         max_groups = 1 if release.one_group_each else MAX_GROUPS_PER_PERSON
         measures = self._builder.measures
-        is_series = any(key.type.kind in MOMENTS for key in release.keys or ())
+        are_moments = [key.type.kind in MOMENTS for key in release.keys or ()]
         # Someone has few rows in each bucket of a series, so it would gain little from its many more entries.
-        if not (noise_level.is_negligible or release.one_row_each or is_series):
+        if not (noise_level.is_negligible or release.one_row_each or any(are_moments)):
             measures = with_counts_to_follow(measures, self.totals, [*outputs.values()])
         self.spec = ReleaseSpec(
             Thresholded(min_group_size, max_groups, bool(diversity)) if release.keys else Ungrouped(),
@@ -93,7 +93,7 @@ class Decomposition:
             tuple(measures),
             tuple(outputs[each] for each in release.aggregates if not release.mode),
             (*diversity, *release.remarks),
-            is_series,
+            bool(are_moments) and all(are_moments),
         )
 
     def _capped(self, outputs: dict[OutputAggregate, Estimator]) -> dict[OutputAggregate, Estimator]:

@@ -147,7 +147,8 @@ BEGIN
         rho := available / charts / (pgveil._loads(refresh, days) + CASE WHEN is_endless THEN 4 ELSE first_loads END);
         SELECT * INTO sized FROM pgveil._target_within(rho, people, groups);
         IF FOUND THEN
-            default_epsilon := coalesce(pgveil._largest_epsilon(greatest(rho, sized.most), cap.delta), pgveil._least_epsilon());
+            -- Twice, for the first days, which also learn the bounds, and for those on which the noise is unlucky.
+            default_epsilon := coalesce(pgveil._largest_epsilon(greatest(rho, 2 * sized.most), cap.delta), pgveil._least_epsilon());
             SELECT sized.target_error, sized.usual, available / charts / sized.usual INTO target_error, rho, room;
             EXIT;
         END IF;
