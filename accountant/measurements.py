@@ -108,6 +108,7 @@ class Tail(NamedTuple):
     far: Beyond  # Where its own tail has all but ended.
     giants: Beyond  # Where a few people would hold much of a total.
     is_familiar: bool = False
+    is_light: bool = False  # It is familiar, and has no outliers.
 
 
 @dataclass(frozen=True, slots=True)

@@ -123,8 +123,8 @@ class _Guesses:
         self._sigma, self._clamped, self._top = histogram.sigma, clamped, len(bins) - 1
         self.people, self._is_familiar = _people_in(histogram, bins), histogram.is_familiar
         self._body, self._step = histogram.people[bins[:-1]], histogram.grid.step
-        is_light = self._is_familiar and not has_outliers(histogram)
-        self._smooth = guess_tails(histogram.people, histogram.sigma, bins[-1], is_light=is_light)
+        self._is_light = self._is_familiar and not has_outliers(histogram)
+        self._smooth = guess_tails(histogram.people, histogram.sigma, bins[-1], is_light=self._is_light)
         self._unexplained = beside_tails(histogram.people, bins[-1], self._smooth)
         crowds = 0 if self._is_familiar else guess_crowds(self._unexplained, histogram.sigma, self.people)
         tails = self._smooth + crowds
@@ -165,7 +165,16 @@ class _Guesses:
             return Beyond(bins[position], expected, high - expected)
 
         far, giants = beyond(1 + round(_FAR * self._fading)), beyond(_GIANTS)
-        return Tail(bins, self._unexplained, self._sigma, float(self._fading), far, giants, self._is_familiar)
+        return Tail(
+            bins,
+            self._unexplained,
+            self._sigma,
+            float(self._fading),
+            far,
+            giants,
+            self._is_familiar,
+            self._is_light,
+        )
 
     def by_bound(self, sigma: float, begun: tuple[int, float] | None) -> Floats:
         bin, lower = begun or (0, sigma)
@@ -211,7 +220,7 @@ class _Guesses:
         """Likewise, from what is left unknown of the group's excess."""
         total, excess, doubt, chance = self._turned()
         noise, foreseen = (sigma * self._bounds) ** 2, doubt * reach**2
-        apart = np.resize(differences(self._fading), len(excess))[:, None]
+        apart = np.resize(differences(self._fading, is_light=self._is_light), len(excess))[:, None]
         own = chance / groups + (apart * excess * reach / groups) ** 2
         shared = foreseen * noise / (foreseen + groups * noise) / groups
         trust = own / (own + noise)

@@ -17,7 +17,7 @@ _TOP_HEAVY = 0.6  # From this excess ratio on, many of a group's people are past
 def unclipped(
     measured: Sequence[Measurement],
     bound: LearnedBound,
-    weights: Sequence[float] | None,
+    weights: Sequence[Measurement],
     shown: float,
     is_series: bool,
 ) -> list[Estimate]:
@@ -27,7 +27,8 @@ def unclipped(
     stretched = 1 + STRETCH * bound.excess_ratio
     kept = bound.mass * (1 - min(bound.loss, 0.9)) / stretched
     is_signed = bool(measured[0].bound.multiple) or _is_signed(measured, kept * shown**2)
-    people = None if weights is None else np.clip(weights, 0, None) / max(bound.people, sum(weights))
+    weighed = np.array([each.value for each in weights])
+    people = weighed.clip(0) / max(bound.people, weighed.sum()) if weights else None
     masses = _masses(abs(totals), kept, people, is_signed=is_signed)
     # The totals add up to more than the norms where people are in several groups.
     reach = max(float(masses.sum()), sigma) / kept
@@ -35,7 +36,9 @@ def unclipped(
     unseen = 0.0
     sigmas, exposures, risks = np.array([each.sigma for each in measured]), masses, np.zeros(len(totals))
     if measured[0].excess is not None:
-        excess = estimate_excess(measured, masses, bound, reach, is_signed=is_signed, is_series=is_series)
+        excess = estimate_excess(
+            measured, masses, bound, reach, weights, is_signed=is_signed, is_series=is_series
+        )
         ratios = abs(excess.value) / np.maximum(masses, 3 * sigma)
         totals = totals + STRETCH * excess.value
         sigmas = np.hypot(sigma * (1 + STRETCH * ratios * (1 - excess.trust)), STRETCH * excess.variance**0.5)
@@ -56,6 +59,8 @@ def unclipped(
     # A loss that could be as large as the total could be several times as large.
     doubts *= 1 + ((doubts / np.maximum(masses * stretched, sigma) / _BLIND) ** 4).clip(max=7)
     losses, spreads = np.copysign(loss * shares, totals), masses * (stretched if is_signed else 0)
+    if bound.tail and bound.tail.is_light and not is_signed:  # Elsewhere the guess is too poor to add.
+        totals, doubts, losses = totals + losses, np.hypot(doubts, losses / 2), 0 * losses
     columns = zip(
         measured, *(each.tolist() for each in (totals, sigmas, losses, doubts, spreads)), strict=True
     )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pgveil.accountant.measurements import Floats, LearnedBound, Measurement
+from pgveil.accountant.measurements import Floats, LearnedBound, Measurement, Tail
 from pgveil.model.release import bin_edge
 
 STRETCH_BINS = 4
@@ -19,10 +19,15 @@ STRETCH = bin_edge(STRETCH_BINS)
 
 # How far groups' excess ratios may differ, as a share of the ratio. Each is as likely, before they are seen.
 _DIFFERENCES = np.array([0.005, 0.015, 0.04, 0.08, 0.13, 0.2, 0.3, 0.6])
-_WITH_A_TAIL = 0.2  # The least, where the counts fade out.
+_WITH_A_TAIL = 0.2  # The least, where the counts fade out and the tail may be heavy.
 # The shares that are far from what is foreseen, before they are seen: of groups, and of all groups together.
 _OUTLIERS, _WRONG_FORECASTS = 0.06, 0.01
-_OUTLIERS_IN_SERIES = 0.005  # One day is seldom the home of the large people, as one department can be.
+# One day is seldom the home of the large people, as one department can be. And a light tail has none.
+_RARE_OUTLIERS = 0.005
+# The powers of its people's mean total with which a group's excess ratio may grow. Each is as likely.
+_POWERS = np.array([0, 1, 1.5, 2])
+_STANDS_OUT = 2.5  # In σ, for that mean to differ from everyone's.
+_LEAST_TILT = 0.5  # A group with a low mean can still have a tail of its own.
 
 
 def turn(size: float) -> tuple[float, float]:
@@ -31,8 +36,8 @@ def turn(size: float) -> tuple[float, float]:
     return cos(angle), sin(angle)
 
 
-def differences(fading: float) -> Floats:
-    return np.asarray(np.maximum(_DIFFERENCES, _WITH_A_TAIL * fading**2))
+def differences(fading: float, *, is_light: bool) -> Floats:
+    return np.asarray(np.maximum(_DIFFERENCES, 0 if is_light else _WITH_A_TAIL * fading**2))
 
 
 class Surprise(NamedTuple):
@@ -62,6 +67,7 @@ def estimate_excess(
     masses: Floats,
     bound: LearnedBound,
     reach: float,
+    weights: Sequence[Measurement],
     *,
     is_signed: bool,
     is_series: bool,
@@ -80,25 +86,54 @@ def estimate_excess(
     surprise = Surprise(side * beyond / size, deviation / size, side * float(overall.value[0]) / size)
     if groups == 1:
         return Excess(ratio * totals, overall.variance, overall.trust, surprise)
-    expected, deviations = abs(ratio) * masses, signs * excesses - ratio * sizes
     chance = bound.excess_chance * masses * measured[0].bound.size / max(1, reach) + (ratio * cancelled) ** 2
-    variance = _real_variance(deviations, chance, expected, noise, bound)
-    own = _shrink(deviations, variance, noise, _OUTLIERS_IN_SERIES if is_series else _OUTLIERS, is_signed)
-    value = ratio * sizes + own.value
-    of_ratio = overall.variance * ((1 - own.trust) * sizes / in_all) ** 2
+    assert bound.tail is not None
+    tilts = _tilts(sizes, noise**0.5, () if is_signed else weights)
+    tilt, variance = _best_fit(
+        signs * excesses, ratio * sizes, tilts, chance, abs(ratio) * masses, noise, bound.tail
+    )
+    deviations = signs * excesses - ratio * sizes * tilt
+    own = _shrink(
+        deviations,
+        variance,
+        noise,
+        _RARE_OUTLIERS if is_series or bound.tail.is_light else _OUTLIERS,
+        is_signed,
+    )
+    value = ratio * sizes * tilt + own.value
+    of_ratio = overall.variance * ((1 - own.trust) * sizes * tilt / in_all) ** 2
     return Excess(
         signs * (value if is_signed else value.clip(0)), own.variance + of_ratio, own.trust, surprise
     )
 
 
-def _real_variance(
-    deviations: Floats, chance: Floats, expected: Floats, noise: float, bound: LearnedBound
-) -> Floats:
-    """Of each group's deviation, without its noise. The differences are weighed by how well they fit."""
-    variances = chance + np.outer(differences(bound.tail.fading if bound.tail else 1), expected) ** 2 + noise
-    fits = -(np.log(variances) + deviations**2 / variances).sum(axis=1) / 2
+def _tilts(sizes: Floats, sigma: float, weights: Sequence[Measurement]) -> Floats:
+    """By power and group, its excess ratio beside everyone's. The large people raise their group's mean."""
+    people = np.array([max(0, each.value) for each in weights])
+    if not (people.sum() and sizes.sum()):
+        return np.ones((1, len(sizes)))
+    mean = sizes.sum() / people.sum()
+    noise, more = hypot(weights[0].sigma, sigma / mean), sizes / mean - people  # Both in usual people.
+    more *= 1 - 1 / np.maximum(1, (more / noise / _STANDS_OUT) ** 2)
+    tilts = (1 + more / (people + weights[0].sigma / 3)) ** _POWERS[:, None]
+    return np.asarray(tilts * sizes.sum() / (tilts @ sizes)[:, None]).clip(_LEAST_TILT)
+
+
+def _best_fit(
+    excesses: Floats, usual: Floats, tilts: Floats, chance: Floats, expected: Floats, noise: float, tail: Tail
+) -> tuple[Floats, Floats]:
+    """Each group's tilt, and the variance of what is real of its deviation from that.
+
+    The tilts and the differences are weighed by how well they fit.
+    """
+    apart, raised = differences(tail.fading, is_light=tail.is_light)[:, None, None], tilts.clip(1)
+    variances = chance * raised + (apart * expected * raised) ** 2 + noise  # By difference, power and group.
+    fits = -(np.log(variances) + (excesses - usual * tilts) ** 2 / variances).sum(axis=2) / 2
     chances = np.exp(fits - fits.max())
-    return np.asarray(chances.sum() / (chances @ (1 / variances)) - noise).clip(0)
+    chances /= chances.sum()
+    tilt = chances.sum(axis=0) @ tilts
+    within = 1 / np.tensordot(chances, 1 / variances) - noise
+    return tilt, within.clip(0) + chances.sum(axis=0) @ (usual * (tilts - tilt)) ** 2
 
 
 def _shrink(measured: Floats, variance: Floats, noise: float, outliers: float, is_signed: bool) -> Excess:

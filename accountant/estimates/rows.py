@@ -68,7 +68,7 @@ def _estimates(release: NoisyRelease, number: int) -> list[Sequence[Estimate]]:
     if isinstance(measure, Quantiles) or (isinstance(measure, Totals) and measure.as_vector):
         return [[Estimate.of(each) for each in measurements] for measurements in measured]
     bounds = [release.bounds[contribution] for contribution in measure.contributions]
-    weights = [group.weight.value for group in release.groups if group.weight] or None
+    weights = [group.weight for group in release.groups if group.weight]
     everyone = release.people + (max(0, release.withheld.value) if release.withheld else 0)
     shown = release.people / everyone if everyone else float(not release.withheld)
     columns = []

@@ -26,6 +26,7 @@ from pgveil.model.release import MAX_ROUNDS, ReleaseSpec
 from pgveil.model.target import Target
 
 _LEAST_GROWTH, _GROWTH_AFTER_FORECAST, _MOST_GROWTH = 1.25, 2.5, 4.0
+_FINE_GROWTH, _FINE_ROUNDS = 1.1, 5  # The least, while there are rounds to spare.
 _LEAST_GROWTH_AFRESH = 4.0  # Of a measure whose rounds cannot be averaged.
 _NEARLY_ALL = Fraction(2, 3)  # Of what is left. A round that needs more takes all of it.
 _QUICK_SEARCH = Fraction(1, 8)  # Of the ceiling, for the groups and again for a count of those left out.
@@ -128,9 +129,7 @@ class _Steering:
                 noisy = self._round(rounds, look if must_search else look / 8, for_withheld=look)
                 leaves_nobody = bool(noisy.withheld and noisy.withheld.value < 2 * noisy.withheld.sigma)
                 continue
-            growth = max(
-                _LEAST_GROWTH if self._is_averaged else _LEAST_GROWTH_AFRESH, min(shortfall, most_growth)
-            )
+            growth = max(self._least_growth, min(shortfall, most_growth))
             # Once a forecast has been paid for, a much larger one is likely to be a margin's bad luck.
             most_growth = _MOST_GROWTH if growth == _MOST_GROWTH else _GROWTH_AFTER_FORECAST
             if self._rounds == MAX_ROUNDS - 1:  # It has grown slower than foreseen, and has no more chances.
@@ -141,6 +140,12 @@ class _Steering:
     @property
     def _is_averaged(self) -> bool:
         return all(is_gate(self._spec, measure) for measure in self._spec.measures)
+
+    @property
+    def _least_growth(self) -> float:
+        if not self._is_averaged:
+            return _LEAST_GROWTH_AFRESH
+        return _FINE_GROWTH if self._rounds < _FINE_ROUNDS else _LEAST_GROWTH
 
     def _first_round(self, people: float) -> Fraction:
         """Somewhat less than a count of that many people would need."""

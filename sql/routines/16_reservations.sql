@@ -8,7 +8,7 @@ CREATE OR REPLACE FUNCTION pgveil._least_cost(rho numeric) RETURNS numeric IMMUT
 CREATE OR REPLACE FUNCTION pgveil._taper_start(rho_limit numeric, rho numeric) RETURNS numeric IMMUTABLE LANGUAGE sql
 RETURN least(rho_limit / 2, 24 * rho);
 CREATE OR REPLACE FUNCTION pgveil._taper_floor(rho numeric) RETURNS numeric IMMUTABLE LANGUAGE sql
-RETURN greatest(rho / 32, pgveil._least_cost(rho));
+RETURN greatest(rho / 128, pgveil._least_cost(rho));
 
 -- What a statement that wants `rho` may reserve now, or 0.
 CREATE OR REPLACE FUNCTION pgveil._ceiling(account pgveil._accounts, rho numeric, kind text, on_cap boolean DEFAULT true)

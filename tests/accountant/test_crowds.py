@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pgveil.accountant.estimates import clipping
+from pgveil.accountant.estimates import clipping, excess
 from pgveil.accountant.estimates.rows import figures_in, noisy_rows
 from pgveil.accountant.mechanisms import learning
 from support.accuracy import compare, load_people, seed_the_noise
@@ -55,3 +55,28 @@ def test_a_few_people_just_above_the_rest_do_not_pass_for_giants(steward, monkey
     monkeypatch.setattr(learning, "may_have_giants", lambda *_: False)
     without = share_shown(many_answers(steward, sql, 200, epsilon=0.5))
     assert 1 - with_count < (1 - without) / 2
+
+
+def test_the_group_with_a_high_mean_is_given_what_was_clipped(steward, monkeypatch):
+    load_people(steward, "t30000", np.random.default_rng(4), 30_000)
+    value = "CASE WHEN id % 33 = 0 THEN 10 ELSE 1 END * skewed"
+    sql = f"SELECT CASE WHEN id % 33 = 0 THEN 8 ELSE g END, sum({value}) FROM t30000 GROUP BY 1"
+    answers = many_answers(steward, sql, 30, epsilon=0.5)
+
+    def bias_of_others_and_its_coverage():
+        truth, errors, margins = compare(steward, sql, answers)
+        is_dear = truth == truth.max()
+        return np.median((errors / truth)[~is_dear]), (abs(errors) <= margins)[is_dear].mean()
+
+    bias, covered = bias_of_others_and_its_coverage()
+    assert abs(bias) < 0.02
+    assert covered > 0.8
+    monkeypatch.setattr(excess, "_POWERS", np.zeros(1))
+    assert bias_of_others_and_its_coverage()[0] > 0.02
+
+
+def test_one_day_is_less_often_taken_for_the_home_of_large_people_than_a_group_is(steward):
+    day = "date '2030-01-01' + id % 3"
+    for keys, is_series in {day: True, f"{day}, g": False, "g": False}.items():
+        (answer,) = many_answers(steward, f"SELECT {keys}, sum(even) FROM t3000 GROUP BY {keys}", 1)
+        assert answer.spec.is_series is is_series

@@ -166,7 +166,14 @@ def test_a_hold_keeps_the_ceiling_and_stores_nothing(office, desk):
 
 @pytest.mark.parametrize(
     ("part_left", "part_reserved"),
-    [("0.9", 1), ("0.51", 1), ("0.2", 0.4112937), ("0.05", 0.1028234), ("0.01", 1 / 32)],
+    [
+        ("0.9", 1),
+        ("0.51", 1),
+        ("0.2", 0.4112937),
+        ("0.05", 0.1028234),
+        ("0.01", 0.02056468),
+        ("0.003", 1 / 128),
+    ],
 )
 def test_the_ceiling_shrinks_in_the_second_half_of_a_budget(office, desk, part_left, part_reserved):
     ana = office.create_analyst(4)

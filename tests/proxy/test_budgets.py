@@ -159,7 +159,7 @@ def test_an_analyst_sees_net_costs_and_the_present_ceiling(office):
         )
         left, percent, ceiling = ana.execute(budget).fetchone()
         assert (left, percent) == (0, 1)
-        assert 0.075 < ceiling < 0.085  # A 32nd of the rho is about a sixth of the epsilon.
+        assert 0.06 < ceiling < 0.07  # A 49th of the rho is about an eighth of the epsilon.
         history = "SELECT query, round(rho / ceiling_rho, 6)::float8, epsilon FROM pgveil.my_history"
         assert ana.execute(history).fetchall() == [("hard", 0.99, 4)]
 
