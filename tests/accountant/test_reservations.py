@@ -193,10 +193,10 @@ def test_with_a_fifth_left_only_a_ceiling_that_fits_under_24_times_shrinks(offic
 
 
 def test_the_last_of_a_budget_is_spent_down_to_the_least_cost(office, desk):
-    leave(office, ana := office.create_analyst(4), "8e-5")
-    for left in ("8e-5", "5e-5"):
+    leave(office, ana := office.create_analyst(4), "7e-5")
+    for ceiling in (Fraction(RHO) / 128, Fraction("4e-5")):
         receipt = desk.reserve(ana)
-        assert receipt.cost.rho == Fraction(left)
+        assert receipt.cost.rho == ceiling
         desk.settle(receipt, cost(0))
     assert desk.holdings(ana).ceiling == 0
     with pytest.raises(BudgetExhausted, match="budget of analyst"):
