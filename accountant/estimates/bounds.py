@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgveil.accountant.estimates.excess import STRETCH, STRETCH_BINS, differences, turn
-from pgveil.accountant.estimates.tails import beside_tails, guess_crowds, guess_tails
+from pgveil.accountant.estimates.tails import beside_tails, guess_crowds, guess_tails, room_for_whole_numbers
 from pgveil.accountant.measurements import Beyond, Floats, LearnedBound, NoisyHistogram, Tail
 from pgveil.model.release import ZERO_BIN, bin_edge
 
@@ -79,6 +79,7 @@ def choose_bound(
     with_excess: bool = False,
     clamped: bool = False,
     is_count: bool = False,
+    is_whole: bool = False,
     may_stretch: bool = True,
     begun: tuple[int, float] | None = None,
     lowest: int = ZERO_BIN,
@@ -87,10 +88,11 @@ def choose_bound(
 
     Each of the groups gets noise of deviation sigma * C. A norm of 1 comes to `reach` over all of them.
     `begun` is a bin that has been measured already, and the lower sigma that going on with it would give.
+    `is_whole` says that every norm is a whole number.
     """
     if not (bins := occupied(histogram)):
         return None
-    guesses = _Guesses(histogram, bins, clamped, lowest)
+    guesses = _Guesses(histogram, bins, clamped, lowest, is_whole)
     if is_count:
         guesses.spread_over(groups, reach)
     else:
@@ -119,12 +121,15 @@ class _Turned(NamedTuple):
 class _Guesses:
     """Equally likely guesses at the people in each bin, and what each candidate bound would do to them."""
 
-    def __init__(self, histogram: NoisyHistogram, bins: range, clamped: bool, lowest: int) -> None:
+    def __init__(
+        self, histogram: NoisyHistogram, bins: range, clamped: bool, lowest: int, is_whole: bool
+    ) -> None:
         self._sigma, self._clamped, self._top = histogram.sigma, clamped, len(bins) - 1
         self.people, self._is_familiar = _people_in(histogram, bins), histogram.is_familiar
         self._body, self._step = histogram.people[bins[:-1]], histogram.grid.step
         self._is_light = self._is_familiar and not has_outliers(histogram)
-        self._smooth = guess_tails(histogram.people, histogram.sigma, bins[-1], is_light=self._is_light)
+        room = room_for_whole_numbers(histogram.grid[bins[-1]], self._step) if is_whole else np.ones(1)
+        self._smooth = guess_tails(histogram.people, histogram.sigma, bins[-1], room, is_light=self._is_light)
         self._unexplained = beside_tails(histogram.people, bins[-1], self._smooth)
         crowds = 0 if self._is_familiar else guess_crowds(self._unexplained, histogram.sigma, self.people)
         tails = self._smooth + crowds

@@ -28,6 +28,7 @@ _LIGHT_PRIOR = _PRIOR - 8 * (_CURVES[:, _BODY_BINS + 6] > 0.003)
 
 # A curve may hold from any of these depths in the body. The smoother the data, the more they tell.
 _WINDOWS = np.array([[0], [2], [4], [8], [_BODY_BINS]]) + _STEPS >= 0
+_NO_ROOM = 1e-3  # Not 0, since noise can make any bin the top.
 _ROUGHNESS = 0.05  # By which the counts of a smooth body still stray from their curve.
 
 
@@ -37,12 +38,18 @@ _CROWDS = np.array(list(product(range(3, 19), (0.7, 1.5, 3), (0.02, 0.04, 0.07, 
 _CROWD_CHANCE, _CROWD_VIEW, _MOST_CHANCE = 0.06, 50, 0.35
 
 
-def guess_tails(people: Floats, sigma: float, top: int, *, is_light: bool = False) -> Floats:
+def guess_tails(people: Floats, sigma: float, top: int, room: Floats, *, is_light: bool = False) -> Floats:
     """Equally likely guesses, given the histogram, at the people in each bin from `top` up."""
     return np.pad(
-        _smooth_tails(people, sigma, top, _LIGHT_PRIOR if is_light else _PRIOR),
+        _smooth_tails(people, sigma, top, _CURVES * room, _LIGHT_PRIOR if is_light else _PRIOR),
         ((0, 0), (0, CROWD_BINS - _TAIL_BINS)),
     )
+
+
+def room_for_whole_numbers(top_bin: int, step: int) -> Floats:
+    """By bin around that one, how many it holds for its width. Those up to 1.4 and 2.8 hold none."""
+    edges = 2 ** ((top_bin + step * np.append(_STEPS[0] - 1, _STEPS)) / 2)
+    return np.asarray(np.diff(np.floor(edges)) / np.diff(edges)).clip(_NO_ROOM)
 
 
 def beside_tails(people: Floats, top: int, tails: Floats) -> Floats:
@@ -68,17 +75,17 @@ def _draw(evidence: Floats) -> NDArray[np.intp]:
     return np.asarray(np.searchsorted(chances, (np.arange(_GUESSES) + 0.5) / _GUESSES * chances[-1]))
 
 
-def _smooth_tails(people: Floats, sigma: float, top: int, prior: Floats) -> Floats:
+def _smooth_tails(people: Floats, sigma: float, top: int, curves: Floats, prior: Floats) -> Floats:
     seen = np.pad(people, (_BODY_BINS, _TAIL_BINS))[top : top + len(_STEPS)]
     variance = sigma**2 + (seen.clip(0) + (_ROUGHNESS * seen) ** 2) * (_STEPS <= 0)
     weights = _WINDOWS / variance
-    overlap = (weights * seen) @ _CURVES.T
-    heights = overlap.clip(0) / (weights @ _CURVES.T**2)  # Least squares, by window and curve.
+    overlap = (weights * seen) @ curves.T
+    heights = overlap.clip(0) / (weights @ curves.T**2)  # Least squares, by window and curve.
     misfit = (weights @ seen**2)[:, None] - heights * overlap
     # A count outside the window could have been anything up to its size, so explaining it earns that much.
     explained = _WINDOWS @ np.log1p(seen.clip(0) / variance**0.5)
     picks = _draw(prior + explained[:, None] - misfit / 2)
-    tails: Floats = heights.ravel()[picks, None] * _CURVES[picks % len(_CURVES), _BODY_BINS:]
+    tails: Floats = heights.ravel()[picks, None] * curves[picks % len(curves), _BODY_BINS:]
     # The clearer the top bin's own count, the less a curve has to say about it.
     tails[:, 0] += (people[top] - tails[:, 0]) * (1 - sigma**2 / variance[_BODY_BINS])
     return tails

@@ -246,6 +246,7 @@ class BoundLearner:
             with_excess=with_excess,
             clamped=clamped,
             is_count=contribution in spec.counts,
+            is_whole=contribution in spec.counts and spec.max_groups == 1 and not multiple,
             begun=self._going_on(contribution, multiple, sigma),
         )
 

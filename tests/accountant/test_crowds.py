@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pgveil.accountant.estimates import clipping, excess
+from pgveil.accountant.estimates import bounds, clipping, excess
 from pgveil.accountant.estimates.rows import figures_in, noisy_rows
 from pgveil.accountant.mechanisms import learning
 from support.accuracy import compare, load_people, seed_the_noise
@@ -80,3 +80,16 @@ def test_one_day_is_less_often_taken_for_the_home_of_large_people_than_a_group_i
     for keys, is_series in {day: True, f"{day}, g": False, "g": False}.items():
         (answer,) = many_answers(steward, f"SELECT {keys}, sum(even) FROM t3000 GROUP BY {keys}", 1)
         assert answer.spec.is_series is is_series
+
+
+def test_the_empty_bin_after_two_rows_is_not_taken_for_the_end_of_a_tail(steward, monkeypatch):
+    people = np.repeat(np.arange(1000), np.random.default_rng(1).zipf(3.5, 1000))
+    steward.execute("CREATE TABLE visits AS SELECT unnest(%s::int[]) AS id", [people.tolist()])
+    steward.execute("SELECT pgveil.protect('visits', person => 'id')")
+    sql = "SELECT count(*) FROM visits"
+    answers = many_answers(steward, sql, 100, epsilon=0.5)
+    _, errors, margins = compare(steward, sql, answers)
+    assert (abs(errors) <= margins).mean() > 0.9
+    assert share_shown(answers) > 0.7
+    monkeypatch.setattr(bounds, "room_for_whole_numbers", lambda *_: np.ones(1))
+    assert share_shown(many_answers(steward, sql, 100, epsilon=0.5)) < share_shown(answers) - 0.2
