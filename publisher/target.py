@@ -14,8 +14,6 @@ from pgveil.publisher.summary import Summary
 RECODED = Identifier("pg_temp", "pgveil_recoded")  # `ROWS` without the suppressed ones, and with `labels`.
 _CLASSES, _MEMBERS = Identifier("pg_temp", "pgveil_classes"), Identifier("pg_temp", "pgveil_members")
 
-# A declaration belongs to the name, so the new copy would be exposed as the earlier one was.
-_UNDECLARE = "SELECT pgveil.undeclare(name) FROM pgveil.tables WHERE name = %s::regclass AND NOT private"
 _EXISTING = """
 SELECT EXISTS (SELECT FROM pgveil.publications WHERE copy_relation = found AND copy = found::text)
 FROM to_regclass(%s) AS found WHERE found IS NOT NULL
@@ -68,7 +66,6 @@ def drop_earlier(connection: Connection, target: Name) -> None:
     if connection.execute(_EXISTING, [table.as_string()]).fetchone():
         connection.execute(SQL("LOCK TABLE {}").format(table))
         if connection.execute(_EXISTING, [table.as_string()]).fetchone() == (True,):
-            connection.execute(_UNDECLARE, [table.as_string()])
             connection.execute(SQL("DROP TABLE {}").format(table))
 
 

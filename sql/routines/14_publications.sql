@@ -14,6 +14,9 @@ ALTER TABLE pgveil.publications ENABLE ALWAYS TRIGGER append_only;
 CREATE OR REPLACE FUNCTION pgveil._record_publication(
     source regclass, copy regclass, specification jsonb, rows bigint, suppressed bigint, classes bigint, ncp float8
 ) RETURNS void SECURITY DEFINER SET search_path = pg_catalog, pg_temp LANGUAGE sql AS $$
+    -- A declaration belongs to the name, so the copy would be exposed as an earlier table of that name was.
+    SELECT pgveil._begin_declaring(copy);
+    SELECT pgveil.undeclare(name) FROM pgveil.tables WHERE name = copy AND NOT private;
     INSERT INTO pgveil.publications (source, copy, method, k, l, t, rows, suppressed, classes, ncp, specification,
                                      source_relation, copy_relation)
     VALUES (source::text, copy::text, specification ->> 'method', (specification ->> 'k')::int,

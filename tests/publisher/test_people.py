@@ -135,6 +135,18 @@ def test_a_copy_is_undeclared_until_it_is_exposed(town):
     assert (town.rows(listed), town.value(readable)) == ([], False)
 
 
+@pytest.mark.parametrize("is_noticed", [False, True])
+def test_a_copy_is_not_exposed_by_taking_the_name_of_a_dropped_one(town, is_noticed):
+    town.publish()
+    town.run("SELECT pgveil.expose('copy'); DROP TABLE copy")
+    if is_noticed:
+        town.run("SELECT pgveil._follow_rebuilds()")
+    town.publish()
+    town.run("SELECT pgveil._follow_rebuilds()")
+    assert town.rows("SELECT FROM pgveil.tables WHERE name = 'copy'::regclass") == []
+    assert not town.value("SELECT has_table_privilege(reader, 'copy', 'SELECT') FROM pgveil.settings")
+
+
 def test_an_admin_publishes_without_the_right_to_read_and_a_proxy_cannot(town, server):
     database = town.connection.info.dbname
     for group in ("admin", "proxy"):
