@@ -47,8 +47,17 @@ def test_the_first_missing_row_is_named(ledger, rows, first):
     assert ledger.row(VERIFY) == (False, first, f"row {first} is missing")
 
 
-def test_lowered_running_totals_are_found(ledger):
-    ledger.run("UPDATE pgveil._total_spend SET rho = 0")
+@pytest.mark.parametrize(
+    "change",
+    [
+        "UPDATE pgveil._total_spend SET rho = 0",
+        "UPDATE pgveil._analyst_spend SET lifetime_rho = 0.04",
+        "UPDATE pgveil._analyst_spend SET period_rho = 0",
+        "DELETE FROM pgveil._analyst_spend",
+    ],
+)
+def test_lowered_running_totals_are_found(ledger, change):
+    ledger.run(change)
     assert ledger.row(VERIFY) == (False, 5, "row 5 does not agree with the running totals")
 
 
