@@ -1,11 +1,14 @@
 """Large people whom the histogram cannot show, at the default ε and with seeded noise."""
 
+from dataclasses import replace
+from math import inf
+
 import numpy as np
 import pytest
 
 from pgveil.accountant.estimates import bounds, clipping, excess
 from pgveil.accountant.estimates.rows import figures_in, noisy_rows
-from pgveil.accountant.mechanisms import learning
+from pgveil.accountant.mechanisms import learning, release
 from support.accuracy import compare, load_people, seed_the_noise
 from support.engine import many_answers, many_purchases
 from support.proxy import deploy
@@ -93,3 +96,16 @@ def test_the_empty_bin_after_two_rows_is_not_taken_for_the_end_of_a_tail(steward
     assert share_shown(answers) > 0.7
     monkeypatch.setattr(bounds, "room_for_whole_numbers", lambda *_: np.ones(1))
     assert share_shown(many_answers(steward, sql, 100, epsilon=0.5)) < share_shown(answers) - 0.2
+
+
+def test_what_was_clipped_is_added_back_only_where_the_tail_is_known_to_be_light(steward, monkeypatch):
+    load_people(steward, "t20000", np.random.default_rng(4), 20_000, rows_each=4)
+    sql = "SELECT id % 60, count(*) FROM t20000 GROUP BY 1"
+    monkeypatch.setattr(release, "Hints", lambda: learning.Hints(familiar={0: inf}))
+    answers = many_answers(steward, sql, 20, epsilon=0.3)
+    truth, errors, margins = compare(steward, sql, answers)
+    assert abs(np.median(errors / truth)) < 0.01
+    assert (abs(errors) <= margins).mean() > 0.93
+    for answer in answers:
+        answer.bounds[0] = replace(answer.bounds[0], tail=answer.bounds[0].tail._replace(is_light=False))
+    assert np.median(compare(steward, sql, answers)[1] / truth) < -0.02
