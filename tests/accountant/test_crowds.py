@@ -102,7 +102,7 @@ def test_what_was_clipped_is_added_back_only_where_the_tail_is_known_to_be_light
     load_people(steward, "t20000", np.random.default_rng(4), 20_000, rows_each=4)
     sql = "SELECT id % 60, count(*) FROM t20000 GROUP BY 1"
     monkeypatch.setattr(release, "Hints", lambda: learning.Hints(familiar={0: inf}))
-    answers = many_answers(steward, sql, 20, epsilon=0.3)
+    answers = many_answers(steward, sql, 100, epsilon=0.3)
     truth, errors, margins = compare(steward, sql, answers)
     assert abs(np.median(errors / truth)) < 0.01
     assert (abs(errors) <= margins).mean() > 0.93

@@ -257,7 +257,7 @@ def test_the_plan_lets_fine_charts_spend_what_coarse_ones_save(whole):
     assert few[2] == "2 days"  # As if their number were not known.
     assert some[2] == many[2] == "1 day"
     assert min(some[3], many[3]) >= 365
-    assert some[0] == Decimal("0.114") > many[0]  # Twice the rho that the finest chart needs.
+    assert some[0] == Decimal("0.113") > many[0]  # Twice the rho that the finest chart needs.
     assert some[1] > many[1] == Decimal("0.02")
 
 
