@@ -11,6 +11,7 @@ from pgveil.accountant.measurements import Floats, LearnedBound, Measurement
 
 _CANCELLING = 0.5  # Totals that come to less of their people's mass than this have values of both signs.
 _BLIND = 0.3  # The doubt about a total's loss, as a share of it, from which little is known at all.
+_ADDED_BACK = 2 / 3  # Of the guess at a light tail's loss, which tends to be high.
 _TOP_HEAVY = 0.6  # From this excess ratio on, many of a group's people are past the stretch.
 
 
@@ -60,7 +61,7 @@ def unclipped(
     doubts *= 1 + ((doubts / np.maximum(masses * stretched, sigma) / _BLIND) ** 4).clip(max=7)
     losses, spreads = np.copysign(loss * shares, totals), masses * (stretched if is_signed else 0)
     if bound.tail and bound.tail.is_light and not is_signed:  # Elsewhere the guess is too poor to add.
-        totals, doubts, losses = totals + losses, np.hypot(doubts, losses / 2), 0 * losses
+        totals, doubts, losses = totals + _ADDED_BACK * losses, np.hypot(doubts, losses / 2), 0 * losses
     columns = zip(
         measured, *(each.tolist() for each in (totals, sigmas, losses, doubts, spreads)), strict=True
     )

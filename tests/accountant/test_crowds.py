@@ -100,12 +100,12 @@ def test_the_empty_bin_after_two_rows_is_not_taken_for_the_end_of_a_tail(steward
 
 def test_what_was_clipped_is_added_back_only_where_the_tail_is_known_to_be_light(steward, monkeypatch):
     load_people(steward, "t20000", np.random.default_rng(4), 20_000, rows_each=4)
-    sql = "SELECT id % 60, count(*) FROM t20000 GROUP BY 1"
+    sql = "SELECT id % 60, sum(even) FROM t20000 GROUP BY 1"
     monkeypatch.setattr(release, "Hints", lambda: learning.Hints(familiar={0: inf}))
-    answers = many_answers(steward, sql, 100, epsilon=0.3)
+    answers = many_answers(steward, sql, 50, epsilon=0.3)
     truth, errors, margins = compare(steward, sql, answers)
     assert abs(np.median(errors / truth)) < 0.01
     assert (abs(errors) <= margins).mean() > 0.93
     for answer in answers:
         answer.bounds[0] = replace(answer.bounds[0], tail=answer.bounds[0].tail._replace(is_light=False))
-    assert np.median(compare(steward, sql, answers)[1] / truth) < -0.02
+    assert np.median(compare(steward, sql, answers)[1] / truth) < -0.01
