@@ -11,10 +11,10 @@ demo: postgres
 	@exec $(BIN)/pgveil demo $(ARGS)
 
 # The tests start hundreds of proxies, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
-# Four workers keep two cores busy, since many tests wait out the timing defence.
+# Three workers keep two cores busy, since many tests wait out the timing defence.
 test: .venv/.dev .venv/.dbt postgres clients
 	@$(BIN)/python -m compileall -q accountant cli console engine model proxy publisher rewriter sql
-	$(BIN)/pytest -n 4 -rfEs $(ARGS)
+	$(BIN)/pytest -n 3 -rfEs $(ARGS)
 
 audit: .venv/.dev postgres
 	$(BIN)/pytest tests/audit tests/rewriter/test_functions.py --full $(ARGS)
