@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgveil.accountant.measurements import Floats
+from pgveil.model.release import bin_edge
 
 _GUESSES = 64
 _BODY_BINS, _TAIL_BINS, CROWD_BINS = 12, 16, 24
@@ -48,7 +49,7 @@ def guess_tails(people: Floats, sigma: float, top: int, room: Floats, *, is_ligh
 
 def room_for_whole_numbers(top_bin: int, step: int) -> Floats:
     """By bin around that one, how many it holds for its width. Those up to 1.4 and 2.8 hold none."""
-    edges = 2 ** ((top_bin + step * np.append(_STEPS[0] - 1, _STEPS)) / 2)
+    edges = [bin_edge(top_bin + step * each) for each in range(-_BODY_BINS - 1, _TAIL_BINS + 1)]
     return np.asarray(np.diff(np.floor(edges)) / np.diff(edges)).clip(_NO_ROOM)
 
 
