@@ -62,12 +62,12 @@ WITH entries AS (
            coalesce((SELECT hash FROM pgveil.ledger ORDER BY id DESC LIMIT 1), '') AS head
     FROM pgveil.ledger
 ), tails AS (
-    SELECT analyst, sum(rho) OVER (PARTITION BY analyst ORDER BY id DESC) AS rho FROM pgveil.ledger
+    SELECT analyst, sum(rho) OVER (own ORDER BY id DESC) AS rho, sum(rho) OVER own AS in_all
+    FROM pgveil.ledger WINDOW own AS (PARTITION BY analyst)
 ), accounts AS (
     -- A period's spend is that of the analyst's latest rows, however the budget has been renewed.
-    SELECT bool_or(period_rho = t.rho) AND bool_or(lifetime_rho = own.rho) AS agrees
-    FROM tails t JOIN (SELECT analyst, sum(rho) AS rho FROM pgveil.ledger GROUP BY analyst) AS own USING (analyst)
-    LEFT JOIN pgveil._analyst_spend USING (analyst) GROUP BY analyst
+    SELECT bool_or(period_rho = rho AND lifetime_rho = in_all) AS agrees
+    FROM tails LEFT JOIN pgveil._analyst_spend USING (analyst) GROUP BY analyst
 ), faults (id, problem) AS (
     SELECT least(id, expected_id), CASE WHEN id > expected_id THEN 'is missing' ELSE 'was altered' END
     FROM entries WHERE id <> expected_id OR NOT is_intact
@@ -76,11 +76,9 @@ WITH entries AS (
            CASE WHEN w.last_id < t.charges THEN 'is missing' ELSE 'does not agree with the running totals' END
     FROM whole w, pgveil._total_spend t WHERE (w.last_id, w.head, w.rho, w.delta) <> (t.charges, t.head, t.rho, t.delta)
     UNION ALL
-    SELECT last_id, 'does not agree with the running totals' FROM whole
-    WHERE NOT pgveil._spans_agree()
-    UNION ALL
     SELECT last_id, 'does not agree with the running totals' FROM whole w, pgveil._total_spend t
-    WHERE w.last_id = t.charges AND EXISTS (SELECT FROM accounts WHERE agrees IS NOT TRUE)
+    WHERE NOT pgveil._spans_agree()
+       OR w.last_id = t.charges AND EXISTS (SELECT FROM accounts WHERE agrees IS NOT TRUE)
 )
 SELECT first.id IS NULL, charges, encode(head, 'hex'), first.id, 'row ' || first.id || ' ' || first.problem
 FROM whole LEFT JOIN (SELECT * FROM faults ORDER BY id, problem DESC LIMIT 1) AS first ON true
